@@ -1,0 +1,60 @@
+"""Writing files so that a crash or a full disk spoils nothing."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from eqtrain._base.errors import InputError, StorageError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the operating system's complaints about `path` into a `StorageError`."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        raise storage_error(path, os.strerror(error.errno) if error.errno else error) from error
+
+
+def storage_error(path: Path, cause: object) -> StorageError:
+    return StorageError(
+        f"Could not write {path}: {cause}. What was written before is intact. "
+        "Make room or choose another place, then repeat the command."
+    )
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path, which takes the place of `path` only once it is complete."""
+    scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def require_format(path: Path, found: object, newest: int) -> None:
+    """Refuses a stored file whose format version this eqtrain does not know."""
+    if not isinstance(found, int):
+        raise InputError(f"{path} has no format version, so eqtrain did not write it.")
+    if found > newest:
+        raise InputError(
+            f"{path} has format version {found}, and this eqtrain reads up to {newest}. "
+            "Upgrade eqtrain to open it."
+        )

@@ -1,0 +1,137 @@
+"""Pytrees as eqtrain sees them: leaves with dotted paths, and arrays apart from the rest."""
+
+import fnmatch
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from eqtrain._base.errors import InputError
+from eqtrain._base.types import Batch
+
+_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether `leaf` is an array, or the shape and type that stand in for one."""
+    return isinstance(leaf, _ARRAY_TYPES)
+
+
+def is_key(leaf: Any) -> bool:
+    return is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_float(leaf: Any) -> bool:
+    return is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, np.floating)
+
+
+def is_layer_state(node: Any) -> bool:
+    return isinstance(node, eqx.nn.State)
+
+
+def describe(array: Any) -> str:
+    """An array's type and shape, such as `float32[3,4]`."""
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+
+
+def join(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def dotted(key_path: Sequence[Any]) -> str:
+    """A JAX key path as `layers.0.weight`."""
+    return jax.tree_util.keystr(tuple(key_path), simple=True, separator=".")
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Whether the shell-style `pattern` matches `path`, or a tail of it that follows a dot."""
+    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"*.{pattern}")
+
+
+def named_leaves(tree: PyTree, prefix: str = "") -> list[tuple[str, Any]]:
+    """Every leaf with its path, in the order of `jax.tree.leaves`."""
+    named = []
+    for key_path, node in jax.tree.leaves_with_path(tree, is_leaf=is_layer_state):
+        path = join(prefix, dotted(key_path))
+        if is_layer_state(node):
+            for position, (value, marker) in enumerate(zip(*node.tree_flatten(), strict=True)):
+                named += named_leaves(value, join(path, _layer_path(marker) or str(position)))
+        else:
+            named.append((path, node))
+    return named
+
+
+def _layer_path(marker: object) -> str:
+    """`make_with_state` marks a layer's state with a string like `Net.layers[0].index`."""
+    if not isinstance(marker, str):
+        return ""
+    path = marker.translate(str.maketrans("[", ".", "]'"))
+    return path.partition(".")[2]
+
+
+def named_arrays(tree: PyTree, prefix: str = "") -> list[tuple[str, Any]]:
+    return [(path, leaf) for path, leaf in named_leaves(tree, prefix) if is_array(leaf)]
+
+
+def map_arrays(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: fn(leaf) if is_array(leaf) else leaf, tree)
+
+
+def find(tree: PyTree, kind: Any) -> list[Any]:
+    """The outermost nodes of `tree` that are instances of `kind`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+class Skeleton(NamedTuple):
+    """A pytree without its arrays. It is hashable, so it can be a static argument of `jit`."""
+
+    treedef: Any
+    others: tuple[Any, ...]
+    """The leaves that are no arrays, with `None` in the arrays' places."""
+
+    def fill(self, arrays: Iterable[Any]) -> PyTree:
+        arrays = iter(arrays)
+        return self.treedef.unflatten([next(arrays) if x is None else x for x in self.others])
+
+
+def split(tree: PyTree) -> tuple[list[Any], Skeleton]:
+    """The arrays of `tree` as a flat list, and the skeleton that puts them back."""
+    leaves, treedef = jax.tree.flatten(tree)
+    arrays, others = [], []
+    for leaf in leaves:
+        if isinstance(leaf, _ARRAY_TYPES):
+            arrays.append(leaf)
+            others.append(None)
+        else:
+            others.append(leaf)
+    return arrays, Skeleton(treedef, tuple(others))
+
+
+def leading_size(tree: Batch, what: str = "batch") -> int:
+    """The number of examples in `tree`, whose leaves must agree on it."""
+    sizes = {_length(leaf) for leaf in jax.tree.leaves(tree)}
+    if len(sizes) == 1 and (size := sizes.pop()) is not None:
+        return size
+    named = [(join(what, path), leaf) for path, leaf in named_leaves(tree)]
+    if not named:
+        raise InputError(f"The {what} holds no arrays.")
+    for path, leaf in named:
+        if _length(leaf) is None:
+            found = describe(leaf) if is_array(leaf) else f"a {type(leaf).__name__}"
+            raise InputError(
+                f"{path} is {found}, but every leaf of the {what} must be an array "
+                "with one row per example. Convert it, or leave it out."
+            )
+    lengths = ", ".join(f"{path} has {_length(leaf)}" for path, leaf in named)
+    raise InputError(
+        f"The leaves of the {what} differ in length: {lengths}. Give each one row per example."
+    )
+
+
+def _length(leaf: Any) -> int | None:
+    shape = getattr(leaf, "shape", ())
+    return shape[0] if shape else None

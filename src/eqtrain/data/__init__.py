@@ -1,0 +1,1 @@
+"""Sources of examples for a `Loader`."""

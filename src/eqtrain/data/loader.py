@@ -1,0 +1,203 @@
+"""Batches as a pure function of the seed and the step."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import Int, PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.errors import EqtrainError, InputError, require_at_least
+from eqtrain._base.typecheck import typechecked
+from eqtrain._base.types import Batch
+from eqtrain.data.columns import Columns
+from eqtrain.data.prefetch import map_ahead
+from eqtrain.sharding import placement
+from eqtrain.sharding.layout import Layout
+
+Indices: TypeAlias = Int[np.ndarray, " batch"]
+
+# Independent random streams under one seed.
+_SHUFFLE, _TRAIN, _EVALUATE = range(3)
+
+
+class Loader:
+    """Endless training batches from a source, reshuffled each epoch.
+
+    The batch of step `n` depends on the seed and `n` alone: not on the workers, the devices or
+    the steps before. Training takes whole batches only; `evaluate` and `predict` take every
+    example once, in order.
+
+    Args:
+        source: A pytree of arrays with one row per example, or anything with `__len__` and
+            `__getitem__`. A list is taken for a sequence of examples.
+        batch_size: Examples per batch, over all devices and processes together.
+        shuffle: Whether training visits the examples in a new order each epoch.
+        seed: Determines that order, and the generator that `transform` gets.
+        transform: `transform(example, rng)` returns a new example. `rng` is a NumPy generator.
+        workers: Threads that read batches ahead; with 0, the caller's thread reads them.
+            By default 0 for plain arrays in memory, otherwise one per core, up to 8.
+
+    >>> loader = Loader({"x": np.arange(7)}, batch_size=3, shuffle=False)
+    >>> [loader.batch(n)["x"].tolist() for n in range(3)]
+    [[0, 1, 2], [3, 4, 5], [0, 1, 2]]
+    """
+
+    @typechecked
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int | np.integer,
+        *,
+        shuffle: bool = True,
+        seed: int | np.integer = 0,
+        transform: Callable[[Any, np.random.Generator], Any] | None = None,
+        workers: int | None = None,
+    ) -> None:
+        self.batch_size, self.seed = int(batch_size), int(seed)
+        require_at_least(1, batch_size=self.batch_size)
+        require_at_least(0, seed=self.seed, workers=workers)
+        self.source = _as_source(source)
+        self.shuffle = shuffle
+        self.transform = transform
+        if workers is None:
+            in_memory = all(type(x) is np.ndarray or isinstance(x, jax.Array) for x in _top(source))
+            workers = 0 if in_memory and transform is None else min(8, os.cpu_count() or 1)
+        self.workers = workers
+
+    @property
+    def num_examples(self) -> int:
+        return len(self.source)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The number of whole batches in the source."""
+        if self.batch_size > self.num_examples:
+            raise InputError(
+                f"The batch size {self.batch_size} exceeds the {self.num_examples} examples of "
+                f"the data set, and training takes whole batches. Use at most {self.num_examples}."
+            )
+        return self.num_examples // self.batch_size
+
+    def indices(self, n: int) -> Indices:
+        """The examples of batch `n`, which a state takes when its `step` is `n`."""
+        epoch, position = divmod(n, self.steps_per_epoch)
+        start = position * self.batch_size
+        if not self.shuffle:
+            return np.arange(start, start + self.batch_size)
+        return _permutation(self.seed, epoch, self.num_examples)[start : start + self.batch_size]
+
+    def batch(self, n: int) -> Batch:
+        """Batch `n`, as NumPy arrays."""
+        return self._read(self.indices(n), (_TRAIN, n // self.steps_per_epoch))
+
+    def __iter__(self) -> Generator[Batch, None, None]:
+        return map_ahead(self.batch, itertools.count(), self.workers)
+
+    def stream(self, layout: Layout, start: int = 0) -> Generator[Batch, None, None]:
+        """The batches from `start` on, on the devices. Each process reads only its share."""
+        rows = placement.local_rows(layout.batch_sharding, self.batch_size)
+
+        def load(n: int) -> Batch:
+            local = self._read(self.indices(n)[rows], (_TRAIN, n // self.steps_per_epoch))
+            return placement.from_local_rows(local, layout.batch_sharding, self.batch_size)
+
+        return map_ahead(load, itertools.count(start), self.workers)
+
+    def sweep(self, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
+        """Every example once, in order: batches on the devices, each with its first index.
+
+        Nothing is padded. The last few examples, too few to go round, are replicated.
+        """
+        shards, total = layout.batch_shards, self.num_examples
+        even = total - total % shards
+        edges = sorted(
+            {*range(0, even, max(shards, self.batch_size // shards * shards)), even, total}
+        )
+
+        def load(span: tuple[int, int]) -> tuple[int, Batch]:
+            start, stop = span
+            sharding: NamedSharding = layout.batch_sharding if stop <= even else layout.replicated
+            indices = start + placement.local_rows(sharding, stop - start)
+            local = self._read(indices, (_EVALUATE, 0))
+            return start, placement.from_local_rows(local, sharding, stop - start)
+
+        return map_ahead(load, itertools.pairwise(edges), self.workers)
+
+    def identity(self) -> dict[str, Any]:
+        """What determines the batches, as far as that can be seen. Resuming compares it."""
+        return {
+            "examples": self.num_examples,
+            "fingerprint": getattr(self.source, "fingerprint", None),
+            "batch_size": self.batch_size,
+            "shuffle": self.shuffle,
+            "seed": self.seed,
+        }
+
+    def _read(self, indices: Indices, stream: tuple[int, int]) -> Batch:
+        if self.transform is None and isinstance(self.source, Columns):
+            return self.source.take(indices)
+        return _stack([self._example(index, stream) for index in indices.tolist()], indices)
+
+    def _example(self, index: int, stream: tuple[int, int]) -> PyTree:
+        try:
+            example = self.source[index]
+            if self.transform is None:
+                return example
+            # A transform that works in place must not wear down the source.
+            example = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, example)
+            return self.transform(example, _generator(self.seed, *stream, index))
+        except EqtrainError:
+            raise
+        except Exception as error:
+            error.add_note(f"This happened while loading example {index}.")
+            raise
+
+
+def _as_source(source: Any) -> Any:
+    if isinstance(source, str | os.PathLike):
+        raise InputError(f"The source is the path {source}. Open it first, with eqtrain.data.")
+    if Columns.accepts(source):
+        source = Columns(source)
+    elif not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+        raise InputError(
+            f"A {type(source).__name__} is no source: that is a pytree of arrays, or has __len__ "
+            "and __getitem__. An iterable of batches goes to `train` or `fit` without a Loader."
+        )
+    if len(source) == 0:
+        raise InputError("The data set is empty. A source needs at least one example.")
+    return source
+
+
+def _top(source: Any) -> Iterable[Any]:
+    return jax.tree.leaves(source) if Columns.accepts(source) else [source]
+
+
+def _generator(seed: int, *stream: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=stream))
+
+
+@functools.lru_cache(maxsize=4)
+def _permutation(seed: int, epoch: int, size: int) -> Int[np.ndarray, " size"]:
+    order = _generator(seed, _SHUFFLE, epoch).permutation(size)
+    order.flags.writeable = False
+    return order
+
+
+def _stack(examples: Sequence[PyTree], indices: Indices) -> Batch:
+    try:
+        return jax.tree.map(lambda *rows: np.stack(rows), *examples)
+    except ValueError:
+        shapes = [{p: np.shape(x) for p, x in trees.named_leaves(e, "example")} for e in examples]
+        for index, shape in zip(indices, shapes, strict=True):
+            if shape != shapes[0]:
+                raise InputError(
+                    f"Examples {indices[0]} and {index} cannot share a batch: their shapes are "
+                    f"{shapes[0]} and {shape}. Crop, resize or pad them in the loader's transform."
+                ) from None
+        raise

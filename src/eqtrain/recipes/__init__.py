@@ -1,0 +1,1 @@
+"""Complete training programs, written with the public names alone."""

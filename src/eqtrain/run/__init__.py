@@ -1,0 +1,1 @@
+"""Many updates: the loop, evaluation, and everything that a run folder holds."""

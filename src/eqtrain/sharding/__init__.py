@@ -1,0 +1,1 @@
+"""Where arrays live: layouts over plain pytrees, and several processes."""

@@ -1,0 +1,200 @@
+"""Which devices hold which part of each array."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError, abridge, suggest
+from eqtrain._base.typecheck import typechecked
+
+Devices: TypeAlias = int | Iterable[Any] | None
+"""Devices, or how many of them to take, or `None` for all."""
+
+_Shape: TypeAlias = tuple[int, ...]
+
+
+class Layout:
+    """Gives every leaf of a model, of its training state and of a batch a `NamedSharding`.
+
+    Args:
+        mesh: The devices. Explicit axes are accepted, and treated as Auto.
+        rules: Maps shell-style patterns to `PartitionSpec`s. A pattern matches a leaf's whole
+            path, such as `blocks.0.up.weight`, or any tail of it. The first match wins.
+        batch_axis: The mesh axis (or axes) over which batches are split.
+        fsdp_min_size: Leaves that match no rule are replicated, unless they have at least
+            this many elements: then their longest divisible axis is split over `batch_axis`.
+
+    >>> from jax.sharding import PartitionSpec as P
+    >>> layout = Layout(jax.make_mesh((4, 2), ("data", "model")), {"weight": P("model", None)})
+    >>> print(layout.table({"weight": np.zeros((6, 4), "f4"), "bias": np.zeros(6, "f4")}))
+    leaf    shape         spec           bytes per device
+    bias    float32[6]    replicated                   24
+    weight  float32[6,4]  (model, None)                48
+    total                                              72
+    """
+
+    @typechecked
+    def __init__(
+        self,
+        mesh: Mesh,
+        rules: Mapping[str, PartitionSpec] | None = None,
+        batch_axis: str | tuple[str, ...] = "data",
+        *,
+        fsdp_min_size: int | None = None,
+    ) -> None:
+        auto = (AxisType.Auto,) * len(mesh.axis_names)
+        self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
+        self.rules = dict(rules or {})
+        self.batch_axis = batch_axis
+        self.fsdp_min_size = fsdp_min_size
+        self.batch_shards = self._ways(batch_axis, "batch_axis")
+        for pattern, spec in self.rules.items():
+            for axes in spec:
+                self._ways(axes, f"The rule {pattern!r}")
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.batch_sharding = NamedSharding(self.mesh, PartitionSpec(batch_axis))
+
+    def shardings(self, tree: PyTree) -> list[NamedSharding]:
+        """One sharding for each array of a model or a `TrainState`, in the order of its leaves.
+
+        Rules see the model's paths. An array elsewhere in the state, such as a moment of Adam or
+        an EMA, follows the parameter whose shape it has and with whose path its own ends.
+        """
+        parameters = trees.named_arrays(tree.model if hasattr(tree, "opt_state") else tree)
+        paths = [path for path, _ in parameters]
+        for pattern in self.rules:
+            if not any(trees.matches(path, pattern) for path in paths):
+                raise InputError(
+                    f"The layout rule {pattern!r} matches no array of the model. "
+                    + suggest(pattern, paths)
+                )
+        specs = {(path, leaf.shape): self._spec(path, leaf) for path, leaf in parameters}
+
+        def follow(path: str, leaf: Any) -> PartitionSpec:
+            parts = path.split(".")
+            tails = ((".".join(parts[start:]), leaf.shape) for start in range(len(parts) + 1))
+            spec = next((specs[tail] for tail in tails if tail in specs), None)
+            return self._default_spec(leaf) if spec is None else spec
+
+        return [NamedSharding(self.mesh, follow(*item)) for item in trees.named_arrays(tree)]
+
+    def bytes_per_device(self, tree: PyTree) -> list[int]:
+        """What each array of `tree` takes on one device."""
+        arrays, _ = trees.split(tree)
+        return [
+            math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize
+            for array, sharding in zip(arrays, self.shardings(tree), strict=True)
+        ]
+
+    def table(self, tree: PyTree) -> str:
+        """The leaves of a model or a `TrainState`: shape, spec and bytes per device."""
+        sizes = self.bytes_per_device(tree)
+        leaves = zip(trees.named_arrays(tree), self.shardings(tree), sizes, strict=True)
+        rows = [("leaf", "shape", "spec", "bytes per device")]
+        for (path, leaf), sharding, size in leaves:
+            rows.append((path, trees.describe(leaf), _spell(sharding.spec), f"{size:,}"))
+        rows.append(("total", "", "", f"{sum(sizes):,}"))
+        a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join(f"{w:<{a}}  {x:<{b}}  {y:<{c}}  {z:>{d}}" for w, x, y, z in rows)
+
+    def activate(self) -> contextlib.AbstractContextManager[Any]:
+        """Shields a computation on this layout from a mesh that the caller has set."""
+        if jax.sharding.get_abstract_mesh().empty:
+            return contextlib.nullcontext()
+        return jax.set_mesh(None)
+
+    def __repr__(self) -> str:
+        parts = [" × ".join(f"{name} {size}" for name, size in self.mesh.shape.items())]
+        if self.fsdp_min_size is not None:
+            parts.append("FSDP")
+        parts += [f"{pattern}: {_spell(spec)}" for pattern, spec in self.rules.items()]
+        return f"Layout({', '.join(parts)})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self.batch_sharding)
+
+    def _spec(self, path: str, leaf: Any) -> PartitionSpec:
+        pattern = next((pattern for pattern in self.rules if trees.matches(path, pattern)), None)
+        if pattern is None:
+            return self._default_spec(leaf)
+        spec = self.rules[pattern]
+        culprit = f"The layout rule {pattern!r}: {_spell(spec)} does not fit {path}"
+        culprit += f", {trees.describe(leaf)}"
+        if len(spec) > leaf.ndim:
+            raise InputError(f"{culprit}, which has fewer axes. Narrow the pattern.")
+        for size, axes in zip(leaf.shape, spec, strict=False):
+            if size % (ways := self._ways(axes, culprit)):
+                raise InputError(
+                    f"{culprit}: {size} does not divide over {ways} devices. "
+                    "Split another axis, or narrow the pattern."
+                )
+        return spec
+
+    def _default_spec(self, leaf: Any) -> PartitionSpec:
+        shape: _Shape = leaf.shape
+        divisible = [axis for axis, size in enumerate(shape) if size % self.batch_shards == 0]
+        too_small = self.fsdp_min_size is None or math.prod(shape) < max(self.fsdp_min_size, 1)
+        if too_small or not divisible or trees.is_key(leaf):
+            return PartitionSpec()
+        return PartitionSpec(*[None] * max(divisible, key=shape.__getitem__), self.batch_axis)
+
+    def _ways(self, axes: str | Sequence[str] | None, user: str) -> int:
+        """Into how many parts the mesh `axes` split an array."""
+        names = [axes] if isinstance(axes, str) else axes or []
+        for name in names:
+            if name not in self.mesh.shape:
+                raise InputError(
+                    f"{user} names the axis {name!r}, which the mesh lacks. "
+                    + suggest(name, self.mesh.axis_names)
+                )
+        return math.prod(self.mesh.shape[name] for name in names)
+
+
+@typechecked
+def data_parallel(devices: Devices = None) -> Layout:
+    """Splits the batch over `devices`, each of which holds the whole state."""
+    return Layout(_line(devices))
+
+
+@typechecked
+def fsdp(devices: Devices = None, *, min_size: int = 1024) -> Layout:
+    """Splits the batch, the parameters, the optimiser state and the EMA over `devices`.
+
+    A leaf stays replicated if it has under `min_size` elements, or no axis that divides.
+    """
+    return Layout(_line(devices), fsdp_min_size=min_size)
+
+
+def take_devices(devices: Devices) -> list[Any]:
+    """The devices meant. A number takes equally many from each process."""
+    available = jax.devices()
+    if devices is None:
+        return available
+    if not isinstance(devices, int):
+        if not (devices := list(devices)):
+            raise InputError("The list of devices is empty. Pass None to use all of them.")
+        return devices
+    each, rest = divmod(devices, jax.process_count())
+    if not 1 <= devices <= len(available) or rest:
+        hint = " JAX_NUM_CPU_DEVICES simulates more." if available[0].platform == "cpu" else ""
+        possible = range(jax.process_count(), len(available) + 1, jax.process_count())
+        raise InputError(f"Cannot use {devices} devices; possible: {abridge(possible)}.{hint}")
+    return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:each]]
+
+
+def _line(devices: Devices) -> Mesh:
+    return Mesh(np.array(take_devices(devices)), ("data",))
+
+
+def _spell(spec: PartitionSpec) -> str:
+    return f"({', '.join(map(str, spec))})" if any(spec) else "replicated"

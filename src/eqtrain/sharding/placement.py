@@ -1,0 +1,66 @@
+"""Moving arrays to where a sharding wants them, in one process or several."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Int
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError
+from eqtrain._base.types import Batch
+from eqtrain.sharding import processes
+
+
+def place(array: Any, sharding: NamedSharding) -> Array:
+    """`array` under `sharding`, perhaps sharing its memory. All processes pass the same value."""
+    if getattr(array, "sharding", None) == sharding:
+        return array
+    spans_processes = isinstance(array, jax.Array) and not array.is_fully_addressable
+    if sharding.is_fully_addressable and not spans_processes:
+        return jax.device_put(array, sharding)
+    if spans_processes and array.sharding.device_set == sharding.device_set:
+        return jax.device_put(array, sharding)
+    # Across processes, `device_put` rejects keys and NaNs.
+    host = processes.to_host(array)
+    placed = jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+    return jax.random.wrap_key_data(placed, dtype=array.dtype) if trees.is_key(array) else placed
+
+
+def local_rows(sharding: NamedSharding, size: int) -> Int[np.ndarray, " rows"]:
+    """The rows of a batch of `size` examples that this process's devices hold."""
+    rows = np.arange(size)
+    if sharding.is_fully_addressable:
+        return rows
+    indices = sharding.addressable_devices_indices_map((size,)).values()
+    return np.unique(np.concatenate([rows[index] for index in indices]))
+
+
+def from_local_rows(local: Batch, sharding: NamedSharding, size: int) -> Batch:
+    """The global batch of `size` examples, from the rows that `local_rows` names."""
+    require_numbers(local)
+    if sharding.is_fully_addressable:
+        return jax.device_put(local, sharding)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])), local
+    )
+
+
+def place_batch(batch: Batch, sharding: NamedSharding) -> Batch:
+    """A whole batch under `sharding`. Other libraries' tensors are read through NumPy."""
+    batch = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), batch)
+    require_numbers(batch)
+    return jax.tree.map(lambda x: place(x, sharding), batch)
+
+
+def require_numbers(batch: Batch) -> None:
+    def is_text(leaf: Any) -> bool:
+        return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUMm"
+
+    if any(map(is_text, jax.tree.leaves(batch))):
+        path, leaf = next(item for item in trees.named_leaves(batch, "batch") if is_text(item[1]))
+        raise InputError(
+            f"{path} has the type {leaf.dtype}, but a device holds only numbers. "
+            "Encode it or leave it out, for example in the loader's transform."
+        )

@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set through the environment, so that the processes which tests start inherit them.
+os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS") or "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".cache/jax"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# The models are tiny, so compiling them is what takes the time.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+
+@pytest.fixture
+def reference():
+    """The folder of values that the original programs computed."""
+    if not (folder := os.environ.get("EQTRAIN_REFERENCE")):
+        pytest.skip("EQTRAIN_REFERENCE does not name a folder of reference values")
+    return Path(folder)
