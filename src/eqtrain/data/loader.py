@@ -3,20 +3,22 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
-from jaxtyping import Int, PyTree
+from jaxtyping import Int
 
-from eqtrain._base import trees
-from eqtrain._base.errors import EqtrainError, InputError, require_at_least
+from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.columns import Columns
+from eqtrain.data.combining import as_source
 from eqtrain.data.prefetch import map_ahead
+from eqtrain.data.source import blaming
+from eqtrain.data.stacking import stack
 from eqtrain.sharding import placement
 from eqtrain.sharding.layout import Layout
 
@@ -62,11 +64,11 @@ class Loader:
         self.batch_size, self.seed = int(batch_size), int(seed)
         require_at_least(1, batch_size=self.batch_size)
         require_at_least(0, seed=self.seed, workers=workers)
-        self.source = _as_source(source)
+        self.source = as_source(source)
         self.shuffle = shuffle
         self.transform = transform
         if workers is None:
-            in_memory = all(type(x) is np.ndarray or isinstance(x, jax.Array) for x in _top(source))
+            in_memory = isinstance(self.source, Columns) and self.source.in_memory
             workers = 0 if in_memory and transform is None else min(8, os.cpu_count() or 1)
         self.workers = workers
 
@@ -133,49 +135,26 @@ class Loader:
         """What determines the batches, as far as that can be seen. Resuming compares it."""
         return {
             "examples": self.num_examples,
-            "fingerprint": getattr(self.source, "fingerprint", None),
+            "fingerprint": self.source.fingerprint,
             "batch_size": self.batch_size,
             "shuffle": self.shuffle,
             "seed": self.seed,
         }
 
     def _read(self, indices: Indices, stream: tuple[int, int]) -> Batch:
-        if self.transform is None and isinstance(self.source, Columns):
+        if self.transform is None:
             return self.source.take(indices)
-        return _stack([self._example(index, stream) for index in indices.tolist()], indices)
-
-    def _example(self, index: int, stream: tuple[int, int]) -> PyTree:
-        try:
-            example = self.source[index]
-            if self.transform is None:
-                return example
-            # A transform that works in place must not wear down the source.
-            example = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, example)
-            return self.transform(example, _generator(self.seed, *stream, index))
-        except EqtrainError:
-            raise
-        except Exception as error:
-            error.add_note(f"This happened while loading example {index}.")
-            raise
+        examples = []
+        for index in indices.tolist():
+            with blaming(index):
+                # A transform that works in place must not wear down the source.
+                example = jax.tree.map(_private_copy, self.source.example(index))
+                examples.append(self.transform(example, _generator(self.seed, *stream, index)))
+        return stack(examples, lambda row: self.source.name(int(indices[row])))
 
 
-def _as_source(source: Any) -> Any:
-    if isinstance(source, str | os.PathLike):
-        raise InputError(f"The source is the path {source}. Open it first, with eqtrain.data.")
-    if Columns.accepts(source):
-        source = Columns(source)
-    elif not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-        raise InputError(
-            f"A {type(source).__name__} is no source: that is a pytree of arrays, or has __len__ "
-            "and __getitem__. An iterable of batches goes to `train` or `fit` without a Loader."
-        )
-    if len(source) == 0:
-        raise InputError("The data set is empty. A source needs at least one example.")
-    return source
-
-
-def _top(source: Any) -> Iterable[Any]:
-    return jax.tree.leaves(source) if Columns.accepts(source) else [source]
+def _private_copy(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _generator(seed: int, *stream: int) -> np.random.Generator:
@@ -187,17 +166,3 @@ def _permutation(seed: int, epoch: int, size: int) -> Int[np.ndarray, " size"]:
     order = _generator(seed, _SHUFFLE, epoch).permutation(size)
     order.flags.writeable = False
     return order
-
-
-def _stack(examples: Sequence[PyTree], indices: Indices) -> Batch:
-    try:
-        return jax.tree.map(lambda *rows: np.stack(rows), *examples)
-    except ValueError:
-        shapes = [{p: np.shape(x) for p, x in trees.named_leaves(e, "example")} for e in examples]
-        for index, shape in zip(indices, shapes, strict=True):
-            if shape != shapes[0]:
-                raise InputError(
-                    f"Examples {indices[0]} and {index} cannot share a batch: their shapes are "
-                    f"{shapes[0]} and {shape}. Crop, resize or pad them in the loader's transform."
-                ) from None
-        raise

@@ -1,0 +1,117 @@
+"""Files of arrays, whatever their format."""
+
+import gzip
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from eqtrain._base.errors import InputError, abridge, suggest
+from eqtrain._base.typecheck import typechecked
+from eqtrain._base.types import PathLike
+from eqtrain.data import stored
+from eqtrain.data.columns import Columns
+from eqtrain.data.formats import hdf5, idx, npy
+from eqtrain.data.walking import list_folder
+
+_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".hdf")
+
+
+@typechecked
+def open_arrays(path: PathLike, names: list[str] | tuple[str, ...] | None = None) -> Columns:
+    """A source of the rows of stored arrays, which stay on disk until a batch needs them.
+
+    Args:
+        path: A `.npy`, `.npz`, HDF5 or IDX file, or a folder of such files.
+        names: The arrays to read, which must be equally long. By default, all.
+
+    Returns:
+        A source whose examples are dictionaries by array name. A `.npy` or IDX file holds one
+        array, which is named after the file.
+    """
+    path = require_path(path)
+    arrays = read_folder(array_files(path)) if path.is_dir() else read_file(path)
+    if not arrays:
+        raise InputError(f"{path} holds no arrays.")
+    for name in names or ():
+        if name not in arrays:
+            raise InputError(f"{path} has no array {name!r}. {suggest(name, arrays)}")
+    chosen = {name: arrays[name] for name in names or arrays}
+    if len(lengths := {x.shape[:1] for x in chosen.values()}) > 1 or lengths == {()}:
+        shapes = abridge(f"{name} {array.shape}" for name, array in chosen.items())
+        raise InputError(
+            f"The arrays of {path} do not all have one row per example: {shapes}. "
+            "Choose those that do with `names`."
+        )
+    return Columns(chosen)
+
+
+def require_path(path: PathLike) -> Path:
+    path = Path(path).expanduser()
+    if not (path.is_file() or path.is_dir()):
+        siblings = (
+            [entry.name for entry in list_folder(path.parent)] if path.parent.is_dir() else []
+        )
+        nearest = suggest(path.name, siblings)
+        hint = nearest if nearest.startswith("Did") else "Check the path."
+        raise InputError(f"There is no file or folder {path}. {hint}")
+    return path
+
+
+def detect(path: Path) -> Literal["npy", "npz", "hdf5", "idx"] | None:
+    """The format of a file, by its first bytes or else by its name."""
+    try:
+        with (gzip.open if idx.is_gzip(path) else open)(path, "rb") as file:
+            start = file.read(8)
+    except stored.READ_ERRORS as error:
+        raise stored.unreadable(path, error) from error
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
+    if start.startswith(b"PK\3\4"):
+        return "npz"
+    if start == b"\x89HDF\r\n\x1a\n" or path.suffix.lower() in (".h5", ".hdf5", ".hdf"):
+        return "hdf5"
+    if idx.is_magic(start) or idx.stem(path):
+        return "idx"
+    return "npy" if path.suffix.lower() in (".npy", ".npz") else None
+
+
+def read_file(path: Path) -> dict[str, stored.StoredArray]:
+    try:
+        match detect(path):
+            case "npy":
+                return {path.stem: npy.open_npy(path)}
+            case "npz":
+                return npy.open_npz(path)
+            case "hdf5":
+                return hdf5.open_hdf5(path)
+            case "idx":
+                return {idx.stem(path) or path.stem: idx.open_idx(path)}
+    except (*stored.READ_ERRORS, RuntimeError) as error:  # h5py raises the last on damaged files.
+        raise stored.unreadable(path, error) from error
+    raise InputError(f"{path} is no .npy, .npz, HDF5 or IDX file.")
+
+
+def array_files(folder: Path) -> list[Path]:
+    """The files of arrays in `folder`. Of an IDX file and its gzipped twin, only the first."""
+    paths = [Path(entry) for entry in list_folder(folder) if entry.is_file()]
+    unpacked = {idx.stem(path) for path in paths if path.suffix != ".gz"}
+    return [
+        path
+        for path in paths
+        if path.suffix.lower() in _SUFFIXES
+        or (idx.stem(path) and not (path.suffix == ".gz" and idx.stem(path) in unpacked))
+    ]
+
+
+def read_folder(paths: Iterable[Path]) -> dict[str, stored.StoredArray]:
+    """The arrays of several files. Those that share a file are named like `train/images`."""
+    arrays = {}
+    for path in paths:
+        prefix = f"{path.stem}/" if detect(path) in ("npz", "hdf5") else ""
+        for name, array in read_file(path).items():
+            if arrays.setdefault(prefix + name, array) is not array:
+                raise InputError(
+                    f"Both {arrays[prefix + name].origin} and {array.origin} would be called "
+                    f"{prefix + name!r}. Move or rename one."
+                )
+    return arrays

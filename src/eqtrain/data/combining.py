@@ -1,0 +1,112 @@
+"""Sources made of others: of any object with an index, of a part, or of several."""
+
+import bisect
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int, PyTree
+
+from eqtrain._base.errors import InputError, abridge
+from eqtrain._base.types import Batch
+from eqtrain.data.columns import Columns
+from eqtrain.data.source import Source, digest
+
+
+def as_source(source: Any) -> Source:
+    """Whatever a `Loader` accepts, as a `Source` with at least one example."""
+    if isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"The source is the path {source}. Open it first, "
+            "with eqtrain.data.open_images or eqtrain.data.open_arrays."
+        )
+    if isinstance(source, Mapping) and not Columns.accepts(source):
+        # An open .npz or HDF5 file holds columns. A Hugging Face DatasetDict holds splits.
+        source = dict(source)
+        if not all(hasattr(value, "dtype") for value in source.values()):
+            raise InputError(
+                f"The source has the parts {abridge(source)}, not all of which are arrays. "
+                "Pass the one to read."
+            )
+    if not isinstance(source, Source):
+        source = Columns(source) if Columns.accepts(source) else Indexable(source)
+    if len(source) == 0:
+        raise InputError("The data set is empty. A source needs at least one example.")
+    return source
+
+
+class Indexable(Source):
+    """Anything with `__len__` and `__getitem__`, such as a list or another library's data set."""
+
+    def __init__(self, dataset: Any) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise InputError(
+                f"A {type(dataset).__name__} is no source: that is a pytree of arrays, or has "
+                "__len__ and __getitem__. An iterable of batches goes to `train` or `fit` "
+                "without a Loader."
+            )
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def example(self, index: int) -> PyTree:
+        return self.dataset[index]
+
+    @property
+    def fingerprint(self) -> str | None:
+        # Hashing examples will not do: many data sets augment them at random.
+        return getattr(self.dataset, "fingerprint", None)
+
+
+class Subset(Source):
+    """The examples of `source` at `indices`."""
+
+    def __init__(self, source: Source, indices: Int[np.ndarray, " size"]) -> None:
+        self.source, self.indices = source, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def example(self, index: int) -> PyTree:
+        return self.source.example(int(self.indices[index]))
+
+    def take(self, indices: Int[np.ndarray, " batch"]) -> Batch:
+        return self.source.take(self.indices[indices])
+
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.indices[index]))
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.source.fingerprint, self.indices)
+
+
+class Concatenation(Source):
+    """The examples of `parts`, one part after another."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        self.parts = tuple(parts)
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def example(self, index: int) -> PyTree:
+        part, index = self._locate(index)
+        return self.parts[part].example(index)
+
+    def name(self, index: int) -> str:
+        part, index = self._locate(index)
+        name = self.parts[part].name(index)
+        return f"{name} of source {part}" if name == super().name(index) else name
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._starts, *(part.fingerprint for part in self.parts))
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        part = bisect.bisect_right(self._starts, index) - 1
+        return part, index - self._starts[part]

@@ -1,0 +1,96 @@
+"""Telling how an array holds its images: the order of its axes, and what white is."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Shaped, UInt8
+
+from eqtrain._base.errors import InputError, warn
+from eqtrain.data import pixels
+
+# Resampling overshoots a little, and so does rounding.
+_SLACK = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Convention:
+    """Turns a batch of images as they are stored into uint8, grey or RGB, with channels last."""
+
+    channels_first: bool
+    black: float
+    white: float
+
+    def fits(self, images: Shaped[np.ndarray, "..."]) -> bool:
+        if images.dtype == np.uint8 and (self.black, self.white) == (0, 255):
+            return True
+        slack = _SLACK * (self.white - self.black)
+        return (
+            self.black - slack <= float(images.min()) and float(images.max()) <= self.white + slack
+        )
+
+    def apply(
+        self, images: Shaped[np.ndarray, "batch ..."]
+    ) -> UInt8[np.ndarray, "batch height width channels"]:
+        if images.ndim == 3:
+            images = images[..., None]
+        elif self.channels_first:
+            images = np.moveaxis(images, 1, -1)
+        images = pixels.to_channels(pixels.quantize(images, self.black, self.white), None)
+        return np.ascontiguousarray(images)
+
+    def out_of_range(self, name: str, image: Shaped[np.ndarray, "..."]) -> InputError:
+        return InputError(
+            f"The values of {name} run from {image.min()} to {image.max()}, but the images are "
+            f"read as {self.black:g} to {self.white:g}. Mend it, or set pixel_range."
+        )
+
+
+def has_channels_first(origin: str, shape: tuple[int, ...], stated: bool | None) -> bool:
+    """Whether images of `shape`, without the leading axis, are (C, H, W)."""
+    if len(shape) == 2 and 0 not in shape and (shape[1] not in (3, 4) or stated is not None):
+        return False
+    if len(shape) == 2 and 0 not in shape:
+        raise InputError(
+            f"{origin} could be one colour image, or grey images of the size {shape}. "
+            "Give it four axes: (examples, height, width, channels)."
+        )
+    first, last = (len(shape) == 3 and 0 not in shape and shape[axis] <= 4 for axis in (0, -1))
+    if stated is None and first and last:
+        raise InputError(
+            f"The images of {origin} have the shape {shape}, so their channels could be first or "
+            "last. Say which with channels_first."
+        )
+    if not {None: first or last, True: first, False: last}[stated]:
+        raise InputError(
+            f"The rows of {origin} have the shape {shape}, which is no image's: that is (height, "
+            "width), with up to 4 channels before or after. Reshape the array."
+        )
+    return first if stated is None else stated
+
+
+def infer_range(origin: str, sample: Shaped[np.ndarray, "..."]) -> tuple[float, float]:
+    """The values of black and white, if `sample` leaves no doubt about them."""
+    if sample.dtype.kind not in "buif":
+        raise InputError(f"{origin} holds {sample.dtype}, but pixels are numbers.")
+    low, high = float(sample.min()), float(sample.max())
+    if sample.dtype == np.uint8:
+        if high == 1:
+            warn(
+                f"{origin} seems to hold only 0 and 1, and white in uint8 is 255. "
+                "If the images are binary, save them as bool, or set pixel_range to (0, 1)."
+            )
+        return 0, 255
+    # A range needs evidence, or else standardised and 4-bit images would pass for dark ones.
+    evidence = {
+        (0, 1): True,
+        (-1, 1): low < -0.5,
+        (0, 255): high > 63,
+        (0, 65535): sample.dtype == np.uint16 and high > 255,
+    }
+    for (black, white), is_evident in evidence.items():
+        if is_evident and Convention(False, black, white).fits(sample):
+            return black, white
+    raise InputError(
+        f"The values of {origin} run from {low:g} to {high:g}, so black and white are unknown. "
+        "Save the images as uint8 or as floats from 0 to 1, or set pixel_range."
+    )

@@ -1,0 +1,199 @@
+"""Reading an image file as the picture that a viewer would show."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import UInt
+
+from eqtrain._base.errors import InputError
+from eqtrain._base.typecheck import typechecked
+from eqtrain._base.types import PathLike
+from eqtrain.data import pixels
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 160_000_000
+
+# Pillow knows more, but hands some of them (EPS) to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+_WIDE_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
+_ORIENTATION = 0x0112
+# EXIF orientations 2 to 8, as Pillow's transpositions.
+_UPRIGHT = dict(
+    enumerate(
+        [
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_270",
+            "TRANSVERSE",
+            "ROTATE_90",
+        ],
+        start=2,
+    )
+)
+
+
+class UnreadableImage(InputError):
+    """An image file is missing, damaged or too large."""
+
+
+@typechecked
+def read_image(
+    path: PathLike, channels: int | None = 3, *, dtype: Any = np.uint8
+) -> UInt[np.ndarray, "height width channels"]:
+    """Reads an image upright, and over white where it is transparent.
+
+    The content decides the format, not the suffix. Palette, 1-bit and CMYK images are converted,
+    and 16 bits are scaled to 8. Of several frames, the first is read.
+
+    Args:
+        path: A JPEG, PNG, WebP, TIFF, BMP, GIF, Netpbm, JPEG 2000 or AVIF file.
+        channels: 1 for grey, 3 for RGB, or `None` for whichever of them the file is.
+        dtype: `np.uint8`, or `np.uint16` to keep 16 bits. White is its largest value.
+
+    Raises:
+        InputError: The file is missing, truncated, no image, or too large. The message names it.
+    """
+    pixels.require_channels(channels)
+    if np.dtype(dtype) not in (np.uint8, np.uint16):
+        raise InputError(f"dtype is uint8 or uint16, not {np.dtype(dtype)}.")
+    return decode(path, channels, np.dtype(dtype))
+
+
+def decode(
+    path: PathLike, channels: int | None, dtype: Any = np.uint8
+) -> UInt[np.ndarray, "height width channels"]:
+    """`read_image` without the checks of its arguments."""
+    with _opened(path) as image:
+        if dtype == np.uint16 and _has_16_bit_colour(image):
+            return pixels.to_channels(_read_16_bit_colour(path), channels)
+        return to_array(image, channels, dtype)
+
+
+def is_grey_file(path: PathLike) -> bool:
+    with _opened(path) as image:
+        return _is_grey(image)
+
+
+def to_array(
+    image: "Image", channels: int | None, dtype: Any = np.uint8
+) -> UInt[np.ndarray, "height width channels"]:
+    """A Pillow image of any mode, as `read_image` returns it."""
+    channels = channels or (1 if _is_grey(image) else 3)
+    image = _upright(image)
+    if image.mode in _WIDE_MODES:
+        return pixels.to_channels(_wide_to_array(image, dtype), channels)
+    if image.has_transparency_data:
+        array = pixels.to_channels(np.array(image.convert("RGBA")), channels)
+    else:
+        mode = "L" if channels == 1 else "RGB"
+        if image.mode not in (mode, "L", "RGB"):
+            image = image.convert("RGB")
+        array = np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
+    return array if dtype == np.uint8 else array * np.uint16(257)
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator["Image"]:
+    import PIL.Image
+
+    try:
+        with PIL.Image.open(path, formats=_available_formats()) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise PIL.Image.DecompressionBombError
+            yield image
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's parsers raise all kinds of errors on damaged files.
+        raise UnreadableImage(f"Could not read the image {path}: {_explain(error)}") from error
+
+
+def _explain(error: Exception) -> str:
+    import PIL.Image
+
+    if isinstance(error, PIL.Image.DecompressionBombError | PIL.Image.DecompressionBombWarning):
+        return f"it is too large. The limit is {MAX_PIXELS:,} pixels; cut it into tiles."
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, PIL.UnidentifiedImageError):
+        return f"it is damaged, or none of {', '.join(_available_formats())}. Replace or remove it."
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return f"{cause.rstrip('.')}. Replace or remove it."
+
+
+@functools.cache
+def _available_formats() -> tuple[str, ...]:
+    import PIL.Image
+
+    PIL.Image.init()
+    return tuple(name for name in _FORMATS if name in PIL.Image.OPEN)
+
+
+def _is_grey(image: "Image") -> bool:
+    if image.mode in ("P", "PA"):
+        palette = image.getpalette() or []
+        return palette[0::3] == palette[1::3] == palette[2::3]
+    return image.mode in ("1", "L", "LA", "La", *_WIDE_MODES) or _raw_mode(image) == "LA;16B"
+
+
+def _upright(image: "Image") -> "Image":
+    import PIL.Image
+
+    image.load()  # Loading turns a TIFF upright and removes its tag, so it must come first.
+    # Unlike `ImageOps.exif_transpose`, this does not write the other tags, which may be invalid.
+    transposition = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+    return image.transpose(PIL.Image.Transpose[transposition]) if transposition else image
+
+
+def _wide_to_array(image: "Image", dtype: Any) -> UInt[np.ndarray, "height width 1"]:
+    """Scales grey of more than 8 bits, which Pillow's `convert` would clip."""
+    values = np.array(image)[..., None]
+    white = 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise InputError(
+            f"its values run from {values.min()} to {values.max()}, outside 0 to {white}, "
+            "so black and white are unknown. Save it with 8 or 16 bits."
+        )
+    if (transparent := image.info.get("transparency")) is not None:
+        values[values == transparent] = white
+    return pixels.quantize(values, 0, white, dtype)
+
+
+def _raw_mode(image: "Image") -> str:
+    """How the file lays out a pixel. Pillow forgets this once the image is loaded."""
+    tiles = getattr(image, "tile", None)
+    arguments = tiles[0].args if tiles else ""
+    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+
+
+def _has_16_bit_colour(image: "Image") -> bool:
+    return image.mode not in _WIDE_MODES and _raw_mode(image)[-4:] in (";16B", ";16L", ";16N")
+
+
+def _read_16_bit_colour(path: PathLike) -> UInt[np.ndarray, "height width channels"]:
+    """Pillow keeps the high byte of each sample. Told the other byte order, it keeps the low."""
+
+    def read(*, low: bool) -> np.ndarray:
+        with _opened(path) as opened:
+            image: Any = opened
+            layout = _raw_mode(image)
+            if layout == "LA;16B":  # As "RGBA", its four bytes arrive unchanged.
+                layout, keep = "RGBA", slice(int(low), None, 2)
+            else:
+                is_big = layout[-1] == "B" or (layout[-1] == "N" and not np.little_endian)
+                layout, keep = layout[:-1] + ("L" if is_big == low else "B"), slice(None)
+            image.tile = [
+                tile._replace(
+                    args=layout if isinstance(tile.args, str) else (layout, *tile.args[1:])
+                )
+                for tile in image.tile
+            ]
+            return np.array(_upright(image), np.uint16)[..., keep]
+
+    return read(low=False) << 8 | read(low=True)

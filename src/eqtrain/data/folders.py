@@ -1,0 +1,129 @@
+"""Folders of image files: flat or by class, with or without splits."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import UInt8
+
+from eqtrain._base.errors import InputError, abridge, suggest, warn
+from eqtrain.data import decoding, naming
+from eqtrain.data.images import ImageSource
+from eqtrain.data.source import Source, digest, spread
+
+
+class ImageFiles(Source):
+    """The pixels of the files `names` below `root`, as `channels` channels or their own."""
+
+    def __init__(self, root: Path, names: Sequence[str], channels: int | None) -> None:
+        self._shown, self._root = root, root.absolute()
+        self._names, self._channels = names, channels
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
+        return decoding.decode(self._root / self._names[index], self._channels)
+
+    def name(self, index: int) -> str:
+        return str(self._shown / self._names[index])
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of all names, and of the beginnings of a few files."""
+        starts = []
+        for index in spread(len(self), 16):
+            with contextlib.suppress(OSError), (self._root / self._names[index]).open("rb") as file:
+                starts.append(file.read(2**16))
+        return digest(naming.composed("\n".join(self._names)), *starts)
+
+
+def count_channels(root: Path, names: Sequence[str]) -> int:
+    """3 if any of up to 1,000 evenly spaced files is in colour, judging by its header; else 1."""
+    for index in spread(len(names), 1000):
+        # A damaged file is reported when its turn comes.
+        with contextlib.suppress(decoding.UnreadableImage):
+            if not decoding.is_grey_file(root / names[index]):
+                return 3
+    return 1
+
+
+def open_files(root: Path, names: Sequence[str], channels: int | None, found: int) -> ImageSource:
+    """Unlabelled files, as the `channels` asked for or else as those `found` by a sample."""
+    assumed_grey = channels is None and found == 1
+    files = ImageFiles(root, names, None if assumed_grey else found)
+    return ImageSource(files, found, warn_of_colour=assumed_grey)
+
+
+def open_folder(root: Path, names: list[str], channels: int | None) -> dict[str, ImageSource]:
+    """The images `names` below `root`, by split."""
+    # Archives often unpack into a folder that holds nothing but the real one.
+    while len(top := _by_subfolder(names)) == 1 and "" not in top:
+        ((subfolder, names),) = top.items()
+        root /= subfolder
+    found = channels or count_channels(root, names)
+    sources, classes = {}, None
+    for split, (folder, files) in _by_split(root, names).items():
+        source = open_files(folder, files, channels, found)
+        subfolders = _class_of_each(folder, files)
+        if subfolders and split == "train":
+            classes = naming.sort_classes(subfolders)
+        if subfolders and classes and not (split == "test" and _is_wrapper(subfolders, classes)):
+            _require_known(folder, subfolders, classes)
+            labels = naming.to_labels(subfolders, classes)
+            source = dataclasses.replace(source, labels=labels, classes=classes)
+        sources[split] = source
+    return sources
+
+
+def _by_subfolder(names: Sequence[str]) -> dict[str, list[str]]:
+    """What follows each first folder in `names`. Files in no folder are listed under `""`."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        first, slash, rest = name.partition("/")
+        groups.setdefault(first if slash else "", []).append(rest or first)
+    return groups
+
+
+def _by_split(root: Path, names: list[str]) -> dict[str, tuple[Path, list[str]]]:
+    top = _by_subfolder(names)
+    splits = {naming.split_called(name): name for name in top if naming.split_called(name)}
+    # Beside `bus` and `car`, a folder `train` is a class.
+    if "train" not in splits or len(splits) == 1:
+        return {"train": (root, names)}
+    if loose := top.pop("", None):
+        warn(f"Left out the images beside the splits of {root}: {abridge(loose)}.")
+    if others := [name for name in top if name not in splits.values()]:
+        raise InputError(
+            f"{root} has the splits {abridge(splits.values())}, but also images in "
+            f"{abridge(others)}. Move those away, or open {root / splits['train']} alone."
+        )
+    ordered = [split for split in ("train", "valid", "test") if split in splits]
+    return {split: (root / splits[split], top[splits[split]]) for split in ordered}
+
+
+def _class_of_each(folder: Path, names: Sequence[str]) -> list[str] | None:
+    loose = [name for name in names if "/" not in name]
+    if not loose:
+        return [naming.composed(name.partition("/")[0]) for name in names]
+    if len(loose) < len(names):
+        warn(
+            f"The images in {folder} get no labels, because some are in no subfolder: "
+            f"{abridge(loose)}. If the subfolders are classes, move these into one."
+        )
+    return None
+
+
+def _is_wrapper(subfolders: Sequence[str], classes: Sequence[str]) -> bool:
+    """Competitions keep their unlabelled test images in one folder, such as `test/unknown`."""
+    return len(set(subfolders)) == 1 and subfolders[0] not in classes
+
+
+def _require_known(folder: Path, subfolders: Sequence[str], classes: Sequence[str]) -> None:
+    if unknown := sorted(set(subfolders) - set(classes)):
+        raise InputError(
+            f"{folder} has classes that the training images lack: {abridge(unknown)}. "
+            f"Rename or remove them. {suggest(unknown[0], classes)}"
+        )

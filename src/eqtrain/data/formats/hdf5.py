@@ -1,0 +1,86 @@
+"""HDF5 files, as long as they hold their data themselves."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from eqtrain._base.errors import InputError
+from eqtrain.data import stored
+
+
+def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
+    """Every data set of the file, by its path there."""
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        links = {}
+        file.visititems_links(links.__setitem__)
+        for name, link in links.items():
+            if isinstance(link, h5py.ExternalLink):
+                raise _points_outside(f"{name!r} in {path}")
+        nodes = {name: file.get(name) for name in links}
+        return {
+            name: _open_dataset(path, name, node)
+            for name, node in nodes.items()
+            if isinstance(node, h5py.Dataset) and node.shape is not None
+        }
+
+
+def read_attributes(path: Path, *names: str) -> list[Any]:
+    """Attributes of the file's root as Python values, with `None` for the absent."""
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        return [np.asarray(file.attrs.get(name)).tolist() for name in names]
+
+
+def _open_dataset(path: Path, name: str, dataset: Any) -> stored.StoredArray:
+    import h5py
+
+    origin = f"{name!r} in {path}"
+    if dataset.is_virtual or dataset.external:
+        raise _points_outside(origin)
+    dtype = dataset.dtype
+    is_plain = dtype.kind in "iuf" and dataset.id.get_type() == h5py.h5t.py_create(dtype)
+    if not _is_written(dataset):
+        # A file may have such a data set on the side, so only reading it is refused.
+        connect = functools.partial(_refuse_unwritten, origin, dataset.shape)
+    elif is_plain and (offset := dataset.id.get_offset()) and not dataset.file.userblock_size:
+        # h5py serves one thread at a time and one row a call. A memory map has neither limit.
+        return stored.mapped(origin, path, stored.Header(offset, dataset.shape, dtype))
+    else:
+        # A cache makes HDF5 read a whole chunk for one row, which only compression requires.
+        cache_bytes = 2**26 if dataset.compression else 0
+        connect = functools.partial(_connect, path.absolute(), name, cache_bytes)
+    return stored.StoredArray(origin, dataset.shape, dtype, connect)
+
+
+def _is_written(dataset: Any) -> bool:
+    """HDF5 answers with zeros for data that it was promised and never given."""
+    if dataset.chunks is None:
+        return math.prod(dataset.shape) == 0 or dataset.id.get_storage_size() > 0
+    grid = [-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
+    return dataset.id.get_num_chunks() >= math.prod(grid)
+
+
+def _connect(path: Path, name: str, cache_bytes: int) -> Any:
+    import h5py
+
+    return h5py.File(path, "r", rdcc_nbytes=cache_bytes)[name]
+
+
+def _refuse_unwritten(origin: str, shape: tuple[int, ...]) -> None:
+    raise InputError(
+        f"{origin} claims the shape {shape}, which is more than the file holds: "
+        "some of it was never written. Write the file again."
+    )
+
+
+def _points_outside(origin: str) -> InputError:
+    return InputError(
+        f"{origin} links to another file, and eqtrain follows no such link. "
+        "Open that file itself, or copy its data into this one."
+    )

@@ -1,0 +1,57 @@
+"""IDX, the format of MNIST and its relatives, gzipped or not."""
+
+import functools
+import gzip
+import re
+import struct
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from eqtrain._base.errors import InputError
+from eqtrain.data import stored
+
+_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_ENDING = re.compile(r"([-._]idx\d*([-._][a-z]+)?|[-._]ubyte)(\.gz)?$", re.IGNORECASE)
+
+
+def stem(path: Path) -> str | None:
+    """`train-images` for `train-images-idx3-ubyte.gz`; `None` if no IDX file is named so."""
+    ending = _ENDING.search(path.name)
+    return path.name[: ending.start()] if ending else None
+
+
+def is_magic(start: bytes) -> bool:
+    return len(start) >= 4 and start[:2] == b"\0\0" and start[2] in _DTYPES and start[3] > 0
+
+
+def is_gzip(path: Path) -> bool:
+    """Goes by content, because browsers unpack a download and keep its name."""
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def open_idx(path: Path) -> stored.StoredArray:
+    size = path.stat().st_size
+    if is_gzip(path):
+        opener: Any = functools.partial(gzip.open, path.absolute())
+        with opener() as file:
+            header = _read_header(path, file)
+        header.require_room(str(path), size * stored.MAX_INFLATION)
+        return stored.compressed(str(path), opener, header)
+    with path.open("rb") as file:
+        header = _read_header(path, file)
+    if size > header.offset + header.nbytes:
+        raise stored.surplus(str(path), header)
+    return stored.mapped(str(path), path, header)
+
+
+def _read_header(path: Path, file: IO[bytes]) -> stored.Header:
+    magic = file.read(4)
+    if is_magic(magic) and magic[3] <= 32:
+        rank = magic[3]
+        if len(sizes := file.read(4 * rank)) == 4 * rank:
+            shape = struct.unpack(f">{rank}I", sizes)
+            return stored.Header(4 + 4 * rank, shape, np.dtype(_DTYPES[magic[2]]))
+    raise InputError(f"{path} does not begin with an IDX header. Copy or download it again.")

@@ -1,0 +1,76 @@
+"""NumPy's `.npy` and `.npz`, mapped into memory wherever they are not compressed."""
+
+import contextlib
+import functools
+import struct
+import tokenize
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from numpy.lib import format as npy_format
+
+from eqtrain._base.errors import InputError
+from eqtrain.data import stored
+
+
+def open_npy(path: Path) -> stored.StoredArray:
+    with path.open("rb") as file:
+        header = _read_header(str(path), file)
+    # Repeated calls of `np.save` on one file leave arrays that `np.load` never sees.
+    if path.stat().st_size > header.offset + header.nbytes:
+        raise stored.surplus(str(path), header)
+    return stored.mapped(str(path), path, header)
+
+
+def open_npz(path: Path) -> dict[str, stored.StoredArray]:
+    with zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        if not members:
+            raise InputError(f"{path} is an archive without NumPy arrays. Unpack it first.")
+        return {m.filename.removesuffix(".npy"): _open_member(path, archive, m) for m in members}
+
+
+def _open_member(
+    path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo
+) -> stored.StoredArray:
+    origin = f"{member.filename.removesuffix('.npy')!r} in {path}"
+    try:
+        with archive.open(member) as file:
+            header = _read_header(origin, file)
+    except RuntimeError as error:  # A password, or an unknown compression.
+        raise stored.unreadable(origin, error) from error
+    header.require_room(origin, member.file_size)
+    if member.compress_type != zipfile.ZIP_STORED:
+        opener = functools.partial(_reading_member, path.absolute(), member.filename)
+        return stored.compressed(origin, opener, header)
+    with path.open("rb") as file:
+        # A member's local header has 30 fixed bytes, and ends with the lengths of two more fields.
+        file.seek(member.header_offset + 26)
+        start = member.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
+    return stored.mapped(origin, path, header._replace(offset=start + header.offset))
+
+
+@contextlib.contextmanager
+def _reading_member(path: Path, name: str) -> Iterator[IO[bytes]]:
+    with zipfile.ZipFile(path) as archive, archive.open(name) as file:
+        yield file
+
+
+def _read_header(origin: str, file: IO[bytes]) -> stored.Header:
+    try:
+        if npy_format.read_magic(file) == (1, 0):
+            shape, fortran, dtype = npy_format.read_array_header_1_0(file)
+        else:
+            shape, fortran, dtype = npy_format.read_array_header_2_0(file)
+        if any(size < 0 for size in shape):
+            raise ValueError(f"its shape is {shape}")
+    except (ValueError, SyntaxError, tokenize.TokenError) as error:
+        raise stored.unreadable(origin, error) from error
+    if dtype.hasobject:
+        raise InputError(
+            f"{origin} holds pickled Python objects, and reading those could run code. "
+            "Save arrays of numbers or strings instead."
+        )
+    return stored.Header(file.tell(), shape, dtype, "F" if fortran else "C")

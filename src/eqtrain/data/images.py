@@ -1,0 +1,120 @@
+"""Images with what is known about each, wherever their pixels lie."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float32, Int, Int32, Shaped, UInt8
+
+from eqtrain._base.errors import InputError, warn
+from eqtrain.data.combining import Subset
+from eqtrain.data.decoding import UnreadableImage
+from eqtrain.data.pixels import to_channels
+from eqtrain.data.source import Source, digest
+
+_MAX_UNREADABLE_IN_A_ROW = 100
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ImageSource(Source):
+    """A source of `{"image": uint8 (H, W, C)}`, with `"label"` and `"target"` where known.
+
+    `open_images` makes these. The attributes below are there without reading any image, and
+    `name(index)` gives an image's path.
+
+    Attributes:
+        channels: 1 or 3, for every image.
+        labels: Each example's index into `classes`, or `None`.
+        classes: The names of the classes, or `None`.
+        targets: Each example's number, or `None`.
+        groups: What `split` keeps on one side, such as each example's patient, or `None`.
+        replaced: The unreadable images met so far under `replace_unreadable`, with the reasons.
+    """
+
+    pixels: Source
+    channels: int
+    labels: Int32[np.ndarray, " size"] | None = None
+    classes: tuple[str, ...] | None = None
+    targets: Float32[np.ndarray, " size"] | None = None
+    groups: Shaped[np.ndarray, " size"] | None = None
+    replace_unreadable: bool = False
+    warn_of_colour: bool = False
+    """Set where `channels` is 1 only because a sample of the images was grey."""
+    replaced: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __repr__(self) -> str:
+        known = "".join(f", {name}s" for name in self._columns)
+        return f"ImageSource({len(self):,} {'grey' if self.channels == 1 else 'RGB'} images{known})"
+
+    def example(self, index: int) -> dict[str, Any]:
+        index, image = self.first_readable(index)
+        return {"image": image} | {name: x[index] for name, x in self._columns.items()}
+
+    def take(self, indices: Int[np.ndarray, " batch"]) -> dict[str, np.ndarray]:
+        if self.replace_unreadable or self.warn_of_colour:
+            return super().take(indices)
+        images = to_channels(self.pixels.take(indices), self.channels)
+        return {"image": images} | {name: x[indices] for name, x in self._columns.items()}
+
+    def name(self, index: int) -> str:
+        return self.pixels.name(index)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.pixels.fingerprint, self.channels, self.labels, self.targets)
+
+    def select(self, indices: Int[np.ndarray, " subset"]) -> "ImageSource":
+        """The examples at `indices`. A replacement comes from among them, so nothing leaks."""
+        columns = {"labels": self.labels, "targets": self.targets, "groups": self.groups}
+        selected = {name: x[indices] for name, x in columns.items() if x is not None}
+        return dataclasses.replace(self, pixels=Subset(self.pixels, indices), **selected)
+
+    def first_readable(self, index: int) -> tuple[int, UInt8[np.ndarray, "height width channels"]]:
+        """The index and pixels of image `index`, or of the one that replaces it."""
+        attempts = min(len(self), _MAX_UNREADABLE_IN_A_ROW)
+        for candidate in range(index, index + attempts):
+            candidate %= len(self)
+            try:
+                return candidate, self._image(candidate)
+            except UnreadableImage as error:
+                if not self.replace_unreadable:
+                    raise
+                reason = str(error)
+                # `setdefault` is atomic, so of two threads only one warns.
+                if self.replaced.setdefault(self.name(candidate), reason) is reason:
+                    warn(f"{reason} The next readable example takes its place.")
+        raise InputError(
+            f"{attempts} images in a row are unreadable, which is too many to replace. "
+            f"{self.replaced[self.name(index)]}"
+        )
+
+    def _image(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
+        image = self.pixels.example(index)
+        if self.warn_of_colour and image.shape[-1] == 3 and (image != image[..., :1]).any():
+            warn(
+                f"{self.name(index)} is in colour, and is turned grey like the other images. "
+                "Set channels to 3 to keep its colour, or to 1 to confirm."
+            )
+        return to_channels(image, self.channels)
+
+    @property
+    def _columns(self) -> dict[str, np.ndarray]:
+        columns = {"label": self.labels, "target": self.targets}
+        return {name: column for name, column in columns.items() if column is not None}
+
+
+class ImageSplits(NamedTuple):
+    """The parts into which a data set of images comes divided. They share channels and classes."""
+
+    train: ImageSource
+    """The training images, or all images if the data has no splits."""
+    valid: ImageSource | None = None
+    """The validation images. Where there are only test images, as in MNIST, it is those."""
+    test: ImageSource | None = None
+    """The test images, unless they serve as `valid`."""
+
+    def present(self) -> dict[str, ImageSource]:
+        return {name: part for name, part in self._asdict().items() if part is not None}

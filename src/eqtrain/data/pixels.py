@@ -1,0 +1,80 @@
+"""Conversions between images that are already arrays."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Shaped, UInt8
+
+from eqtrain._base.errors import InputError, require_at_least
+from eqtrain._base.typecheck import typechecked
+
+# The weights of ITU-R 601 in 16 bits. They are Pillow's, so files and arrays turn the same grey.
+_LUMA = np.array([19595, 38470, 7471], np.uint32)
+
+
+@typechecked
+def resize_and_crop(
+    image: UInt8[np.ndarray, "height width channels"], size: tuple[int, int]
+) -> UInt8[np.ndarray, "new_height new_width channels"]:
+    """Scales `image` until it just covers `size`, and cuts that from its centre.
+
+    Scaling is bilinear and antialiased. An image that already has the size is returned itself.
+
+    Args:
+        image: Grey or RGB, with channels last.
+        size: The height and width of the result.
+
+    >>> resize_and_crop(np.zeros((300, 400, 3), np.uint8), (64, 64)).shape
+    (64, 64, 3)
+    """
+    height, width = size
+    require_at_least(1, height=height, width=width)
+    if image.shape[:2] == size:
+        return image
+    scale = max(height / image.shape[0], width / image.shape[1])
+    covering = max(height, round(image.shape[0] * scale)), max(width, round(image.shape[1] * scale))
+    top, left = (covering[0] - height) // 2, (covering[1] - width) // 2
+    return resize(image, covering)[top : top + height, left : left + width]
+
+
+def resize(
+    image: UInt8[np.ndarray, "height width channels"], size: tuple[int, int]
+) -> UInt8[np.ndarray, "new_height new_width channels"]:
+    from PIL import Image
+
+    if image.shape[-1] not in (1, 3):
+        raise InputError(f"An image has 1 or 3 channels, last, but this one is {image.shape}.")
+    picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
+    return np.atleast_3d(np.array(picture.resize(size[::-1], Image.Resampling.BILINEAR)))
+
+
+def require_channels(channels: Any) -> None:
+    if channels not in (None, 1, 3):
+        raise InputError(f"channels is 1 for grey or 3 for RGB, not {channels!r}.")
+
+
+def to_channels(
+    images: Shaped[np.ndarray, "*pixels channels"], channels: int | None
+) -> Shaped[np.ndarray, "*pixels new_channels"]:
+    """Unsigned grey or RGB, with or without alpha, as `channels` channels over white."""
+    if images.shape[-1] in (2, 4):
+        white = np.iinfo(images.dtype).max
+        colour, alpha = images[..., :-1], images[..., -1:].astype(np.uint32)
+        shade = (alpha * (white - colour) + white // 2) // white
+        images = (white - shade).astype(images.dtype)
+    if channels in (None, images.shape[-1]):
+        return images
+    if channels == 3:
+        return np.repeat(images, 3, axis=-1)
+    return ((images @ _LUMA + 2**15) >> 16).astype(images.dtype)[..., None]
+
+
+def quantize(
+    values: Shaped[np.ndarray, "*shape"], low: float, high: float, dtype: Any = np.uint8
+) -> Shaped[np.ndarray, "*shape"]:
+    """Maps `low` to black and `high` to the white of the unsigned `dtype`."""
+    white = np.iinfo(dtype).max
+    if values.dtype == dtype and (low, high) == (0, white):
+        return values
+    scaled = (values.astype(np.float64) - low) * (white / (high - low))
+    return scaled.round().clip(0, white).astype(dtype)

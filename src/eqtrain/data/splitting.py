@@ -1,0 +1,122 @@
+"""Dividing a source in two, and joining several."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Shaped
+
+from eqtrain._base.errors import InputError, abridge, require_at_least
+from eqtrain._base.typecheck import typechecked
+from eqtrain.data import naming
+from eqtrain.data.combining import Concatenation, Subset, as_source
+from eqtrain.data.images import ImageSource
+
+
+@typechecked
+def split(
+    source: Any,
+    fraction: float,
+    *,
+    seed: int | np.integer = 0,
+    groups: Shaped[np.ndarray | jax.Array, " size"] | Sequence[Any] | None = None,
+) -> tuple[Any, Any]:
+    """Holds out a random part of `source`, and returns `(rest, held_out)`.
+
+    Both are sources with at least one example, in the original order. The parts of an
+    `ImageSource` are `ImageSource`s.
+
+    Args:
+        source: Anything that a `Loader` takes.
+        fraction: The share of the examples to hold out, between 0 and 1.
+        seed: Determines which.
+        groups: One value per example, such as its patient. Equal values stay on one side, so
+            the share is met as nearly as whole groups allow. By default an `ImageSource`'s own.
+
+    >>> rest, held_out = split(np.arange(6), 1 / 3, groups=["a", "a", "b", "b", "c", "c"])
+    >>> len(rest), [int(x) for x in held_out]
+    (4, [4, 5])
+    """
+    source = as_source(source)
+    require_at_least(0, seed=int(seed))
+    if not 0 < fraction < 1:
+        raise InputError(f"The fraction to hold out lies between 0 and 1, but is {fraction}.")
+    if groups is None and isinstance(source, ImageSource):
+        groups = source.groups
+    groups = np.arange(len(source)) if groups is None else np.asarray(groups)
+    if groups.shape != (len(source),):
+        raise InputError(
+            f"groups has the shape {groups.shape}, but needs one value for each of the "
+            f"{len(source):,} examples."
+        )
+    held = _hold_out(groups, fraction, np.random.default_rng(seed))
+    sides = np.flatnonzero(~held), np.flatnonzero(held)
+    if isinstance(source, ImageSource):
+        return source.select(sides[0]), source.select(sides[1])
+    return Subset(source, sides[0]), Subset(source, sides[1])
+
+
+def _hold_out(
+    groups: Shaped[np.ndarray, " size"], fraction: float, rng: np.random.Generator
+) -> Bool[np.ndarray, " size"]:
+    if groups.dtype.kind in "fO":
+        missing = [row for row, x in enumerate(groups.tolist()) if x is None or x != x]
+        if missing:
+            raise InputError(f"These examples have no group: {abridge(missing)}. Give each one.")
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        what = "example" if len(groups) == 1 else "group"
+        raise InputError(f"The data set has only one {what}, and a split needs at least two.")
+    order = rng.permutation(len(sizes))
+    totals = sizes[order].cumsum()[:-1]
+    count = 1 + np.abs(totals - fraction * len(groups)).argmin()
+    return np.isin(group_of, order[:count])
+
+
+def concatenate(sources: Sequence[Any]) -> Any:
+    """The examples of `sources`, one source after another.
+
+    `ImageSource`s make an `ImageSource`, in which classes of the same name are one class.
+
+    >>> [int(x) for x in concatenate([np.arange(2), [7, 8]])]
+    [0, 1, 7, 8]
+    """
+    if not isinstance(sources, list | tuple) or not sources:
+        raise InputError("concatenate takes a list of one or more sources.")
+    parts = [as_source(source) for source in sources]
+    images = [part for part in parts if isinstance(part, ImageSource)]
+    return _concatenate_images(images) if len(images) == len(parts) else Concatenation(parts)
+
+
+def _concatenate_images(parts: Sequence[ImageSource]) -> ImageSource:
+    def traits(part: ImageSource) -> str:
+        known = [
+            name for name in ("labels", "targets", "groups") if getattr(part, name) is not None
+        ]
+        return ", ".join([f"channels={part.channels}", *known])
+
+    for position, part in enumerate(parts):
+        if traits(part) != traits(parts[0]):
+            raise InputError(
+                f"Source 0 has {traits(parts[0])}, but source {position} has {traits(part)}. "
+                "Open them alike."
+            )
+    joined: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in parts])
+        for name in ("labels", "targets", "groups")
+        if getattr(parts[0], name) is not None
+    }
+    if len({part.classes for part in parts}) > 1:
+        classes = naming.sort_classes(name for part in parts for name in part.classes or ())
+        labels = [naming.to_labels(part.classes or (), classes)[part.labels] for part in parts]
+        joined |= {"classes": classes, "labels": np.concatenate(labels)}
+    return dataclasses.replace(
+        parts[0],
+        pixels=Concatenation([part.pixels for part in parts]),
+        replace_unreadable=any(part.replace_unreadable for part in parts),
+        warn_of_colour=any(part.warn_of_colour for part in parts),
+        replaced={},
+        **joined,
+    )

@@ -1,0 +1,142 @@
+"""Arrays that stay in their files until rows of them are needed."""
+
+import functools
+import math
+import tempfile
+import threading
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple, TypeAlias
+from zipfile import BadZipFile
+
+import numpy as np
+from jaxtyping import Int
+
+from eqtrain._base import files
+from eqtrain._base.errors import InputError, StorageError
+
+READ_ERRORS = (OSError, EOFError, zlib.error, BadZipFile)
+"""What reading a missing, truncated or damaged file can raise."""
+
+MAX_INFLATION = 1032
+"""Deflate cannot shrink data by more than this factor."""
+
+_INFLATE_IN_MEMORY = 2**26
+_BLOCK = 2**22
+
+Opener: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
+
+
+class StoredArray:
+    """An array in a file, which `connect()` opens on first use. It pickles without the data."""
+
+    def __init__(
+        self, origin: str, shape: tuple[int, ...], dtype: np.dtype, connect: Callable[[], Any]
+    ) -> None:
+        self.origin, self.shape, self.dtype = origin, shape, dtype.newbyteorder("=")
+        self._connect = connect
+        self._array: Any = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredArray, (self.origin, self.shape, self.dtype, self._connect)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: int | slice | Int[np.ndarray, " batch"]) -> np.ndarray:
+        try:
+            with self._lock:
+                if self._array is None:
+                    self._array = self._connect()
+            found = (
+                take_rows(self._array, rows) if isinstance(rows, np.ndarray) else self._array[rows]
+            )
+        except StorageError:
+            raise
+        except READ_ERRORS as error:
+            raise unreadable(self.origin, error) from error
+        return np.require(found, self.dtype, ["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
+
+
+def take_rows(array: Any, indices: Int[np.ndarray, " batch"]) -> np.ndarray:
+    if isinstance(array, np.ndarray | StoredArray):
+        return array[indices]
+    # HDF5 data sets and their like insist on increasing indices.
+    return np.array([np.asarray(array[index]) for index in indices.tolist()])
+
+
+class Header(NamedTuple):
+    """Where an array's bytes begin, and what they mean."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: Literal["C", "F"] = "C"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def require_room(self, origin: str, size: int) -> None:
+        """Refuses a header that promises more than a file of `size` bytes can hold."""
+        if self.offset + self.nbytes > size:
+            raise InputError(
+                f"The header of {origin} claims {self.dtype.name}{list(self.shape)}, which is "
+                f"{self.nbytes:,} bytes and more than the file holds. Copy or download it again."
+            )
+
+
+def mapped(origin: str, path: Path, header: Header) -> StoredArray:
+    """An array that lies in `path` as it would in memory."""
+    header.require_room(origin, path.stat().st_size)
+    connect = functools.partial(_map, path.absolute(), header)
+    return StoredArray(origin, header.shape, header.dtype, connect)
+
+
+def compressed(origin: str, opener: Opener, header: Header) -> StoredArray:
+    """An array in a stream that cannot seek. It is unpacked once, to disk if it is large."""
+    connect = functools.partial(_inflate, origin, opener, header)
+    return StoredArray(origin, header.shape, header.dtype, connect)
+
+
+def unreadable(origin: object, error: Exception) -> InputError:
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return InputError(f"Could not read {origin}: {cause.rstrip('.')}. Restore or replace the file.")
+
+
+def _map(file: Path | IO[bytes], header: Header) -> np.ndarray:
+    if header.nbytes == 0:
+        return np.empty(header.shape, header.dtype)
+    return np.asarray(np.memmap(file, header.dtype, "r", header.offset, header.shape, header.order))
+
+
+def _inflate(origin: str, opener: Opener, header: Header) -> np.ndarray:
+    size = header.offset + header.nbytes
+    with opener() as stream:
+        if size <= _INFLATE_IN_MEMORY:
+            data = stream.read(size)
+            _require_end(origin, header, stream, len(data))
+            return np.ndarray(header.shape, header.dtype, data, header.offset, order=header.order)
+        with tempfile.TemporaryFile() as scratch:
+            while block := stream.read(min(_BLOCK, size - scratch.tell())):
+                with files.writing(Path(tempfile.gettempdir())):
+                    scratch.write(block)
+                    scratch.flush()
+            _require_end(origin, header, stream, scratch.tell())
+            return _map(scratch, header)
+
+
+def _require_end(origin: str, header: Header, stream: IO[bytes], size: int) -> None:
+    header.require_room(origin, size)
+    if stream.read(1):  # Reaching the end also verifies the checksum.
+        raise surplus(origin, header)
+
+
+def surplus(origin: str, header: Header) -> InputError:
+    return InputError(
+        f"{origin} holds more than the {header.dtype.name}{list(header.shape)} that its header "
+        "claims, so the header is wrong. Write the file again."
+    )
