@@ -6,6 +6,7 @@ from eqtrain.data.images import ImageSource, ImageSplits
 from eqtrain.data.opening import digits, open_images
 from eqtrain.data.pixels import resize_and_crop
 from eqtrain.data.splitting import concatenate, split
+from eqtrain.data.spreadsheet import write_csv
 
 __all__ = [
     "ImageSource",
@@ -17,4 +18,5 @@ __all__ = [
     "read_image",
     "resize_and_crop",
     "split",
+    "write_csv",
 ]

@@ -1,6 +1,5 @@
 """Files of arrays, whatever their format."""
 
-import gzip
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -60,7 +59,7 @@ def require_path(path: PathLike) -> Path:
 def detect(path: Path) -> Literal["npy", "npz", "hdf5", "idx"] | None:
     """The format of a file, by its first bytes or else by its name."""
     try:
-        with (gzip.open if idx.is_gzip(path) else open)(path, "rb") as file:
+        with stored.open_maybe_gzipped(path) as file:
             start = file.read(8)
     except stored.READ_ERRORS as error:
         raise stored.unreadable(path, error) from error
@@ -88,7 +87,7 @@ def read_file(path: Path) -> dict[str, stored.StoredArray]:
                 return {idx.stem(path) or path.stem: idx.open_idx(path)}
     except (*stored.READ_ERRORS, RuntimeError) as error:  # h5py raises the last on damaged files.
         raise stored.unreadable(path, error) from error
-    raise InputError(f"{path} is no .npy, .npz, HDF5 or IDX file.")
+    raise InputError(f"{path} is no .npy, .npz, HDF5 or IDX file. Check the path, or unpack it.")
 
 
 def array_files(folder: Path) -> list[Path]:

@@ -15,6 +15,8 @@ from eqtrain.data.stored import take_rows
 class Columns(Source):
     """Arrays with one row per example, from which a whole batch is taken at once."""
 
+    reads_batches = True
+
     def __init__(self, arrays: PyTree) -> None:
         self._size = trees.leading_size(arrays, "source")
         self.in_memory = all(map(_is_in_memory, jax.tree.leaves(arrays)))
@@ -39,7 +41,7 @@ class Columns(Source):
     @property
     def fingerprint(self) -> str:
         """A digest of evenly spaced rows: enough to tell data sets apart, at any size."""
-        sample = trees.named_leaves(self.take(spread(len(self), 64)))
+        sample = trees.named_leaves(self.take(np.array(spread(len(self), 64))))
         return digest(len(self), *(part for named in sample for part in named))
 
 

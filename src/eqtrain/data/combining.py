@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, PyTree
 
+from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.types import Batch
 from eqtrain.data.columns import Columns
@@ -23,18 +24,20 @@ def as_source(source: Any) -> Source:
             "with eqtrain.data.open_images or eqtrain.data.open_arrays."
         )
     if isinstance(source, Mapping) and not Columns.accepts(source):
-        # An open .npz or HDF5 file holds columns. A Hugging Face DatasetDict holds splits.
-        source = dict(source)
-        if not all(hasattr(value, "dtype") for value in source.values()):
-            raise InputError(
-                f"The source has the parts {abridge(source)}, not all of which are arrays. "
-                "Pass the one to read."
-            )
+        source = dict(source)  # An open .npz or HDF5 file, or a Hugging Face DatasetDict.
+    if Columns.accepts(source):
+        leaves = trees.named_leaves(source)
+        if parts := [path for path, leaf in leaves if _is_data_set(leaf)]:
+            raise InputError(f"The source holds the data sets {abridge(parts)}. Pass one of them.")
     if not isinstance(source, Source):
         source = Columns(source) if Columns.accepts(source) else Indexable(source)
     if len(source) == 0:
         raise InputError("The data set is empty. A source needs at least one example.")
     return source
+
+
+def _is_data_set(value: Any) -> bool:
+    return hasattr(value, "__len__") and not (hasattr(value, "dtype") or isinstance(value, str))
 
 
 class Indexable(Source):
@@ -66,6 +69,7 @@ class Subset(Source):
 
     def __init__(self, source: Source, indices: Int[np.ndarray, " size"]) -> None:
         self.source, self.indices = source, indices
+        self.reads_batches = source.reads_batches
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,21 +23,16 @@ MAX_PIXELS = 160_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _WIDE_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 _ORIENTATION = 0x0112
-# EXIF orientations 2 to 8, as Pillow's transpositions.
-_UPRIGHT = dict(
-    enumerate(
-        [
-            "FLIP_LEFT_RIGHT",
-            "ROTATE_180",
-            "FLIP_TOP_BOTTOM",
-            "TRANSPOSE",
-            "ROTATE_270",
-            "TRANSVERSE",
-            "ROTATE_90",
-        ],
-        start=2,
-    )
-)
+# The transposition that undoes each EXIF orientation.
+_UPRIGHT = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 class UnreadableImage(InputError):
@@ -104,7 +100,8 @@ def _opened(path: PathLike) -> Iterator["Image"]:
     import PIL.Image
 
     try:
-        with PIL.Image.open(path, formats=_available_formats()) as image:
+        # Given a path, Pillow maps raw TIFFs into memory, and then scrambles the rotated ones.
+        with Path(path).open("rb") as file, PIL.Image.open(file, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise PIL.Image.DecompressionBombError
             yield image
@@ -122,13 +119,13 @@ def _explain(error: Exception) -> str:
     if isinstance(error, InputError):
         return str(error)
     if isinstance(error, PIL.UnidentifiedImageError):
-        return f"it is damaged, or none of {', '.join(_available_formats())}. Replace or remove it."
+        return f"it is damaged, or none of {', '.join(_formats())}. Replace or remove it."
     cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return f"{cause.rstrip('.')}. Replace or remove it."
 
 
 @functools.cache
-def _available_formats() -> tuple[str, ...]:
+def _formats() -> tuple[str, ...]:
     import PIL.Image
 
     PIL.Image.init()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,10 @@ from jaxtyping import UInt8
 from eqtrain._base.errors import InputError, abridge, suggest, warn
 from eqtrain.data import decoding, naming
 from eqtrain.data.images import ImageSource
+from eqtrain.data.options import Options
 from eqtrain.data.source import Source, digest, spread
+
+CHANNEL_SAMPLE = 1000
 
 
 class ImageFiles(Source):
@@ -41,8 +45,8 @@ class ImageFiles(Source):
 
 
 def count_channels(root: Path, names: Sequence[str]) -> int:
-    """3 if any of up to 1,000 evenly spaced files is in colour, judging by its header; else 1."""
-    for index in spread(len(names), 1000):
+    """3 if the header of any file in an evenly spaced sample says colour, and otherwise 1."""
+    for index in spread(len(names), CHANNEL_SAMPLE):
         # A damaged file is reported when its turn comes.
         with contextlib.suppress(decoding.UnreadableImage):
             if not decoding.is_grey_file(root / names[index]):
@@ -57,17 +61,17 @@ def open_files(root: Path, names: Sequence[str], channels: int | None, found: in
     return ImageSource(files, found, warn_of_colour=assumed_grey)
 
 
-def open_folder(root: Path, names: list[str], channels: int | None) -> dict[str, ImageSource]:
+def open_folder(root: Path, names: list[str], options: Options) -> dict[str, ImageSource]:
     """The images `names` below `root`, by split."""
     # Archives often unpack into a folder that holds nothing but the real one.
     while len(top := _by_subfolder(names)) == 1 and "" not in top:
         ((subfolder, names),) = top.items()
         root /= subfolder
-    found = channels or count_channels(root, names)
+    found = options.channels or count_channels(root, names)
     sources, classes = {}, None
     for split, (folder, files) in _by_split(root, names).items():
-        source = open_files(folder, files, channels, found)
-        subfolders = _class_of_each(folder, files)
+        source = open_files(folder, files, options.channels, found)
+        subfolders = None if options.images_only else _class_of_each(folder, files)
         if subfolders and split == "train":
             classes = naming.sort_classes(subfolders)
         if subfolders and classes and not (split == "test" and _is_wrapper(subfolders, classes)):
@@ -89,10 +93,17 @@ def _by_subfolder(names: Sequence[str]) -> dict[str, list[str]]:
 
 def _by_split(root: Path, names: list[str]) -> dict[str, tuple[Path, list[str]]]:
     top = _by_subfolder(names)
-    splits = {naming.split_called(name): name for name in top if naming.split_called(name)}
-    # Beside `bus` and `car`, a folder `train` is a class.
-    if "train" not in splits or len(splits) == 1:
+    splits = _name_splits([name for name in top if name])
+    if len(splits) < 2:  # Beside `bus` and `car`, a folder `train` is a class.
+        inner = _by_subfolder(top[splits["train"]]) if "train" in splits else {}
+        if len(inner) > 1 and "" not in inner:
+            warn(
+                f"{root / splits['train']} is read as a class, since there is no val or test "
+                "beside it. If it holds the classes, open it instead."
+            )
         return {"train": (root, names)}
+    if "train" not in splits:
+        raise InputError(f"{root} has no folder to train on. Open one of {abridge(top)} instead.")
     if loose := top.pop("", None):
         warn(f"Left out the images beside the splits of {root}: {abridge(loose)}.")
     if others := [name for name in top if name not in splits.values()]:
@@ -102,6 +113,16 @@ def _by_split(root: Path, names: list[str]) -> dict[str, tuple[Path, list[str]]]
         )
     ordered = [split for split in ("train", "valid", "test") if split in splits]
     return {split: (root / splits[split], top[splits[split]]) for split in ordered}
+
+
+def _name_splits(subfolders: Sequence[str]) -> dict[str, str]:
+    """The folder of each split: `train` and `val`, but also `seg_train` and `seg_test`."""
+    families: dict[tuple[str, ...], dict[str, str]] = {(): {}}
+    for name in subfolders:
+        split, others = naming.separate_split(re.sub(r"\d+$", "", name))
+        if split:
+            families.setdefault(tuple(others), {})[split] = name
+    return max(families.values(), key=len)
 
 
 def _class_of_each(folder: Path, names: Sequence[str]) -> list[str] | None:

@@ -20,6 +20,8 @@ _SAMPLE_VALUES = 2**22
 class ImageArray(Source):
     """The pixels in an array with one row per image."""
 
+    reads_batches = True
+
     def __init__(self, origin: str, array: Any, convention: conventions.Convention) -> None:
         self._origin, self._array, self._convention = origin, array, convention
 
@@ -43,7 +45,7 @@ class ImageArray(Source):
 
     @property
     def fingerprint(self) -> str:
-        return digest(len(self), self.take(spread(len(self), 16)))
+        return digest(len(self), self.take(np.array(spread(len(self), 16))))
 
 
 def open_image_arrays(
@@ -94,7 +96,7 @@ def _describe(arrays: Mapping[str, Any]) -> str:
 
 def _sample(images: Any) -> np.ndarray:
     count = min(max(4, _SAMPLE_VALUES // math.prod(images.shape[1:])), 256)
-    return take_rows(images, spread(images.shape[0], count))
+    return take_rows(images, np.array(spread(images.shape[0], count)))
 
 
 def _find(arrays: Mapping[str, Any], column: str) -> list[str]:
@@ -132,7 +134,7 @@ def _read_columns(
     for role, column in options.columns.items():
         if not candidates[role] and split != "test":
             raise InputError(f"{origin} has no array {column!r}. {suggest(column, arrays)}")
-    if not {"label", "target"} & candidates.keys():
+    if not (options.images_only or {"label", "target"} & candidates.keys()):
         flat = {name: x for name, x in arrays.items() if len(x.shape) in (1, 2)}
         # Beside an array of labels, `classes` and `label_names` list what they mean.
         flat = {
@@ -140,7 +142,8 @@ def _read_columns(
             for name, x in flat.items()
             if x.shape[0] == size or not {"classes", "names"} & set(naming.words(name))
         }
-        candidates["either"] = _mentioning(flat, naming.LABEL_WORDS)
+        unnamed = [name for name in flat if name == "arr_1"]  # From `np.savez(path, x, y)`.
+        candidates["either"] = _mentioning(flat, naming.LABEL_WORDS) or unnamed
         candidates["target"] = _mentioning(flat, naming.TARGET_WORDS)
     columns = {}
     for role, names in candidates.items():

@@ -50,11 +50,11 @@ class ImageSource(Source):
         return f"ImageSource({len(self):,} {'grey' if self.channels == 1 else 'RGB'} images{known})"
 
     def example(self, index: int) -> dict[str, Any]:
-        index, image = self.first_readable(index)
+        index, image = self._first_readable(index)
         return {"image": image} | {name: x[index] for name, x in self._columns.items()}
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> dict[str, np.ndarray]:
-        if self.replace_unreadable or self.warn_of_colour:
+        if not self.pixels.reads_batches:
             return super().take(indices)
         images = to_channels(self.pixels.take(indices), self.channels)
         return {"image": images} | {name: x[indices] for name, x in self._columns.items()}
@@ -72,13 +72,23 @@ class ImageSource(Source):
         selected = {name: x[indices] for name, x in columns.items() if x is not None}
         return dataclasses.replace(self, pixels=Subset(self.pixels, indices), **selected)
 
-    def first_readable(self, index: int) -> tuple[int, UInt8[np.ndarray, "height width channels"]]:
+    def image(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
+        """Image `index` itself, never a replacement."""
+        image = self.pixels.example(index)
+        if self.warn_of_colour and image.shape[-1] == 3 and (image != image[..., :1]).any():
+            warn(
+                f"{self.name(index)} is in colour, and is turned grey like the other images. "
+                "Set channels to 3 to keep its colour, or to 1 to confirm."
+            )
+        return to_channels(image, self.channels)
+
+    def _first_readable(self, index: int) -> tuple[int, UInt8[np.ndarray, "height width channels"]]:
         """The index and pixels of image `index`, or of the one that replaces it."""
         attempts = min(len(self), _MAX_UNREADABLE_IN_A_ROW)
         for candidate in range(index, index + attempts):
             candidate %= len(self)
             try:
-                return candidate, self._image(candidate)
+                return candidate, self.image(candidate)
             except UnreadableImage as error:
                 if not self.replace_unreadable:
                     raise
@@ -90,15 +100,6 @@ class ImageSource(Source):
             f"{attempts} images in a row are unreadable, which is too many to replace. "
             f"{self.replaced[self.name(index)]}"
         )
-
-    def _image(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
-        image = self.pixels.example(index)
-        if self.warn_of_colour and image.shape[-1] == 3 and (image != image[..., :1]).any():
-            warn(
-                f"{self.name(index)} is in colour, and is turned grey like the other images. "
-                "Set channels to 3 to keep its colour, or to 1 to confirm."
-            )
-        return to_channels(image, self.channels)
 
     @property
     def _columns(self) -> dict[str, np.ndarray]:
@@ -114,7 +115,7 @@ class ImageSplits(NamedTuple):
     valid: ImageSource | None = None
     """The validation images. Where there are only test images, as in MNIST, it is those."""
     test: ImageSource | None = None
-    """The test images, unless they serve as `valid`."""
+    """The test images, unless they serve as `valid`. They may lack labels."""
 
     def present(self) -> dict[str, ImageSource]:
         return {name: part for name, part in self._asdict().items() if part is not None}

@@ -1,6 +1,6 @@
 """Making labels, targets and groups of arrays that have one row per image."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ MAX_CLASSES = 1_000_000
 class Column(NamedTuple):
     origin: str
     values: Shaped[np.ndarray, "size ..."]
+    classes: Sequence[str] | None = None
+    """What the values are called, if they are labels and the data says."""
 
 
 def interpret(
@@ -29,7 +31,7 @@ def interpret(
     has_targets = any("target" in columns for columns in splits.values())
     role = "target" if any(map(_is_continuous, either)) and not has_targets else "label"
     known: dict[str, dict[str, Any]] = {split: {} for split in splits}
-    labels = {}
+    labels, given = {}, None
     for split, columns in splits.items():
         columns = {role if name == "either" else name: x for name, x in columns.items()}
         if "target" in columns:
@@ -39,12 +41,14 @@ def interpret(
         # TFDS and Hugging Face mark test sets without labels by -1.
         if "label" in columns and not (split == "test" and np.all(columns["label"].values == -1)):
             labels[split] = _labels(columns["label"])
+            given = columns["label"].classes if given is None else given
     if any(values.dtype.kind == "U" for values in labels.values()):
         names = {split: values.astype(str).tolist() for split, values in labels.items()}
         classes = naming.sort_classes(name for part in names.values() for name in part)
         labels = {split: naming.to_labels(part, classes) for split, part in names.items()}
     else:
-        classes = tuple(map(str, range(1 + max((x.max() for x in labels.values()), default=0))))
+        count = 1 + max((values.max() for values in labels.values()), default=0)
+        classes = tuple(map(str, range(count) if given is None or len(given) < count else given))
     for split, values in labels.items():
         known[split] |= {"labels": values, "classes": classes}
     return known
@@ -59,7 +63,7 @@ def _is_label(values: np.ndarray) -> np.ndarray:
 
 
 def _vector(column: Column) -> Shaped[np.ndarray, " size"]:
-    origin, values = column
+    origin, values, _ = column
     if values.size != len(values):
         raise InputError(f"{origin} has the shape {values.shape}, but needs one value per image.")
     values = values.reshape(-1)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Generator
 from typing import Any, TypeAlias
 
@@ -16,7 +15,7 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.columns import Columns
 from eqtrain.data.combining import as_source
-from eqtrain.data.prefetch import map_ahead
+from eqtrain.data.prefetch import default_workers, map_ahead
 from eqtrain.data.source import blaming
 from eqtrain.data.stacking import stack
 from eqtrain.sharding import placement
@@ -69,7 +68,7 @@ class Loader:
         self.transform = transform
         if workers is None:
             in_memory = isinstance(self.source, Columns) and self.source.in_memory
-            workers = 0 if in_memory and transform is None else min(8, os.cpu_count() or 1)
+            workers = 0 if in_memory and transform is None else default_workers()
         self.workers = workers
 
     @property
@@ -146,7 +145,7 @@ class Loader:
             return self.source.take(indices)
         examples = []
         for index in indices.tolist():
-            with blaming(index):
+            with blaming(self.source, index):
                 # A transform that works in place must not wear down the source.
                 example = jax.tree.map(_private_copy, self.source.example(index))
                 examples.append(self.transform(example, _generator(self.seed, *stream, index)))

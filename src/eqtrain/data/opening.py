@@ -1,38 +1,97 @@
 """One way to open images, however they are kept."""
 
 import dataclasses
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from eqtrain._base.errors import InputError
+import numpy as np
+
+from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
-from eqtrain.data import arrays, folders, walking
-from eqtrain.data.formats import idx
+from eqtrain.data import arrays, folders, naming, packed, tables, walking
+from eqtrain.data.foreign import open_foreign
+from eqtrain.data.formats import delimited, idx
 from eqtrain.data.image_arrays import open_image_arrays
 from eqtrain.data.images import ImageSource, ImageSplits
 from eqtrain.data.options import Options
 
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+
 
 @typechecked
 def open_images(
-    path: PathLike, *, channels: int | None = None, replace_unreadable: bool = False
+    data: Any,
+    *,
+    channels: int | None = None,
+    replace_unreadable: bool = False,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    target_column: str | None = None,
+    group_column: str | None = None,
+    images_only: bool = False,
+    image_folder: PathLike | None = None,
+    target_range: tuple[float, float] | None = None,
+    decimal: str | None = None,
+    skip_bad_rows: bool = False,
+    pixel_range: tuple[float, float] | None = None,
+    channels_first: bool | None = None,
 ) -> ImageSplits:
-    """Opens a folder of images or of IDX files, or a `.npy`, `.npz` or HDF5 file.
+    """Opens a data set of images, which are read only when they are needed.
+
+    Most data needs no option. Where it is ambiguous, an error names the one that settles it.
 
     Args:
-        path: The folder or file.
-        channels: 1 for grey, 3 for RGB, or `None` for the data set's own.
-        replace_unreadable: Put the next example in a damaged file's place, with a warning.
+        data: The path of a folder of images, a table that lists images, a packed store, or a
+            `.npy`, `.npz`, HDF5 or IDX file or a folder of those. Or arrays, or a PyTorch, Hugging
+            Face or TFDS data set, or a dictionary of those by split.
+        channels: 1 for grey or 3 for RGB. By default, whichever the images are.
+        replace_unreadable: Put the next example in the place of a damaged image, with a warning.
+        image_column: The column that names the image files, or the array that holds the images.
+        label_column: The column or array that gives each image's class.
+        target_column: The column or array that gives each image's number.
+        group_column: The column or array whose equal values `split` keeps together.
+        images_only: Look for no labels or targets beyond the columns named.
+        image_folder: Where a table's images are, at any depth. By default, the table's folder.
+        target_range: The lowest and highest valid target.
+        decimal: A table's decimal mark, `"."` or `","`.
+        skip_bad_rows: Leave out a table's unusable rows, with a warning.
+        pixel_range: The values of black and white in an array.
+        channels_first: Whether an array's channels come before its height and width.
+
+    >>> data = open_images({"x_train": np.zeros((5, 8, 8)), "y_train": np.arange(5) % 2})
+    >>> data.train, data.valid, data.train.classes
+    (ImageSource(5 grey images, labels), None, ('0', '1'))
     """
-    sources = _open_path(arrays.require_path(path), Options(channels))
-    if "valid" not in sources and "test" in sources:
-        sources["valid"] = sources.pop("test")
-    return ImageSplits(
-        **{
-            split: dataclasses.replace(source, replace_unreadable=replace_unreadable)
-            for split, source in sources.items()
-        }
+    options = Options(
+        channels=channels,
+        image_column=image_column,
+        label_column=label_column,
+        target_column=target_column,
+        group_column=group_column,
+        images_only=images_only,
+        image_folder=None if image_folder is None else Path(image_folder),
+        target_range=target_range,
+        decimal=decimal,
+        skip_bad_rows=skip_bad_rows,
+        pixel_range=pixel_range,
+        channels_first=channels_first,
     )
+    is_path = isinstance(data, str | os.PathLike)
+    sources = open_path(data, options) if is_path else _open_object(data, options)
+    if replace_unreadable:
+        sources = {k: dataclasses.replace(x, replace_unreadable=True) for k, x in sources.items()}
+    if "valid" not in sources and "test" in sources:
+        train, test = sources["train"], sources["test"]
+        # A competition's test images have no answers, so they cannot validate.
+        if (train.labels is None, train.targets is None) == (
+            test.labels is None,
+            test.targets is None,
+        ):
+            sources["valid"] = sources.pop("test")
+    return ImageSplits(**sources)
 
 
 def digits() -> ImageSource:
@@ -45,15 +104,81 @@ def digits() -> ImageSource:
     ((8, 8, 1), 3)
     """
     path = Path(__file__).with_name("builtin") / "digits.npz"
-    return _open_path(path, Options(pixel_range=(0, 16)))["train"]
+    return open_path(path, Options(pixel_range=(0, 16)))["train"]
 
 
-def _open_path(path: Path, options: Options) -> dict[str, ImageSource]:
+def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
+    """The splits of the data set at `path`, under the names that it gives them."""
+    path = arrays.require_path(path)
+    if table := find_table(path, options):
+        return tables.open_table(table, options)
     if path.is_file():
-        return open_image_arrays(str(path), arrays.read_file(path), options)
+        stored = arrays.read_file(path)
+        if arrays.detect(path) == "hdf5" and packed.is_packed(path):
+            return packed.open_packed(path, stored, options)
+        return open_image_arrays(str(path), stored, options)
     files = arrays.array_files(path)
     if not any(map(idx.stem, files)) and (names := walking.find_images(path)):
-        return folders.open_folder(path, names, options.channels)
+        if columns := options.columns.values():
+            raise InputError(
+                f"The folder {path} has no table in which to look for {abridge(columns)}. "
+                "Give the path of the table instead."
+            )
+        return folders.open_folder(path, names, options)
+    if len(files) == 1:
+        return open_path(files[0], options)
     if files:
         return open_image_arrays(str(path), arrays.read_folder(files), options)
-    raise InputError(f"The folder {path} is empty of images, and of files of arrays.")
+    # torchvision keeps its IDX files in `MNIST/raw`.
+    inner = [Path(entry) for entry in walking.list_folder(path) if entry.is_dir()]
+    if len(inner) == 1 and not inner[0].is_symlink() and walking.list_folder(inner[0]):
+        return open_path(inner[0], options)
+    raise InputError(
+        f"The data set is empty: the folder {path} holds no images, and no .npy, .npz, HDF5 or "
+        "IDX files. Check the path, and unpack any archive."
+    )
+
+
+def find_table(path: Path, options: Options) -> Path | None:
+    """`path` if it is a table. In a folder, its one table, provided that columns are asked for."""
+    if path.is_dir():
+        found = [Path(x) for x in walking.list_folder(path) if delimited.is_table(Path(x))]
+        if not found or not (options.columns or options.image_column):
+            return None
+        if len(found) > 1:
+            names = abridge(table.name for table in found)
+            raise InputError(f"{path} has several tables: {names}. Give the path of one.")
+        return found[0]
+    if path.suffix.lower() in _WORKBOOKS:
+        raise InputError(f"{path} is a workbook. Save its sheet as CSV, and open that.")
+    if delimited.is_table(path) or (path.suffix.lower() == ".txt" and not arrays.detect(path)):
+        return path
+    if walking.is_image_name(path.name):
+        raise InputError(f"{path} is a single image. Give the folder that holds the images.")
+    return None
+
+
+def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:
+    if isinstance(data, ImageSplits):
+        data = data.present()
+    elif isinstance(data, tuple) and data and all(map(_is_array, data)):
+        data = dict(zip("xy", data, strict=False))
+    elif not isinstance(data, Mapping):
+        data = {"x": data} if _is_array(data) else {"train": data}
+    if all(map(_is_array, data.values())):
+        named = {k: np.asarray(x) if hasattr(x, "__dlpack__") else x for k, x in data.items()}
+        return open_image_arrays("the data", named, options)
+    splits = {split: x for name, x in data.items() if (split := naming.split_called(name))}
+    if "train" not in splits or len(splits) < len(data):
+        raise InputError(
+            f"The data has the parts {abridge(data)}. Give a dictionary of arrays, or of data "
+            "sets called train, valid and test."
+        )
+    if not all(isinstance(part, ImageSource) for part in splits.values()):
+        return open_foreign(splits, options)
+    changes = {"channels": options.channels, "warn_of_colour": False} if options.channels else {}
+    return {split: dataclasses.replace(part, **changes) for split, part in splits.items()}
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "dtype") and hasattr(value, "shape")

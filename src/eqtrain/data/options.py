@@ -1,4 +1,4 @@
-"""The choices of `open_images`, as its readers receive them."""
+"""How to read a data set of images."""
 
 import dataclasses
 from pathlib import Path
@@ -9,19 +9,32 @@ from eqtrain.data.pixels import require_channels
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """See `open_images` for the meaning of each."""
+    """How to read the data, where it does not speak for itself."""
 
     channels: int | None = None
+    """1 for grey or 3 for RGB. By default, whichever the images are."""
     image_column: str | None = None
+    """The column of a table that names the image files, or the array that holds the images."""
     label_column: str | None = None
+    """The column or array that gives each image's class."""
     target_column: str | None = None
+    """The column or array that gives each image's number."""
     group_column: str | None = None
+    """The column or array whose equal values a split keeps together, such as a patient's id."""
+    images_only: bool = False
+    """Look for no labels or targets beyond the columns named."""
     image_folder: Path | None = None
+    """Where a table's images are, at any depth. By default, the table's folder."""
     target_range: tuple[float, float] | None = None
+    """The lowest and highest valid target."""
     decimal: str | None = None
+    """A table's decimal mark, "." or ",". Needed only if all its numbers look like 1,234."""
     skip_bad_rows: bool = False
+    """Leave out, with a warning, rows whose image, label, target or group is missing or invalid."""
     pixel_range: tuple[float, float] | None = None
+    """The values of black and white in an array of images."""
     channels_first: bool | None = None
+    """Whether an array's channels come before its height and width."""
 
     def __post_init__(self) -> None:
         require_channels(self.channels)
@@ -33,10 +46,7 @@ class Options:
 
     @property
     def columns(self) -> dict[str, str]:
-        """The columns that were asked for, beside the images', by role."""
-        roles = {
-            "label": self.label_column,
-            "target": self.target_column,
-            "group": self.group_column,
-        }
-        return {role: column for role, column in roles.items() if column is not None}
+        """The columns that were asked for beside the images', by role."""
+        names = self.label_column, self.target_column, self.group_column
+        roles = zip(("label", "target", "group"), names, strict=True)
+        return {role: name for role, name in roles if name is not None}

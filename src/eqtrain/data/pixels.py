@@ -34,18 +34,27 @@ def resize_and_crop(
     scale = max(height / image.shape[0], width / image.shape[1])
     covering = max(height, round(image.shape[0] * scale)), max(width, round(image.shape[1] * scale))
     top, left = (covering[0] - height) // 2, (covering[1] - width) // 2
-    return resize(image, covering)[top : top + height, left : left + width]
+    return _resize(image, *covering)[top : top + height, left : left + width]
 
 
-def resize(
-    image: UInt8[np.ndarray, "height width channels"], size: tuple[int, int]
+def shrink(
+    image: UInt8[np.ndarray, "height width channels"], shorter_side: int
+) -> UInt8[np.ndarray, "new_height new_width channels"]:
+    """Scales `image` down until its shorter side is no longer than `shorter_side`."""
+    height, width, _ = image.shape
+    scale = shorter_side / min(height, width)
+    return _resize(image, round(height * scale), round(width * scale)) if scale < 1 else image
+
+
+def _resize(
+    image: UInt8[np.ndarray, "height width channels"], height: int, width: int
 ) -> UInt8[np.ndarray, "new_height new_width channels"]:
     from PIL import Image
 
     if image.shape[-1] not in (1, 3):
         raise InputError(f"An image has 1 or 3 channels, last, but this one is {image.shape}.")
     picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-    return np.atleast_3d(np.array(picture.resize(size[::-1], Image.Resampling.BILINEAR)))
+    return np.atleast_3d(np.array(picture.resize((width, height), Image.Resampling.BILINEAR)))
 
 
 def require_channels(channels: Any) -> None:

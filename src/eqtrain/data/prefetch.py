@@ -1,12 +1,22 @@
 """Doing work on threads before its result is needed."""
 
 import collections
+import contextlib
+import os
+import sys
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_RUN = 16  # Handing a thread one small image at a time would cost more than reading it.
+_PLAIN_LINES = {
+    "delay": 5,
+    "mininterval": 5,
+    "bar_format": "{desc}: {n:,} of {total:,}, {remaining} left\n",
+}
 
 
 def map_ahead(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
@@ -15,7 +25,8 @@ def map_ahead(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Generat
     An error in `fn` is raised in its turn, after the results before it.
     """
     if workers == 0:
-        yield from map(fn, items)
+        for item in items:  # `map` would take a `StopIteration` from `fn` for the end.
+            yield fn(item)
         return
     pool = ThreadPoolExecutor(workers, thread_name_prefix="eqtrain-data")
     pending: collections.deque[Future[R]] = collections.deque()
@@ -28,3 +39,27 @@ def map_ahead(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Generat
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def default_workers() -> int:
+    """One thread for each core that this process may use, up to 8."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return min(8, len(affinity(0)) if affinity else os.cpu_count() or 1)
+
+
+def map_with_progress(fn: Callable[[int], R], size: int, title: str) -> Generator[R, None, None]:
+    """`fn` of each index below `size`, on all cores. Progress goes to the standard error."""
+    from tqdm import tqdm
+
+    def run(start: int) -> list[R]:
+        return [fn(index) for index in range(start, min(start + _RUN, size))]
+
+    # A log file gets a line now and then, instead of a bar.
+    pace: dict[str, Any] = {"delay": 0.5} if sys.stderr.isatty() else _PLAIN_LINES
+    with (
+        tqdm(desc=title, total=size, unit=" examples", **pace) as progress,
+        contextlib.closing(map_ahead(run, range(0, size, _RUN), default_workers())) as runs,
+    ):
+        for results in runs:
+            progress.update(len(results))
+            yield from results

@@ -21,6 +21,9 @@ class Source(abc.ABC):
     A `Loader` asks only for `__len__` and `__getitem__`, so users need not subclass this.
     """
 
+    reads_batches = False
+    """Whether `take` does better than reading one example after another."""
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -40,10 +43,10 @@ class Source(abc.ABC):
         return self.example(index % size)
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> Batch:
-        """Several examples as a batch. Sources that can read them at once override this."""
+        """Several examples as a batch."""
         examples = []
         for index in indices.tolist():
-            with blaming(index):
+            with blaming(self, index):
                 examples.append(self.example(index))
         return stack(examples, lambda row: self.name(int(indices[row])))
 
@@ -53,20 +56,20 @@ class Source(abc.ABC):
 
 
 @contextlib.contextmanager
-def blaming(index: int) -> Iterator[None]:
-    """Notes the example on any error that does not already name its culprit."""
+def blaming(source: Source, index: int) -> Iterator[None]:
+    """Notes the example on any error that does not already name it."""
     try:
         yield
-    except EqtrainError:
-        raise
     except Exception as error:
-        error.add_note(f"This happened while loading example {index}.")
+        name = source.name(index)
+        if not (isinstance(error, EqtrainError) and name in str(error)):
+            error.add_note(f"This happened while loading {name}.")
         raise
 
 
-def spread(size: int, count: int) -> Int[np.ndarray, " count"]:
+def spread(size: int, count: int) -> list[int]:
     """Up to `count` evenly spaced indices below `size`."""
-    return np.linspace(0, size - 1, min(size, count)).round().astype(np.int64)
+    return np.linspace(0, size - 1, min(size, count)).round().astype(int).tolist()
 
 
 def digest(*parts: Any) -> str:

@@ -38,7 +38,7 @@ def _is_vector(node: Any) -> bool:
     """Hugging Face gives arrays as nested lists, which JAX would take apart number by number."""
     if not isinstance(node, list):
         return False
-    return not node or isinstance(node[0], int | float) or _is_vector(node[0])
+    return not node or isinstance(node[0], int | float | np.number) or _is_vector(node[0])
 
 
 def _stack_leaves(*rows: Any) -> np.ndarray:

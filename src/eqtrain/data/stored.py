@@ -1,6 +1,7 @@
 """Arrays that stay in their files until rows of them are needed."""
 
 import functools
+import gzip
 import math
 import tempfile
 import threading
@@ -8,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple, TypeAlias
+from typing import IO, Any, Literal, NamedTuple, TypeAlias, cast
 from zipfile import BadZipFile
 
 import numpy as np
@@ -24,7 +25,7 @@ MAX_INFLATION = 1032
 """Deflate cannot shrink data by more than this factor."""
 
 _INFLATE_IN_MEMORY = 2**26
-_BLOCK = 2**22
+_BLOCK = 2**20
 
 Opener: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
 
@@ -100,6 +101,16 @@ def compressed(origin: str, opener: Opener, header: Header) -> StoredArray:
     """An array in a stream that cannot seek. It is unpacked once, to disk if it is large."""
     connect = functools.partial(_inflate, origin, opener, header)
     return StoredArray(origin, header.shape, header.dtype, connect)
+
+
+def is_gzipped(path: Path) -> bool:
+    """Goes by content, because browsers unpack a download and keep its name."""
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def open_maybe_gzipped(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if is_gzipped(path) else path.open("rb")
 
 
 def unreadable(origin: object, error: Exception) -> InputError:

@@ -22,7 +22,7 @@ def find_images(root: Path) -> list[str]:
     for name in _walk(os.fspath(root), "", frozenset()):
         if _UNSUPPORTED.search(name):
             unsupported.append(name)
-        elif _IMAGE.search(name) or (not _OTHER.search(name) and is_image(root / name)):
+        elif is_image_name(name) or (not _OTHER.search(name) and _begins_like_image(root / name)):
             images.append(name)
     if unsupported:
         warn(
@@ -32,8 +32,11 @@ def find_images(root: Path) -> list[str]:
     return images
 
 
-def is_image(path: Path) -> bool:
-    """Whether the file begins like one of the common image formats."""
+def is_image_name(name: str) -> bool:
+    return _IMAGE.search(name) is not None
+
+
+def _begins_like_image(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return _IMAGE_START.match(file.read(12)) is not None
@@ -58,7 +61,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
     for entry in list_folder(folder):
         if entry.is_symlink() and not Path(entry.path).exists():
             # A dangling image stays, so that reading it fails by name.
-            if _IMAGE.search(entry.name):
+            if is_image_name(entry.name):
                 yield prefix + entry.name
             else:
                 warn(f"Left out {entry.path}, a link to something that does not exist.")

@@ -1,7 +1,10 @@
 """HDF5 files, as long as they hold their data themselves."""
 
+import contextlib
 import functools
+import io
 import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +38,46 @@ def read_attributes(path: Path, *names: str) -> list[Any]:
 
     with h5py.File(path, "r") as file:
         return [np.asarray(file.attrs.get(name)).tolist() for name in names]
+
+
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
+    """A new `h5py.File`, and a function that raises the `OSError` of any write that has failed."""
+    import h5py
+
+    with _ForgivingFile(path, "w+") as raw:
+        with h5py.File(raw, "w") as file:
+            yield file, raw.check
+        raw.check()
+
+
+class _ForgivingFile(io.FileIO):
+    """Hides a full disk from HDF5, which crashes the process if it cannot finish a file."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any, /) -> int:
+        rest = whole = memoryview(data).cast("B")
+        with self._deferring():
+            while rest:
+                rest = rest[super().write(rest) :]
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        with self._deferring():
+            return super().truncate(size)
+        return 0
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    @contextlib.contextmanager
+    def _deferring(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._error = self._error or error.with_traceback(None)
 
 
 def _open_dataset(path: Path, name: str, dataset: Any) -> stored.StoredArray:

@@ -1,11 +1,10 @@
 """IDX, the format of MNIST and its relatives, gzipped or not."""
 
 import functools
-import gzip
 import re
 import struct
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -26,22 +25,14 @@ def is_magic(start: bytes) -> bool:
     return len(start) >= 4 and start[:2] == b"\0\0" and start[2] in _DTYPES and start[3] > 0
 
 
-def is_gzip(path: Path) -> bool:
-    """Goes by content, because browsers unpack a download and keep its name."""
-    with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
-
-
 def open_idx(path: Path) -> stored.StoredArray:
     size = path.stat().st_size
-    if is_gzip(path):
-        opener: Any = functools.partial(gzip.open, path.absolute())
-        with opener() as file:
-            header = _read_header(path, file)
+    opener = functools.partial(stored.open_maybe_gzipped, path.absolute())
+    with opener() as file:
+        header = _read_header(path, file)
+    if stored.is_gzipped(path):
         header.require_room(str(path), size * stored.MAX_INFLATION)
         return stored.compressed(str(path), opener, header)
-    with path.open("rb") as file:
-        header = _read_header(path, file)
     if size > header.offset + header.nbytes:
         raise stored.surplus(str(path), header)
     return stored.mapped(str(path), path, header)

@@ -1,0 +1,119 @@
+"""`eqtrain inspect` and `eqtrain pack`."""
+
+import functools
+import json as json_module
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import numpy as np
+import tyro
+
+from eqtrain._base.errors import InputError, require_at_least, warn
+from eqtrain.data import arrays, opening, packed, pixels, prefetch, survey
+from eqtrain.data.decoding import UnreadableImage
+from eqtrain.data.images import ImageSource
+from eqtrain.data.options import Options
+from eqtrain.data.sheet import draw_sheet
+
+_Reading: TypeAlias = Annotated[Options, tyro.conf.arg(name="")]
+_AS_IT_SAYS = Options()
+
+
+def inspect(
+    path: Path,
+    /,
+    *,
+    json: bool = False,
+    sheet: Path | None = None,
+    sample: int | None = None,
+    strict: bool = False,
+    reading: _Reading = _AS_IT_SAYS,
+) -> None:
+    """Says what a data set of images holds, and what is wrong with it.
+
+    Args:
+        path: A folder of images, a table, a packed store, or .npy, .npz, HDF5 or IDX files.
+        json: Print the report as JSON, with every problem.
+        sheet: Draw a contact sheet of the training images into this PNG file.
+        sample: Read only this many images of each split, evenly spaced, instead of all.
+        strict: Fail if there is any problem.
+        reading: How to read the data, where it does not speak for itself.
+    """
+    require_at_least(1, sample=sample)
+    if sheet is not None and sheet.suffix.lower() != ".png":
+        raise InputError(f"The sheet is a PNG file, so {sheet} must end in .png.")
+    report, sources = survey.survey(arrays.require_path(path), reading, sample)
+    text = json_module.dumps(report, indent=2) if json else survey.to_text(report)
+    print(text.encode(errors="backslashreplace").decode())  # File names may be any bytes.
+    if sheet is not None:
+        if "train" not in sources:
+            raise InputError(f"{path} has no usable image to draw. Mend the problems first.")
+        _refuse_input(sheet, sources)
+        draw_sheet(sources["train"], sheet)
+    if strict and report["problems"]:
+        raise InputError(f"{path} has problems: {len(report['problems']):,} were found.")
+
+
+def pack(
+    source: Path,
+    out: Path,
+    /,
+    *,
+    size: tuple[int, int] | None = None,
+    shorter_side: int | None = None,
+    skip_unreadable: bool = False,
+    overwrite: bool = False,
+    reading: _Reading = _AS_IT_SAYS,
+) -> None:
+    """Decodes a data set of images into one HDF5 store, which is fast to read at random.
+
+    Splits, labels, targets, groups and file names are kept. Images may differ in size.
+
+    Args:
+        source: A folder of images, a table, a packed store, or .npy, .npz, HDF5 or IDX files.
+        out: The store to write, such as data.h5. It appears only once it is complete.
+        size: Scale and centre-crop every image to this height and width.
+        shorter_side: Shrink larger images until their shorter side is this long.
+        skip_unreadable: Leave out damaged images, with a warning for each.
+        overwrite: Replace the store if it exists.
+        reading: How to read the data, where it does not speak for itself.
+    """
+    require_at_least(1, size=min(size) if size else None, shorter_side=shorter_side)
+    if size and shorter_side:
+        raise InputError("Give size or shorter_side, not both.")
+    source, out = arrays.require_path(source), out.expanduser()
+    if out.exists():
+        if out.samefile(source) or out.is_dir() or not _is_store(out):
+            raise InputError(f"{out} exists, and is no store to be replaced. Choose another name.")
+        if not overwrite:
+            raise InputError(f"{out} exists. Choose another name, or pass --overwrite.")
+
+    def prepare(images: ImageSource, index: int) -> np.ndarray | None:
+        try:
+            image = images.image(index)
+        except UnreadableImage as error:
+            if not skip_unreadable:
+                raise InputError(f"{error} To leave it out, pass --skip-unreadable.") from error
+            warn(f"{error} It is left out.")
+            return None
+        if size:
+            return pixels.resize_and_crop(image, size)
+        return pixels.shrink(image, shorter_side) if shorter_side else image
+
+    splits = {}
+    for split, images in opening.open_path(source, reading).items():
+        read = functools.partial(prepare, images)
+        splits[split] = images, prefetch.map_with_progress(read, len(images), f"Packing {split}")
+    count = packed.write_packed(out, splits)
+    print(f"Packed {count:,} images into {out} ({out.stat().st_size / 1e6:,.1f} MB).")
+
+
+def _is_store(path: Path) -> bool:
+    return arrays.detect(path) == "hdf5" and packed.is_packed(path)
+
+
+def _refuse_input(path: Path, sources: dict[str, ImageSource]) -> None:
+    if path.exists():
+        names = (Path(x.name(index)) for x in sources.values() for index in range(len(x)))
+        if any(name.name == path.name and name.resolve() == path.resolve() for name in names):
+            raise InputError(f"{path} is one of the data set's images. Choose another name.")

@@ -1,0 +1,55 @@
+"""Finding the image file that a cell of a table means."""
+
+import functools
+import os
+from pathlib import Path
+
+from eqtrain.data import naming, walking
+
+
+class Finder:
+    """Looks files up below `root` by their path, their name, or their name without its suffix."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def find(self, cell: str) -> list[str]:
+        """The distinct files that fit `cell` best, relative to the root."""
+        if os.path.isfile(os.path.join(self._root, cell)):  # noqa: PTH113, PTH118 (never raises)
+            return [cell]
+        wanted = naming.composed(cell).replace("\\", "/").removeprefix("./")
+        near = self._by_name.get(wanted.rpartition("/")[2].casefold(), [])
+        for fold in (str, str.casefold):
+            overlaps = {name: _overlap(fold(naming.composed(name)), fold(wanted)) for name in near}
+            if best := max(overlaps.values(), default=0):
+                fitting = [name for name, overlap in overlaps.items() if overlap == best]
+                return fitting if len(fitting) == 1 else self._distinct(fitting)
+        return []
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        index: dict[str, list[str]] = {}
+        for path in walking.find_images(self._root):
+            name = naming.composed(path.rpartition("/")[2]).casefold()
+            for key in {name, _without_suffix(name)}:
+                index.setdefault(key, []).append(path)
+        return index
+
+    def _distinct(self, names: list[str]) -> list[str]:
+        """Links may lead to one file by several ways."""
+        return list({os.path.realpath(self._root / name): name for name in names[::-1]}.values())
+
+
+def _without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def _overlap(path: str, wanted: str) -> int:
+    """How many parts two paths share, if one is a tail of the other; otherwise 0.
+
+    So `C:/data/cats/1.png` and `1` both fit `cats/1.png`, and `dogs/1.png` does not.
+    """
+    (*folders, name), (*wanted_folders, wanted_name) = path.split("/"), wanted.split("/")
+    pairs = list(zip(folders[::-1], wanted_folders[::-1], strict=False))
+    fits = wanted_name in (name, _without_suffix(name)) and all(a == b for a, b in pairs)
+    return 1 + len(pairs) if fits else 0

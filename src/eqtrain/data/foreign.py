@@ -1,0 +1,172 @@
+"""Images in other libraries' data sets: PyTorch's, Hugging Face's, TFDS's, or a plain list."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt8
+
+from eqtrain._base.errors import InputError, abridge, suggest
+from eqtrain.data import conventions, labelling, naming, prefetch
+from eqtrain.data.combining import as_source
+from eqtrain.data.decoding import to_array
+from eqtrain.data.images import ImageSource
+from eqtrain.data.options import Options
+from eqtrain.data.source import Source, blaming, spread
+from eqtrain.data.stacking import is_pillow_image
+
+_SAMPLE = 64
+
+
+class ForeignImages(Source):
+    """The pixels in the field `key` of each example."""
+
+    def __init__(self, source: Source, key: str, convention: conventions.Convention) -> None:
+        self._source, self._key, self._convention = source, key, convention
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
+        image = _fields(self._source.example(index))[self._key]
+        if is_pillow_image(image):
+            return to_array(image, channels=None)
+        image = np.asarray(image)
+        if not self._convention.fits(image):
+            raise self._convention.out_of_range(self.name(index), image)
+        return self._convention.apply(image[None])[0]
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self._source.fingerprint
+
+
+def open_foreign(datasets: Mapping[str, Any], options: Options) -> dict[str, ImageSource]:
+    """The images of each split's data set, with the labels or targets that go with them."""
+    sources = {split: as_source(dataset) for split, dataset in datasets.items()}
+    samples = {
+        split: {i: _read(source, i) for i in spread(len(source), _SAMPLE)}
+        for split, source in sources.items()
+    }
+    key = _image_field(samples["train"][0], options.image_column)
+    convention = _convention([example[key] for example in samples["train"].values()], options)
+    images = {split: ForeignImages(source, key, convention) for split, source in sources.items()}
+    found = max(images["train"].example(index).shape[-1] for index in samples["train"])
+    columns = {
+        split: {
+            role: _read_column(datasets[split], source, field, samples[split])
+            for role, field in _roles(samples["train"][0], key, options).items()
+            if field in samples[split][0]
+        }
+        for split, source in sources.items()
+    }
+    known = labelling.interpret(columns, options)
+    guessed = options.channels is None and found == 1
+    return {
+        split: ImageSource(part, options.channels or found, warn_of_colour=guessed, **known[split])
+        for split, part in images.items()
+    }
+
+
+def _fields(example: Any) -> Mapping[str, Any]:
+    """An example as a dictionary. PyTorch's `(image, label)` has the fields `"x"` and `"y"`."""
+    if isinstance(example, Mapping):
+        return example
+    if isinstance(example, tuple | list) and not isinstance(example[0], list):
+        return getattr(example, "_asdict", lambda: dict(zip("xy", example, strict=False)))()
+    return {"x": example}
+
+
+def _read(source: Source, index: int) -> Mapping[str, Any]:
+    with blaming(source, index):
+        return _fields(source.example(index))
+
+
+def _image_field(example: Mapping[str, Any], column: str | None) -> str:
+    def is_image(value: Any) -> bool:
+        with contextlib.suppress(ValueError):  # Lists of unequal lists.
+            return is_pillow_image(value) or np.ndim(value) in (2, 3)
+        return False
+
+    keys = [key for key, value in example.items() if is_image(value)]
+    if column is not None:
+        if column not in keys:
+            raise InputError(f"The examples have no image {column!r}. {suggest(column, keys)}")
+        return column
+    keys = [key for key in keys if naming.IMAGE_WORDS & set(naming.words(key))] or keys
+    if len(keys) != 1:
+        raise InputError(
+            f"The examples have {len(keys)} fields that look like an image, among "
+            f"{abridge(example)}. One must be a Pillow image or an array with 2 or 3 axes; "
+            "choose it with image_column."
+        )
+    return keys[0]
+
+
+def _convention(images: Sequence[Any], options: Options) -> conventions.Convention:
+    if is_pillow_image(images[0]):
+        return conventions.Convention(False, 0, 255)
+    origin, arrays = "the data set", [np.asarray(image) for image in images]
+    first = conventions.has_channels_first(origin, arrays[0].shape, options.channels_first)
+    extremes = np.array([(array.min(), array.max()) for array in arrays])
+    return conventions.Convention(
+        first, *(options.pixel_range or conventions.infer_range(origin, extremes))
+    )
+
+
+def _roles(example: Mapping[str, Any], image: str, options: Options) -> dict[str, str]:
+    roles = options.columns
+    for field in roles.values():
+        if field not in example:
+            raise InputError(f"The examples have no field {field!r}. {suggest(field, example)}")
+    if options.images_only or {"label", "target"} & roles.keys():
+        return roles
+    # The second of a pair may be a mask or a caption's tokens, which is no reason to refuse it.
+    small = [key for key, x in example.items() if key != image and _is_single(x)]
+    for role, words in ("either", naming.LABEL_WORDS), ("target", naming.TARGET_WORDS):
+        fields = [key for key in small if key.casefold() in words]
+        fields = fields or [key for key in small if words & set(naming.words(key))]
+        if len(fields) > 1:
+            raise InputError(
+                f"Several fields could go with the images: {abridge(fields)}. "
+                "Choose one with label_column or target_column."
+            )
+        roles |= dict.fromkeys([role], fields[0]) if fields else {}
+    return roles
+
+
+def _is_single(value: Any) -> bool:
+    return isinstance(value, int | float | str | bytes) or getattr(value, "shape", 0) in ((), (1,))
+
+
+def _read_column(
+    dataset: Any, source: Source, field: str, sample: Mapping[int, Mapping[str, Any]]
+) -> labelling.Column:
+    """One field of every example; without reading any image, where the data set allows that."""
+    values = None
+    if field in getattr(dataset, "column_names", ()):  # Hugging Face
+        values = list(dataset.with_format(None)[field])
+    elif field == "y":  # torchvision
+        values = getattr(dataset, "targets", None)
+    # A transform may stand between those and the examples.
+    is_faithful = (
+        values is not None
+        and len(values) == len(source)
+        and all(np.array_equal(values[i], example[field]) for i, example in sample.items())
+    )
+    if not is_faithful:
+
+        def read(index: int) -> np.ndarray:
+            return np.asarray(_read(source, index)[field])
+
+        values = list(prefetch.map_with_progress(read, len(source), f"Reading {field!r}"))
+    origin = f"the field {field!r} of the data set"
+    return labelling.Column(origin, np.asarray(values), _class_names(dataset, field))
+
+
+def _class_names(dataset: Any, field: str) -> Sequence[str] | None:
+    features = getattr(getattr(dataset, "dataset_info", dataset), "features", None)
+    if hasattr(features, "keys") and field in (features or ()):  # Hugging Face, TFDS
+        return getattr((features or {})[field], "names", None)
+    return getattr(dataset, "classes", None)  # torchvision

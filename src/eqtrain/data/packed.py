@@ -1,0 +1,154 @@
+"""The packed store: decoded images of any sizes, end to end in one HDF5 file."""
+
+import array
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from eqtrain._base import files
+from eqtrain._base.errors import InputError
+from eqtrain.data import labelling
+from eqtrain.data.formats import hdf5
+from eqtrain.data.images import ImageSource
+from eqtrain.data.options import Options
+from eqtrain.data.source import Source, digest, spread
+from eqtrain.data.stored import StoredArray
+
+FORMAT, VERSION = "eqtrain.images", 1
+
+_CHUNK = 2**20
+_ANNOTATIONS = ("labels", "targets", "groups")
+
+
+class PackedImages(Source):
+    """The pixels of one split of a store."""
+
+    def __init__(
+        self,
+        pixels: StoredArray,
+        sizes: Int[np.ndarray, "size 2"],
+        channels: int,
+        names: StoredArray,
+    ) -> None:
+        self._pixels, self._sizes, self._channels, self._names = pixels, sizes, channels, names
+        self._starts = np.concatenate([[0], channels * sizes.prod(1, np.int64).cumsum()])
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
+        start, stop = self._starts[index : index + 2].tolist()
+        return self._pixels[start:stop].reshape(*self._sizes[index], self._channels)
+
+    def name(self, index: int) -> str:
+        return self._names[index].item().decode(errors="replace")
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._sizes, *map(self.example, spread(len(self), 16)))
+
+
+def is_packed(path: Path) -> bool:
+    return hdf5.read_attributes(path, "format") == [FORMAT]
+
+
+def open_packed(
+    path: Path, arrays: Mapping[str, StoredArray], options: Options
+) -> dict[str, ImageSource]:
+    """The splits of a store. It has one array for each role, so a column may have any name."""
+    version, channels = hdf5.read_attributes(path, "format_version", "channels")
+    files.require_format(path, version, VERSION)
+    for role in options.columns:
+        if f"train/{role}s" not in arrays:
+            raise InputError(f"{path} holds no {role}s. Pack the data again, with {role}_column.")
+    splits = [x for x in ("train", "valid", "test") if x == "train" or f"{x}/pixels" in arrays]
+    pixels = {split: _open_pixels(path, arrays, split, channels) for split in splits}
+    classes = [x.decode() for x in arrays["classes"][:]] if "classes" in arrays else None
+    columns = {
+        split: {
+            name.removesuffix("s"): labelling.Column(column.origin, column[:], classes)
+            for name in _ANNOTATIONS
+            if (column := arrays.get(f"{split}/{name}")) is not None
+            and (not options.images_only or name.removesuffix("s") in options.columns)
+        }
+        for split in splits
+    }
+    known = labelling.interpret(columns, options)
+    return {x: ImageSource(pixels[x], options.channels or channels, **known[x]) for x in splits}
+
+
+def _open_pixels(
+    path: Path, arrays: Mapping[str, StoredArray], split: str, channels: Any
+) -> PackedImages:
+    with contextlib.suppress(KeyError):
+        pixels, sizes, names = (arrays[f"{split}/{x}"] for x in ("pixels", "sizes", "names"))
+        columns = [names, *(arrays.get(f"{split}/{name}", names) for name in _ANNOTATIONS)]
+        if (
+            channels in (1, 3)
+            and (pixels.dtype, sizes.dtype, sizes.shape[1:]) == (np.uint8, np.int32, (2,))
+            and all(column.shape == sizes.shape[:1] != (0,) for column in columns)
+            and (sizes := sizes[:]).min() > 0
+            and pixels.shape == (channels * sizes.prod(1, np.float64).sum(),)
+        ):
+            return PackedImages(pixels, sizes, channels, names)
+    raise InputError(
+        f"The store {path} is damaged: the arrays of {split!r} are missing, or claim other data "
+        "than it holds. Pack the data again."
+    )
+
+
+def write_packed(
+    path: Path, splits: Mapping[str, tuple[ImageSource, Iterable[np.ndarray | None]]]
+) -> int:
+    """Stores and counts each split's images, with what its source knows. `None` leaves one out."""
+    train, count = splits["train"][0], 0
+    with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, check):
+        file.attrs.update(format=FORMAT, format_version=VERSION, channels=train.channels)
+        if train.classes is not None:
+            file["classes"] = _texts(train.classes)
+        for split, (source, images) in splits.items():
+            group = file.create_group(split)
+            kept = _write_pixels(group, images, check)
+            if len(kept) == 0:
+                raise InputError(f"None of the {split} images is readable, so nothing was packed.")
+            group["names"] = _texts(map(source.name, kept.tolist()))
+            for name in _ANNOTATIONS:
+                if (column := getattr(source, name)) is not None:
+                    group[name] = _texts(column[kept]) if column.dtype.kind == "U" else column[kept]
+            count += len(kept)
+    return count
+
+
+def _write_pixels(
+    group: Any, images: Iterable[np.ndarray | None], check: Callable[[], None]
+) -> Int[np.ndarray, " kept"]:
+    pixels = group.create_dataset("pixels", (0,), np.uint8, maxshape=(None,), chunks=(_CHUNK,))
+    pending, kept, sizes = bytearray(), array.array("q"), array.array("i")
+
+    def flush(count: int) -> None:
+        start = len(pixels)
+        pixels.resize((start + count,))
+        pixels[start:] = np.frombuffer(pending[:count], np.uint8)
+        del pending[:count]
+        check()
+
+    for index, image in enumerate(images):
+        if image is not None:
+            kept.append(index)
+            sizes.extend(image.shape[:2])
+            pending += image.tobytes()
+            if len(pending) >= _CHUNK:
+                flush(len(pending) // _CHUNK * _CHUNK)
+    flush(len(pending))
+    group["sizes"] = np.array(sizes, np.int32).reshape(-1, 2)
+    return np.array(kept)
+
+
+def _texts(values: Iterable[str]) -> np.ndarray:
+    import h5py
+
+    return np.array([value.encode(errors="replace") for value in values], h5py.string_dtype())

@@ -1,0 +1,221 @@
+"""Tables that list image files, with a label or a target for each."""
+
+import collections
+import dataclasses
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float64
+
+from eqtrain._base.errors import InputError, abridge, warn
+from eqtrain.data import folders, naming, walking
+from eqtrain.data.finding import Finder
+from eqtrain.data.formats import delimited
+from eqtrain.data.images import ImageSource
+from eqtrain.data.numerals import parse_numbers
+from eqtrain.data.options import Options
+
+_FILE_WORDS = frozenset({"image", "img", "file", "filename", "filepath", "path", "id"})
+_MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
+
+
+class Fault(NamedTuple):
+    row: int
+    cause: str
+
+    def __str__(self) -> str:
+        return f"row {self.row}: {self.cause}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """Every row of a table, and what is wrong with any."""
+
+    path: Path
+    root: Path
+    rows: list[int]
+    files: list[str]
+    text: dict[str, list[str]]
+    """The cells under the roles `"label"`, `"group"` and `"split"`, for those that exist."""
+    targets: Float64[np.ndarray, " rows"] | None
+    """NaN where a row has no valid target."""
+    faults: list[Fault]
+
+    def sound_rows(self) -> dict[str, list[int]]:
+        """The positions of the rows without a fault, by split."""
+        faulty = {fault.row for fault in self.faults}
+        splits: dict[str, list[int]] = {}
+        for position, row in enumerate(self.rows):
+            if row not in faulty:
+                split = self.text["split"][position] if "split" in self.text else "train"
+                splits.setdefault(split, []).append(position)
+        return splits
+
+
+def open_table(path: Path, options: Options) -> dict[str, ImageSource]:
+    listing = read_listing(path, options)
+    if listing.faults:
+        faults = abridge(listing.faults, separator="\n  ")
+        count = f"{len({fault.row for fault in listing.faults}):,} of the {len(listing.rows):,}"
+        if not (options.skip_bad_rows and "train" in listing.sound_rows()):
+            raise InputError(
+                f"{count} rows of {path} cannot be used:\n  {faults}\nMend them, or set "
+                f"skip_bad_rows. Images are looked for in {listing.root}, or in image_folder. "
+                "`eqtrain inspect --json` lists every row."
+            )
+        warn(f"Left out {count} rows of {path}:\n  {faults}")
+    return to_sources(listing, options.channels)
+
+
+def to_sources(listing: Listing, channels: int | None) -> dict[str, ImageSource]:
+    """The sound rows of `listing`, by split."""
+    splits = listing.sound_rows()
+    sound = sorted(itertools.chain(*splits.values()))
+    found = channels or folders.count_channels(listing.root, [listing.files[i] for i in sound])
+    labels, groups = listing.text.get("label"), listing.text.get("group")
+    classes = labels and naming.sort_classes(labels[i] for i in sound)
+    sources = {}
+    for split, kept in splits.items():
+        source = folders.open_files(listing.root, [listing.files[i] for i in kept], channels, found)
+        sources[split] = dataclasses.replace(
+            source,
+            classes=classes or None,
+            labels=naming.to_labels((labels[i] for i in kept), classes)
+            if labels and classes
+            else None,
+            targets=None if listing.targets is None else listing.targets[kept].astype(np.float32),
+            groups=np.array([_group(groups[i]) for i in kept]) if groups else None,
+        )
+    return sources
+
+
+def read_listing(path: Path, options: Options) -> Listing:
+    named = {"image": options.image_column} if options.image_column is not None else {}
+    named |= options.columns
+    table = delimited.read_table(path, list(named.values()), _heads_files)
+    positions = {role: table.position(name) for role, name in named.items()}
+    positions = _self_evident(table, options) | positions
+    if "image" not in positions:
+        positions["image"] = _find_image_column(table, taken=set(positions.values()))
+    rows, cells = table.columns(positions)
+    if not rows:
+        raise InputError(f"The table {path} is empty below its header. Add a row per example.")
+
+    root = Path(options.image_folder).expanduser() if options.image_folder else path.parent
+    if not root.is_dir():
+        raise InputError(f"The image_folder {root} is no folder. Check the path.")
+    files, faults = _find_files(root, rows, cells.pop("image"))
+    targets = None
+    if (texts := cells.pop("target", None)) is not None:
+        column = table.header[positions["target"]]
+        origin = f"The column {column!r} of {path}"
+        targets = parse_numbers(
+            texts, rows, origin, decimal=options.decimal, delimiter=table.delimiter
+        )
+        low, high = options.target_range or (-3.4e38, 3.4e38)
+        for i in np.flatnonzero(~((targets >= low) & (targets <= high))).tolist():
+            cause = "no number" if np.isnan(targets[i]) else f"outside {low:g} to {high:g}"
+            cause = "missing" if texts[i] in _MISSING else f"{texts[i]!r}, which is {cause}"
+            faults.append(Fault(rows[i], f"{column} is {cause}"))
+            targets[i] = np.nan
+    if "split" in cells:
+        cells["split"] = _read_splits(path, rows, cells["split"])
+    for role, texts in cells.items():
+        missing = [row for row, text in zip(rows, texts, strict=True) if text in _MISSING]
+        faults += [Fault(row, f"{table.header[positions[role]]} is missing") for row in missing]
+    if "label" in cells:
+        cells["label"] = _class_names(path, cells["label"])
+    _warn_of_repeats(path, rows, files)
+    return Listing(path, root, rows, files, cells, targets, sorted(faults))
+
+
+def _heads_files(cells: list[str], below: list[str]) -> bool:
+    if any(map(walking.is_image_name, cells)):
+        return False
+    return any(map(walking.is_image_name, below)) or (
+        any(map(_says_file, cells)) and sum(map(bool, cells)) >= sum(map(bool, below))
+    )
+
+
+def _says_file(name: str) -> bool:
+    return bool(_FILE_WORDS & set(naming.words(name))) and len(naming.words(name)) <= 2
+
+
+def _self_evident(table: delimited.Table, options: Options) -> dict[str, int]:
+    """The columns whose names leave no doubt about their role."""
+    names = {"split": ["split"]}
+    if not (options.images_only or options.label_column or options.target_column):
+        names |= {"label": ["label", "class"], "target": ["target"]}
+    found = {role: [i for x in words for i in table.positions(x)] for role, words in names.items()}
+    return {role: positions[0] for role, positions in found.items() if len(positions) == 1}
+
+
+def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
+    if any(map(walking.is_image_name, table.header)):
+        raise InputError(f"{table.path} has no header. Add a first row that names the columns.")
+    sample = [cells for _, cells in itertools.islice(table.rows(), 100)]
+    free = [i for i in range(len(table.header)) if i not in taken]
+    found = [i for i in free if any(walking.is_image_name(delimited.clean(x[i])) for x in sample)]
+    found = found or [i for i in free if _says_file(table.header[i])]
+    if len(found) != 1:
+        choices = abridge(repr(table.header[i]) for i in found or free)
+        raise InputError(
+            f"It is unclear which column of {table.path} names the images. "
+            f"Set image_column to one of: {choices}."
+        )
+    return found[0]
+
+
+def _find_files(root: Path, rows: list[int], cells: list[str]) -> tuple[list[str], list[Fault]]:
+    finder, files, faults = Finder(root), [], []
+    for row, cell in zip(rows, cells, strict=True):
+        found = finder.find(cell) if cell else []
+        files.append(found[0] if len(found) == 1 else "")
+        if len(found) > 1:
+            faults.append(Fault(row, f"{cell!r} could be any of {abridge(sorted(found), limit=3)}"))
+        elif not found:
+            faults.append(
+                Fault(row, f"there is no image {cell!r}" if cell else "no image is named")
+            )
+    return files, faults
+
+
+def _read_splits(path: Path, rows: list[int], cells: list[str]) -> list[str]:
+    split_of = {cell: naming.split_called(cell) for cell in set(cells)}
+    if "train" not in split_of.values():  # Folds, or a table of test images: all one part.
+        return ["train"] * len(cells)
+    for row, cell in zip(rows, cells, strict=True):
+        if split_of[cell] is None and cell not in _MISSING:
+            raise InputError(
+                f"Row {row} of {path} has the split {cell!r}. Use train, valid or test, "
+                "or rename the column."
+            )
+    return [split_of[cell] or "" for cell in cells]
+
+
+def _class_names(path: Path, cells: list[str]) -> list[str]:
+    # One empty cell makes pandas write a whole column of integers as 1.0, 2.0, ...
+    name_of = {cell: re.sub(r"^(-?\d+)\.0$", r"\1", naming.composed(cell)) for cell in set(cells)}
+    spellings = collections.Counter(name.casefold() for name in set(name_of.values()))
+    if alike := sorted({x for x in name_of.values() if spellings[x.casefold()] > 1}):
+        warn(f"These classes of {path} differ only in case, and stay apart: {abridge(alike)}.")
+    return [name_of[cell] for cell in cells]
+
+
+def _group(cell: str) -> str:
+    """`007` and `7.0` are one patient. Joining two groups by mistake would leak nothing."""
+    return re.sub(r"^0+(?=\d)|\.0$", "", naming.composed(cell).casefold())
+
+
+def _warn_of_repeats(path: Path, rows: list[int], files: list[str]) -> None:
+    first_row: dict[str, int] = {}
+    repeats = [
+        f"{file} (rows {first_row[file]} and {row})"
+        for row, file in zip(rows, files, strict=True)
+        if file and first_row.setdefault(file, row) != row
+    ]
+    if repeats:
+        warn(f"{path} lists some images more than once, and each row counts: {abridge(repeats)}.")
