@@ -131,6 +131,23 @@ def test_a_store_holds_what_the_folder_does(photos, tmp_path):
         np.testing.assert_array_equal(file["train/pixels"][-75:], images[2].ravel())
 
 
+def test_a_store_that_was_compressed_afterwards_still_reads(photos, tmp_path):
+    folder, images = photos
+    run(pack, folder, tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        pixels = file.pop("train/pixels")[:]
+        file.create_dataset("train/pixels", data=pixels, compression="lzf")
+    np.testing.assert_equal([x["image"] for x in open_images(tmp_path / "a.h5").train], images[:3])
+
+
+def test_an_open_store_outlives_its_replacement(photos, tmp_path):
+    folder, images = photos
+    run(pack, folder, tmp_path / "a.h5")
+    source = open_images(tmp_path / "a.h5").train
+    run(pack, folder, tmp_path / "a.h5", "--overwrite", "--size", 2, 2)
+    np.testing.assert_array_equal(source[1]["image"], images[1])
+
+
 def test_pack_resizes(photos, tmp_path):
     folder, images = photos
     run(pack, folder, tmp_path / "a.h5", "--size", 4, 6)

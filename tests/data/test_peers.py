@@ -78,7 +78,8 @@ def test_tfds(images, tmp_path):
 
         def _generate_examples(self):
             for index, (image, label) in enumerate(zip(images, LABELS, strict=True)):
-                yield index, {"image": image, "label": label}
+                Image.fromarray(image).save(path := tmp_path / f"{index}.png")
+                yield index, {"image": path, "label": label}  # Encoding would need TensorFlow.
 
     with pytest.MonkeyPatch.context() as patch:
         # Otherwise TFDS asks Google's storage whether it already has this data set.

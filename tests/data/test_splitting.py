@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from eqtrain import InputError, Loader
-from eqtrain.data import concatenate, digits, open_images, split
+from eqtrain.data import concatenate, digits, open_images, resize_and_crop, split
 from tests.data.reading import column, shades
 
 fractions = st.floats(0.001, 0.999)
@@ -56,6 +56,17 @@ def test_images_keep_their_labels_through_splits():
 def test_impossible_splits(size, fraction, groups, message):
     with pytest.raises(InputError, match=message):
         split(np.arange(size), fraction, groups=groups)
+
+
+@pytest.mark.parametrize("size", [(8, 8), (5, 12)])
+def test_a_resized_source_equals_the_transform(size, make_images):
+    make_images("a.png", "b.png", size=(20, 9))
+    for source in split(digits(), 0.5)[0], open_images(make_images("c.png", mode="RGB")).train:
+        resized, indices = source.resized(size), np.array([2, 0, 1])
+        expected = [resize_and_crop(source[index]["image"], size) for index in indices]
+        np.testing.assert_array_equal(resized.take(indices)["image"], expected, strict=True)
+        np.testing.assert_array_equal(resized[2]["image"], expected[0])
+        assert resized.fingerprint != source.fingerprint
 
 
 def test_concatenation_of_any_sources():

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float32, Int, Int32, Shaped, UInt8
 
-from eqtrain._base.errors import InputError, warn
+from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain.data.combining import Subset
 from eqtrain.data.decoding import UnreadableImage
-from eqtrain.data.pixels import to_channels
+from eqtrain.data.pixels import cover, to_channels
 from eqtrain.data.source import Source, digest
 
 _MAX_UNREADABLE_IN_A_ROW = 100
@@ -72,6 +72,19 @@ class ImageSource(Source):
         selected = {name: x[indices] for name, x in columns.items() if x is not None}
         return dataclasses.replace(self, pixels=Subset(self.pixels, indices), **selected)
 
+    def resized(self, size: tuple[int, int]) -> "ImageSource":
+        """The same examples after `resize_and_crop`.
+
+        This is faster than a loader's transform, and free for arrays that already have the size.
+
+        >>> from eqtrain.data import digits
+        >>> digits().resized((16, 12))[0]["image"].shape
+        (16, 12, 1)
+        """
+        height, width = map(int, size)
+        require_at_least(1, height=height, width=width)
+        return dataclasses.replace(self, pixels=_Resized(self.pixels, (height, width)))
+
     def image(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
         """Image `index` itself, never a replacement."""
         image = self.pixels.example(index)
@@ -105,6 +118,35 @@ class ImageSource(Source):
     def _columns(self) -> dict[str, np.ndarray]:
         columns = {"label": self.labels, "target": self.targets}
         return {name: column for name, column in columns.items() if column is not None}
+
+
+class _Resized(Source):
+    def __init__(self, pixels: Source, size: tuple[int, int]) -> None:
+        self._pixels, self._size = pixels, size
+        self.reads_batches = pixels.reads_batches
+
+    def __len__(self) -> int:
+        return len(self._pixels)
+
+    def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
+        return cover(self._pixels.example(index), *self._size)
+
+    def take(
+        self, indices: Int[np.ndarray, " batch"]
+    ) -> UInt8[np.ndarray, "batch height width channels"]:
+        if not self.reads_batches:
+            return super().take(indices)
+        images = self._pixels.take(indices)
+        if images.shape[1:3] == self._size:
+            return images
+        return np.array([cover(image, *self._size) for image in images])
+
+    def name(self, index: int) -> str:
+        return self._pixels.name(index)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._pixels.fingerprint, self._size)
 
 
 class ImageSplits(NamedTuple):

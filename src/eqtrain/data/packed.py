@@ -13,6 +13,7 @@ from eqtrain._base import files
 from eqtrain._base.errors import InputError
 from eqtrain.data import labelling
 from eqtrain.data.formats import hdf5
+from eqtrain.data.formats.chunks import RawChunks, open_chunks
 from eqtrain.data.images import ImageSource
 from eqtrain.data.options import Options
 from eqtrain.data.source import Source, digest, spread
@@ -25,31 +26,49 @@ _ANNOTATIONS = ("labels", "targets", "groups")
 
 
 class PackedImages(Source):
-    """The pixels of one split of a store."""
+    """The pixels of one split of a store. `shapes` has each image's height, width and channels."""
 
     def __init__(
         self,
-        pixels: StoredArray,
-        sizes: Int[np.ndarray, "size 2"],
-        channels: int,
+        pixels: StoredArray | RawChunks,
+        shapes: Int[np.ndarray, "size 3"],
         names: StoredArray,
     ) -> None:
-        self._pixels, self._sizes, self._channels, self._names = pixels, sizes, channels, names
-        self._starts = np.concatenate([[0], channels * sizes.prod(1, np.int64).cumsum()])
+        self._pixels, self._shapes, self._names = pixels, shapes, names
+        self._starts = np.concatenate([[0], shapes.prod(1, np.int64).cumsum()])
+        self.reads_batches = bool((shapes == shapes[0]).all())
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._shapes)
 
     def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
-        start, stop = self._starts[index : index + 2].tolist()
-        return self._pixels[start:stop].reshape(*self._sizes[index], self._channels)
+        image = np.empty(self._shapes[index].tolist(), np.uint8)
+        self._read_into(image, index)
+        return image
+
+    def take(
+        self, indices: Int[np.ndarray, " batch"]
+    ) -> UInt8[np.ndarray, "batch height width channels"]:
+        if not self.reads_batches:
+            return super().take(indices)
+        batch = np.empty((len(indices), *self._shapes[0]), np.uint8)
+        for image, index in zip(batch, indices.tolist(), strict=True):
+            self._read_into(image, index)
+        return batch
 
     def name(self, index: int) -> str:
         return self._names[index].item().decode(errors="replace")
 
     @property
     def fingerprint(self) -> str:
-        return digest(self._sizes, *map(self.example, spread(len(self), 16)))
+        return digest(self._shapes, *map(self.example, spread(len(self), 16)))
+
+    def _read_into(self, image: UInt8[np.ndarray, "height width channels"], index: int) -> None:
+        flat, start = image.reshape(-1), self._starts.item(index)
+        if isinstance(self._pixels, RawChunks):
+            self._pixels.read_into(flat, start)
+        else:
+            flat[:] = self._pixels[start : start + len(flat)]
 
 
 def is_packed(path: Path) -> bool:
@@ -94,7 +113,8 @@ def _open_pixels(
             and (sizes := sizes[:]).min() > 0
             and pixels.shape == (channels * sizes.prod(1, np.float64).sum(),)
         ):
-            return PackedImages(pixels, sizes, channels, names)
+            shapes = np.insert(sizes, 2, channels, axis=1)
+            return PackedImages(open_chunks(path, f"{split}/pixels") or pixels, shapes, names)
     raise InputError(
         f"The store {path} is damaged: the arrays of {split!r} are missing, or claim other data "
         "than it holds. Pack the data again."

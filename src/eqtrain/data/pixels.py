@@ -29,7 +29,14 @@ def resize_and_crop(
     """
     height, width = size
     require_at_least(1, height=height, width=width)
-    if image.shape[:2] == size:
+    return cover(image, height, width)
+
+
+def cover(
+    image: UInt8[np.ndarray, "height width channels"], height: int, width: int
+) -> UInt8[np.ndarray, "new_height new_width channels"]:
+    """`resize_and_crop` without the checks of its arguments."""
+    if image.shape[:2] == (height, width):
         return image
     scale = max(height / image.shape[0], width / image.shape[1])
     covering = max(height, round(image.shape[0] * scale)), max(width, round(image.shape[1] * scale))

@@ -1,0 +1,53 @@
+"""Reading a long HDF5 array of bytes without h5py, which serves only one thread at a time."""
+
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from eqtrain.data import stored
+
+
+class RawChunks:
+    """An array of bytes whose chunks of `length` lie uncompressed at `offsets` in a file.
+
+    A memory map would do too, but would count all that was ever read as the process's memory.
+    """
+
+    def __init__(self, path: Path, length: int, offsets: Int[np.ndarray, " chunks"]) -> None:
+        self._path, self._length, self._offsets = path.absolute(), length, offsets
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RawChunks, (self._path, self._length, self._offsets)
+
+    def read_into(self, out: UInt8[np.ndarray, " size"], start: int) -> None:
+        while len(out):
+            chunk, within = divmod(start, self._length)
+            piece, offset = out[: self._length - within], self._offsets.item(chunk) + within
+            try:
+                if not (count := os.preadv(self._descriptor, [piece.data], offset)):
+                    raise EOFError("it is truncated")
+            except stored.READ_ERRORS as error:
+                raise stored.unreadable(self._path, error) from error
+            out, start = out[count:], start + count
+
+
+def open_chunks(path: Path, name: str) -> RawChunks | None:
+    """`None` if the array is stored in another way, or the system cannot read at an offset."""
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        dataset: Any = file[name]
+        is_raw = dataset.chunks and dataset.id.get_create_plist().get_nfilters() == 0
+        if not is_raw or file.userblock_size or not hasattr(os, "preadv"):
+            return None
+        (length,), found = dataset.chunks, []
+        dataset.id.chunk_iter(lambda x: found.append((x.chunk_offset[0], x.byte_offset)))
+        if [start for start, _ in found] != list(range(0, len(dataset), length)):
+            return None
+    return RawChunks(path, length, np.array([offset for _, offset in found], np.int64))
