@@ -134,7 +134,7 @@ def test_stored_arrays_equal_those_in_memory_and_pickle_without_them(name, tmp_p
 
 @pytest.mark.parametrize("name", SAVERS)
 def test_stored_arrays_stay_on_disk(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("eqtrain.data.stored._INFLATE_IN_MEMORY", 0)
+    monkeypatch.setattr("eqtrain.data.formats.stored._INFLATE_IN_MEMORY", 0)
     SAVERS[name](tmp_path / name, {"x": np.arange(2_000_000).reshape(2000, -1)})
     tracemalloc.start()
     try:
@@ -142,6 +142,23 @@ def test_stored_arrays_stay_on_disk(name, tmp_path, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 8e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_pickle_is_never_loaded_and_spoils_no_other_array(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "sprung",)
+
+    np.savez(path := tmp_path / "a.npz", images=np.zeros((1, 5, 5)), extra=np.array([Trap()]))
+    assert len(open_images(path).train) == 1
+    with pytest.raises(InputError, match=r"'extra' in .*pickled"):
+        open_images(path, label_column="extra")
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_huge_images_in_an_array_are_refused():
+    with pytest.raises(InputError, match="160,000,000 pixels"):
+        open_images(np.broadcast_to(np.uint8(0), (2, 20_000, 20_000)))
 
 
 def test_choosing_arrays(tmp_path):

@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import os
 import shutil
 import unicodedata
@@ -75,6 +76,11 @@ def test_splits_share_the_classes_of_training(train, valid, make_images):
     assert (data.valid[0]["label"], data.valid.classes) == (1, ("a", "b"))
 
 
+def test_three_splits(make_images):
+    data = open_images(make_images("train/a.png", "val/a.png", "test/a.png"))
+    assert list(map(shades, data)) == [[0], [1], [2]]
+
+
 @pytest.mark.parametrize("test", ["test/2.png", "test/unknown/2.png"])
 def test_test_images_without_labels_do_not_validate(test, make_images):
     data = open_images(make_images("train/a/0.png", "train/b/1.png", test))
@@ -139,7 +145,7 @@ def test_one_colour_image_makes_the_data_set_rgb(make_images):
 
 
 def test_colour_that_the_sample_missed_is_reported(make_images, monkeypatch):
-    monkeypatch.setattr("eqtrain.data.folders.CHANNEL_SAMPLE", 2)
+    monkeypatch.setattr("eqtrain.data.images.folders.CHANNEL_SAMPLE", 2)
     root = make_images("a.png", "c.png")
     Image.new("RGB", (6, 5), (255, 0, 0)).save(root / "b.png")
     with pytest.warns(EqtrainWarning, match=r"b\.png is in colour"):
@@ -170,6 +176,18 @@ def test_a_damaged_file_is_an_error_or_is_replaced(workers, make_images):
     )
     assert len(caught) == 2
     assert set(source.replaced) == {str(root / "a/1.png"), str(root / "b/3.png")}
+
+
+def test_a_passing_fault_of_the_system_replaces_nothing(make_images, monkeypatch):
+    source = open_images(make_images("a.png", "b.png"), replace_unreadable=True).train
+
+    def fail(*args, **kwargs):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(Image, "open", fail)
+    with pytest.raises(InputError, match=r"a\.png: Too many open files"):
+        source[0]
+    assert not source.replaced
 
 
 @pytest.mark.filterwarnings("ignore::eqtrain.EqtrainWarning")

@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from eqtrain import EqtrainWarning, InputError
 from eqtrain.data import open_images, split, write_csv
 from eqtrain.data.formats import delimited
-from eqtrain.data.options import Options
-from eqtrain.data.tables import read_listing
+from eqtrain.data.images.options import Options
+from eqtrain.data.images.tables import read_listing
 from tests.data.reading import column, shades
 
 CLEAN = "file,age\na.png,1.5\nb.png,20\né.png,-3.25\n"
@@ -114,6 +114,7 @@ def test_damage_gives_data_or_a_message(load, position, junk):
         (["1.234,5", "1.000", "\N{MINUS SIGN}2"], ";", {}, [1234.5, 1000, -2]),
         (["1,234.5", "1,000", "1e-2"], ",", {}, [1234.5, 1000, 0.01]),
         (["1\xa0234,5", "1'000", "+,5"], ";", {}, [1234.5, 1000, 0.5]),
+        (["\uff11\uff0e\uff15"], ",", {}, [1.5]),
         (["1,234", "0,125"], ";", {}, [1.234, 0.125]),
         (["1.234", "5"], ",", {}, [1.234, 5]),
         (["1.234", "5"], ";", {"decimal": ","}, [1234, 5]),
@@ -141,6 +142,7 @@ def test_numbers(ages, delimiter, options, expected, load):
         ("file,Age,AGE\na.png,1,2\n", "2 columns 'age'"),
         ("file,mask,age\na.png,b.png,1\n", "image_column to one of: 'file', 'mask'"),
         ("file,age\ny/a.png,1\n", "row 2: there is no image 'y/a.png'"),
+        (CLEAN.replace("20", "2\0"), "Line 3 .* zero byte"),
         ("file,age\n", "empty below its header"),
         ("\n\n", "is empty"),
         (b"file,age\n\x81\x8d,1", "no text in UTF-8"),
@@ -191,8 +193,10 @@ def test_labels_groups_and_splits(load):
 def test_doubts_are_reported(load):
     with pytest.warns(EqtrainWarning, match=r"a\.png \(rows 2 and 5\)"):
         load(CLEAN + "a.png,7\n")
-    with pytest.warns(EqtrainWarning, match="only in case.*Cat, cat"):
-        load("file,label\na.png,cat\nb.png,Cat", target_column=None)
+    with pytest.warns(EqtrainWarning, match=r"almost alike.*Cat\., cat"):
+        load("file,label\na.png,cat\nb.png,Cat.", target_column=None)
+    with pytest.warns(EqtrainWarning, match="more than one split: ann"):
+        load("file,age,who,split\na,1,ann,train\nb,2,Ann,test", group_column="who")
 
 
 def test_other_refusals(load, tmp_path, monkeypatch):

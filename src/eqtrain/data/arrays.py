@@ -7,9 +7,8 @@ from typing import Literal
 from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
-from eqtrain.data import stored
 from eqtrain.data.columns import Columns
-from eqtrain.data.formats import hdf5, idx, npy
+from eqtrain.data.formats import hdf5, idx, npy, stored
 from eqtrain.data.walking import list_folder
 
 _SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".hdf")

@@ -8,8 +8,8 @@ from jaxtyping import Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.types import Batch
+from eqtrain.data.formats.stored import take_rows
 from eqtrain.data.source import Source, digest, spread
-from eqtrain.data.stored import take_rows
 
 
 class Columns(Source):

@@ -9,11 +9,12 @@ import numpy as np
 import tyro
 
 from eqtrain._base.errors import InputError, require_at_least, warn
-from eqtrain.data import arrays, opening, packed, pixels, prefetch, survey
-from eqtrain.data.decoding import UnreadableImage
-from eqtrain.data.images import ImageSource
-from eqtrain.data.options import Options
-from eqtrain.data.sheet import draw_sheet
+from eqtrain.data import arrays, pixels, prefetch
+from eqtrain.data.formats.decoding import UnreadableImage
+from eqtrain.data.images import opening, packed, survey
+from eqtrain.data.images.dataset import ImageSource
+from eqtrain.data.images.options import Options
+from eqtrain.data.images.sheet import draw_sheet
 
 _Reading: TypeAlias = Annotated[Options, tyro.conf.arg(name="")]
 _AS_IT_SAYS = Options()

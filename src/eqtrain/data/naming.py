@@ -19,8 +19,19 @@ _SPLITS = {
 
 
 def composed(name: str) -> str:
-    """macOS stores `é` as two code points, and other systems as one."""
-    return unicodedata.normalize("NFC", name)
+    """One spelling of a name, whatever the system and its locale.
+
+    macOS stores `é` as two code points, and an ASCII locale lists it as two escaped bytes.
+    """
+    if name.isascii():
+        return name
+    unescaped = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", unescaped)
+
+
+def gist(name: str) -> str:
+    """What is left of `name` without its case, width, spacing and full stop."""
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold()).rstrip(".")
 
 
 def words(name: str) -> list[str]:

@@ -12,7 +12,7 @@ from eqtrain._base.errors import InputError, abridge, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain.data import naming
 from eqtrain.data.combining import Concatenation, Subset, as_source
-from eqtrain.data.images import ImageSource
+from eqtrain.data.images.dataset import ImageSource
 
 
 @typechecked

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.data.decoding import to_array
+from eqtrain.data.formats.decoding import to_array
 
 
 def stack(examples: Sequence[PyTree], name: Callable[[int], str]) -> Batch:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from eqtrain.data import stored
+from eqtrain.data.formats import stored
 
 
 class RawChunks:

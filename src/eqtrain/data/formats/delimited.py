@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from eqtrain._base.errors import InputError, suggest
-from eqtrain.data import naming, spreadsheet, stored
+from eqtrain.data import naming
+from eqtrain.data.formats import spreadsheet, stored
 
 MAX_TABLE_BYTES = 2**30
 
@@ -135,7 +136,7 @@ def read_table(
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", naming.composed(name).casefold()).lstrip("#")
+    return naming.gist(name).replace("-", "").lstrip("#")
 
 
 def _records(text: str, delimiter: str, skip_lines: int = 0, strict: bool = False) -> Any:
@@ -163,12 +164,19 @@ def _read_bytes(path: Path) -> bytearray:
 
 def _decode(path: Path, data: bytearray) -> str:
     encodings = [name for mark, name in _ENCODING_BY_MARK.items() if data.startswith(mark)][:1]
-    if not encodings and b"\0" in (start := data[:1000]):
+    start = data[:1000]
+    if not encodings and start.count(0) > len(start) / 10:
         encodings = ["utf-16-be" if start[::2].count(0) > start[1::2].count(0) else "utf-16-le"]
     for encoding in encodings or ["utf-8", "cp1252"]:
         with contextlib.suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return text
+            return _without_nul(path, data.decode(encoding))
     raise InputError(
         f"{path} is no text in UTF-8, UTF-16 or Windows-1252. Save the table as CSV in UTF-8."
     )
+
+
+def _without_nul(path: Path, text: str) -> str:
+    if (position := text.find("\0")) >= 0:
+        line = len(_LINE.findall(text, 0, position + 1))
+        raise InputError(f"Line {line} of {path} has a zero byte. Save the table again, as CSV.")
+    return text

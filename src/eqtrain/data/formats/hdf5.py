@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from eqtrain._base.errors import InputError
-from eqtrain.data import stored
+from eqtrain.data.formats import stored
 
 
 def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
@@ -89,15 +89,17 @@ def _open_dataset(path: Path, name: str, dataset: Any) -> stored.StoredArray:
     dtype = dataset.dtype
     is_plain = dtype.kind in "iuf" and dataset.id.get_type() == h5py.h5t.py_create(dtype)
     if not _is_written(dataset):
-        # A file may have such a data set on the side, so only reading it is refused.
-        connect = functools.partial(_refuse_unwritten, origin, dataset.shape)
-    elif is_plain and (offset := dataset.id.get_offset()) and not dataset.file.userblock_size:
+        message = (
+            f"{origin} claims the shape {dataset.shape}, which is more than the file holds: "
+            "some of it was never written. Write the file again."
+        )
+        return stored.refused(origin, dataset.shape, dtype, message)
+    if is_plain and (offset := dataset.id.get_offset()) and not dataset.file.userblock_size:
         # h5py serves one thread at a time and one row a call. A memory map has neither limit.
         return stored.mapped(origin, path, stored.Header(offset, dataset.shape, dtype))
-    else:
-        # A cache makes HDF5 read a whole chunk for one row, which only compression requires.
-        cache_bytes = 2**26 if dataset.compression else 0
-        connect = functools.partial(_connect, path.absolute(), name, cache_bytes)
+    # A cache makes HDF5 read a whole chunk for one row, which only compression requires.
+    cache_bytes = 2**26 if dataset.compression else 0
+    connect = functools.partial(_connect, path.absolute(), name, cache_bytes)
     return stored.StoredArray(origin, dataset.shape, dtype, connect)
 
 
@@ -113,13 +115,6 @@ def _connect(path: Path, name: str, cache_bytes: int) -> Any:
     import h5py
 
     return h5py.File(path, "r", rdcc_nbytes=cache_bytes)[name]
-
-
-def _refuse_unwritten(origin: str, shape: tuple[int, ...]) -> None:
-    raise InputError(
-        f"{origin} claims the shape {shape}, which is more than the file holds: "
-        "some of it was never written. Write the file again."
-    )
 
 
 def _points_outside(origin: str) -> InputError:

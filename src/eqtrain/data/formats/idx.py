@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from eqtrain._base.errors import InputError
-from eqtrain.data import stored
+from eqtrain.data.formats import stored
 
 _DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _ENDING = re.compile(r"([-._]idx\d*([-._][a-z]+)?|[-._]ubyte)(\.gz)?$", re.IGNORECASE)

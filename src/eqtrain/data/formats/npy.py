@@ -12,12 +12,16 @@ from typing import IO
 from numpy.lib import format as npy_format
 
 from eqtrain._base.errors import InputError
-from eqtrain.data import stored
+from eqtrain.data.formats import stored
+
+_PICKLED = "holds pickled objects, which could run code. Save arrays of numbers or strings instead."
 
 
 def open_npy(path: Path) -> stored.StoredArray:
     with path.open("rb") as file:
         header = _read_header(str(path), file)
+    if header.dtype.hasobject:
+        raise InputError(f"{path} {_PICKLED}")
     # Repeated calls of `np.save` on one file leave arrays that `np.load` never sees.
     if path.stat().st_size > header.offset + header.nbytes:
         raise stored.surplus(str(path), header)
@@ -41,6 +45,8 @@ def _open_member(
             header = _read_header(origin, file)
     except RuntimeError as error:  # A password, or an unknown compression.
         raise stored.unreadable(origin, error) from error
+    if header.dtype.hasobject:
+        return stored.refused(origin, header.shape, header.dtype, f"{origin} {_PICKLED}")
     header.require_room(origin, member.file_size)
     if member.compress_type != zipfile.ZIP_STORED:
         opener = functools.partial(_reading_member, path.absolute(), member.filename)
@@ -68,9 +74,4 @@ def _read_header(origin: str, file: IO[bytes]) -> stored.Header:
             raise ValueError(f"its shape is {shape}")
     except (ValueError, SyntaxError, tokenize.TokenError) as error:
         raise stored.unreadable(origin, error) from error
-    if dtype.hasobject:
-        raise InputError(
-            f"{origin} holds pickled Python objects, and reading those could run code. "
-            "Save arrays of numbers or strings instead."
-        )
     return stored.Header(file.tell(), shape, dtype, "F" if fortran else "C")

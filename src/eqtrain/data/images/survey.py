@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from eqtrain._base.errors import InputError, abridge
-from eqtrain.data import opening, prefetch, tables
-from eqtrain.data.images import ImageSource
-from eqtrain.data.options import Options
+from eqtrain.data import prefetch
+from eqtrain.data.images import opening, tables
+from eqtrain.data.images.dataset import ImageSource
+from eqtrain.data.images.options import Options
 from eqtrain.data.source import spread
 
 VERSION = 1
@@ -44,6 +45,7 @@ def survey(path: Path, options: Options, sample: int | None) -> Survey:
             sources = opening.open_path(path, options)
             examples, problems = sum(map(len, sources.values())), []
             targets = _joined(source.targets for source in sources.values())
+        opening.warn_of_shared_groups(sources)
         pixels, unreadable, repeats = _read_images(sources, sample)
     problems += unreadable + repeats + list(dict.fromkeys(str(x.message) for x in caught))
     report = {
@@ -56,11 +58,8 @@ def survey(path: Path, options: Options, sample: int | None) -> Survey:
         **_describe_classes(sources),
         **_describe_targets(targets),
     }
-    if groups := {k: set(x.groups.tolist()) for k, x in sources.items() if x.groups is not None}:
-        splits_of = collections.Counter(group for part in groups.values() for group in part)
-        report["groups"] = len(splits_of)
-        if shared := sorted(group for group, count in splits_of.items() if count > 1):
-            problems.append(f"These groups are in more than one split: {abridge(shared)}.")
+    if (groups := _joined(source.groups for source in sources.values())) is not None:
+        report["groups"] = len(np.unique(groups))
     return Survey(report | {"problems": problems}, sources)
 
 

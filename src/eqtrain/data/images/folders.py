@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import UInt8
 
 from eqtrain._base.errors import InputError, abridge, suggest, warn
-from eqtrain.data import decoding, naming
-from eqtrain.data.images import ImageSource
-from eqtrain.data.options import Options
+from eqtrain.data import naming
+from eqtrain.data.formats import decoding
+from eqtrain.data.images.dataset import ImageSource
+from eqtrain.data.images.options import Options
 from eqtrain.data.source import Source, digest, spread
 
 CHANNEL_SAMPLE = 1000

@@ -17,7 +17,8 @@ def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
 
 
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-_PLAIN = str.maketrans("\N{MINUS SIGN}\xa0\u202f\u2009\u2019", "-   '")
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+_PLAIN = _FULL_WIDTH | str.maketrans("\N{MINUS SIGN}\xa0\u202f\u2009\u2019", "-   '")
 # DICOM writes an age as three digits and a unit.
 _AGE = re.compile(r"(\d{1,3}) ?([YMWD])", re.ASCII)
 _PER_YEAR = {"Y": 1, "M": 12, "W": 365.25 / 7, "D": 365.25}

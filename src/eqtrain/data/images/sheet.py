@@ -6,7 +6,7 @@ from pathlib import Path
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
-from eqtrain.data.images import ImageSource
+from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.pixels import to_channels
 from eqtrain.data.source import spread
 

@@ -1,6 +1,7 @@
 """One way to open images, however they are kept."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from eqtrain._base.errors import InputError, abridge
+from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
-from eqtrain.data import arrays, folders, naming, packed, tables, walking
-from eqtrain.data.foreign import open_foreign
+from eqtrain.data import arrays, naming, walking
 from eqtrain.data.formats import delimited, idx
-from eqtrain.data.image_arrays import open_image_arrays
-from eqtrain.data.images import ImageSource, ImageSplits
-from eqtrain.data.options import Options
+from eqtrain.data.images import folders, packed, tables
+from eqtrain.data.images.dataset import ImageSource, ImageSplits
+from eqtrain.data.images.foreign import open_foreign
+from eqtrain.data.images.options import Options
+from eqtrain.data.images.stacks import open_image_arrays
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
@@ -81,16 +83,12 @@ def open_images(
     )
     is_path = isinstance(data, str | os.PathLike)
     sources = open_path(data, options) if is_path else _open_object(data, options)
+    warn_of_shared_groups(sources)
     if replace_unreadable:
         sources = {k: dataclasses.replace(x, replace_unreadable=True) for k, x in sources.items()}
-    if "valid" not in sources and "test" in sources:
-        train, test = sources["train"], sources["test"]
-        # A competition's test images have no answers, so they cannot validate.
-        if (train.labels is None, train.targets is None) == (
-            test.labels is None,
-            test.targets is None,
-        ):
-            sources["valid"] = sources.pop("test")
+    # A competition's test images have no answers, so they cannot validate.
+    if "test" in sources and sources["test"].columns.keys() == sources["train"].columns.keys():
+        sources["valid"] = sources.get("valid") or sources.pop("test")
     return ImageSplits(**sources)
 
 
@@ -103,7 +101,7 @@ def digits() -> ImageSource:
     >>> example["image"].shape, int(example["label"])
     ((8, 8, 1), 3)
     """
-    path = Path(__file__).with_name("builtin") / "digits.npz"
+    path = Path(__file__).parents[1] / "builtin" / "digits.npz"
     return open_path(path, Options(pixel_range=(0, 16)))["train"]
 
 
@@ -156,6 +154,12 @@ def find_table(path: Path, options: Options) -> Path | None:
     if walking.is_image_name(path.name):
         raise InputError(f"{path} is a single image. Give the folder that holds the images.")
     return None
+
+
+def warn_of_shared_groups(sources: Mapping[str, ImageSource]) -> None:
+    parts = [set(x.groups.tolist()) for x in sources.values() if x.groups is not None]
+    if shared := {group for a, b in itertools.combinations(parts, 2) for group in a & b}:
+        warn(f"These groups are in more than one split: {abridge(sorted(shared))}.")
 
 
 def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:

@@ -11,15 +11,17 @@ import numpy as np
 from jaxtyping import Float64
 
 from eqtrain._base.errors import InputError, abridge, warn
-from eqtrain.data import folders, naming, walking
-from eqtrain.data.finding import Finder
+from eqtrain.data import naming, walking
 from eqtrain.data.formats import delimited
-from eqtrain.data.images import ImageSource
-from eqtrain.data.numerals import parse_numbers
-from eqtrain.data.options import Options
+from eqtrain.data.formats.numerals import parse_numbers
+from eqtrain.data.images import folders
+from eqtrain.data.images.dataset import ImageSource
+from eqtrain.data.images.finding import Finder
+from eqtrain.data.images.options import Options
 
 _FILE_WORDS = frozenset({"image", "img", "file", "filename", "filepath", "path", "id"})
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Fault(NamedTuple):
@@ -75,17 +77,15 @@ def to_sources(listing: Listing, channels: int | None) -> dict[str, ImageSource]
     splits = listing.sound_rows()
     sound = sorted(itertools.chain(*splits.values()))
     found = channels or folders.count_channels(listing.root, [listing.files[i] for i in sound])
-    labels, groups = listing.text.get("label"), listing.text.get("group")
-    classes = labels and naming.sort_classes(labels[i] for i in sound)
+    names, groups = listing.text.get("label", []), listing.text.get("group", [])
+    classes = naming.sort_classes(names[i] for i in sound) if names else None
     sources = {}
     for split, kept in splits.items():
         source = folders.open_files(listing.root, [listing.files[i] for i in kept], channels, found)
         sources[split] = dataclasses.replace(
             source,
-            classes=classes or None,
-            labels=naming.to_labels((labels[i] for i in kept), classes)
-            if labels and classes
-            else None,
+            classes=classes,
+            labels=naming.to_labels((names[i] for i in kept), classes) if classes else None,
             targets=None if listing.targets is None else listing.targets[kept].astype(np.float32),
             groups=np.array([_group(groups[i]) for i in kept]) if groups else None,
         )
@@ -110,17 +110,8 @@ def read_listing(path: Path, options: Options) -> Listing:
     files, faults = _find_files(root, rows, cells.pop("image"))
     targets = None
     if (texts := cells.pop("target", None)) is not None:
-        column = table.header[positions["target"]]
-        origin = f"The column {column!r} of {path}"
-        targets = parse_numbers(
-            texts, rows, origin, decimal=options.decimal, delimiter=table.delimiter
-        )
-        low, high = options.target_range or (-3.4e38, 3.4e38)
-        for i in np.flatnonzero(~((targets >= low) & (targets <= high))).tolist():
-            cause = "no number" if np.isnan(targets[i]) else f"outside {low:g} to {high:g}"
-            cause = "missing" if texts[i] in _MISSING else f"{texts[i]!r}, which is {cause}"
-            faults.append(Fault(rows[i], f"{column} is {cause}"))
-            targets[i] = np.nan
+        targets, invalid = _read_targets(table, positions["target"], rows, texts, options)
+        faults += invalid
     if "split" in cells:
         cells["split"] = _read_splits(path, rows, cells["split"])
     for role, texts in cells.items():
@@ -177,10 +168,24 @@ def _find_files(root: Path, rows: list[int], cells: list[str]) -> tuple[list[str
         if len(found) > 1:
             faults.append(Fault(row, f"{cell!r} could be any of {abridge(sorted(found), limit=3)}"))
         elif not found:
-            faults.append(
-                Fault(row, f"there is no image {cell!r}" if cell else "no image is named")
-            )
+            cause = f"there is no image {cell!r}" if cell else "no image is named"
+            faults.append(Fault(row, cause))
     return files, faults
+
+
+def _read_targets(
+    table: delimited.Table, position: int, rows: list[int], cells: list[str], options: Options
+) -> tuple[Float64[np.ndarray, " rows"], list[Fault]]:
+    column, faults = table.header[position], []
+    origin = f"The column {column!r} of {table.path}"
+    targets = parse_numbers(cells, rows, origin, decimal=options.decimal, delimiter=table.delimiter)
+    low, high = options.target_range or (-_FLOAT32_MAX, _FLOAT32_MAX)
+    for i in np.flatnonzero(~((targets >= low) & (targets <= high))).tolist():
+        cause = "no number" if np.isnan(targets[i]) else f"outside {low:g} to {high:g}"
+        cause = "missing" if cells[i] in _MISSING else f"{cells[i]!r}, which is {cause}"
+        faults.append(Fault(rows[i], f"{column} is {cause}"))
+        targets[i] = np.nan
+    return targets, faults
 
 
 def _read_splits(path: Path, rows: list[int], cells: list[str]) -> list[str]:
@@ -199,9 +204,9 @@ def _read_splits(path: Path, rows: list[int], cells: list[str]) -> list[str]:
 def _class_names(path: Path, cells: list[str]) -> list[str]:
     # One empty cell makes pandas write a whole column of integers as 1.0, 2.0, ...
     name_of = {cell: re.sub(r"^(-?\d+)\.0$", r"\1", naming.composed(cell)) for cell in set(cells)}
-    spellings = collections.Counter(name.casefold() for name in set(name_of.values()))
-    if alike := sorted({x for x in name_of.values() if spellings[x.casefold()] > 1}):
-        warn(f"These classes of {path} differ only in case, and stay apart: {abridge(alike)}.")
+    spellings = collections.Counter(map(naming.gist, set(name_of.values())))
+    if alike := sorted({x for x in name_of.values() if spellings[naming.gist(x)] > 1}):
+        warn(f"These classes of {path} are spelt almost alike, and stay apart: {abridge(alike)}.")
     return [name_of[cell] for cell in cells]
 
 

@@ -1,6 +1,7 @@
 """Reading an image file as the picture that a viewer would show."""
 
 import contextlib
+import errno
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ MAX_PIXELS = 160_000_000
 # Pillow knows more, but hands some of them (EPS) to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _WIDE_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
+# Other errors, such as too many open files, pass. Replacing the image would make runs differ.
+_FAULTS_OF_THE_FILE = (None, errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EINVAL)
 _ORIENTATION = 0x0112
 # The transposition that undoes each EXIF orientation.
 _UPRIGHT = {
@@ -108,6 +111,8 @@ def _opened(path: PathLike) -> Iterator["Image"]:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's parsers raise all kinds of errors on damaged files.
+        if isinstance(error, OSError) and error.errno not in _FAULTS_OF_THE_FILE:
+            raise InputError(f"Could not read {path}: {error.strerror}. Try again.") from error
         raise UnreadableImage(f"Could not read the image {path}: {_explain(error)}") from error
 
 

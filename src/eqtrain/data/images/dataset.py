@@ -8,7 +8,7 @@ from jaxtyping import Float32, Int, Int32, Shaped, UInt8
 
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain.data.combining import Subset
-from eqtrain.data.decoding import UnreadableImage
+from eqtrain.data.formats.decoding import UnreadableImage
 from eqtrain.data.pixels import cover, to_channels
 from eqtrain.data.source import Source, digest
 
@@ -46,18 +46,18 @@ class ImageSource(Source):
         return len(self.pixels)
 
     def __repr__(self) -> str:
-        known = "".join(f", {name}s" for name in self._columns)
+        known = "".join(f", {name}s" for name in self.columns)
         return f"ImageSource({len(self):,} {'grey' if self.channels == 1 else 'RGB'} images{known})"
 
     def example(self, index: int) -> dict[str, Any]:
         index, image = self._first_readable(index)
-        return {"image": image} | {name: x[index] for name, x in self._columns.items()}
+        return {"image": image} | {name: x[index] for name, x in self.columns.items()}
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> dict[str, np.ndarray]:
         if not self.pixels.reads_batches:
             return super().take(indices)
         images = to_channels(self.pixels.take(indices), self.channels)
-        return {"image": images} | {name: x[indices] for name, x in self._columns.items()}
+        return {"image": images} | {name: x[indices] for name, x in self.columns.items()}
 
     def name(self, index: int) -> str:
         return self.pixels.name(index)
@@ -115,7 +115,8 @@ class ImageSource(Source):
         )
 
     @property
-    def _columns(self) -> dict[str, np.ndarray]:
+    def columns(self) -> dict[str, np.ndarray]:
+        """What the examples hold beside the image, for all of them at once."""
         columns = {"label": self.labels, "target": self.targets}
         return {name: column for name, column in columns.items() if column is not None}
 

@@ -11,13 +11,13 @@ from jaxtyping import Int, UInt8
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
-from eqtrain.data import labelling
 from eqtrain.data.formats import hdf5
 from eqtrain.data.formats.chunks import RawChunks, open_chunks
-from eqtrain.data.images import ImageSource
-from eqtrain.data.options import Options
+from eqtrain.data.formats.stored import StoredArray
+from eqtrain.data.images import labelling
+from eqtrain.data.images.dataset import ImageSource
+from eqtrain.data.images.options import Options
 from eqtrain.data.source import Source, digest, spread
-from eqtrain.data.stored import StoredArray
 
 FORMAT, VERSION = "eqtrain.images", 1
 
@@ -52,8 +52,8 @@ class PackedImages(Source):
         if not self.reads_batches:
             return super().take(indices)
         batch = np.empty((len(indices), *self._shapes[0]), np.uint8)
-        for image, index in zip(batch, indices.tolist(), strict=True):
-            self._read_into(image, index)
+        for row, index in enumerate(indices.tolist()):
+            self._read_into(batch[row], index)
         return batch
 
     def name(self, index: int) -> str:

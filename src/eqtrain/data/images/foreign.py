@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import UInt8
 
 from eqtrain._base.errors import InputError, abridge, suggest
-from eqtrain.data import conventions, labelling, naming, prefetch
+from eqtrain.data import naming, prefetch
 from eqtrain.data.combining import as_source
-from eqtrain.data.decoding import to_array
-from eqtrain.data.images import ImageSource
-from eqtrain.data.options import Options
+from eqtrain.data.formats.decoding import to_array
+from eqtrain.data.images import conventions, labelling
+from eqtrain.data.images.dataset import ImageSource
+from eqtrain.data.images.options import Options
 from eqtrain.data.source import Source, blaming, spread
 from eqtrain.data.stacking import is_pillow_image
 
@@ -132,7 +133,8 @@ def _roles(example: Mapping[str, Any], image: str, options: Options) -> dict[str
                 f"Several fields could go with the images: {abridge(fields)}. "
                 "Choose one with label_column or target_column."
             )
-        roles |= dict.fromkeys([role], fields[0]) if fields else {}
+        if fields:
+            roles[role] = fields[0]
     return roles
 
 

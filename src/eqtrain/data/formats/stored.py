@@ -103,6 +103,11 @@ def compressed(origin: str, opener: Opener, header: Header) -> StoredArray:
     return StoredArray(origin, header.shape, header.dtype, connect)
 
 
+def refused(origin: str, shape: tuple[int, ...], dtype: np.dtype, message: str) -> StoredArray:
+    """An array that must not be read. The others in its file still can be."""
+    return StoredArray(origin, shape, dtype, functools.partial(_refuse, message))
+
+
 def is_gzipped(path: Path) -> bool:
     """Goes by content, because browsers unpack a download and keep its name."""
     with path.open("rb") as file:
@@ -116,6 +121,10 @@ def open_maybe_gzipped(path: Path) -> IO[bytes]:
 def unreadable(origin: object, error: Exception) -> InputError:
     cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return InputError(f"Could not read {origin}: {cause.rstrip('.')}. Restore or replace the file.")
+
+
+def _refuse(message: str) -> None:
+    raise InputError(message)
 
 
 def _map(file: Path | IO[bytes], header: Header) -> np.ndarray:

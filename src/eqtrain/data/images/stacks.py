@@ -8,11 +8,13 @@ import numpy as np
 from jaxtyping import Int, UInt8
 
 from eqtrain._base.errors import InputError, abridge, suggest
-from eqtrain.data import conventions, labelling, naming
-from eqtrain.data.images import ImageSource
-from eqtrain.data.options import Options
+from eqtrain.data import naming
+from eqtrain.data.formats.decoding import MAX_PIXELS
+from eqtrain.data.formats.stored import take_rows
+from eqtrain.data.images import conventions, labelling
+from eqtrain.data.images.dataset import ImageSource
+from eqtrain.data.images.options import Options
 from eqtrain.data.source import Source, digest, spread
-from eqtrain.data.stored import take_rows
 
 _SAMPLE_VALUES = 2**22
 
@@ -52,24 +54,7 @@ def open_image_arrays(
     origin: str, arrays: Mapping[str, Any], options: Options
 ) -> dict[str, ImageSource]:
     """The images among `arrays` by split, with the labels or targets that go with them."""
-    by_split: dict[str | None, dict[str, Any]] = {}
-    for name, array in arrays.items():
-        by_split.setdefault(naming.separate_split(name)[0], {})[name] = array
-    by_split = {split: x for split, x in by_split.items() if any(map(_is_stack, x.values()))}
-    if not by_split:
-        raise InputError(
-            f"{origin} holds no images, which are an array of (examples, height, width), with or "
-            f"without channels. It has: {_describe(arrays) or 'nothing'}."
-        )
-    if len(by_split) == 1:  # Then `x_test` is simply the data, and `labels` may go with it.
-        (own,) = by_split.values()
-        unsplit = {name: x for name, x in arrays.items() if not naming.separate_split(name)[0]}
-        by_split = {"train": unsplit | own}
-    elif "train" not in by_split and None in by_split:
-        by_split["train"] = by_split.pop(None)
-    elif "train" not in by_split:
-        raise InputError(f"{origin} has several splits, and none to train on: {_describe(arrays)}.")
-
+    by_split = _by_split(origin, arrays)
     pixels, columns, black_and_white = {}, {}, options.pixel_range
     for split in filter(by_split.__contains__, ("train", "valid", "test")):
         name = _choose_images(origin, by_split[split], options.image_column)
@@ -78,12 +63,35 @@ def open_image_arrays(
         first = conventions.has_channels_first(where, images.shape[1:], options.channels_first)
         if images.shape[0] == 0:
             raise InputError(f"{where} is empty. A data set needs at least one example.")
+        if math.prod(sorted(images.shape[1:])[-2:]) > MAX_PIXELS:
+            raise InputError(f"The images of {where} exceed {MAX_PIXELS:,} pixels. Cut them up.")
         black_and_white = black_and_white or conventions.infer_range(where, _sample(images))
         pixels[split] = ImageArray(where, images, conventions.Convention(first, *black_and_white))
         columns[split] = _read_columns(origin, by_split[split], split, images.shape[0], options)
     channels = options.channels or max(part.example(0).shape[-1] for part in pixels.values())
     known = labelling.interpret(columns, options)
     return {split: ImageSource(pixels[split], channels, **known[split]) for split in pixels}
+
+
+def _by_split(origin: str, arrays: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
+    by_split: dict[str | None, dict[str, Any]] = {}
+    for name, array in arrays.items():
+        by_split.setdefault(naming.separate_split(name)[0], {})[name] = array
+    unsplit = by_split.get(None, {})
+    by_split = {split: x for split, x in by_split.items() if any(map(_is_stack, x.values()))}
+    if not by_split:
+        has_objects = any(array.dtype == object for array in arrays.values())
+        raise InputError(
+            f"{origin} holds no images, which are an array of (examples, height, width), with or "
+            f"without channels. It has: {_describe(arrays) or 'nothing'}."
+            + " Arrays of objects, pickled or ragged, do not count."
+            * has_objects
+        )
+    if len(by_split) == 1:  # Then `x_test` is simply the data, and `labels` may go with it.
+        return {"train": unsplit | by_split.popitem()[1]}
+    if "train" not in by_split and None not in by_split:
+        raise InputError(f"{origin} has several splits, and none to train on: {_describe(arrays)}.")
+    return {"train": unsplit} | by_split
 
 
 def _is_stack(array: Any) -> bool:

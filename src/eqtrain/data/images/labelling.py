@@ -8,7 +8,7 @@ from jaxtyping import Float32, Shaped
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.data import naming
-from eqtrain.data.options import Options
+from eqtrain.data.images.options import Options
 
 MAX_CLASSES = 1_000_000
 
