@@ -148,6 +148,15 @@ def test_an_open_store_outlives_its_replacement(photos, tmp_path):
     np.testing.assert_array_equal(source[1]["image"], images[1])
 
 
+def test_pack_reports_progress_in_plain_lines(tmp_path, noise, capsys, monkeypatch):
+    monkeypatch.setattr("eqtrain.data.prefetch._SECONDS_BETWEEN_LINES", 0)
+    np.save(tmp_path / "a.npy", noise(20, 5, 5))
+    run(pack, tmp_path / "a.npy", tmp_path / "a.h5")
+    out, err = capsys.readouterr()
+    assert err == "Packing train: 16 of 20\nPacking train: 20 of 20\n"
+    assert out.startswith("Packed 20 images")
+
+
 def test_pack_resizes(photos, tmp_path):
     folder, images = photos
     run(pack, folder, tmp_path / "a.h5", "--size", 4, 6)

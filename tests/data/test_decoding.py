@@ -11,6 +11,7 @@ from PIL import Image
 
 from eqtrain import InputError
 from eqtrain.data import read_image, resize_and_crop
+from eqtrain.data.formats import jpeg
 
 
 def write_png(path, width, height, depth, colour_type, rows):
@@ -121,6 +122,20 @@ def test_modes_give_the_right_colour(image, suffix, colour, own_channels, tmp_pa
     np.testing.assert_allclose(rgb, np.broadcast_to(colour, rgb.shape), atol=1)
     np.testing.assert_allclose(grey, np.dot(colour, [0.299, 0.587, 0.114]), atol=1)
     np.testing.assert_array_equal(read_image(path, dtype=np.uint16), rgb.astype(int) * 257)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0, "comment": "a"}])
+@pytest.mark.parametrize("shape", [(21, 34), (21, 34, 3)])
+def test_the_short_cut_for_jpeg_equals_pillow(shape, options, tmp_path, noise):
+    Image.fromarray(noise(*shape)).save(path := tmp_path / "a.jpg", **options)
+    assert jpeg.read_plain(path) is not None
+    with Image.open(path) as image:
+        np.testing.assert_array_equal(read_image(path, None), np.atleast_3d(image))
+        np.testing.assert_array_equal(read_image(path, 1)[..., 0], image.convert("L"))
+    content = path.read_bytes()
+    for length in range(0, len(content) - 2, 37):
+        path.write_bytes(content[:length])
+        assert jpeg.read_plain(path) is None
 
 
 def test_the_content_decides_the_format(tmp_path, noise):

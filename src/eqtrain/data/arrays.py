@@ -57,11 +57,8 @@ def require_path(path: PathLike) -> Path:
 
 def detect(path: Path) -> Literal["npy", "npz", "hdf5", "idx"] | None:
     """The format of a file, by its first bytes or else by its name."""
-    try:
-        with stored.open_maybe_gzipped(path) as file:
-            start = file.read(8)
-    except stored.READ_ERRORS as error:
-        raise stored.unreadable(path, error) from error
+    with stored.reading(path), stored.open_maybe_gzipped(path) as file:
+        start = file.read(8)
     if start.startswith(b"\x93NUMPY"):
         return "npy"
     if start.startswith(b"PK\3\4"):
@@ -74,7 +71,7 @@ def detect(path: Path) -> Literal["npy", "npz", "hdf5", "idx"] | None:
 
 
 def read_file(path: Path) -> dict[str, stored.StoredArray]:
-    try:
+    with stored.reading(path):
         match detect(path):
             case "npy":
                 return {path.stem: npy.open_npy(path)}
@@ -84,8 +81,6 @@ def read_file(path: Path) -> dict[str, stored.StoredArray]:
                 return hdf5.open_hdf5(path)
             case "idx":
                 return {idx.stem(path) or path.stem: idx.open_idx(path)}
-    except (*stored.READ_ERRORS, RuntimeError) as error:  # h5py raises the last on damaged files.
-        raise stored.unreadable(path, error) from error
     raise InputError(f"{path} is no .npy, .npz, HDF5 or IDX file. Check the path, or unpack it.")
 
 

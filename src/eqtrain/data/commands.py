@@ -2,6 +2,7 @@
 
 import functools
 import json as json_module
+import sys
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
@@ -45,7 +46,8 @@ def inspect(
         raise InputError(f"The sheet is a PNG file, so {sheet} must end in .png.")
     report, sources = survey.survey(arrays.require_path(path), reading, sample)
     text = json_module.dumps(report, indent=2) if json else survey.to_text(report)
-    print(text.encode(errors="backslashreplace").decode())  # File names may be any bytes.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))  # Names may be any bytes.
     if sheet is not None:
         if "train" not in sources:
             raise InputError(f"{path} has no usable image to draw. Mend the problems first.")
@@ -56,8 +58,8 @@ def inspect(
 
 
 def pack(
-    source: Path,
-    out: Path,
+    source: Annotated[Path, tyro.conf.arg(metavar="SRC")],
+    out: Annotated[Path, tyro.conf.arg(metavar="OUT.h5")],
     /,
     *,
     size: tuple[int, int] | None = None,

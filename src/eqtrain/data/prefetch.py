@@ -4,19 +4,16 @@ import collections
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _RUN = 16  # Handing a thread one small image at a time would cost more than reading it.
-_PLAIN_LINES = {
-    "delay": 5,
-    "mininterval": 5,
-    "bar_format": "{desc}: {n:,} of {total:,}, {remaining} left\n",
-}
+_SECONDS_BETWEEN_LINES = 5
 
 
 def map_ahead(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
@@ -55,11 +52,15 @@ def map_with_progress(fn: Callable[[int], R], size: int, title: str) -> Generato
         return [fn(index) for index in range(start, min(start + _RUN, size))]
 
     # A log file gets a line now and then, instead of a bar.
-    pace: dict[str, Any] = {"delay": 0.5} if sys.stderr.isatty() else _PLAIN_LINES
+    is_log, done, last_line = not sys.stderr.isatty(), 0, time.monotonic()
     with (
-        tqdm(desc=title, total=size, unit=" examples", **pace) as progress,
+        tqdm(desc=title, total=size, unit=" examples", delay=0.5, disable=is_log) as bar,
         contextlib.closing(map_ahead(run, range(0, size, _RUN), default_workers())) as runs,
     ):
         for results in runs:
-            progress.update(len(results))
+            done += len(results)
+            bar.update(len(results))
+            if is_log and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+                print(f"{title}: {done:,} of {size:,}", file=sys.stderr)
+                last_line = time.monotonic()
             yield from results

@@ -26,22 +26,20 @@ class RawChunks:
         return RawChunks, (self._path, self._length, self._offsets)
 
     def read_into(self, out: UInt8[np.ndarray, " size"], start: int) -> None:
-        while len(out):
-            chunk, within = divmod(start, self._length)
-            piece, offset = out[: self._length - within], self._offsets.item(chunk) + within
-            try:
+        with stored.reading(self._path):
+            while len(out):
+                chunk, within = divmod(start, self._length)
+                piece, offset = out[: self._length - within], self._offsets.item(chunk) + within
                 if not (count := os.preadv(self._descriptor, [piece.data], offset)):
                     raise EOFError("it is truncated")
-            except stored.READ_ERRORS as error:
-                raise stored.unreadable(self._path, error) from error
-            out, start = out[count:], start + count
+                out, start = out[count:], start + count
 
 
 def open_chunks(path: Path, name: str) -> RawChunks | None:
     """`None` if the array is stored in another way, or the system cannot read at an offset."""
     import h5py
 
-    with h5py.File(path, "r") as file:
+    with stored.reading(path), h5py.File(path, "r") as file:
         dataset: Any = file[name]
         is_raw = dataset.chunks and dataset.id.get_create_plist().get_nfilters() == 0
         if not is_raw or file.userblock_size or not hasattr(os, "preadv"):

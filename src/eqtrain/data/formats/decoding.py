@@ -14,6 +14,7 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.data import pixels
+from eqtrain.data.formats import jpeg
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -69,6 +70,8 @@ def decode(
     path: PathLike, channels: int | None, dtype: Any = np.uint8
 ) -> UInt[np.ndarray, "height width channels"]:
     """`read_image` without the checks of its arguments."""
+    if plain := jpeg.read_plain(path):
+        return _opaque_to_array(plain, channels or len(plain.getbands()), dtype)
     with _opened(path) as image:
         if dtype == np.uint16 and _has_16_bit_colour(image):
             return pixels.to_channels(_read_16_bit_colour(path), channels)
@@ -89,12 +92,21 @@ def to_array(
     if image.mode in _WIDE_MODES:
         return pixels.to_channels(_wide_to_array(image, dtype), channels)
     if image.has_transparency_data:
-        array = pixels.to_channels(np.array(image.convert("RGBA")), channels)
-    else:
-        mode = "L" if channels == 1 else "RGB"
-        if image.mode not in (mode, "L", "RGB"):
-            image = image.convert("RGB")
-        array = np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
+        return _deepen(pixels.to_channels(np.array(image.convert("RGBA")), channels), dtype)
+    return _opaque_to_array(image, channels, dtype)
+
+
+def _opaque_to_array(
+    image: "Image", channels: int, dtype: Any
+) -> UInt[np.ndarray, "height width channels"]:
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    mode = "L" if channels == 1 else "RGB"
+    data = bytearray((image if image.mode == mode else image.convert(mode)).tobytes())
+    return _deepen(np.ndarray((image.height, image.width, channels), np.uint8, data), dtype)
+
+
+def _deepen(array: UInt[np.ndarray, "*shape"], dtype: Any) -> UInt[np.ndarray, "*shape"]:
     return array if dtype == np.uint8 else array * np.uint16(257)
 
 

@@ -146,14 +146,11 @@ def _records(text: str, delimiter: str, skip_lines: int = 0, strict: bool = Fals
 
 def _read_bytes(path: Path) -> bytearray:
     data = bytearray()
-    try:
-        if not (too_large := path.stat().st_size > MAX_TABLE_BYTES):
-            with stored.open_maybe_gzipped(path) as file:
-                while not too_large and (block := file.read(2**22)):
-                    data += block
-                    too_large = len(data) > MAX_TABLE_BYTES
-    except stored.READ_ERRORS as error:
-        raise stored.unreadable(path, error) from error
+    with stored.reading(path), stored.open_maybe_gzipped(path) as file:
+        too_large = path.stat().st_size > MAX_TABLE_BYTES
+        while not too_large and (block := file.read(2**22)):
+            data += block
+            too_large = len(data) > MAX_TABLE_BYTES
     if too_large:
         raise InputError(
             f"The table {path} is over the limit of {MAX_TABLE_BYTES:,} bytes. "

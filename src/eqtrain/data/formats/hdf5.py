@@ -36,7 +36,7 @@ def read_attributes(path: Path, *names: str) -> list[Any]:
     """Attributes of the file's root as Python values, with `None` for the absent."""
     import h5py
 
-    with h5py.File(path, "r") as file:
+    with stored.reading(path), h5py.File(path, "r") as file:
         return [np.asarray(file.attrs.get(name)).tolist() for name in names]
 
 

@@ -40,11 +40,8 @@ def _open_member(
     path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo
 ) -> stored.StoredArray:
     origin = f"{member.filename.removesuffix('.npy')!r} in {path}"
-    try:
-        with archive.open(member) as file:
-            header = _read_header(origin, file)
-    except RuntimeError as error:  # A password, or an unknown compression.
-        raise stored.unreadable(origin, error) from error
+    with stored.reading(origin), archive.open(member) as file:
+        header = _read_header(origin, file)
     if header.dtype.hasobject:
         return stored.refused(origin, header.shape, header.dtype, f"{origin} {_PICKLED}")
     header.require_room(origin, member.file_size)

@@ -1,13 +1,13 @@
 """Arrays that stay in their files until rows of them are needed."""
 
+import contextlib
 import functools
 import gzip
 import math
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, TypeAlias, cast
 from zipfile import BadZipFile
@@ -18,16 +18,13 @@ from jaxtyping import Int
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, StorageError
 
-READ_ERRORS = (OSError, EOFError, zlib.error, BadZipFile)
-"""What reading a missing, truncated or damaged file can raise."""
-
 MAX_INFLATION = 1032
 """Deflate cannot shrink data by more than this factor."""
 
 _INFLATE_IN_MEMORY = 2**26
 _BLOCK = 2**20
 
-Opener: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
+Opener: TypeAlias = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
 class StoredArray:
@@ -48,17 +45,12 @@ class StoredArray:
         return self.shape[0]
 
     def __getitem__(self, rows: int | slice | Int[np.ndarray, " batch"]) -> np.ndarray:
-        try:
+        with reading(self.origin):
             with self._lock:
                 if self._array is None:
                     self._array = self._connect()
-            found = (
-                take_rows(self._array, rows) if isinstance(rows, np.ndarray) else self._array[rows]
-            )
-        except StorageError:
-            raise
-        except READ_ERRORS as error:
-            raise unreadable(self.origin, error) from error
+            array = self._array
+            found = take_rows(array, rows) if isinstance(rows, np.ndarray) else array[rows]
         return np.require(found, self.dtype, ["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
 
 
@@ -116,6 +108,18 @@ def is_gzipped(path: Path) -> bool:
 
 def open_maybe_gzipped(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if is_gzipped(path) else path.open("rb")
+
+
+@contextlib.contextmanager
+def reading(origin: object) -> Iterator[None]:
+    """Turns what a missing, truncated or damaged file can raise into a message that names it."""
+    try:
+        yield
+    except StorageError:
+        raise
+    # h5py raises `RuntimeError` on damage, and zipfile on passwords and unknown compression.
+    except (OSError, EOFError, RuntimeError, zlib.error, BadZipFile) as error:
+        raise unreadable(origin, error) from error
 
 
 def unreadable(origin: object, error: Exception) -> InputError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +31,8 @@ class ImageFiles(Source):
         return len(self._names)
 
     def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
-        return decoding.decode(self._root / self._names[index], self._channels)
+        path = os.path.join(self._root, self._names[index])  # noqa: PTH118 (faster)
+        return decoding.decode(path, self._channels)
 
     def name(self, index: int) -> str:
         return str(self._shown / self._names[index])

@@ -1,0 +1,50 @@
+"""A short cut for small, plain JPEG files.
+
+Pillow parses a header in Python, which takes longer than decoding a thumbnail, and other threads
+have to wait for it. All that its decoder needs from the header is the size.
+"""
+
+import contextlib
+import io
+import struct
+from typing import TYPE_CHECKING
+
+from eqtrain._base.types import PathLike
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_MAX_BYTES = 2**16
+_MAX_PIXELS = 2**22
+_FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
+# JFIF, quantisation and Huffman tables, restarts, comments. EXIF and XMP may turn the picture.
+_INERT = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)
+_SCAN = 0xFFDA
+
+
+def read_plain(path: PathLike) -> "Image | None":
+    """The decoded image, or `None` if anything about the file calls for the usual way."""
+    import PIL.Image
+
+    with contextlib.suppress(OSError, ValueError, struct.error):
+        with io.FileIO(path) as file:
+            data = file.read(_MAX_BYTES)
+        if len(data) < _MAX_BYTES and data.startswith(b"\xff\xd8"):
+            bits, height, width, components = _read_frame(data)
+            if bits == 8 and components in (1, 3) and 0 < height * width <= _MAX_PIXELS:
+                mode = "L" if components == 1 else "RGB"
+                return PIL.Image.frombytes(mode, (width, height), data, "jpeg", mode, "")
+    return None
+
+
+def _read_frame(data: bytes) -> tuple[int, ...]:
+    position, frame = 2, None
+    while True:
+        marker, length = struct.unpack_from(">HH", data, position)
+        if marker == _SCAN and frame:
+            return frame
+        if marker in _FRAMES and not frame:
+            frame = struct.unpack_from(">BHHB", data, position + 4)
+        elif marker not in _INERT or length < 2:
+            raise ValueError("The file is not plain.")
+        position += 2 + length
