@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from eqtrain._base.errors import InputError
+from eqtrain._base.errors import InputError, suggest
 from eqtrain._base.types import Batch
 
 _ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
@@ -21,15 +22,29 @@ def is_array(leaf: Any) -> bool:
 
 
 def is_key(leaf: Any) -> bool:
-    return is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_bits(array: Any) -> Any:
+    """A key's raw data, which NumPy and files can hold; any other array as it is."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def from_bits(bits: Any, like: Any) -> Any:
+    return jax.random.wrap_key_data(bits, dtype=like.dtype) if is_key(like) else bits
 
 
 def is_float(leaf: Any) -> bool:
-    return is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, np.floating)
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, np.floating)
 
 
 def is_layer_state(node: Any) -> bool:
     return isinstance(node, eqx.nn.State)
+
+
+def is_submodule_of(parent: Any) -> Callable[[Any], bool]:
+    """An `is_leaf` that stops at the modules inside `parent`."""
+    return lambda node: node is not parent and isinstance(node, eqx.Module)
 
 
 def describe(array: Any) -> str:
@@ -49,6 +64,16 @@ def dotted(key_path: Sequence[Any]) -> str:
 def matches(path: str, pattern: str) -> bool:
     """Whether the shell-style `pattern` matches `path`, or a tail of it that follows a dot."""
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"*.{pattern}")
+
+
+def require_matches(patterns: Iterable[str], model: PyTree, what: str) -> None:
+    """Refuses a pattern that selects nothing, which is most likely misspelt."""
+    for pattern in patterns:
+        paths = [path for path, _ in named_arrays(model)]
+        if not any(matches(path, pattern) for path in paths):
+            raise InputError(
+                f"{what} {pattern!r} matches no array of the model. {suggest(pattern, paths)}"
+            )
 
 
 def named_leaves(tree: PyTree, prefix: str = "") -> list[tuple[str, Any]]:

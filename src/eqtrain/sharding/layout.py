@@ -17,7 +17,8 @@ from eqtrain._base.typecheck import typechecked
 Devices: TypeAlias = int | Iterable[Any] | None
 """Devices, or how many of them to take, or `None` for all."""
 
-_Shape: TypeAlias = tuple[int, ...]
+# Gathering a smaller leaf costs more than splitting it saves.
+FSDP_MIN_SIZE = 1024
 
 
 class Layout:
@@ -67,14 +68,9 @@ class Layout:
         Rules see the model's paths. An array elsewhere in the state, such as a moment of Adam or
         an EMA, follows the parameter whose shape it has and with whose path its own ends.
         """
-        parameters = trees.named_arrays(tree.model if hasattr(tree, "opt_state") else tree)
-        paths = [path for path, _ in parameters]
-        for pattern in self.rules:
-            if not any(trees.matches(path, pattern) for path in paths):
-                raise InputError(
-                    f"The layout rule {pattern!r} matches no array of the model. "
-                    + suggest(pattern, paths)
-                )
+        model = tree.model if hasattr(tree, "opt_state") else tree
+        trees.require_matches(self.rules, model, "The layout rule")
+        parameters = trees.named_arrays(model)
         specs = {(path, leaf.shape): self._spec(path, leaf) for path, leaf in parameters}
 
         def follow(path: str, leaf: Any) -> PartitionSpec:
@@ -141,10 +137,10 @@ class Layout:
         return spec
 
     def _default_spec(self, leaf: Any) -> PartitionSpec:
-        shape: _Shape = leaf.shape
+        shape: tuple[int, ...] = leaf.shape
         divisible = [axis for axis, size in enumerate(shape) if size % self.batch_shards == 0]
         too_small = self.fsdp_min_size is None or math.prod(shape) < max(self.fsdp_min_size, 1)
-        if too_small or not divisible or trees.is_key(leaf):
+        if too_small or not divisible:
             return PartitionSpec()
         return PartitionSpec(*[None] * max(divisible, key=shape.__getitem__), self.batch_axis)
 
@@ -167,7 +163,7 @@ def data_parallel(devices: Devices = None) -> Layout:
 
 
 @typechecked
-def fsdp(devices: Devices = None, *, min_size: int = 1024) -> Layout:
+def fsdp(devices: Devices = None, *, min_size: int = FSDP_MIN_SIZE) -> Layout:
     """Splits the batch, the parameters, the optimiser state and the EMA over `devices`.
 
     A leaf stays replicated if it has under `min_size` elements, or no axis that divides.

@@ -1,5 +1,7 @@
 """Moving arrays to where a sharding wants them, in one process or several."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,7 +27,7 @@ def place(array: Any, sharding: NamedSharding) -> Array:
     # Across processes, `device_put` rejects keys and NaNs.
     host = processes.to_host(array)
     placed = jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
-    return jax.random.wrap_key_data(placed, dtype=array.dtype) if trees.is_key(array) else placed
+    return trees.from_bits(placed, like=array)
 
 
 def local_rows(sharding: NamedSharding, size: int) -> Int[np.ndarray, " rows"]:
@@ -41,7 +43,7 @@ def from_local_rows(local: Batch, sharding: NamedSharding, size: int) -> Batch:
     """The global batch of `size` examples, from the rows that `local_rows` names."""
     require_numbers(local)
     if sharding.is_fully_addressable:
-        return jax.device_put(local, sharding)
+        return _put(local, sharding)
     return jax.tree.map(
         lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])), local
     )
@@ -51,7 +53,23 @@ def place_batch(batch: Batch, sharding: NamedSharding) -> Batch:
     """A whole batch under `sharding`. Other libraries' tensors are read through NumPy."""
     batch = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), batch)
     require_numbers(batch)
+    if sharding.is_fully_addressable and not trees.find(batch, jax.Array):
+        return _put(batch, sharding)
     return jax.tree.map(lambda x: place(x, sharding), batch)
+
+
+def _put(batch: Batch, sharding: NamedSharding) -> Batch:
+    """NumPy arrays on this process's devices."""
+    on_host = sharding.num_devices == 1 and sharding.mesh.devices.flat[0].platform == "cpu"  # pyright: ignore
+    if on_host and jax.sharding.get_abstract_mesh().empty:
+        return _copier(sharding)(batch)
+    return jax.device_put(batch, sharding)
+
+
+@functools.cache
+def _copier(sharding: NamedSharding) -> Callable[[Batch], Batch]:
+    """Takes a seventh of the time of `device_put`, which would exceed a small model's step."""
+    return jax.jit(lambda batch: batch, in_shardings=sharding, out_shardings=sharding)
 
 
 def require_numbers(batch: Batch) -> None:

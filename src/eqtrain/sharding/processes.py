@@ -67,8 +67,7 @@ def to_host(tree: PyTree) -> PyTree:
     """`tree` with whole NumPy arrays, and raw data for keys. Every process must call this."""
 
     def fetch(array: Any) -> np.ndarray:
-        if trees.is_key(array):
-            array = jax.random.key_data(array)
+        array = trees.to_bits(array)
         if isinstance(array, jax.Array) and not (
             array.is_fully_addressable or array.is_fully_replicated
         ):

@@ -1,0 +1,73 @@
+"""Scaling the loss, so that small float16 gradients do not vanish."""
+
+import dataclasses
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from eqtrain._base.errors import InputError, require_at_least, suggest
+
+
+class LossScaleState(eqx.Module):
+    value: Float[Array, ""]
+    finite_steps: Int[Array, ""]
+    """Finite steps in a row since `value` last changed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LossScale:
+    """The factor by which the loss is multiplied, and its gradients are divided.
+
+    Args:
+        initial: The factor at the start.
+        period: It doubles after so many finite steps in a row, and halves after a non-finite
+            one. `None` keeps it static.
+        minimum: It never halves to less than this.
+    """
+
+    initial: float = 2.0**15
+    period: int | None = 2000
+    minimum: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least(1, period=self.period)
+        if not 0 < self.minimum <= self.initial < float("inf"):
+            raise InputError(
+                f"A loss scale needs 0 < minimum <= initial, but they are {self.minimum} "
+                f"and {self.initial}."
+            )
+
+    def init(self) -> LossScaleState:
+        return LossScaleState(jnp.float32(self.initial), jnp.int32(0))
+
+    def adjust(self, state: LossScaleState, finite: Bool[Array, ""]) -> LossScaleState:
+        if self.period is None:
+            return state
+        steps = jnp.where(finite, state.finite_steps + 1, 0)
+        grow = (steps >= self.period) & jnp.isfinite(2 * state.value)
+        value = jnp.where(grow, 2 * state.value, state.value)
+        value = jnp.where(finite, value, jnp.maximum(value / 2, self.minimum))
+        return LossScaleState(value, steps % self.period)
+
+    def can_shrink(self, state: LossScaleState) -> Bool[Array, ""]:
+        return (state.value > self.minimum) & (self.period is not None)
+
+
+def as_loss_scale(choice: LossScale | float | str | None, *, float16: bool) -> LossScale | None:
+    match choice:
+        case None:
+            return LossScale() if float16 else None
+        case "none" | False:
+            return None
+        case "dynamic" | True:
+            return LossScale()
+        case "static":
+            return LossScale(period=None)
+        case LossScale():
+            return choice
+        case str():
+            known = "none", "static", "dynamic"
+            raise InputError(f"loss_scale cannot be {choice!r}. {suggest(choice, known)}")
+        case _:
+            return LossScale(choice, period=None, minimum=choice)

@@ -1,0 +1,55 @@
+"""Saying why a step is being compiled again."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.errors import abridge, warn
+
+
+class RecompileWatch:
+    """Sees the inputs of each trace, and warns once for each leaf that forces a new one."""
+
+    def __init__(self) -> None:
+        self.traces = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self._previous: dict[str, str] | None = None
+        self._reported: set[str] = set()
+
+    def see(self, **inputs: PyTree) -> None:
+        self.traces += 1
+        current = dict(static_facts(inputs, ""))
+        previous, self._previous = self._previous, current
+        if previous is None:
+            return
+        pairs = {
+            p: (previous.get(p, "absent"), current.get(p, "absent")) for p in previous | current
+        }
+        changes = {p: f"{p} changed from {a} to {b}" for p, (a, b) in pairs.items() if a != b}
+        if changes.keys() - self._reported:
+            self._reported |= changes.keys()
+            warn(
+                f"The step is being recompiled, because {abridge(changes.values(), limit=4)}. "
+                "Keep shapes and types constant, and hold values that change in arrays."
+            )
+
+
+def static_facts(node: Any, path: str) -> Iterator[tuple[str, str]]:
+    """What `jit` specialises on: shapes, types, other leaves, and modules' static fields."""
+    if trees.is_array(node):
+        weak = " (weakly typed)" if getattr(node, "weak_type", False) else ""
+        yield path, trees.describe(node) + weak
+    elif jax.tree_util.all_leaves([node]):
+        yield path, repr(node)
+    elif dataclasses.is_dataclass(node):
+        for field in dataclasses.fields(node):
+            yield from static_facts(getattr(node, field.name), trees.join(path, field.name))
+    else:
+        for key_path, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+            yield from static_facts(child, trees.join(path, trees.dotted(key_path)))

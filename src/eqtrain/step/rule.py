@@ -1,0 +1,154 @@
+"""The mathematics of a step: from one `TrainState` to the next, without `jit` or placement."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError
+from eqtrain._base.types import Batch
+from eqtrain.sharding.layout import Layout
+from eqtrain.step.loss import Call, reserved_key
+from eqtrain.step.metrics import merge, widen
+from eqtrain.step.state import TrainState
+from eqtrain.step.update import Report, Update, Variables, select
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Named updates that run in turn on one model: one, unless `alternate` joined several."""
+
+    updates: Mapping[str, Update]
+    layout: Layout
+
+    @property
+    def first(self) -> Update:
+        return next(iter(self.updates.values()))
+
+    def initial_state(self, model: PyTree, model_state: PyTree, key: PRNGKeyArray) -> TrainState:
+        updates = self.updates.values()
+        model, model_state = trees.map_arrays(_strongly_typed, (model, model_state))
+        model = self.first.loss.precision.for_storage(model)
+        # In half precision, an average with a decay near 1 would never move.
+        averaged = [
+            jax.tree.map(widen, u.partition(model)[0]) for u in updates if u.ema is not None
+        ]
+        zero = jnp.int32(0)
+        state = TrainState(
+            step=zero,
+            model=model,
+            model_state=model_state,
+            opt_state=_pack([u.optimizer.init(u.partition(model)[0]) for u in updates]),
+            ema_model=eqx.combine(*averaged, model) if averaged else None,
+            loss_scale=_pack([u.loss_scale and u.loss_scale.init() for u in updates]),
+            key=key if trees.is_key(key) else jax.random.wrap_key_data(key),
+            skipped=zero,
+            nonfinite=zero,
+            nonfinite_streak=zero,
+        )
+        state = dataclasses.replace(state, opt_state=jax.tree.map(_dynamic, state.opt_state))
+        # No two leaves may share a buffer, with each other or the caller: they will be donated.
+        return trees.map_arrays(lambda x: jnp.copy(_strongly_typed(x)), state)
+
+    def advance(
+        self, state: TrainState, batch: Batch, *, halted: Bool[Array, ""] | bool = False
+    ) -> tuple[TrainState, dict[str, Array]]:
+        """The next state and the metrics. If `halted`, not even a counter moves."""
+        _, results, reports = zip(*self.turns(state, batch, halted), strict=True)
+        nonfinite = _any([report.nonfinite for report in reports])
+        applied = _any([report.applied for report in reports])
+        metrics = merge({name: r.metrics for name, r in zip(self.updates, reports, strict=True)})
+        learned = results[-1].model, results[-1].model_state, _pack([r.opt_state for r in results])
+        if len(reports) > 1:
+            # One non-finite update voids the others.
+            applied &= ~_any([report.nonfinite & ~report.applied for report in reports])
+            learned = select(applied, learned, (state.model, state.model_state, state.opt_state))
+            metrics |= {"loss": sum(r.metrics["loss"] for r in reports), "skipped": ~applied}
+        model, model_state, opt_state = learned
+
+        ema_model = state.ema_model
+        if ema_model is not None:
+            updates = [update for update in self.updates.values() if update.ema is not None]
+            averaged = [u.average(ema_model, model, state.step - state.skipped) for u in updates]
+            ema_model = select(applied, eqx.combine(*averaged, model), ema_model)
+
+        alarming = _any([report.nonfinite & ~report.probing for report in reports])
+        state = TrainState(
+            step=_count(state.step, jnp.logical_not(halted)),
+            model=model,
+            model_state=model_state,
+            opt_state=opt_state,
+            ema_model=ema_model,
+            loss_scale=_pack([result.loss_scale for result in results]),
+            key=state.key,
+            skipped=_count(state.skipped, ~(applied | halted)),
+            nonfinite=_count(state.nonfinite, nonfinite),
+            nonfinite_streak=jnp.where(
+                applied & ~nonfinite, 0, _count(state.nonfinite_streak, alarming)
+            ),
+        )
+        return state, metrics
+
+    def gradients(self, state: TrainState, batch: Batch) -> PyTree:
+        """The gradient that each update would give its optimiser."""
+        turns = zip(self.updates.values(), self.turns(state, batch), strict=True)
+        return _pack([u.gradients(*inputs, self.layout)[0] for u, (inputs, _, _) in turns])
+
+    def turns(
+        self, state: TrainState, batch: Batch, halted: Bool[Array, ""] | bool = False
+    ) -> Iterator[tuple[tuple[Variables, Batch, Call], Variables, Report]]:
+        """Runs the updates, each on the model that the one before left: inputs, result, report."""
+        model, model_state = state.model, state.model_state
+        step_key = jax.random.fold_in(state.key, state.step)
+        positions = jnp.arange(trees.leading_size(batch))
+        own = zip(self._unpack(state.opt_state), self._unpack(state.loss_scale), strict=True)
+        for turn, (update, own_state) in enumerate(zip(self.updates.values(), own, strict=True)):
+            key = reserved_key(step_key, turn) if turn else step_key
+            call = Call(state.step, key, reserved_key(step_key, 0), positions, training=True)
+            inputs = Variables(model, model_state, *own_state), batch, call
+            result, report = update.apply(*inputs, self.layout, halted)
+            yield inputs, result, report
+            model, model_state = result.model, result.model_state
+
+    def require_batch_size(self, size: int) -> None:
+        shards = self.layout.batch_shards
+        for accumulate in (update.accumulate for update in self.updates.values()):
+            unit = shards * accumulate
+            if size == 0 or size % unit:
+                parts = [f"{shards} devices"] * (shards > 1)
+                parts += [f"{accumulate} microbatches"] * (accumulate > 1)
+                nearest = sorted({max(unit, size // unit * unit), (size // unit + 1) * unit})
+                raise InputError(
+                    f"The batch size {size} does not divide over {' × '.join(parts) or 'a step'}. "
+                    f"Use a multiple of {unit}, such as {' or '.join(map(str, nearest))}."
+                )
+
+    def _unpack(self, packed: PyTree) -> Sequence[PyTree]:
+        return packed if len(self.updates) > 1 else [packed]
+
+
+def _pack(items: Sequence[PyTree]) -> PyTree:
+    return tuple(items) if len(items) > 1 else items[0]
+
+
+def _any(flags: Sequence[Array]) -> Array:
+    return jnp.stack(flags).any()
+
+
+def _count(counter: Int[Array, ""], happened: Bool[Array, ""]) -> Int[Array, ""]:
+    return counter + happened.astype(counter.dtype)
+
+
+def _strongly_typed(array: Any) -> Array:
+    """A weak type, as of `jnp.array(1.0)`, would turn strong in a step and so compile it twice."""
+    return array if trees.is_key(array) else jnp.asarray(array, dtype=array.dtype)
+
+
+def _dynamic(leaf: Any) -> Any:
+    """An optimiser may start a counter as a Python number, which `jit` would hold constant."""
+    return jnp.asarray(leaf) if isinstance(leaf, int | float) else leaf

@@ -1,0 +1,63 @@
+"""Everything that changes during training, as one immutable pytree."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import optax
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from eqtrain._base import trees
+
+
+class TrainState(eqx.Module):
+    """The state of a training run. `Step.init` makes the first, and each step returns the next."""
+
+    step: Int[Array, ""]
+    """The batches taken so far, skipped ones included."""
+    model: PyTree
+    model_state: PyTree
+    """The state of layers such as BatchNorm, or `None`."""
+    opt_state: PyTree
+    """The optimiser's state; under `alternate`, a tuple of them."""
+    ema_model: PyTree
+    """The model with averaged weights, or `None`."""
+    loss_scale: PyTree
+    """Has the current scale as `value`, or is `None`; under `alternate`, a tuple of them."""
+    key: PRNGKeyArray
+    """The key of the whole run. A step's key is `fold_in(key, step)`."""
+    skipped: Int[Array, ""]
+    """The steps that updated nothing, because they were non-finite or their count was 0."""
+    nonfinite: Int[Array, ""]
+    """The non-finite steps."""
+    nonfinite_streak: Int[Array, ""]
+    """The latest non-finite steps in a row, not counting a dynamic loss scale's overflows."""
+
+    def inference_model(self, *, ema: bool = True) -> PyTree:
+        """The model to predict with, in inference mode.
+
+        Its weights are the EMA, if there is one and `ema` is true. Otherwise they are the
+        model's, or the averaged ones where a schedule-free optimiser keeps those.
+        """
+        if ema and self.ema_model is not None:
+            model = jax.tree.map(_like, self.ema_model, self.model)
+        else:
+            model = self.model
+            for state in trees.find(self.opt_state, optax.contrib.ScheduleFreeState):
+                model = _schedule_free_average(model, state)
+        return eqx.nn.inference_mode(model)
+
+
+def _like(average: Any, weight: Any) -> Any:
+    return average.astype(weight.dtype) if trees.is_float(weight) else weight
+
+
+def _schedule_free_average(model: PyTree, state: Any) -> PyTree:
+    anchors = dict(trees.named_arrays(state.z))
+
+    def average(key_path: Any, weight: Any) -> Any:
+        if (z := anchors.get(trees.dotted(key_path))) is None:
+            return weight
+        return _like(optax.contrib.schedule_free_eval_params(state._replace(z=z), weight), weight)
+
+    return jax.tree.map_with_path(average, model)

@@ -1,0 +1,171 @@
+"""What one loss and its optimiser do to a model."""
+
+import collections
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError
+from eqtrain._base.types import Batch
+from eqtrain.sharding.layout import Layout
+from eqtrain.step.gradients import gradients
+from eqtrain.step.loss import Call, Loss, Outcome
+from eqtrain.step.loss_scale import LossScale, LossScaleState
+from eqtrain.step.metrics import widen
+
+
+class Variables(NamedTuple):
+    """The parts of a `TrainState` that one update reads and writes."""
+
+    model: PyTree
+    model_state: PyTree
+    opt_state: PyTree
+    loss_scale: LossScaleState | None
+
+
+class Report(NamedTuple):
+    metrics: dict[str, Array]
+    applied: Bool[Array, ""]
+    nonfinite: Bool[Array, ""]
+    probing: Bool[Array, ""]
+    """Whether a loss scale that is still too large explains the non-finite values."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """A loss, its optimiser and their options. A `Step` runs one of these, or several in turn."""
+
+    loss: Loss
+    optimizer: optax.GradientTransformationExtraArgs
+    trainable: PyTree
+    freeze: tuple[str, ...]
+    accumulate: int
+    loss_scale: LossScale | None
+    ema: float | Callable[[Int[Array, ""]], Any] | None
+    skip_nonfinite: bool
+    layer_norms: bool
+
+    def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
+        """The arrays to train, and the rest of the model."""
+        trees.require_matches(self.freeze, model, "The freeze pattern")
+
+        def is_trained(key_path: Any, leaf: Any) -> bool:
+            frozen = any(trees.matches(trees.dotted(key_path), pattern) for pattern in self.freeze)
+            return eqx.is_inexact_array(leaf) and not frozen
+
+        chosen, frozen = eqx.partition(model, self.trainable)
+        params, untrainable = eqx.partition(chosen, jax.tree.map_with_path(is_trained, chosen))
+        if not jax.tree.leaves(params):
+            raise InputError(
+                "`trainable` selects no floating-point array of the model, so nothing would learn."
+            )
+        return params, eqx.combine(frozen, untrainable)
+
+    def gradients(
+        self, variables: Variables, batch: Batch, call: Call, layout: Layout
+    ) -> tuple[PyTree, Outcome]:
+        return gradients(
+            self.loss,
+            *self.partition(variables.model),
+            variables.model_state,
+            batch,
+            call,
+            scale=1.0 if variables.loss_scale is None else variables.loss_scale.value,
+            accumulate=self.accumulate,
+            layout=layout,
+        )
+
+    def apply(
+        self,
+        old: Variables,
+        batch: Batch,
+        call: Call,
+        layout: Layout,
+        halted: Bool[Array, ""] | bool,
+    ) -> tuple[Variables, Report]:
+        """The variables after this update. If it is skipped, only the loss scale can differ."""
+        grads, outcome = self.gradients(old, batch, call, layout)
+        loss, grad_norm = outcome.loss.value, _norm(grads)
+        params, _ = self.partition(old.model)
+        updates, opt_state = self.optimizer.update(grads, old.opt_state, params, value=loss)
+        model = eqx.apply_updates(old.model, updates)
+
+        void = jnp.logical_or(outcome.loss.count == 0, halted)
+        forward_finite = jnp.isfinite(loss) & _stays_finite(outcome.model_state, old.model_state)
+        nonfinite = ~void & ~(forward_finite & jnp.isfinite(grad_norm))
+        applied = ~void & ~(nonfinite & self.skip_nonfinite)
+        new = select(applied, Variables(model, outcome.model_state, opt_state, old.loss_scale), old)
+
+        own = {"loss": loss, "grad_norm": grad_norm, "skipped": ~applied}
+        own |= _learning_rate(opt_state)
+        if self.layer_norms:
+            own |= _layer_norms("grad_norm", grads) | _layer_norms("weight_norm", params)
+        probing = jnp.array(False)
+        if self.loss_scale is not None and old.loss_scale is not None:
+            own["loss_scale"] = old.loss_scale.value
+            probing = forward_finite & self.loss_scale.can_shrink(old.loss_scale)
+            adjusted = self.loss_scale.adjust(old.loss_scale, ~nonfinite)
+            new = new._replace(loss_scale=select(void, old.loss_scale, adjusted))
+        if taken := sorted(own.keys() & outcome.metrics.keys()):
+            raise InputError(f"The step itself reports {taken[0]!r}. Rename or drop that metric.")
+        metrics = {name: metric.value for name, metric in outcome.metrics.items()}
+        return new, Report(metrics | own, applied, nonfinite, probing)
+
+    def average(self, ema_model: PyTree, model: PyTree, count: Int[Array, ""]) -> PyTree:
+        """The EMA of the trainable arrays, with `count` updates before this one."""
+        assert self.ema is not None
+        weight = 1 - (self.ema(count) if callable(self.ema) else self.ema)
+        params, _ = self.partition(model)
+        return jax.tree.map(
+            lambda new, old: None if new is None else old + weight * (new - old),
+            params,
+            ema_model,
+            is_leaf=lambda x: x is None,
+        )
+
+
+def select(condition: Bool[Array, ""], new: PyTree, old: PyTree) -> PyTree:
+    """`new` if `condition` holds and else `old`, bit for bit. The types are always `old`'s."""
+
+    def choose(new: Any, old: Any) -> Any:
+        if new is old or not trees.is_array(old):
+            return old
+        return jnp.where(condition, new if trees.is_key(old) else jnp.astype(new, old.dtype), old)
+
+    return jax.tree.map(choose, new, old)
+
+
+def _norm(tree: PyTree) -> Float[Array, ""]:
+    squares = (jnp.sum(jnp.abs(widen(x)) ** 2) for x in jax.tree.leaves(tree))
+    return jnp.sqrt(functools.reduce(operator.add, squares))
+
+
+def _stays_finite(new: PyTree, old: PyTree) -> Bool[Array, ""]:
+    """An infinity that was there before, such as the start of a running minimum, may stay."""
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    checks = [jnp.all(jnp.isfinite(a) | (a == b)) for a, b in pairs if trees.is_float(a)]
+    return jnp.all(jnp.array(checks, bool))
+
+
+def _learning_rate(opt_state: PyTree) -> dict[str, Array]:
+    """The rate just used, if `optax.inject_hyperparams` recorded it."""
+    for path, leaf in trees.named_arrays(opt_state):
+        if trees.matches(path, "hyperparams.learning_rate"):
+            return {"learning_rate": leaf}
+    return {}
+
+
+def _layer_norms(prefix: str, tree: PyTree) -> dict[str, Array]:
+    layers = collections.defaultdict(list)
+    for path, leaf in trees.named_arrays(tree):
+        layers[path.rpartition(".")[0] or path].append(leaf)
+    return {f"{prefix}/{layer}": _norm(leaves) for layer, leaves in layers.items()}

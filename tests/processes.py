@@ -1,0 +1,55 @@
+"""Starting real Python processes, which talk over loopback only."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def start(*args, devices=1, **options):
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, args)], env=env, **pipes | options)
+
+
+def finish(*processes, expect=0):
+    """The output of each, once all have exited with the expected status."""
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    assert [process.returncode for process in processes] == [expect] * len(processes), outputs
+    return outputs
+
+
+def run(*args, expect=0, **options):
+    return finish(start(*args, **options), expect=expect)[0]
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def start_pair(*args, devices=2):
+    """Two processes of one job. Their last arguments are the coordinator and their id."""
+    address = free_address()
+    return [start(*args, address, process_id, devices=devices) for process_id in range(2)]
+
+
+def join_pair(address, process_id):
+    import eqtrain as et
+
+    et.init_distributed(
+        address,
+        2,
+        int(process_id),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )

@@ -1,0 +1,119 @@
+"""Non-finite steps, the EMA, and optimisers with special needs."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import eqtrain as et
+from tests import models
+from tests.models import KEY, assert_close, assert_identical, learned, linear, one_device, points
+
+
+def sabotaged_loss(model, batch, key, model_state):
+    """Goes bad in the loss, only in the gradient, or only in the layer state, as the batch says."""
+    loss, metrics, model_state = models.conv_loss(model, batch, key, model_state)
+    fault = batch["fault"][0]
+    loss += jnp.where(fault == 1, jnp.nan, 0) + jnp.sqrt(0 * loss + (fault != 2))
+    spoil = jnp.where(fault == 3, jnp.inf, 0)
+    model_state = jax.tree.map(lambda x: x + spoil if x.dtype == "f4" else x, model_state)
+    return loss, metrics, model_state
+
+
+def test_a_nonfinite_step_changes_nothing_and_is_counted():
+    model, model_state = models.conv_net()
+    step = et.make_step(sabotaged_loss, optax.adamw(0.01), ema=0.9)
+
+    def take(state, fault):
+        return step(state, models.pictures() | {"fault": np.full(32, fault)})
+
+    state = good = take(step.init(model, key=KEY, model_state=model_state), 0)[0]
+    for fault in (1, 2, 3):
+        state, metrics = take(state, fault)
+        assert metrics["skipped"]
+        assert_identical(learned(state), learned(good))
+        assert (state.step, state.skipped, state.nonfinite_streak) == (1 + fault, fault, fault)
+    state, metrics = take(state, 0)
+    assert (metrics["skipped"], state.nonfinite, state.nonfinite_streak) == (False, 3, 0)
+
+
+def test_an_infinity_that_the_layer_state_starts_with_is_no_fault():
+    def loss_fn(model, batch, key, lowest):
+        loss = models.squared_error(model, batch, key)
+        return loss, {}, lowest.at[0].min(loss)
+
+    step = one_device(loss_fn)
+    state, metrics = step(step.init(linear(), key=KEY, model_state=jnp.full(2, jnp.inf)), points())
+    assert state.model_state.tolist() == [float(metrics["loss"]), np.inf]
+
+
+def test_without_skipping_a_nonfinite_step_is_applied_but_counted():
+    step = one_device(skip_nonfinite=False)
+    state, _ = step(step.init(linear(), key=KEY), points() | {"y": np.full(16, np.nan, "f4")})
+    assert np.isnan(state.model.weight).all()
+    assert (state.skipped, state.nonfinite) == (0, 1)
+
+
+@pytest.mark.parametrize("ema", [0.75, lambda updates: updates / (updates + 1)])
+def test_the_ema_follows_its_recurrence_over_applied_updates(ema):
+    step = one_device(ema=ema)
+    state = step.init(linear(), key=KEY)
+    average = np.asarray(linear().weight)
+    for updates in range(4):
+        state, _ = step(state, points() | {"y": np.full(16, np.nan, "f4")})
+        state, _ = step(state, points())
+        decay = ema(updates) if callable(ema) else ema
+        average = decay * average + (1 - decay) * np.asarray(state.model.weight)
+    np.testing.assert_allclose(state.inference_model().weight, average, atol=1e-6)
+    assert_identical(state.inference_model(ema=False), state.model)
+
+
+def test_the_ema_of_bfloat16_weights_still_moves():
+    def loss_fn(model, batch, key, *, context):
+        return models.squared_error(model, context.cast(batch), key)
+
+    step = one_device(loss_fn, precision="p=bf16,c=bf16", ema=0.9999)
+    first = step.init(linear(), key=KEY)
+    state, _ = step(first, points())
+    assert (state.ema_model.weight != first.ema_model.weight).all()
+    assert state.inference_model().weight.dtype == state.model.weight.dtype == jnp.bfloat16
+
+
+def masked_decay():
+    mask = jax.tree.map(lambda x: x.ndim > 1, eqx.filter(models.mlp(), eqx.is_array))
+    assert callable(mask)
+    return optax.adamw(0.01, weight_decay=0.5, mask=mask)
+
+
+def on_plateau():
+    return optax.chain(optax.sgd(0.05), optax.contrib.reduce_on_plateau(patience=1, rtol=0.9))
+
+
+@pytest.mark.parametrize(
+    "make", [masked_decay, on_plateau, lambda: optax.contrib.schedule_free_adamw(0.01)]
+)
+def test_optimisers_that_need_more_than_gradients_match_optax(make):
+    optimizer = optax.with_extra_args_support(make())
+    step = one_device(optimizer=make())
+    state, (params, rest) = (
+        step.init(models.mlp(), key=KEY),
+        eqx.partition(models.mlp(), eqx.is_array),
+    )
+
+    @jax.jit
+    def update(params, opt_state):
+        model = eqx.combine(params, rest)
+        loss, grads = eqx.filter_value_and_grad(models.squared_error)(model, points(), KEY)
+        updates, opt_state = optimizer.update(grads, opt_state, params, value=loss)
+        return optax.apply_updates(params, updates), opt_state
+
+    opt_state = optimizer.init(params)
+    for _ in range(5):
+        state, _ = step(state, points())
+        params, opt_state = update(params, opt_state)
+    assert_close((state.model, state.opt_state), (params, opt_state))
+    if isinstance(opt_state, optax.contrib.ScheduleFreeState):
+        averaged = optax.contrib.schedule_free_eval_params(opt_state, params)
+        assert_close(state.inference_model(), averaged)
