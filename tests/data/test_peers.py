@@ -9,6 +9,7 @@ from PIL import Image
 
 import eqtrain as et
 from tests.data.reading import column
+from tests.models import KEY, assert_identical, linear, one_device, points
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::eqtrain.EqtrainWarning")
 
@@ -99,3 +100,38 @@ def test_grain_in_both_directions(images):
     theirs = grain.MapDataset.source(ours).map(lambda example: example["label"] + 1)
     assert_loads(theirs, np.array(LABELS) + 1)
     np.testing.assert_array_equal(grain.MapDataset.source(ours).batch(4)[1]["image"], images[4:])
+
+
+@pytest.mark.parametrize("kind", ["IterDataset", "DataLoader"])
+def test_grains_iterator_resumes(tmp_path, kind):
+    grain = pytest.importorskip("grain")
+    examples = [{"x": x, "y": y} for x, y in zip(*points(40).values(), strict=True)]
+
+    def batches():
+        if kind == "IterDataset":
+            return grain.MapDataset.source(examples).shuffle(0).repeat().batch(8).to_iter_dataset()
+        sampler = grain.samplers.IndexSampler(40, shuffle=True, seed=0)
+        operations = [grain.transforms.Batch(8)]
+        return grain.DataLoader(data_source=Rows(examples), sampler=sampler, operations=operations)
+
+    def fit(**options):
+        step = one_device()
+        config = et.FitConfig(9, quiet=True, **options)
+        return et.fit(step, step.init(linear(), key=KEY), batches(), config).state
+
+    fit(run_dir=tmp_path, stop_at=3)
+    assert_identical(fit(run_dir=tmp_path), fit())
+
+
+class Rows(list):
+    def __repr__(self):
+        return "Rows"  # Grain compares this when it resumes.
+
+
+def test_pytorchs_loader_feeds_training():
+    torch = pytest.importorskip("torch")
+    examples = [{"x": x, "y": y} for x, y in zip(*points(16).values(), strict=True)]
+    step = one_device()
+    state = step.init(linear(), key=KEY)
+    (event,) = et.train(step, state, torch.utils.data.DataLoader(examples, 16))
+    assert_identical(event.state, step(state, points(16))[0])

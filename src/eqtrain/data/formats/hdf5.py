@@ -80,12 +80,16 @@ class _ForgivingFile(io.FileIO):
             self._error = self._error or error.with_traceback(None)
 
 
+def require_contained(dataset: Any, origin: str) -> None:
+    if dataset.is_virtual or dataset.external:
+        raise _points_outside(origin)
+
+
 def _open_dataset(path: Path, name: str, dataset: Any) -> stored.StoredArray:
     import h5py
 
     origin = f"{name!r} in {path}"
-    if dataset.is_virtual or dataset.external:
-        raise _points_outside(origin)
+    require_contained(dataset, origin)
     dtype = dataset.dtype
     is_plain = dtype.kind in "iuf" and dataset.id.get_type() == h5py.h5t.py_create(dtype)
     if not _is_written(dataset):

@@ -1,0 +1,85 @@
+"""A description of the usual optimisers and schedules."""
+
+import dataclasses
+import re
+from typing import TYPE_CHECKING, Literal
+
+from eqtrain._base.errors import InputError, require_at_least
+from eqtrain.run.config.plain import check_fields
+
+if TYPE_CHECKING:
+    import optax
+
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+) *(ep|epochs?)|(\d+) *(steps?)?")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    """The optimiser and its learning rate."""
+
+    name: Literal["adamw", "sgd"] = "adamw"
+    """AdamW, or SGD with Nesterov momentum."""
+    learning_rate: float = 1e-3
+    """The peak rate, reached at the end of the warm-up."""
+    schedule: Literal["constant", "cosine", "exponential"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup: int | str = 0
+    """How long the rate rises from 0: in steps (100), or in epochs (5ep)."""
+    horizon: int | str | None = None
+    """When the schedule ends, in steps or epochs. By default the steps that the run began with."""
+    final_rate: float = 0.0
+    """The rate at which a cosine ends, and below which an exponential does not fall."""
+    decay_factor: float = 0.1
+    """The factor by which an exponential schedule has fallen at the horizon."""
+    weight_decay: float = 0.0
+    """Decoupled decay for AdamW; for SGD, the factor of an L2 penalty of half the squares."""
+    spare: tuple[Literal["norms", "biases"], ...] = ()
+    """The parameters that get no weight decay."""
+    clip_norm: float | None = None
+    """Scale the gradient down to at most this global norm."""
+    momentum: float = 0.9
+    """SGD's momentum, and AdamW's first decay rate."""
+    beta2: float = 0.999
+    """AdamW's second decay rate."""
+    epsilon: float = 1e-8
+    """The term that keeps AdamW's denominator from 0."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        names = "learning_rate", "final_rate", "decay_factor", "weight_decay", "epsilon"
+        require_at_least(0, **{name: getattr(self, name) for name in names})
+        for name in ("momentum", "beta2"):
+            if not 0 <= getattr(self, name) < 1:
+                raise InputError(f"{name} must lie in [0, 1), but is {getattr(self, name)}.")
+        if self.clip_norm is not None and not self.clip_norm > 0:
+            raise InputError(f"clip_norm must be positive or None, but is {self.clip_norm}.")
+        self._in_steps("warmup", 1)
+        self._in_steps("horizon", 1)
+
+    def build(
+        self, steps: int | None = None, *, steps_per_epoch: int | None = None
+    ) -> "optax.GradientTransformationExtraArgs":
+        """The optimiser for a run of `steps`. It exposes its rate, which the step reports.
+
+        Without a `horizon`, `steps` is kept in the optimiser's state. So a run that is resumed
+        with more steps follows the schedule that it began with. With neither, nothing decays.
+
+        >>> config = OptimizerConfig(schedule="cosine", warmup="0.5ep", weight_decay=0.01)
+        >>> optimizer = config.build(10_000, steps_per_epoch=400)
+        """
+        from eqtrain.run.optimizer import RateSchedule, build_optimizer
+
+        warmup = self._in_steps("warmup", steps_per_epoch) or 0
+        horizon = self._in_steps("horizon", steps_per_epoch)
+        return build_optimizer(self, RateSchedule(self, warmup, horizon, steps))
+
+    def _in_steps(self, name: str, steps_per_epoch: int | None) -> int | None:
+        if (duration := getattr(self, name)) is None:
+            return None
+        if not (match := _DURATION.fullmatch(str(duration).strip())):
+            raise InputError(f"{name} is {duration!r}. Give steps, as 100, or epochs, as 5ep.")
+        if match[3] is not None:
+            return int(match[3])
+        if steps_per_epoch is None:
+            raise InputError(f"{name} is given in epochs, so `build` needs steps_per_epoch.")
+        return round(float(match[1]) * steps_per_epoch)

@@ -1,0 +1,122 @@
+"""Between configurations and plain data: numbers, text, lists and mappings."""
+
+import dataclasses
+import enum
+import functools
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Union
+
+from eqtrain._base.errors import InputError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Spelled:
+    """A number or truth value from a file, with its text. `007` and `off` may be meant as that."""
+
+    value: bool | int | float
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def unspell(data: Any) -> Any:
+    """`data` with every `Spelled` taken at its value."""
+    if isinstance(data, dict):
+        return {unspell(key): unspell(item) for key, item in data.items()}
+    if isinstance(data, list):
+        return [unspell(item) for item in data]
+    return data.value if isinstance(data, Spelled) else data
+
+
+def to_plain(value: Any) -> Any:
+    """`value` as data that YAML and JSON can hold. Paths become absolute."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: to_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(to_plain, value), key=str)
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return str(Path(value).absolute())
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return value.tolist()
+    # The text of a function or a bare object holds its address, which differs from run to run.
+    text = getattr(value, "__qualname__", None) or str(value)
+    return type(value).__qualname__ if " at 0x" in text else text
+
+
+@functools.cache
+def field_types(cls: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+def check_fields(config: Any) -> None:
+    """Holds a frozen dataclass to its annotations, converting what plainly means the same."""
+    for name, hint in field_types(type(config)).items():
+        object.__setattr__(config, name, conform(getattr(config, name), hint, name))
+
+
+def conform(value: Any, hint: Any, name: str) -> Any:
+    """`value` as the type `hint`: a path from text, a tuple from a list, a float from 1."""
+    origin: Any = typing.get_origin(hint) or hint
+    arguments = typing.get_args(hint)
+    if origin in (Union, types.UnionType):
+        return _conform_to_any(value, hint, name)
+    if isinstance(value, Spelled):
+        is_text = origin in (str, Path) or (origin is Literal and value.text in arguments)
+        return conform(value.text if is_text else value.value, hint, name)
+    if origin is Literal and value not in arguments:
+        raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), map(str, arguments))}")
+    if origin in (int, float):
+        if _is_number(value) and (origin is float or value % 1 == 0):
+            return origin(value)
+    elif origin is Path and isinstance(value, str | os.PathLike):
+        return Path(value).expanduser()
+    elif origin in (tuple, list) and isinstance(value, tuple | list):
+        variadic = origin is list or not arguments or arguments[-1] is ...
+        hints = (arguments or (Any,))[:1] * len(value) if variadic else arguments
+        if len(hints) == len(value):
+            return origin(conform(x, kind, name) for x, kind in zip(value, hints, strict=True))
+    elif origin in (dict, Mapping) and isinstance(value, Mapping):
+        keys, items = arguments or (Any, Any)
+        return {conform(k, keys, name): conform(v, items, f"{name}.{k}") for k, v in value.items()}
+    elif (
+        isinstance(origin, enum.EnumMeta) and isinstance(value, str) and value in origin.__members__
+    ):
+        return origin[value]
+    elif origin is Any or not isinstance(origin, type) or isinstance(value, origin):
+        return unspell(value)
+    raise _mismatch(value, hint, name)
+
+
+def _conform_to_any(value: Any, union: Any, name: str) -> Any:
+    """Tries the value's own type first, and text, which a file's number also is, last."""
+    own, errors = type(unspell(value)), []
+    for option in sorted(typing.get_args(union), key=lambda x: (x is not own, x in (str, Path))):
+        try:
+            return conform(value, option, name)
+        except InputError as error:
+            errors += [error] * (option is not type(None))
+    raise errors[0] if len(errors) == 1 else _mismatch(value, union, name)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _mismatch(value: Any, hint: Any, name: str) -> InputError:
+    expected = hint.__name__ if type(hint) is type else str(hint).replace("typing.", "")
+    return InputError(f"{name} must be of the type {expected}, but is {value!r}.")

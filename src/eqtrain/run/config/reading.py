@@ -1,0 +1,54 @@
+"""How a training program reads `--data`."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from eqtrain._base.errors import InputError
+from eqtrain.run.config.plain import check_fields
+
+if TYPE_CHECKING:
+    from eqtrain.data import ImageSplits
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadConfig:
+    """Options for data that is ambiguous or damaged. An error names the one that is needed."""
+
+    image_column: str | None = None
+    """The column that names the image files, or the array that holds the images."""
+    image_folder: Path | None = None
+    """Where a table's images are, at any depth. By default the table's folder."""
+    group_column: str | None = None
+    """The column whose equal values stay on one side of the validation split."""
+    pixel_range: tuple[float, float] | None = None
+    """The values of black and white in an array."""
+    channels_first: bool | None = None
+    """Whether an array's channels come before its height and width."""
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark."""
+    skip_bad_rows: bool = False
+    """Leave out a table's unusable rows, with a warning."""
+    replace_unreadable: bool = False
+    """Put the next example in the place of a damaged image, with a warning."""
+
+    # A run that died of a damaged image can go on with `replace_unreadable`.
+    free_on_resume: ClassVar[frozenset[str]] = frozenset({"image_folder", "replace_unreadable"})
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def open(self, data: Any, **options: Any) -> "ImageSplits":
+        """Calls `eqtrain.data.open_images` with these options."""
+        from eqtrain.data import open_images
+
+        try:
+            return open_images(data, **vars(self), **options)
+        except InputError as error:
+            for name in vars(self):
+                if re.search(rf"\b{name}\b", str(error)):
+                    error.add_note(
+                        f"On the command line, {name} is --read.{name.replace('_', '-')}."
+                    )
+            raise

@@ -1,0 +1,94 @@
+"""What `train` yields, and what a callback of `fit` receives."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from eqtrain._base.errors import InputError, require_at_least
+from eqtrain._base.typecheck import typechecked
+from eqtrain._base.types import Batch
+from eqtrain.run.loop import Loop, Taken
+from eqtrain.run.pictures import Image, as_pixels
+from eqtrain.sharding import processes
+from eqtrain.step.program import Metrics
+from eqtrain.step.state import TrainState
+
+
+@dataclasses.dataclass
+class Notes:
+    """What the callbacks of one step asked to have logged."""
+
+    scalars: dict[str, float] = dataclasses.field(default_factory=dict)
+    images: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+class Event:
+    """One step of training.
+
+    Attributes:
+        step: The batches taken so far: 1 after the first update.
+        epoch: The batch's epoch, from 0. Always 0 unless the batches come from a `Loader`.
+        batch: The batch, on the devices.
+        metrics: The step's metrics. Reading their values waits for the devices.
+        valid: The validation metrics, if `fit` validated after this step; otherwise `None`.
+        stop_reason: What was passed to `stop`, or `None`.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        taken: Taken,
+        valid: Mapping[str, Any] | None = None,
+        notes: Notes | None = None,
+    ) -> None:
+        self.step: int = taken.step
+        self.epoch: int = loop.feed.epoch(taken.step - 1)
+        self.batch: Batch = taken.batch
+        self.metrics: Metrics = taken.metrics
+        self.valid = valid
+        self.stop_reason: str | None = None
+        self._loop = loop
+        self._notes = notes
+
+    @functools.cached_property
+    def state(self) -> TrainState:
+        """The state after this step. Once read it stays valid, which costs the loop one copy."""
+        if self._loop.step != self.step:
+            raise InputError(
+                f"The state of step {self.step} is gone: the loop has reused its memory. "
+                "Read `event.state` before asking for the next event, and keep that."
+            )
+        return self._loop.state()
+
+    def log(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Adds scalars to this step's row of the training log."""
+        for name, value in {**(values or {}), **more}.items():
+            if np.ndim(value) != 0:
+                raise InputError(f"Only scalars can be logged, but {name!r} is {np.shape(value)}.")
+            self._require_notes().scalars[name] = float(value)
+
+    def log_image(self, name: str, image: Image) -> None:
+        """Logs a picture: (height, width) or (height, width, channels), uint8 or in [0, 1]."""
+        self._require_notes().images[name] = as_pixels(processes.to_host(image))
+
+    def stop(self, reason: str = "stopped by a callback") -> None:
+        """Ends the run after this step. With several processes, each must call it."""
+        self.stop_reason = reason
+
+    def _require_notes(self) -> Notes:
+        if self._notes is None:
+            raise InputError("`train` keeps no logs. Log from a callback of `fit`.")
+        return self._notes
+
+
+Callback: TypeAlias = Callable[[Event], object]
+
+
+@typechecked
+def every(n: int, callback: Callback) -> Callback:
+    """`callback`, but only on the steps that are multiples of `n`."""
+    require_at_least(1, n=n)
+    return lambda event: callback(event) if event.step % n == 0 else None

@@ -1,0 +1,133 @@
+"""`fit`: a managed run, with validation, logs, checkpoints and resuming."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError
+from eqtrain._base.typecheck import typechecked
+from eqtrain.data.loader import Loader
+from eqtrain.run.config.fit import FitConfig
+from eqtrain.run.config.plain import to_plain
+from eqtrain.run.event import Callback
+from eqtrain.run.feed import require_fit
+from eqtrain.run.identity import Identity
+from eqtrain.run.loggers.hub import Hub
+from eqtrain.run.loop import Loop
+from eqtrain.run.overview import overview
+from eqtrain.run.progress import Progress
+from eqtrain.run.result import Result
+from eqtrain.run.signals import Signals
+from eqtrain.run.store import Store
+from eqtrain.run.supervisor import Supervisor
+from eqtrain.run.weights import load_weights
+from eqtrain.step.state import TrainState
+from eqtrain.step.step import Step
+
+
+@typechecked
+def fit(
+    step: Step,
+    state: TrainState,
+    batches: Any,
+    config: FitConfig,
+    *,
+    valid: Loader | Callable[[TrainState], Mapping[str, Any]] | None = None,
+    callbacks: Iterable[Callback] = (),
+    loggers: Iterable[Any] = (),
+    metadata: Any = None,
+) -> Result:
+    """Trains until `config` says to stop. With a `run_dir`, repeating the call resumes.
+
+    On SIGTERM or Ctrl-C it finishes the step and saves; then it exits with status 143, or
+    raises `Interrupted`. Too many non-finite steps in a row raise a `NonFiniteError`.
+
+    Args:
+        step: From `make_step` or `alternate`.
+        state: Where a new run starts. It stays valid, unless the step has `donate=True`.
+        batches: A `Loader`, or any iterable of global batches.
+        config: When to log, validate, save and stop.
+        valid: A loader to `evaluate` on, or a function from the state to metrics.
+        callbacks: Functions of an `Event`. They run after each step on every process, after
+            validation and before the checkpoint.
+        loggers: `Logger`s besides the console and the run folder's own.
+        metadata: A dataclass or a mapping with the settings that eqtrain cannot see, such as
+            the learning rate. It is stored, and a resumed run must have the same.
+    """
+    if valid is None and (config.patience is not None or config.best_metric is not None):
+        raise InputError("patience and best_metric judge validation metrics, so pass `valid`.")
+    if not (
+        metadata is None or isinstance(metadata, Mapping) or dataclasses.is_dataclass(metadata)
+    ):
+        raise InputError(f"metadata is a dataclass or a mapping, not a {type(metadata).__name__}.")
+    require_fit(batches, step.rule)
+    description = _describe(config, metadata)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(step.layout.activate())
+        signals = stack.enter_context(Signals())
+        store = resumed = None
+        if config.run_dir is not None:
+            identity = Identity.of(step, state, batches, config, metadata)
+            store = Store(config.run_dir, config, identity, stack)
+            resumed = store.resume(_placed(step, state))
+        hub = stack.enter_context(contextlib.closing(Hub(config, store and store.log, [*loggers])))
+
+        given = state
+        if resumed is not None:
+            state = resumed.state
+        elif config.init_weights is not None:
+            state = _start_from(config.init_weights, step, state)
+        if step.donate and state is not given:
+            for array in trees.split(given)[0]:
+                array.delete()
+        if store is not None:
+            store.begin(description, resumed)
+        hub.open(resumed and int(state.step), description)
+        hub.console.say(overview(step, state))
+
+        owned = step.donate or state is not given
+        limit = 1 if config.debug and config.max_nonfinite else config.max_nonfinite
+        loop = Loop(step, state, batches, donate=owned, max_nonfinite=limit)
+        stack.callback(loop.close)
+        if resumed is not None:
+            loop.feed.restore(resumed.position)
+            hub.console.say(
+                "\n  changed ".join([f"Resuming after step {loop.step}", *resumed.changes])
+            )
+        if config.debug:
+            stack.enter_context(jax.disable_jit())
+            stack.enter_context(jax.debug_nans(True))
+        progress = resumed.progress if resumed else Progress()
+        return Supervisor(
+            step, loop, config, progress, store, hub, signals, valid, [*callbacks]
+        ).run()
+
+
+def _describe(config: FitConfig, metadata: Any) -> dict[str, Any]:
+    """The sections of `config.yaml`."""
+    sections = {
+        "recipe": getattr(type(metadata), "recipe", None),
+        "config": metadata,
+        "fit": None if metadata is config else config,
+    }
+    return {name: to_plain(value) for name, value in sections.items() if value is not None}
+
+
+def _placed(step: Step, state: TrainState) -> TrainState:
+    arrays, skeleton = trees.split(state)
+    return skeleton.fill(step.program(arrays, skeleton).place(arrays))
+
+
+def _start_from(path: Path, step: Step, state: TrainState) -> TrainState:
+    """A first state with the arrays of a weights file, or of a run folder's `model.h5`."""
+    like = state.model, state.model_state
+    loaded = load_weights(path / "model.h5" if path.is_dir() else path, like)
+    model, model_state = eqx.combine(eqx.filter(loaded, eqx.is_array), like)
+    return step.init(model, key=state.key, model_state=model_state)

@@ -1,0 +1,99 @@
+"""What must stay the same for a resumed run to be the same run."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError
+from eqtrain.data.loader import Loader
+from eqtrain.run.config.fit import FitConfig
+from eqtrain.run.config.plain import to_plain
+from eqtrain.run.manifest import differences, listing, manifest
+from eqtrain.sharding import processes
+from eqtrain.step.recompile import static_facts
+from eqtrain.step.state import TrainState
+from eqtrain.step.step import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """Settings by name. The layout and accumulation are absent: they do not alter the result."""
+
+    facts: dict[str, str]
+    """Compared where both sides have them, because new versions may add some."""
+    entries: dict[str, str]
+    """The items of a mapping given as `metadata`. One that comes or goes is a difference."""
+    arrays: dict[str, str]
+
+    @staticmethod
+    def of(
+        step: Step, state: TrainState, batches: Any, config: FitConfig, metadata: Any
+    ) -> "Identity":
+        facts = {"key (the seed)": processes.to_host(state.key).tolist()}
+        facts |= {name: getattr(config, name) for name in ("best_metric", "best_mode", "use_ema")}
+        if isinstance(batches, Loader):
+            facts |= {f"loader.{name}": value for name, value in batches.identity().items()}
+        for name, update in step.rule.updates.items():
+            options = {
+                "precision": str(update.loss.precision),
+                "loss_scale": update.loss_scale,
+                "ema": "a schedule" if callable(update.ema) else update.ema,
+                "skip_nonfinite": update.skip_nonfinite,
+            }
+            facts |= {trees.join("step", name, option): value for option, value in options.items()}
+        given = dict(_settings(metadata, "")) if metadata is not None else {}
+        facts, entries = (facts, given) if isinstance(metadata, Mapping) else (facts | given, {})
+        # Functions and other objects print their address, which differs from run to run.
+        numbers = {
+            path: text for path, text in static_facts(state.model, "model") if "<" not in text
+        }
+        arrays = manifest(dict(trees.named_arrays(state)))
+        numbers = {path: text for path, text in numbers.items() if path not in arrays}
+        return Identity(numbers | _spell(facts), _spell(entries), arrays)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"facts": self.facts, "entries": self.entries}
+
+    def compare(self, record: Mapping[str, Any], run_dir: Path, *, accept: bool) -> list[str]:
+        """The changes since the checkpoint with this `record`. Raises unless they are accepted."""
+        stored = record["identity"]
+        shared = [name for name in self.facts if name in stored["facts"]]
+        changes = differences(stored["entries"], self.entries) + differences(
+            {name: stored["facts"][name] for name in shared},
+            {name: self.facts[name] for name in shared},
+        )
+        if reshaped := differences(record["arrays"], self.arrays):
+            raise InputError(
+                f"{run_dir} holds a run with other arrays:{listing(changes + reshaped)}"
+                "Choose a new run_dir. To start it from these weights, set --init-weights."
+            )
+        if changes and not accept:
+            raise InputError(
+                f"{run_dir} holds a run with other settings:{listing(changes)}"
+                "Choose a new run_dir, or go on with accept_changes (--accept-changes)."
+            )
+        return changes
+
+
+def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The leaves of `metadata`, less the fields that a dataclass lists in `free_on_resume`."""
+    if dataclasses.is_dataclass(value):
+        free = getattr(value, "free_on_resume", ())
+        names = [field.name for field in dataclasses.fields(value) if field.name not in free]
+        for name in names:
+            yield from _settings(getattr(value, name), trees.join(path, name))
+    elif isinstance(value, Mapping) and not path:
+        for name, item in value.items():
+            yield from _settings(item, str(name))
+    else:
+        yield path, value
+
+
+def _spell(settings: Mapping[str, Any]) -> dict[str, str]:
+    def normal(value: Any) -> Any:
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    return {name: json.dumps(normal(to_plain(value))) for name, value in settings.items()}

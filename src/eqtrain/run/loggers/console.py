@@ -1,0 +1,78 @@
+"""A progress bar on a terminal, plain lines elsewhere, and the same lines in `log.txt`."""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from eqtrain._base import files
+from eqtrain.run.pictures import Pixels
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # Its monitor thread would outlive the run.
+
+
+class Console:
+    def __init__(self, log: TextIO | None, *, steps: int | None, quiet: bool) -> None:
+        self._log = log
+        self._steps = steps
+        self._quiet = quiet
+        self._bar: _Bar | None = None
+        self._speed = ""
+        self._show_warning = warnings.showwarning
+
+    def open(self, resumed_step: int | None, config: Mapping[str, Any]) -> None:
+        warnings.showwarning = self._record_warning
+        if not self._quiet and sys.stderr.isatty():
+            start = resumed_step or 0
+            self._bar = _Bar(total=self._steps, initial=start, unit="step", dynamic_ncols=True)
+
+    def tick(self, step: int) -> None:
+        if self._bar is not None:
+            self._bar.update(step - self._bar.n)
+
+    def say(self, message: str) -> None:
+        self.record(message)
+        if not self._quiet:
+            _Bar.write(message, file=sys.stderr)
+
+    def log_scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:
+        if split == "speed":
+            self._speed = f"  {values['examples_per_second']:,.0f} examples/s"
+            return
+        shown = "  ".join(f"{k} {v:.4g}" for k, v in values.items() if _is_worth_showing(k, v))
+        position = f"step {step}" + (f"/{self._steps}" if self._steps else "")
+        line = f"{position}  {split}  {shown}{self._speed if split == 'train' else ''}"
+        if split == "train" and self._bar is not None:
+            self._bar.set_postfix_str(shown, refresh=False)
+            self.record(line)
+        else:
+            self.say(line)
+
+    def log_image(self, step: int, name: str, image: Pixels) -> None:
+        pass
+
+    def close(self) -> None:
+        warnings.showwarning = self._show_warning
+        if self._bar is not None:
+            self._bar.close()
+
+    def record(self, message: str) -> None:
+        if self._log is not None:
+            with files.writing(Path(self._log.name)):
+                print(message, file=self._log, flush=True)
+
+    def _record_warning(self, message: Warning | str, *details: Any, **options: Any) -> None:
+        self.record(f"Warning: {message}")
+        with _Bar.external_write_mode(file=sys.stderr):
+            self._show_warning(message, *details, **options)
+
+
+def _is_worth_showing(name: str, value: float) -> bool:
+    if name.endswith("skipped"):
+        return value > 0
+    return name != "epoch" and not name.startswith(("grad_norm/", "weight_norm/"))

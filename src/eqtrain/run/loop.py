@@ -1,0 +1,100 @@
+"""The inner loop: it keeps the state flat, donates it, and stays a few steps ahead."""
+
+import collections
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, Bool
+
+from eqtrain._base import trees
+from eqtrain._base.types import Batch
+from eqtrain.run.clock import Clock
+from eqtrain.run.feed import open_feed
+from eqtrain.run.postmortem import NonFiniteError, examine
+from eqtrain.step.program import Metrics
+from eqtrain.step.state import TrainState
+from eqtrain.step.step import Step
+
+# Enough to keep a device busy. Without a bound, CPU collectives can deadlock.
+_STEPS_IN_FLIGHT = 2
+
+
+class Taken(NamedTuple):
+    """A step that was sent to the devices, and may still be running."""
+
+    step: int
+    batch: Batch
+    metrics: Metrics
+    halted: Bool[Array, ""]
+
+
+class Loop:
+    """Takes steps, one per call of `advance`. With `donate`, it owns the memory of `state`."""
+
+    def __init__(
+        self,
+        step: Step,
+        state: TrainState,
+        batches: Iterable[Batch],
+        *,
+        donate: bool,
+        max_nonfinite: int | None,
+    ) -> None:
+        arrays, skeleton = trees.split(state)
+        self._step_fn = step
+        self._program = step.program(arrays, skeleton)
+        self._advance = self._program.latched(max_nonfinite)
+        self.step = int(state.step)
+        self.feed = open_feed(batches, self._program, self.step)
+        self.clock = Clock()
+        with step.layout.activate():
+            self._arrays = self._program.place(arrays, donate=donate)
+        self._shared = not donate
+        self._next: Batch = None
+        self._in_flight: collections.deque[Taken] = collections.deque()
+
+    def fetch(self) -> bool:
+        """Gets the next batch ready, and says whether there is one."""
+        if self._next is None:
+            start = time.perf_counter()
+            self._next = next(self.feed.batches, None)
+            # While the devices still have work, reading costs nothing.
+            if not self._in_flight or self._in_flight[-1].halted.is_ready():  # pyright: ignore
+                self.clock.seconds["waiting_for_data"] += time.perf_counter() - start
+        return self._next is not None
+
+    def advance(self) -> Taken:
+        """Starts a step on the batch that `fetch` got."""
+        batch, self._next = self._next, None
+        traces, start = self._program.watch.traces, time.perf_counter()
+        with self._program.layout.activate():
+            if self._shared:
+                self._arrays, self._shared = self._program.copy(self._arrays), False
+            self._arrays, (metrics, halted) = self._advance(self._arrays, batch)
+        if self._program.watch.traces != traces:
+            self.clock.seconds["compiling"] += time.perf_counter() - start
+        self.clock.examples += len(jax.tree.leaves(batch)[0])
+        self.step += 1
+        taken = Taken(self.step, batch, metrics, halted)
+        self._in_flight.append(taken)
+        self.wait(leave=_STEPS_IN_FLIGHT)
+        return taken
+
+    def wait(self, leave: int = 0) -> None:
+        """Waits for all but the last `leave` steps, and raises if one of them halted."""
+        while len(self._in_flight) > leave:
+            taken = self._in_flight.popleft()
+            if taken.halted.item():
+                self._in_flight.clear()
+                indices = self.feed.indices(taken.step - 1)
+                raise NonFiniteError(examine(self._step_fn, self.state(), taken.batch, indices))
+
+    def state(self, *, keep: bool = True) -> TrainState:
+        """The current state. Without `keep`, it is valid only until the next step."""
+        self._shared |= keep
+        return self._program.skeleton.fill(self._arrays)
+
+    def close(self) -> None:
+        self.feed.batches.close()

@@ -1,0 +1,29 @@
+"""What a run says about itself when it starts."""
+
+import collections
+
+import jax
+
+from eqtrain._base import trees
+from eqtrain.step.state import TrainState
+from eqtrain.step.step import Step
+
+
+def overview(step: Step, state: TrainState) -> str:
+    """The parameters, the devices, the layout and the memory that the state takes."""
+    updates = step.rule.updates.values()
+    weights = {path: x.size for path, x in trees.named_arrays(state.model) if trees.is_float(x)}
+    trained = {
+        path: x.size for u in updates for path, x in trees.named_arrays(u.partition(state.model)[0])
+    }
+    frozen = sum(size for path, size in weights.items() if path not in trained)
+    kinds = collections.Counter(device.device_kind for device in step.layout.mesh.devices.flat)
+    devices = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
+    if jax.process_count() > 1:
+        devices += f" in {jax.process_count()} processes"
+    memory = sum(step.layout.bytes_per_device(state)) / 2**20
+    return (
+        f"Parameters: {sum(trained.values()):,} trainable, {frozen:,} frozen\n"
+        f"Devices: {devices}, {step.layout}\n"
+        f"Memory: {memory:,.2f} MiB of state per device"
+    )

@@ -1,0 +1,63 @@
+"""Drawing the logs of runs."""
+
+import math
+from pathlib import Path
+
+from eqtrain._base import files
+from eqtrain._base.errors import InputError, import_extra, suggest
+from eqtrain.run.loggers.tables import read_log
+
+_STYLES = {"train": "-", "valid": "o--"}
+
+
+def plot(
+    runs: tuple[Path, ...], /, *, metrics: tuple[str, ...] = (), output: Path | None = None
+) -> None:
+    """Draws the training and validation curves of one or more runs.
+
+    Args:
+        runs: The run folders.
+        metrics: The columns to draw. By default all, except the norms of single layers.
+        output: The picture to write. By default curves.png in the first run's folder.
+    """
+    figures = import_extra("matplotlib.figure", extra="plot")
+    if not runs:
+        raise InputError("Name at least one run folder.")
+    logs = {run: {split: read_log(run / f"{split}.csv") for split in _STYLES} for run in runs}
+    for run, splits in logs.items():
+        if not any(splits.values()):
+            raise InputError(f"{run} has no rows in train.csv or valid.csv. Is it a run folder?")
+    headers = (rows[0] for splits in logs.values() for rows in splits.values() if rows)
+    columns = [
+        name for header in headers for name in header if name not in ("step", "time", "epoch")
+    ]
+    known = list(dict.fromkeys(columns))
+    if unknown := [name for name in metrics if name not in known]:
+        raise InputError(f"No run logged {unknown[0]!r}. {suggest(unknown[0], known)}")
+    names = metrics or [name for name in known if "_norm/" not in name]
+
+    across = min(3, len(names))
+    down = math.ceil(len(names) / across)
+    figure = figures.Figure(figsize=(4.5 * across, 3.2 * down), layout="constrained")
+    for position, name in enumerate(names, 1):
+        axes = figure.add_subplot(down, across, position, title=name, xlabel="step")
+        drawn = []
+        for number, (run, splits) in enumerate(logs.items()):
+            for split, rows in splits.items():
+                if curve := {int(row["step"]): float(row[name]) for row in rows if row.get(name)}:
+                    style = {"color": f"C{number % 10}", "markersize": 4, "label": f"{run} {split}"}
+                    axes.plot(list(curve), list(curve.values()), _STYLES[split], **style)
+                    drawn += filter(math.isfinite, curve.values())
+        if drawn and min(drawn) > 0 and max(drawn) > 3 * min(drawn):
+            axes.set_yscale("log")
+        axes.grid(alpha=0.3)
+        if position == 1:
+            axes.legend(fontsize="small")
+    output = output or runs[0] / "curves.png"
+    if (format := output.suffix[1:].lower()) not in figure.canvas.get_supported_filetypes():
+        raise InputError(
+            f"The name {output} gives no picture format. End it in .png, .svg or .pdf."
+        )
+    with files.replacing(output) as scratch:
+        figure.savefig(scratch, format=format)
+    print(f"Wrote {output}")

@@ -1,0 +1,113 @@
+"""What a run remembers besides its state: the open log window, the best score, how it ended."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from eqtrain._base.errors import InputError, suggest
+from eqtrain.run.config.fit import FitConfig
+from eqtrain.step.program import Metrics
+
+# These are settings, not measurements, so the log shows their latest value.
+_LATEST = ("learning_rate", "loss_scale")
+_MOST_PENDING = 64
+
+
+def loss_first(name: str) -> tuple[bool, str]:
+    """The order of a log's columns."""
+    return name != "loss", name
+
+
+@dataclasses.dataclass
+class Window:
+    """The scalar metrics since the last log line. Skipped steps count only as skipped."""
+
+    totals: dict[str, float] = dataclasses.field(default_factory=dict)
+    applied: int = 0
+
+    def __post_init__(self) -> None:
+        self._pending: list[Metrics] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._pending or self.totals)
+
+    def add(self, metrics: Metrics) -> None:
+        """Takes a step's metrics without waiting for them."""
+        self._pending.append(metrics)
+        if len(self._pending) >= _MOST_PENDING:
+            self.settle(_MOST_PENDING // 2)
+
+    def settle(self, count: int | None = None) -> None:
+        """Moves the oldest `count` steps, or all, into the totals."""
+        for metrics in self._pending[:count]:
+            applied = not metrics["skipped"].item()
+            self.applied += applied
+            for name, value in metrics.items():
+                if value.ndim == 0:
+                    kind = name.rpartition("/")[2]
+                    before = 0.0 if kind in _LATEST else self.totals.get(name, 0.0)
+                    counts = applied or kind == "skipped" or kind in _LATEST
+                    self.totals[name] = before + value.item() if counts else before
+        del self._pending[:count]
+
+    def drain(self) -> dict[str, float]:
+        """The window's means, with the loss first. A new window begins."""
+        self.settle()
+        row = {}
+        for name in sorted(self.totals, key=loss_first):
+            is_mean = name.rpartition("/")[2] not in (*_LATEST, "skipped")
+            row[name] = self.totals[name] / ((self.applied or math.nan) if is_mean else 1)
+        self.totals, self.applied = {}, 0
+        return row
+
+
+@dataclasses.dataclass
+class Progress:
+    window: Window = dataclasses.field(default_factory=Window)
+    train: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The latest row of the training log."""
+    valid: dict[str, Any] = dataclasses.field(default_factory=dict)
+    valid_step: int | None = None
+    criterion: str | None = None
+    best_step: int | None = None
+    best_score: float | None = None
+    stale: int = 0
+    """Validations since the best one."""
+    ended: str | None = None
+    """Why the run ended for good, and under which `limits`. Other limits let it go on."""
+    limits: list[int | None] = dataclasses.field(default_factory=list)
+
+    def judge(self, step: int, valid: dict[str, Any], config: FitConfig) -> None:
+        """Records a validation, and whether it is the best so far. NaN never is."""
+        self.valid, self.valid_step = valid, step
+        name = config.best_metric or "loss"
+        scalars = [name for name, value in valid.items() if np.ndim(value) == 0]
+        if name not in scalars:
+            if config.best_metric is None and config.patience is None:
+                return
+            raise InputError(
+                f"best_metric is {name!r}, but validation reports no such scalar. "
+                + suggest(name, scalars)
+            )
+        if self.criterion != (criterion := f"{config.best_mode} {name}"):
+            self.criterion, self.best_step, self.best_score, self.stale = criterion, None, None, 0
+        score, sign = valid[name], 1 if config.best_mode == "min" else -1
+        if math.isnan(score) or (
+            self.best_score is not None and sign * score >= sign * self.best_score
+        ):
+            self.stale += 1
+        else:
+            self.best_step, self.best_score, self.stale = step, score, 0
+
+    def to_json(self) -> dict[str, Any]:
+        self.window.settle()
+        valid = {name: np.asarray(value).tolist() for name, value in self.valid.items()}
+        return dataclasses.asdict(self) | {"valid": valid}
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Progress":
+        valid = {k: np.array(v) if isinstance(v, list) else v for k, v in data["valid"].items()}
+        return Progress(**{**data, "window": Window(**data["window"]), "valid": valid})

@@ -1,0 +1,36 @@
+"""What `fit` returns."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from eqtrain.step.state import TrainState
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """How a run ended."""
+
+    state: TrainState = dataclasses.field(repr=False)
+    step: int
+    stopped: str
+    """`"completed"`, `"stop_at"`, `"early stopping"`, `"data ended"` or a callback's reason."""
+    train: dict[str, float]
+    """The last row of the training log."""
+    valid: dict[str, Any]
+    """The validation metrics of `state`; empty without `valid`."""
+    best_step: int | None
+    best_score: float | None
+    run_dir: Path | None
+    _load_best: Callable[[], TrainState | None] = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def best_state(self) -> TrainState | None:
+        """The state that scored best. Without a run folder, set `best_metric` or `patience`."""
+        return self.state if self.best_step == self.step else self._load_best()
+
+    def summary(self) -> dict[str, Any]:
+        names = ("step", "stopped", "train", "valid", "best_step", "best_score")
+        return {name: getattr(self, name) for name in names}

@@ -1,0 +1,88 @@
+"""Stopping in good order on SIGTERM and Ctrl-C, on the same step in every process."""
+
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+
+from eqtrain.sharding import processes
+from eqtrain.step.state import TrainState
+
+# How often several processes compare notes. Each time, they wait for their devices.
+_POLL_SECONDS = 1.0
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `fit`, which finished its step and saved. `state` is where it got to."""
+
+    def __init__(self, state: TrainState) -> None:
+        super().__init__(f"interrupted after step {int(state.step)}")
+        self.state = state
+
+
+class Signals:
+    """Within this context a first signal is only noted, and a second one acts at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def leave(self, number: int, state: TrainState) -> NoReturn:
+        """Does what the signal would have done, had it not been held back."""
+        if number == signal.SIGINT:
+            raise Interrupted(state)
+        if callable(handler := self._previous.get(number)):
+            handler(number, None)
+        raise SystemExit(128 + number)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.received = number
+        for other in self._previous:
+            signal.signal(other, signal.SIG_DFL)
+        # A second Ctrl-C should not take a notebook or a prompt down with it.
+        if hasattr(sys, "ps1") or "ipykernel" in sys.modules:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+class Verdict(NamedTuple):
+    signal: int = 0
+    save: bool = False
+
+
+class Agreement:
+    """Turns what each process sees alone, signals and the time, into one verdict for all."""
+
+    def __init__(self) -> None:
+        self._alone = jax.process_count() == 1
+        self._interval = self._countdown = 1
+        self._polled = time.monotonic()
+
+    def is_due(self) -> bool:
+        """Counts a step, and says whether it is one on which to `reach` a verdict."""
+        self._countdown -= 1
+        return self._alone or self._countdown <= 0
+
+    def reach(self, own: Verdict) -> Verdict:
+        if self._alone:
+            return own
+        seconds_per_step = (time.monotonic() - self._polled) / self._interval
+        proposal = min(2 * self._interval, int(_POLL_SECONDS / max(seconds_per_step, 1e-6)))
+        signals, saves, proposals = zip(*processes.gather([*own, proposal]), strict=True)
+        self._interval = self._countdown = max(1, min(proposals))
+        self._polled = time.monotonic()
+        return Verdict(max(signals), any(saves))

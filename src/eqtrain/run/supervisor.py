@@ -1,0 +1,267 @@
+"""What `fit` does after each step: validate, call back, log, save, and decide whether to stop."""
+
+import contextlib
+import dataclasses
+import functools
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from eqtrain._base.errors import InputError, warn
+from eqtrain.data.loader import Loader
+from eqtrain.run import postmortem
+from eqtrain.run.checkpoints import load_state
+from eqtrain.run.config.fit import FitConfig
+from eqtrain.run.evaluate import evaluate
+from eqtrain.run.event import Callback, Event, Notes
+from eqtrain.run.loggers.hub import Hub
+from eqtrain.run.loop import Loop
+from eqtrain.run.progress import Progress, loss_first
+from eqtrain.run.result import Result
+from eqtrain.run.signals import Agreement, Signals, Verdict
+from eqtrain.run.store import Store
+from eqtrain.sharding import processes
+from eqtrain.step.metrics import Metric
+from eqtrain.step.state import TrainState
+from eqtrain.step.step import Step
+
+
+@dataclasses.dataclass
+class Supervisor:
+    """A run either ends for good, or pauses (at `stop_at`, or on a signal).
+
+    A pause logs nothing of its own, so that the logs equal those of an unbroken run.
+    """
+
+    step: Step
+    loop: Loop
+    config: FitConfig
+    progress: Progress
+    store: Store | None
+    hub: Hub
+    signals: Signals
+    valid: Loader | Callable[[TrainState], Mapping[str, Any]] | None
+    callbacks: Sequence[Callback]
+
+    def __post_init__(self) -> None:
+        self._agreement = Agreement()
+        self._profiler = contextlib.ExitStack()
+        self._signal = 0
+        self._best_state: TrainState | None = None
+        self._hinted = False
+
+    def run(self) -> Result:
+        try:
+            with self._profiler:
+                stopped = self._start()
+                while stopped is None:
+                    stopped = self._take_step()
+        except postmortem.NonFiniteError as error:
+            self._keep_evidence(error)
+            raise
+        result = self._finish(stopped)
+        if number := self._signal or self.signals.received:
+            self.signals.leave(number, result.state)
+        return result
+
+    def _start(self) -> str | None:
+        """Why there is nothing to do, if so."""
+        progress, config = self.progress, self.config
+        if progress.ended is not None and progress.limits == [config.steps, config.patience]:
+            return progress.ended
+        progress.ended = None
+        if config.eval_at_start and self.loop.step == 0 and progress.valid_step is None:
+            self._validate()
+            if progress.best_step == 0:
+                self._save(self.loop.feed.position)
+        return self._limit_reached() or self._pause() or self._fetch()
+
+    def _take_step(self) -> str | None:
+        loop, config, progress = self.loop, self.config, self.progress
+        self._profile()
+        taken = loop.advance()
+        progress.window.add(taken.metrics)
+        self.hub.console.tick(loop.step)
+        position = loop.feed.position if self.store else None
+        ended = self._limit_reached() or (None if self._pause() else self._fetch())
+
+        validated = self._validate() if ended or self._is_due(config.eval_every) else None
+        notes = Notes()
+        if self.callbacks:
+            event = Event(loop, taken, validated, notes)
+            # After a validation the devices are idle, so the time is the callbacks' own.
+            with loop.clock.timing("validating") if validated else contextlib.nullcontext():
+                for callback in self.callbacks:
+                    callback(event)
+            ended = event.stop_reason or ended
+        ended = ended or self._limit_reached()
+        if ended and validated is None:
+            self._validate()
+        self._log(notes, with_window=bool(ended) or self._is_due(config.log_every))
+
+        if ended:
+            progress.ended, progress.limits = ended, [config.steps, config.patience]
+        overdue = self._poll()
+        stopped = ended or self._pause()
+        if (
+            stopped
+            or overdue
+            or progress.best_step == loop.step
+            or self._is_due(config.checkpoint_every)
+        ):
+            self._save(position)
+        return stopped
+
+    def _is_due(self, period: int | None) -> bool:
+        return period is not None and self.loop.step % period == 0
+
+    def _limit_reached(self) -> str | None:
+        if self.config.steps is not None and self.loop.step >= self.config.steps:
+            return "completed"
+        if self.config.patience is not None and self.progress.stale >= self.config.patience:
+            return "early stopping"
+        return None
+
+    def _pause(self) -> str | None:
+        if self._signal:
+            return signal.Signals(self._signal).name
+        stop_at = self.config.stop_at
+        return "stop_at" if stop_at is not None and self.loop.step >= stop_at else None
+
+    def _fetch(self) -> str | None:
+        if self.loop.fetch():
+            return None
+        if self.config.steps is not None:
+            warn(
+                f"The batches ran out after step {self.loop.step} of {self.config.steps}. "
+                "`fit` goes through an iterable once: repeat it, or use a Loader."
+            )
+        return "data ended"
+
+    def _poll(self) -> bool:
+        """Takes note of signals, and says whether it is time for a checkpoint."""
+        if not self._agreement.is_due():
+            return False
+        if jax.process_count() > 1:
+            self.loop.wait()
+        own = Verdict(self.signals.received, self.store is not None and self.store.is_overdue)
+        self._signal, overdue = self._agreement.reach(own)
+        return overdue
+
+    def _measure(self) -> dict[str, Any]:
+        self.loop.wait()
+        with self.loop.clock.timing("validating"):
+            if isinstance(self.valid, Loader):
+                state = self.loop.state(keep=False)
+                measured = evaluate(self.step, state, self.valid, ema=self.config.use_ema)
+            else:
+                measured = {} if self.valid is None else self.valid(self.loop.state())
+        if not isinstance(measured, Mapping):
+            raise InputError(
+                f"`valid` must return a dict of metrics, not a {type(measured).__name__}."
+            )
+        values = {k: v.value if isinstance(v, Metric) else v for k, v in measured.items()}
+        values = {
+            k: np.asarray(processes.to_host(values[k])) for k in sorted(values, key=loss_first)
+        }
+        return {name: float(value) if value.ndim == 0 else value for name, value in values.items()}
+
+    def _validate(self) -> dict[str, Any] | None:
+        if self.valid is None:
+            return None
+        step, config = self.loop.step, self.config
+        self.progress.judge(step, measured := self._measure(), config)
+        self.hub.log_row(step, self._epoch, "valid", measured)
+        wanted = config.best_metric is not None or config.patience is not None
+        if self.store is None and wanted and self.progress.best_step == step:
+            self._best_state = self.loop.state()
+        return measured
+
+    def _log(self, notes: Notes, *, with_window: bool) -> None:
+        if not (with_window or notes.scalars or notes.images):
+            return
+        self.loop.wait()
+        step, row = self.loop.step, notes.scalars
+        if with_window:
+            self.progress.train = row = self.progress.window.drain() | row
+            self.hub.log_scalars(step, "speed", self.loop.clock.lap())
+            self._hint_at_slow_data()
+        if row:
+            self.hub.log_row(step, self._epoch, "train", row)
+        for name, image in notes.images.items():
+            self.hub.log_image(step, name, image)
+        if self.store is not None:
+            self.store.writer.check()
+
+    @property
+    def _epoch(self) -> int:
+        return self.loop.feed.epoch(max(self.loop.step - 1, 0))
+
+    def _hint_at_slow_data(self) -> None:
+        clock = self.loop.clock
+        waiting = clock.seconds["waiting_for_data"]
+        if not self._hinted and waiting > max(clock.training / 2, 0.5):
+            self._hinted = True
+            self.hub.console.say(
+                f"Hint: {waiting / clock.training:.0%} of the time goes to waiting for data. "
+                "Give the loader more workers, or convert the images with `eqtrain pack`."
+            )
+
+    def _save(self, position: Any) -> None:
+        self.loop.wait()
+        if self.store is not None:
+            with self.loop.clock.timing("saving"):
+                self.store.save(self.loop.state(keep=False), self.progress, position)
+
+    def _profile(self) -> None:
+        if self.config.profile is None or self.config.run_dir is None:
+            return
+        first, last = self.config.profile
+        if self.loop.step + 1 in (first, last + 1):
+            self.loop.wait()
+            self._profiler.close()
+        if self.loop.step + 1 == first:
+            self._profiler.enter_context(jax.profiler.trace(self.config.run_dir / "tensorboard"))
+
+    def _keep_evidence(self, error: postmortem.NonFiniteError) -> None:
+        if self.store is not None:
+            run_dir = self.store.run_dir
+            error.report.save(run_dir)
+            error.add_note(
+                f"The state and the batch are in {run_dir / postmortem.FOLDER}. "
+                f"eqtrain.replay(step, {str(run_dir)!r}, state) takes that step again."
+            )
+            self.hub.console.record("\n".join([str(error), *error.__notes__]))
+            self.store.write_summary(
+                {"step": error.report.step, "stopped": "non-finite", "valid": {}}
+            )
+
+    def _finish(self, stopped: str) -> Result:
+        loop, progress, store = self.loop, self.progress, self.store
+        valid = progress.valid
+        if progress.valid_step != loop.step and not self._signal:
+            valid = self._measure()
+        state, best_state = loop.state(), self._best_state
+        load_best = lambda: best_state  # noqa: E731
+        if store is not None and progress.best_step is not None:
+            load_best = functools.partial(load_state, store.run_dir, state, step=progress.best_step)
+        result = Result(
+            state,
+            loop.step,
+            stopped,
+            progress.train,
+            valid,
+            progress.best_step,
+            progress.best_score,
+            self.config.run_dir,
+            load_best,
+        )
+        if store is not None:
+            with loop.clock.timing("saving"):
+                store.writer.wait()
+            store.write_summary(result.summary())
+        self.hub.console.say(f"Stopped after step {loop.step} ({stopped}): {loop.clock}")
+        return result

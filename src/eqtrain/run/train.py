@@ -1,0 +1,41 @@
+"""`train`: training as a stream of steps."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from eqtrain._base.errors import require_at_least
+from eqtrain._base.typecheck import typechecked
+from eqtrain.run.event import Event
+from eqtrain.run.loop import Loop
+from eqtrain.step.state import TrainState
+from eqtrain.step.step import Step
+
+
+@typechecked
+def train(
+    step: Step, state: TrainState, batches: Any, *, max_nonfinite: int | None = 10
+) -> Iterator[Event]:
+    """Yields an `Event` after each step, for as long as there are batches.
+
+    It works on a private copy of `state`, unless the step was made with `donate=True`.
+
+    Args:
+        step: From `make_step` or `alternate`.
+        state: Where to start.
+        batches: A `Loader`, which is endless and continues at `state.step`, or any iterable of
+            global batches.
+        max_nonfinite: After so many non-finite steps in a row, raises a `NonFiniteError`.
+    """
+    require_at_least(1, max_nonfinite=max_nonfinite)
+    return _events(Loop(step, state, batches, donate=step.donate, max_nonfinite=max_nonfinite))
+
+
+def _events(loop: Loop) -> Iterator[Event]:
+    with contextlib.closing(loop):
+        while loop.fetch():
+            event = Event(loop, loop.advance())
+            yield event
+            if event.stop_reason is not None:
+                break
+        loop.wait()

@@ -1,0 +1,134 @@
+"""Portable weights: one HDF5 data set for each leaf, named by its path."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import PyTree
+
+from eqtrain._base import files, trees
+from eqtrain._base.errors import InputError
+from eqtrain._base.typecheck import typechecked
+from eqtrain._base.types import PathLike
+from eqtrain.data.formats import hdf5
+from eqtrain.run.manifest import by_path, manifest, require_same_arrays
+from eqtrain.sharding import placement, processes
+
+FORMAT = 1
+_LAYER_STATE = "model_state"
+
+
+class Snapshot(NamedTuple):
+    """A tree on the host, which any thread can write while training goes on."""
+
+    arrays: dict[str, np.ndarray]
+    descriptions: dict[str, str]
+    numbers: dict[str, bool | int | float]
+
+    @staticmethod
+    def of(tree: PyTree) -> "Snapshot":
+        """Every process must call this."""
+        leaves = _leaves(tree)
+        arrays = _arrays(leaves)
+        numbers = {path: leaf for path, leaf in leaves.items() if _is_number(path, leaf)}
+        return Snapshot(processes.to_host(arrays), manifest(arrays), numbers)
+
+    def write(self, path: Path) -> None:
+        with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, _):
+            file.attrs["eqtrain_weights"] = FORMAT
+            file.attrs["numbers"] = json.dumps(self.numbers)
+            for name, array in self.arrays.items():
+                # HDF5 has no bfloat16, so such types are stored as their bits.
+                native = array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1
+                file[name] = array if native else array.view(f"u{array.itemsize}")
+                file[name].attrs["type"] = self.descriptions[name]
+
+
+@typechecked
+def save_weights(path: PathLike, tree: PyTree) -> None:
+    """Writes the arrays and numbers of `tree` to an HDF5 file, atomically.
+
+    `tree` is a model, a pair `(model, model_state)` or any other pytree. With several
+    processes, all call this and the first writes.
+    """
+    snapshot = Snapshot.of(tree)
+    processes.on_first(lambda: snapshot.write(Path(path)))
+
+
+@typechecked
+def load_weights(path: PathLike, like: PyTree) -> PyTree:
+    """`like` with the stored values, matched by path. Any mismatch is an error that names it.
+
+    `like` may come from `eqx.filter_eval_shape`; it keeps its own `inference` flags and its
+    shardings. For a model with layer state, pass `(model, model_state)` to get both.
+    """
+    import h5py
+
+    path, leaves = Path(path), _leaves(like)
+    if not path.is_file():
+        raise InputError(f"There is no weights file {path}. A run keeps its own in model.h5.")
+    try:
+        with h5py.File(path, "r") as file:
+            version: Any = file.attrs.get("eqtrain_weights")
+            files.require_format(path, version and int(version), FORMAT)
+            stored = _data_sets(file)
+            for name, data in stored.items():
+                hdf5.require_contained(data, f"{name!r} in {path}")
+            if not any(map(_is_layer_state, leaves)):
+                stored = {name: data for name, data in stored.items() if not _is_layer_state(name)}
+            described = {name: data.attrs["type"] for name, data in stored.items()}
+            require_same_arrays(path, described, manifest(_arrays(leaves)))
+            values = {name: _like(data[...], leaves[name]) for name, data in stored.items()}
+            numbers = json.loads(str(file.attrs["numbers"]))
+    except (OSError, KeyError) as error:
+        raise InputError(f"{path} is damaged, or is no weights file: {error}") from error
+    values |= {name: x for name, x in numbers.items() if _is_number(name, leaves.get(name))}
+    return jax.tree.structure(like).unflatten([values.get(*item) for item in leaves.items()])
+
+
+def _leaves(tree: PyTree) -> dict[str, Any]:
+    is_pair = type(tree) is tuple and len(tree) == 2
+    if is_pair and (tree[1] is None or trees.is_layer_state(tree[1])):
+        named = trees.named_leaves(tree[0]) + trees.named_leaves(tree[1], _LAYER_STATE)
+    else:
+        named = trees.named_leaves(tree)
+    return by_path((path or "value", leaf) for path, leaf in named)
+
+
+def _arrays(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: leaf for path, leaf in leaves.items() if trees.is_array(leaf)}
+
+
+def _is_number(path: str, leaf: Any) -> bool:
+    # A stored flag would silently turn dropout off in a model loaded for more training.
+    return type(leaf) in (bool, int, float) and not trees.matches(path, "inference")
+
+
+def _is_layer_state(path: str) -> bool:
+    return path.startswith(f"{_LAYER_STATE}.")
+
+
+def _data_sets(file: Any) -> dict[str, Any]:
+    found = {}
+    file.visititems(lambda name, item: found.update({name: item} if hasattr(item, "shape") else {}))
+    return found
+
+
+def _like(stored: np.ndarray, leaf: Any) -> Any:
+    if trees.is_key(leaf):
+        value = trees.from_bits(jnp.asarray(stored), leaf)
+    elif isinstance(leaf, np.ndarray | np.generic):
+        return stored.view(leaf.dtype)
+    else:
+        value = stored.view(leaf.dtype)
+    sharding = getattr(leaf, "sharding", None)
+    return (
+        placement.place(value, sharding)
+        if isinstance(sharding, NamedSharding)
+        else jnp.asarray(value)
+    )

@@ -1,0 +1,96 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import eqtrain as et
+from tests import models
+
+
+def rates(optimizer, count):
+    def update(state, _):
+        _, state = optimizer.update(jnp.ones(1), state, jnp.ones(1))
+        return state, state.hyperparams["learning_rate"]
+
+    return jax.lax.scan(update, optimizer.init(jnp.ones(1)), length=count)[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "expected"),
+    [
+        ({"warmup": "0.5ep"}, 30, lambda t: np.minimum(t / 5, 1)),
+        (
+            {"schedule": "cosine", "warmup": 10, "final_rate": 0.1},
+            30,
+            optax.warmup_cosine_decay_schedule(0, 1, 10, 30, 0.1),
+        ),
+        ({"schedule": "cosine", "horizon": "2 epochs"}, 30, optax.cosine_decay_schedule(1, 20)),
+        ({"schedule": "cosine", "warmup": 10}, None, lambda t: np.minimum(t / 10, 1)),
+        ({"schedule": "cosine", "warmup": 10}, 5, lambda t: np.minimum(t / 10, 1)),
+        (
+            {"schedule": "exponential", "horizon": 10, "final_rate": 0.005},
+            30,
+            lambda t: np.maximum(0.005, 0.1 ** (t / 10)),
+        ),
+    ],
+)
+def test_schedules(options, steps, expected):
+    optimizer = et.OptimizerConfig(learning_rate=1, **options).build(steps, steps_per_epoch=10)
+    np.testing.assert_allclose(rates(optimizer, 40), expected(np.arange(40)), atol=1e-6)
+
+
+def test_a_longer_run_keeps_the_horizon_that_it_began_with(tmp_path):
+    for steps in (10, 14):
+        config = et.OptimizerConfig(schedule="cosine", learning_rate=0.1, final_rate=0.01)
+        step = models.one_device(optimizer=config.build(steps))
+        state, loader = step.init(models.linear(), key=models.KEY), et.Loader(models.points(), 16)
+        result = et.fit(step, state, loader, et.FitConfig(steps, tmp_path, quiet=True))
+    assert result.train["learning_rate"] == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+def test_updates_follow_their_definitions(name):
+    config = et.OptimizerConfig(name=name, learning_rate=0.1, weight_decay=0.2, clip_norm=1)
+    optimizer, weights = config.build(), jnp.array([1.0, -2.0])
+    state, expected, first, second = optimizer.init(weights), np.array([1.0, -2.0]), 0, 0
+    for t, grad in enumerate(np.array([[3, 4], [0.3, -0.1], [-2, 0]], "f4"), 1):
+        updates, state = optimizer.update(grad, state, weights)
+        weights += updates
+        grad = grad / max(1, np.linalg.norm(grad))
+        if name == "sgd":
+            grad = grad + 0.2 * expected
+            first = 0.9 * first + grad
+            expected -= 0.1 * (grad + 0.9 * first)
+        else:
+            first, second = 0.9 * first + 0.1 * grad, 0.999 * second + 0.001 * grad**2
+            direction = first / (1 - 0.9**t) / (np.sqrt(second / (1 - 0.999**t)) + 1e-8)
+            expected -= 0.1 * (direction + 0.2 * expected)
+    np.testing.assert_allclose(weights, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("spare", "decayed"),
+    [
+        ((), [True, True, True, True]),
+        (("norms",), [True, True, False, False]),
+        (("biases",), [True, False, True, False]),
+        (("norms", "biases"), [True, False, False, False]),
+    ],
+)
+def test_decay_can_spare_norms_and_biases(spare, decayed):
+    model = eqx.nn.Sequential([models.build(eqx.nn.Conv2d, 2, 2, 1), eqx.nn.LayerNorm((2, 4, 4))])
+    params = jax.tree.map(jnp.ones_like, model)
+    optimizer = et.OptimizerConfig(weight_decay=1, spare=spare).build()
+    updates, _ = optimizer.update(
+        jax.tree.map(jnp.zeros_like, params), optimizer.init(params), params
+    )
+    assert [bool(update.any()) for update in jax.tree.leaves(updates)] == decayed
+
+
+def test_bad_durations_are_explained():
+    with pytest.raises(et.InputError, match="Give steps, as 100, or epochs, as 5ep"):
+        et.OptimizerConfig(warmup="5 minutes")
+    with pytest.raises(et.InputError, match="needs steps_per_epoch"):
+        et.OptimizerConfig(warmup="5ep").build(100)

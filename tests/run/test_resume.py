@@ -1,0 +1,296 @@
+"""Interruption does not change the result."""
+
+import dataclasses
+import resource
+import shutil
+import signal
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import eqtrain as et
+from tests import models
+from tests.models import KEY, assert_close, assert_identical, points
+from tests.run import job
+from tests.run.test_fit import small_fit
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    job.run(folder, callbacks=[job.draw])
+    return folder
+
+
+@pytest.fixture
+def paused(tmp_path):
+    """A run with checkpoints at steps 4, 5 and 7."""
+    job.run(tmp_path, callbacks=[job.draw], stop_at=7, checkpoint_every=4)
+    return tmp_path
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_pausing_anywhere_changes_neither_the_state_nor_the_logs(tmp_path, unbroken):
+    for stop_at in (1, 3, 4, 5, 11, 19, None, None):
+        assert job.run(tmp_path, callbacks=[job.draw], stop_at=stop_at).step == (stop_at or 20)
+    job.assert_same_run(tmp_path, unbroken)
+
+
+def test_after_a_crash_the_logs_show_each_step_once(paused, unbroken):
+    def crash(event):
+        if event.step == 13:
+            raise RuntimeError("out of luck")
+
+    with pytest.raises(RuntimeError, match="out of luck"):
+        job.run(paused, callbacks=[job.draw, crash], eval_every=None, log_every=1)
+    for log in [paused / "train.csv", max(paused.glob("tensorboard/train/*"))]:
+        log.write_bytes(log.read_bytes()[:-7])
+    job.run(paused, callbacks=[job.draw])
+    job.assert_same_run(paused, unbroken)
+
+
+def test_resuming_reads_no_batch_again(paused):
+    read = []
+
+    def transform(example, rng):
+        read.append(example)
+        return example
+
+    job.run(
+        paused, steps=9, batches=et.Loader(models.pictures(40), 8, transform=transform, workers=0)
+    )
+    assert len(read) == 2 * 8
+
+
+def test_a_checkpoint_moves_between_devices_and_layouts(tmp_path, unbroken):
+    saved = job.run(tmp_path, step=job.make_step(8, fsdp=True), stop_at=7).state
+    for like in (job.first_state(job.make_step(2)), eqx.filter_eval_shape(lambda: saved)):
+        assert_identical(et.load_state(tmp_path, like), saved)
+    job.run(tmp_path, step=job.make_step(2), stop_at=14)
+    final = job.run(tmp_path).state
+    assert_close(final, et.load_state(unbroken, final))
+
+
+def largest_file(folder):
+    return max(
+        (path for path in folder.rglob("*") if path.is_file()), key=lambda p: p.stat().st_size
+    )
+
+
+def overwrite_bytes(checkpoint):
+    """Spoils the middle of every data file, which leaves their sizes and the metadata sound."""
+    for path in checkpoint.glob("state/ocdbt.process_0/d/*"):
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 0xFF
+        path.write_bytes(data)
+
+
+DAMAGE = {
+    "no record": lambda folder: shutil.rmtree(folder / "record"),
+    "no arrays": lambda folder: shutil.rmtree(folder / "state"),
+    "truncated": lambda folder: largest_file(folder / "state/ocdbt.process_0").write_bytes(b"x"),
+    "overwritten": overwrite_bytes,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(paused, unbroken, damage):
+    DAMAGE[damage](paused / "checkpoints" / "7")
+    with pytest.warns(et.EqtrainWarning, match="7 is damaged.*Falling back to step 5"):
+        job.run(paused, callbacks=[job.draw])
+    job.assert_same_run(paused, unbroken)
+    assert (paused / "checkpoints" / "7.damaged").is_dir()
+
+
+def test_with_no_sound_checkpoint_nothing_is_touched(paused):
+    for checkpoint in (paused / "checkpoints").iterdir():
+        DAMAGE["no arrays"](checkpoint)
+    before = contents(paused)
+    with pytest.raises(et.InputError, match="no checkpoint that can be read"):
+        job.run(paused)
+    assert contents(paused) == before
+
+
+@pytest.mark.parametrize("largest", [100, 1000, 5000])
+def test_a_full_disk_is_explained_and_spoils_nothing(paused, unbroken, largest):
+    """A limit on the size of files fails writes as a full disk does, and needs no privileges."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        fill = et.every(
+            9, lambda event: resource.setrlimit(resource.RLIMIT_FSIZE, (largest, limits[1]))
+        )
+        with pytest.raises(
+            et.StorageError, match=r"Could not write .*What was written before is intact"
+        ):
+            job.run(paused, callbacks=[job.draw, fill], checkpoint_every=4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    job.run(paused, callbacks=[job.draw])
+    job.assert_same_run(paused, unbroken)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    rate: float = 0.1
+    comment: str = ""
+    free_on_resume = ("comment",)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"batches": et.Loader(points(48), 8)}, "loader.batch_size: stored 16, given 8"),
+        ({"batches": et.Loader(points(48), 16, seed=1)}, "loader.seed: stored 0, given 1"),
+        ({"batches": et.Loader(points(48, seed=1), 16)}, "loader.fingerprint"),
+        ({"batches": et.Loader(points(32), 16)}, "loader.examples: stored 48, given 32"),
+        ({"step": models.one_device(skip_nonfinite=False)}, "step.skip_nonfinite"),
+        ({"fit": {"metadata": Settings(rate=0.2)}}, "rate: stored 0.1, given 0.2"),
+    ],
+)
+def test_a_change_that_alters_the_result_is_refused_unless_accepted(tmp_path, change, message):
+    small_fit(2, tmp_path, fit={"metadata": Settings()})
+    before = contents(tmp_path)
+    with pytest.raises(et.InputError, match=f"(?s){message}.*accept_changes"):
+        small_fit(4, tmp_path, **change)
+    assert contents(tmp_path) == before
+    small_fit(4, tmp_path, accept_changes=True, **change)
+    assert "changed" in (tmp_path / "log.txt").read_text()
+    assert small_fit(6, tmp_path, **change).step == 6
+
+
+def test_every_difference_is_named_and_free_ones_are_not(tmp_path):
+    def fit(steps, key=KEY, model=None, **metadata):
+        step, config = models.one_device(), et.FitConfig(steps, tmp_path, quiet=True)
+        state = step.init(model or models.mlp(), key=key)
+        return et.fit(step, state, et.Loader(points(), 16), config, metadata=metadata)
+
+    fit(1, rate=1, settings=Settings())
+    fit(2, rate=1.0, settings=Settings(comment="longer"))
+    with pytest.raises(et.InputError) as refusal:
+        fit(3, jax.random.key(1), rate=2, settings=Settings(), decay=0.1)
+    assert [line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:-1]] == [
+        "rate",
+        "decay",
+        "key (the seed)",
+    ]
+    with pytest.raises(
+        et.InputError, match=r"layers\.0\.weight: stored float32\[8,3\], given float32\[4,3\]"
+    ):
+        fit(3, model=models.build(eqx.nn.MLP, 3, "scalar", 4, 1), rate=1, settings=Settings())
+
+
+def test_a_second_live_run_is_refused(tmp_path):
+    def intrude(event):
+        with pytest.raises(et.InputError, match="Another run is live"):
+            small_fit(2, tmp_path)
+        event.stop("it was refused")
+
+    assert small_fit(2, tmp_path, fit={"callbacks": [intrude]}).stopped == "it was refused"
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "config.yaml", "log.txt", "checkpoints/1/a"])
+def test_a_folder_that_holds_something_else_is_never_touched(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine: true")
+    with pytest.raises(et.InputError, match="is no eqtrain run"):
+        small_fit(2, tmp_path)
+    assert contents(tmp_path) == {tmp_path / name: b"mine: true"}
+
+
+def test_weights_without_checkpoints_are_not_overwritten(paused):
+    shutil.rmtree(paused / "checkpoints")
+    with pytest.raises(et.InputError, match="trained weights but no checkpoint"):
+        job.run(paused)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("config.yaml", "eqtrain_run: 1", "eqtrain_run: 2"),
+        ("checkpoints/7/record/metadata", '"format": 1', '"format": 2'),
+    ],
+)
+def test_a_newer_format_is_refused(paused, file, old, new):
+    (paused / file).write_text((paused / file).read_text().replace(old, new))
+    with pytest.raises(et.InputError, match=r"format version 2.*Upgrade eqtrain"):
+        job.run(paused)
+
+
+class Counting:
+    """An iterator of the kind that Grain makes."""
+
+    def __init__(self):
+        self.n = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.n += 1
+        return points(seed=self.n)
+
+    def get_state(self):
+        return bytes([self.n])
+
+    def set_state(self, state):
+        (self.n,) = state
+
+
+class Stateful:
+    """An iterable of the kind that torchdata and Hugging Face make."""
+
+    n = 0
+
+    def __iter__(self):
+        while True:
+            self.n += 1
+            yield points(seed=self.n)
+
+    def state_dict(self):
+        return {"n": np.int64(self.n)}
+
+    def load_state_dict(self, state):
+        self.n = state["n"]
+
+
+@pytest.mark.parametrize("make", [Counting, Stateful, lambda: [points(seed=n) for n in range(9)]])
+def test_an_iterables_position_is_restored(tmp_path, make):
+    def interrupt(event):
+        if event.step == 5:
+            signal.raise_signal(signal.SIGINT)
+
+    small_fit(8, tmp_path, batches=make(), stop_at=2)
+    with pytest.raises(KeyboardInterrupt) as interruption:
+        small_fit(8, tmp_path, batches=make(), fit={"callbacks": [interrupt]})
+    assert_identical(interruption.value.state, small_fit(5, batches=make()).state)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_identical(
+        small_fit(8, tmp_path, batches=make()).state, small_fit(8, batches=make()).state
+    )
+
+
+def test_an_iterable_without_a_position_warns_on_resuming(tmp_path):
+    small_fit(2, tmp_path, batches=iter([points()] * 4))
+    with pytest.warns(et.EqtrainWarning, match="cannot be restored"):
+        small_fit(4, tmp_path, batches=iter([points()] * 4))
+
+
+def test_unusual_leaves_survive_a_checkpoint(tmp_path):
+    model = {
+        "linear": models.linear(),
+        "half": jax.numpy.arange(3, dtype="bfloat16") / 3,
+        "a/b": np.array([True, False]),
+        "empty": np.zeros((0, 2), "f4"),
+        "keys": jax.random.split(KEY),
+        "complex": np.array([1j], "c8"),
+    }
+    step = models.one_device(lambda m, batch, key: models.squared_error(m["linear"], batch, key))
+    state = step.init(model, key=KEY)
+    result = et.fit(step, state, [points()], et.FitConfig(1, tmp_path, quiet=True))
+    assert_identical(et.load_state(tmp_path, state), result.state)
+    assert_identical(et.load_weights(tmp_path / "model.h5", model), result.state.model)
