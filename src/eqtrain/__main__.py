@@ -1,0 +1,3 @@
+from eqtrain.cli import main
+
+main()

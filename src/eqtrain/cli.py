@@ -1,0 +1,149 @@
+"""The `eqtrain` command. It imports only what the chosen command needs.
+
+A recipe is a package with three modules: `config` has `Config` and `PRESETS`, `train` has
+`train(config)`, and `verbs` has `VERBS` and `serving(run_dir, weights)`.
+"""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import eqtrain as et
+from eqtrain._base.errors import suggest
+from eqtrain.run.folder import read_config
+
+RECIPES = {"vae": "Train a variational autoencoder on images, and draw from it."}
+TOOLS = {
+    "resume": "Continue a recipe's run.",
+    "export": "Write a recipe's trained model as a file that needs only JAX.",
+    "plot": "Draw and compare the curves of runs.",
+    "inspect": "Say what a data set holds, and what is wrong with it.",
+    "pack": "Convert images into one store that is fast to read.",
+}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Runs a command. A problem that the user can mend is one message, without a traceback."""
+    usual_format = warnings.formatwarning
+
+    def format_warning(message: Warning | str, category: type[Warning], *where: Any) -> str:
+        ours = issubclass(category, et.EqtrainWarning)
+        return f"warning: {message}\n" if ours else usual_format(message, category, *where)
+
+    warnings.formatwarning = format_warning
+    try:
+        _dispatch(list(sys.argv[1:] if args is None else args))
+    except et.EqtrainError as error:
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise SystemExit(130) from None
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
+    finally:
+        warnings.formatwarning = usual_format
+
+
+def _dispatch(args: list[str]) -> None:
+    if args == ["--version"]:
+        return print(et.__version__)
+    if not args or args[0] not in RECIPES | TOOLS:
+        _offer("eqtrain", RECIPES | TOOLS, args)
+    command, *rest = args
+    match command:
+        case "resume":
+            _resume(rest)
+        case "export":
+            _call(export, command, rest)
+        case "plot":
+            _call(importlib.import_module("eqtrain.run.plot").plot, command, rest)
+        case "inspect" | "pack":
+            _call(getattr(importlib.import_module("eqtrain.data.commands"), command), command, rest)
+        case _:
+            _recipe(command, rest)
+
+
+def _recipe(name: str, args: list[str]) -> None:
+    if args[:1] == ["train"]:
+        module = _module(name, "config")
+        prog = f"eqtrain {name} train"
+        config = et.parse_config(module.Config, args[1:], presets=module.PRESETS, prog=prog)
+        _module(name, "train").train(config)
+        return
+    verbs = {verb.__name__: verb for verb in _module(name, "verbs").VERBS}
+    if not args or args[0] not in verbs:
+        summaries = {verb: fn.__doc__.partition("\n")[0] for verb, fn in verbs.items()}
+        _offer(f"eqtrain {name}", {"train": "Trains, or resumes training.", **summaries}, args)
+    _call(verbs[args[0]], f"{name} {args[0]}", args[1:])
+
+
+def _resume(args: list[str]) -> None:
+    if not args or args[0].startswith("-"):
+        print(
+            "usage: eqtrain resume RUN_DIR [OPTIONS]\n\n"
+            "Continues a recipe's run with its stored settings. The options are the recipe's\n"
+            "(eqtrain resume RUN_DIR --help), such as --steps to train for longer."
+        )
+        raise SystemExit(0 if _asks_for_help(args) else 2)
+    run_dir = Path(args[0])
+    recipe = _recipe_of(run_dir)
+    cls = _module(recipe, "config").Config
+    stored = et.load_config(cls, run_dir).for_resuming(run_dir)
+    config = et.parse_config(cls, args[1:], default=stored, prog=f"eqtrain resume {run_dir}")
+    _module(recipe, "train").train(config)
+
+
+def export(
+    run_dir: Path,
+    /,
+    *,
+    output: Path | None = None,
+    weights: Literal["model", "best", "raw"] = "model",
+) -> None:
+    """Writes a recipe's trained model as a jax.export artefact that takes batches of any size.
+
+    Args:
+        run_dir: The run folder.
+        output: The file to write. By default model.jaxexport in the run folder.
+        weights: The latest weights, the best, or the latest without their EMA.
+    """
+    output = output or run_dir / "model.jaxexport"
+    et.export(output, *_module(_recipe_of(run_dir), "verbs").serving(run_dir, weights))
+    print(f"Wrote {output}")
+
+
+def _recipe_of(run_dir: Path) -> str:
+    if (recipe := read_config(run_dir).get("recipe")) not in RECIPES:
+        raise et.InputError(
+            f"{run_dir} is not the run of a recipe, so only the program that made it knows its "
+            "model. Run that program again to resume, or call eqtrain.export from it."
+        )
+    return recipe
+
+
+def _module(recipe: str, name: str) -> Any:
+    return importlib.import_module(f"eqtrain.recipes.{recipe}.{name}")
+
+
+def _call(fn: Callable[..., None], name: str, args: list[str]) -> None:
+    import tyro
+
+    tyro.cli(fn, args=args, prog=f"eqtrain {name}")
+
+
+def _offer(prog: str, commands: Mapping[str, str], args: list[str]) -> NoReturn:
+    if args and not _asks_for_help(args):
+        raise et.InputError(f"`{prog}` has no command {args[0]!r}. {suggest(args[0], commands)}")
+    lines = (f"  {name:<13}{summary}" for name, summary in commands.items())
+    print(f"usage: {prog} COMMAND [--help]\n", *lines, sep="\n")
+    raise SystemExit(0 if args else 2)
+
+
+def _asks_for_help(args: list[str]) -> bool:
+    return args[:1] in (["-h"], ["--help"])

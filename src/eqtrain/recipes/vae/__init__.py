@@ -1,0 +1,1 @@
+"""A convolutional variational autoencoder (Kingma and Welling, 2013), sized after MiniVAE."""

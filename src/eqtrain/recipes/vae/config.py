@@ -1,0 +1,131 @@
+"""The options of the VAE recipe."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import eqtrain as et
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The encoder and the decoder. Each has one residual block for each width and stride."""
+
+    encoder_widths: tuple[int, ...] = (32, 32, 32)
+    """The channels of the encoder's blocks."""
+    encoder_strides: tuple[int, ...] = (2, 2, 2)
+    """Their strides, 1 or 2. The latent grid is smaller than the image by their product."""
+    decoder_widths: tuple[int, ...] = (32, 32, 32)
+    """The channels of the decoder's blocks."""
+    decoder_strides: tuple[int, ...] = (2, 2, 2)
+    """Their strides, 1 or 2, with the same product as the encoder's."""
+    latent_channels: int = 4
+    """The channels of the latent grid."""
+    dropout: float = 0.0
+    """The dropout rate after each convolution of a block."""
+
+    def __post_init__(self) -> None:
+        for half in ("encoder", "decoder"):
+            widths, strides = getattr(self, f"{half}_widths"), getattr(self, f"{half}_strides")
+            if len(widths) != len(strides) or min(widths, default=0) < 1 or set(strides) - {1, 2}:
+                raise et.InputError(
+                    f"{half}_widths is {widths} and {half}_strides is {strides}, but each block "
+                    "needs one positive width and one stride of 1 or 2."
+                )
+        if math.prod(self.decoder_strides) != self.stride:
+            raise et.InputError(
+                f"The encoder shrinks images by {self.stride}, but the decoder enlarges them by "
+                f"{math.prod(self.decoder_strides)}. Give both equally many strides of 2."
+            )
+        if self.latent_channels < 1:
+            raise et.InputError(f"latent_channels must be positive, but is {self.latent_channels}.")
+        if not 0 <= self.dropout < 1:
+            raise et.InputError(f"dropout must lie in [0, 1), but is {self.dropout}.")
+
+    @property
+    def stride(self) -> int:
+        return math.prod(self.encoder_strides)
+
+    def require_size(self, height: int, width: int) -> None:
+        """Refuses an image size that the strides do not divide."""
+        stride = self.stride
+        if min(height, width) < 1 or height % stride or width % stride:
+            nearest = (
+                " ".join(str(max(1, rounded(side / stride)) * stride) for side in (height, width))
+                for rounded in (math.floor, math.ceil)
+            )
+            raise et.InputError(
+                f"The image size {height}×{width} is no multiple of the model's total stride, "
+                f"{stride}. Use --image-size {' or '.join(dict.fromkeys(nearest))}."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(et.TrainConfig):
+    """Trains a variational autoencoder on images. Repeating the command resumes it."""
+
+    recipe: ClassVar[str] = "vae"
+    # Data may move: its contents are compared instead.
+    free_on_resume: ClassVar[frozenset[str]] = et.TrainConfig.free_on_resume | {"data"}
+
+    data: Path | None = None
+    """A folder of images or IDX files, or a .npy, .npz, HDF5 or CSV file. By default digits."""
+    read: et.ReadConfig = et.ReadConfig()
+    image_size: int | tuple[int, int] | None = None
+    """The side, or the height and width, to which images are scaled and cropped.
+    By default the nearest to the data's own that the model takes, up to 64."""
+    channels: Literal[1, 3] | None = None
+    """Grey or RGB. By default the data's own."""
+    valid_fraction: float = 0.1
+    """The share held out for validation, if the data comes without such a split."""
+    model: ModelConfig = ModelConfig(latent_channels=8)
+    alpha: float = 0.95
+    """The loss is alpha × mean squared error + (1 - alpha) × mean KL divergence."""
+    kl_warmup: int = 0
+    """Steps over which the KL term's weight rises from 0."""
+
+    steps: int | None = 1200
+    run_dir: Path | None = Path("runs/vae")
+    eval_every: int | None = 400
+    batch_size: int = 64
+    optimizer: et.OptimizerConfig = et.OptimizerConfig(
+        learning_rate=3e-3, schedule="cosine", warmup=100, final_rate=3e-5, weight_decay=0.01
+    )
+    loss_scale: et.ScalingConfig = et.ScalingConfig(period=100)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.image_size, int):
+            object.__setattr__(self, "image_size", (self.image_size, self.image_size))
+        if isinstance(self.image_size, tuple):
+            self.model.require_size(*self.image_size)
+        if not 0 <= self.alpha <= 1:
+            raise et.InputError(f"alpha must lie in [0, 1], but is {self.alpha}.")
+        if not 0 <= self.valid_fraction < 1:
+            raise et.InputError(f"valid_fraction must lie in [0, 1), but is {self.valid_fraction}.")
+        if self.kl_warmup < 0:
+            raise et.InputError(f"kl_warmup must be at least 0, but is {self.kl_warmup}.")
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        if not isinstance(self.image_size, tuple) or self.channels is None:
+            raise et.InputError("The image shape is known only once image_size and channels are.")
+        return *self.image_size, self.channels
+
+
+PRESETS = {
+    "original": Config(
+        image_size=16,
+        channels=1,
+        model=ModelConfig(),
+        alpha=0.8,
+        steps=10_000,
+        batch_size=512,
+        log_every=10,
+        checkpoint_every=1000,
+        optimizer=et.OptimizerConfig(
+            learning_rate=2e-4, schedule="cosine", warmup=100, final_rate=2e-5, weight_decay=0.01
+        ),
+    )
+}

@@ -1,0 +1,48 @@
+"""The images that the VAE trains on, and their conversion to and from its range."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+
+import eqtrain as et
+from eqtrain.data import ImageSource, digits, split
+from eqtrain.recipes.vae.config import Config
+
+_LARGEST_DEFAULT_SIDE = 64
+
+
+def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
+    """The training and validation images of `data`, else of `config.data`, else the digits."""
+    if data is None:
+        data = config.data or digits()
+    train, valid, _ = config.read.open(data, channels=config.channels, images_only=True)
+    if valid is None and config.valid_fraction:
+        return split(train, config.valid_fraction, seed=config.seed)
+    return train, valid
+
+
+def settle_shape(config: Config, images: ImageSource) -> Config:
+    """`config` with the image size and the channels that it left to the data."""
+    sides, stride = images[0]["image"].shape[:2], config.model.stride
+    scale = min(1, _LARGEST_DEFAULT_SIDE / max(sides))
+    nearest = tuple(max(1, int(side * scale / stride + 0.5)) * stride for side in sides)
+    size = config.image_size or nearest
+    return dataclasses.replace(config, image_size=size, channels=images.channels)
+
+
+def make_loader(config: Config, images: ImageSource) -> et.Loader:
+    """Batches of `{"image": uint8}` in the model's shape."""
+    return config.make_loader(images.resized(config.image_shape[:2]))
+
+
+@et.typechecked
+def to_signed(pixels: UInt8[Array | np.ndarray, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.asarray(pixels, jnp.float32) / 127.5 - 1
+
+
+@et.typechecked
+def to_pixels(image: Float[Array, "*shape"]) -> UInt8[Array, "*shape"]:
+    return jnp.rint(127.5 * image + 127.5).clip(0, 255).astype(jnp.uint8)

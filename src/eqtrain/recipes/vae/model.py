@@ -1,0 +1,125 @@
+"""The autoencoder. Images lie in [-1, 1], and the latent is a grid."""
+
+import math
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+import eqtrain as et
+from eqtrain.recipes.vae.config import ModelConfig
+from eqtrain.recipes.vae.layers import Block, Conv, activate
+
+
+class Tower(eqx.Module):
+    """What encoder and decoder both are: a projection, positions, blocks, and a projection."""
+
+    conv_in: Conv
+    positions: Float[Array, "h w width"]
+    blocks: list[Block]
+    norm: eqx.nn.LayerNorm
+    conv_out: Conv
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        widths: Sequence[int],
+        strides: Sequence[int],
+        outputs: int,
+        *,
+        transposed: bool,
+        dropout: float,
+        output_gain: float = 1.0,
+        key: PRNGKeyArray,
+    ) -> None:
+        first, position_key, last, *keys = jax.random.split(key, 3 + len(widths))
+        grid = (*shape[:2], widths[0])
+        self.conv_in = Conv(shape[2], widths[0], 1, use_bias=True, key=first)
+        self.positions = 0.01 * jax.random.normal(position_key, (math.prod(grid),)).reshape(grid)
+        self.blocks = [
+            Block(*sizes, transposed=transposed, dropout=dropout, key=key)
+            for *sizes, key in zip([widths[0], *widths], widths, strides, keys, strict=False)
+        ]
+        self.norm = eqx.nn.LayerNorm(widths[-1])
+        self.conv_out = Conv(widths[-1], outputs, 1, use_bias=True, gain=output_gain, key=last)
+
+    @et.typechecked
+    def __call__(
+        self, x: Float[Array, "h w inputs"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "new_h new_w outputs"]:
+        """Computes in the type of the weights, and returns float32."""
+        x = self.conv_in(x.astype(self.conv_in.weight.dtype)) + self.positions
+        for number, block in enumerate(self.blocks):
+            x = block(x, key=None if key is None else jax.random.fold_in(key, number))
+        return self.conv_out(activate(self.norm, x)).astype(jnp.float32)
+
+
+class VAE(eqx.Module):
+    """A convolutional VAE for images of one shape. Keys are needed only for dropout."""
+
+    encoder: Tower
+    decoder: Tower
+    image_shape: tuple[int, int, int] = eqx.field(static=True)
+    latent_shape: tuple[int, int, int] = eqx.field(static=True)
+
+    def __init__(
+        self, config: ModelConfig, image_shape: tuple[int, int, int], *, key: PRNGKeyArray
+    ) -> None:
+        height, width, channels = self.image_shape = image_shape
+        config.require_size(height, width)
+        self.latent_shape = height // config.stride, width // config.stride, config.latent_channels
+        encoder_key, decoder_key = jax.random.split(key)
+        self.encoder = Tower(
+            image_shape,
+            config.encoder_widths,
+            config.encoder_strides,
+            2 * config.latent_channels,
+            transposed=False,
+            dropout=config.dropout,
+            output_gain=0.1,  # So that the posterior starts near the prior.
+            key=encoder_key,
+        )
+        self.decoder = Tower(
+            self.latent_shape,
+            config.decoder_widths,
+            config.decoder_strides,
+            channels,
+            transposed=True,
+            dropout=config.dropout,
+            key=decoder_key,
+        )
+
+    @et.typechecked
+    def encode(
+        self, image: Float[Array, "height width channels"], *, key: PRNGKeyArray | None = None
+    ) -> tuple[Float[Array, "h w latent"], Float[Array, "h w latent"]]:
+        """The mean of the posterior, and the logarithm of its standard deviation."""
+        mean, log_std = jnp.split(self.encoder(image, key=key), 2, axis=-1)
+        return mean, log_std
+
+    @et.typechecked
+    def decode(
+        self, latent: Float[Array, "h w latent"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "height width channels"]:
+        return jnp.tanh(self.decoder(latent, key=key))
+
+    @et.typechecked
+    def __call__(
+        self, image: Float[Array, "height width channels"], *, key: PRNGKeyArray
+    ) -> tuple[
+        Float[Array, "height width channels"],
+        Float[Array, "h w latent"],
+        Float[Array, "h w latent"],
+    ]:
+        """The reconstruction from one draw of the posterior, and that posterior."""
+        encoder_key, noise_key, decoder_key = jax.random.split(key, 3)
+        mean, log_std = self.encode(image, key=encoder_key)
+        latent = mean + jnp.exp(log_std) * jax.random.normal(noise_key, mean.shape)
+        return self.decode(latent, key=decoder_key), mean, log_std
+
+    @et.typechecked
+    def generate(self, key: PRNGKeyArray) -> Float[Array, "height width channels"]:
+        """The image of one draw from the prior."""
+        return self.decode(jax.random.normal(key, self.latent_shape))

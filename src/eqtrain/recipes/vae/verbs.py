@@ -1,0 +1,172 @@
+"""Using a trained VAE, given only its run folder."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, UInt8
+
+import eqtrain as et
+from eqtrain.data import read_image, resize_and_crop
+from eqtrain.recipes.vae.config import Config
+from eqtrain.recipes.vae.data import open_data, to_pixels, to_signed
+from eqtrain.recipes.vae.model import VAE
+
+Weights: TypeAlias = Literal["model", "best", "raw"]
+
+_IMAGE_SUFFIXES = ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"
+
+
+def load(run_dir: str | Path, weights: Weights = "model") -> tuple[VAE, Config]:
+    """A run's model, in inference mode, and its configuration."""
+    if not Path(run_dir).is_dir():
+        raise et.InputError(f"{run_dir} is no run folder. `eqtrain vae train` makes one.")
+    config = et.load_config(Config, run_dir)
+    like = eqx.filter_eval_shape(VAE, config.model, config.image_shape, key=jax.random.key(0))
+    return eqx.nn.inference_mode(et.load_weights(Path(run_dir) / f"{weights}.h5", like)), config
+
+
+def generate(
+    run_dir: Path,
+    /,
+    *,
+    count: int = 64,
+    seed: int = 0,
+    weights: Weights = "model",
+    output: Path | None = None,
+) -> None:
+    """Draws new images.
+
+    Args:
+        run_dir: The run folder.
+        count: How many.
+        seed: Determines which.
+        weights: The latest weights, the best, or the latest without their EMA.
+        output: The picture to write. By default generated.png in the run's samples.
+    """
+    _require_positive(count=count)
+    model, _ = load(run_dir, weights)
+    images = _for_each(VAE.generate, model, jax.random.split(jax.random.key(seed), count))
+    _write(output or run_dir / "samples" / "generated.png", to_pixels(images), columns=None)
+
+
+def reconstruct(
+    run_dir: Path,
+    images: tuple[Path, ...] = (),
+    /,
+    *,
+    count: int = 32,
+    seed: int = 0,
+    weights: Weights = "model",
+    output: Path | None = None,
+) -> None:
+    """Shows images, each with its reconstruction on its right.
+
+    Args:
+        run_dir: The run folder.
+        images: Image files, or a data set to draw from. By default the run's validation images.
+        count: How many to draw from a data set.
+        seed: Determines which, and the draw from each posterior.
+        weights: The latest weights, the best, or the latest without their EMA.
+        output: The picture to write. By default reconstructed.png in the run's samples.
+    """
+    _require_positive(count=count)
+    model, config = load(run_dir, weights)
+    originals = _choose(config, images, count, seed)
+    keys = jax.random.split(jax.random.key(seed), len(originals))
+    decoded = _for_each(lambda m, x, key: m(x, key=key)[0], model, to_signed(originals), keys)
+    pairs = np.stack([originals, to_pixels(decoded)], 1).reshape(-1, *model.image_shape)
+    output = output or run_dir / "samples" / "reconstructed.png"
+    _write(output, pairs, columns=min(8, len(pairs)), inputs=images)
+
+
+def interpolate(
+    run_dir: Path,
+    images: tuple[Path, ...] = (),
+    /,
+    *,
+    count: int = 6,
+    frames: int = 10,
+    seed: int = 0,
+    weights: Weights = "model",
+    output: Path | None = None,
+) -> None:
+    """Walks straight through the latent space from each image to the next, one row for each.
+
+    Args:
+        run_dir: The run folder.
+        images: Image files, or a data set to draw from. By default the run's validation images.
+        count: How many walks to draw from a data set.
+        frames: The pictures in a row.
+        seed: Determines which images are drawn.
+        weights: The latest weights, the best, or the latest without their EMA.
+        output: The picture to write. By default interpolated.png in the run's samples.
+    """
+    _require_positive(count=count, frames=frames)
+    model, config = load(run_dir, weights)
+    if len(stops := _choose(config, images, count + 1, seed)) < 2:
+        raise et.InputError("Interpolating takes at least two images, but there is only one.")
+    means, _ = _for_each(VAE.encode, model, to_signed(stops))
+    latents = jnp.linspace(means[:-1], means[1:], frames, axis=1).reshape(-1, *model.latent_shape)
+    walks = to_pixels(_for_each(VAE.decode, model, latents))
+    _write(output or run_dir / "samples" / "interpolated.png", walks, columns=frames, inputs=images)
+
+
+VERBS = generate, reconstruct, interpolate
+
+
+def serving(run_dir: Path, weights: Weights) -> tuple[Callable[..., Any], np.ndarray]:
+    """What `eqtrain export` writes: from uint8 images to latent means and reconstructions."""
+    model, _ = load(run_dir, weights)
+
+    def autoencode(image: UInt8[Array, "height width channels"]) -> dict[str, Array]:
+        mean, _ = model.encode(to_signed(image))
+        return {"latent": mean, "reconstruction": to_pixels(model.decode(mean))}
+
+    return jax.vmap(autoencode), np.zeros((1, *model.image_shape), np.uint8)
+
+
+@eqx.filter_jit
+def _for_each(fn: Callable[..., Any], model: VAE, *rows: Array) -> Any:
+    return jax.vmap(lambda *row: fn(model, *row))(*rows)
+
+
+def _choose(
+    config: Config, paths: Sequence[Path], count: int, seed: int
+) -> UInt8[np.ndarray, "count height width channels"]:
+    """The images in these files, or `count` from this data set, in the model's shape."""
+    height, width, channels = config.image_shape
+    if len(paths) > 1 or (paths and paths[0].suffix.lower() in _IMAGE_SUFFIXES):
+        images = [read_image(path, channels) for path in paths]
+    else:
+        if paths:
+            train, valid, _ = config.read.open(paths[0], channels=channels, images_only=True)
+        else:
+            train, valid = open_data(config)
+        source = valid or train
+        drawn = np.random.default_rng(abs(seed)).permutation(len(source))[:count]
+        images = [source[int(index)]["image"] for index in drawn]
+    return np.stack([resize_and_crop(image, (height, width)) for image in images])
+
+
+def _write(
+    path: Path,
+    images: UInt8[Array | np.ndarray, "count height width channels"],
+    *,
+    columns: int | None,
+    inputs: Sequence[Path] = (),
+) -> None:
+    if path.resolve() in [source.resolve() for source in inputs]:
+        raise et.InputError(f"The output {path} is also an input. Choose another --output.")
+    et.save_image(path, et.image_grid(images, columns))
+    print(f"Wrote {path}")
+
+
+def _require_positive(**values: int) -> None:
+    for name, value in values.items():
+        if value < 1:
+            raise et.InputError(f"--{name} must be at least 1, but is {value}.")

@@ -1,0 +1,107 @@
+import ast
+import dataclasses
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import jax.numpy as jnp
+import jaxtyping
+import pytest
+
+import eqtrain as et
+from eqtrain._base.errors import import_extra
+from eqtrain.cli import RECIPES, main
+from tests import processes
+
+MODULES = [
+    m.name for m in pkgutil.walk_packages(et.__path__, "eqtrain.") if "__main__" not in m.name
+]
+
+
+def test_type_checkers_see_the_names_that_are_exported():
+    tree = ast.parse(Path(et.__file__).read_text())
+    declared = {
+        node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname
+    }
+    assert declared == set(et.__all__)
+    assert all(getattr(et, name).__doc__ for name in et.__all__)
+
+
+def test_importing_starts_no_device_and_changes_no_setting():
+    script = """
+import sys, eqtrain
+assert "jax" not in sys.modules
+import jax, equinox, optax
+settings, finders = dict(jax.config.values), list(sys.meta_path)
+from eqtrain import *
+assert dict(jax.config.values) == settings and sys.meta_path == finders
+assert not jax._src.xla_bridge.backends_are_initialized()
+heavy = "eqtrain.recipes", "orbax", "tensorboardX", "wandb"
+print([name for name in sys.modules if name.startswith(heavy)])
+"""
+    assert processes.run("-c", script).strip() == "[]"
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_help_explains_every_option_without_loading_jax(recipe, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    script = processes.ROOT / "examples" / f"train_{recipe}.py"
+    printed = processes.run("-X", "importtime", script, "--help")
+    assert not re.search(r"\| +jax\n", printed)
+
+    def flags(cls, prefix):
+        for field in dataclasses.fields(cls):
+            name = prefix + field.name.replace("_", "-")
+            yield from (
+                flags(field.type, f"{name}.") if dataclasses.is_dataclass(field.type) else [name]
+            )
+
+    entries = re.split(r"│ (?=--)", printed)[1:]
+    explained = {
+        entry.split()[0].rstrip(",")
+        for entry in entries
+        if re.search(r"\S\.\s[^(]*\(default", entry)
+    }
+    config = importlib.import_module(f"eqtrain.recipes.{recipe}.config").Config
+    assert explained >= set(flags(config, "--"))
+
+
+@pytest.mark.parametrize(
+    "args", ["", "vae", "vae generate", "resume", "export", "plot", "inspect", "pack"]
+)
+def test_every_command_has_help(args, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*args.split(), "--help"])
+    assert f"usage: eqtrain {args}" in capsys.readouterr().out
+
+
+def test_the_examples_in_docstrings_are_true():
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    results = [
+        doctest.testmod(importlib.import_module(name), optionflags=flags) for name in MODULES
+    ]
+    assert sum(result.attempted for result in results) > 20
+    assert sum(result.failed for result in results) == 0
+
+
+@pytest.mark.parametrize("checking", ["1", "0"])
+def test_shapes_are_checked_unless_that_is_turned_off(monkeypatch, checking):
+    monkeypatch.setenv("EQTRAIN_TYPECHECK", checking)
+
+    @et.typechecked
+    def scale(x: jaxtyping.Float[jaxtyping.Array, " n"], factor: float):
+        return x * factor
+
+    assert scale(jnp.ones(2), 3).tolist() == [3, 3]
+    if checking == "0":
+        assert scale(jnp.ones((1, 1)), 3).tolist() == [[3]]
+    else:
+        with pytest.raises(jaxtyping.TypeCheckError, match=r"(?s)parameter 'x'.*f32\[1,1\]"):
+            scale(jnp.ones((1, 1)), 3)
+
+
+def test_a_missing_extra_gives_the_install_command():
+    with pytest.raises(et.EqtrainError, match=r'needs no_such_module.*pip install -e ".*\[plot\]"'):
+        import_extra("no_such_module", extra="plot")
