@@ -1,12 +1,12 @@
 """How fast images load: beside PyTorch, from a packed store, and at ten times the examples."""
 
 import contextlib
+import functools
 import importlib.util
 import io
 import itertools
 import statistics
 import tempfile
-import time
 import tracemalloc
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,9 +16,10 @@ import numpy as np
 from PIL import Image
 
 import eqtrain as et
+from benchmarks import timing
 from eqtrain.data.commands import pack
 
-BATCH_SIZE, BATCHES, ROUNDS = 32, 32, 5
+BATCH_SIZE, BATCHES = 32, 32
 EXAMPLES = BATCH_SIZE * BATCHES
 
 
@@ -78,19 +79,17 @@ def pytorch_loader(folder: Path, workers: int) -> Iterable[Any]:
     )
 
 
-def seconds_per_batch(loader: Iterable[Any]) -> float:
+def read_batches(loader: Iterable[Any]) -> None:
     """Starts from nothing, so that no batch was read ahead while another loader was timed."""
-    start = time.perf_counter()
     batches = iter(loader)
     for _ in range(BATCHES):
         next(batches)
-    return (time.perf_counter() - start) / BATCHES
 
 
 def race(loaders: Mapping[str, Iterable[Any]]) -> dict[str, float]:
-    """The median time per batch. The loaders take turns, so a busy machine slows them alike."""
-    rounds = [{k: seconds_per_batch(x) for k, x in loaders.items()} for _ in range(1 + ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds[1:]) for name in loaders}
+    """The median time per batch."""
+    seconds = timing.race({k: functools.partial(read_batches, x) for k, x in loaders.items()})
+    return {name: statistics.median(times) / BATCHES for name, times in seconds.items()}
 
 
 def bytes_kept(path: Path) -> int:
@@ -138,7 +137,3 @@ def main() -> None:
         for side in 64, 256:
             compare_speeds(Path(scratch), side)
         compare_sizes(Path(scratch))
-
-
-if __name__ == "__main__":
-    main()

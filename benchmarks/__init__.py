@@ -1,0 +1,1 @@
+"""Speed, as ratios between contenders that take turns. Run `nox -s bench`."""

@@ -1,0 +1,95 @@
+"""`nox` lints, checks types and tests. `nox --list` shows the other sessions."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.reuse_venv = "yes"
+
+PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"
+CORE_TESTS = "tests/step", "tests/sharding", "tests/run", "tests/data/test_loader.py"
+TORCH = "torch==2.13.0"
+
+
+def newer_python() -> str | None:
+    """An installed Python 3.12 or later, which the newest jax needs."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for minor in range(15, 11, -1):
+        for python in [
+            shutil.which(f"python3.{minor}"),
+            *pyenv.glob(f"versions/3.{minor}.*/bin/python"),
+        ]:
+            # A pyenv shim exists even where it cannot run.
+            if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+                return str(python)
+    return None
+
+
+NEWER_PYTHON = newer_python()
+
+
+def install(session: nox.Session, *requirements: str) -> None:
+    session.install("--no-compile", *requirements)  # Most of what is installed is never imported.
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Checks style, formatting and the direction of imports."""
+    install(session, "ruff", "import-linter")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports", env={"PYTHONPATH": "src"})
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Runs pyright on the source."""
+    install(session, "-e", ".", "pyright[nodejs]")
+    session.run("pyright")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Runs the tests. Arguments after `--` go to pytest."""
+    install(session, "-e", ".[all,dev]")
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session(python=NEWER_PYTHON or False)
+def newest(session: nox.Session) -> None:
+    """Runs the core tests on the newest jax."""
+    if NEWER_PYTHON is None:
+        session.skip(
+            "The newest jax was NOT tested: it needs Python 3.12 or later, and none is installed."
+        )
+    install(session, "--upgrade", "-e", ".[dev]", "jax")
+    session.run("python", "-c", "import jax; print('jax', jax.__version__)")
+    session.run(*PYTEST, "-m", "not endurance", *session.posargs or CORE_TESTS)
+
+
+@nox.session
+def peers(session: nox.Session) -> None:
+    """Tests against the data sets and iterators of PyTorch, Hugging Face, TFDS and Grain."""
+    others = TORCH, "datasets", "grain", "tensorflow-datasets", "importlib_resources"
+    install(session, "-e", ".", "pytest", *others)
+    session.run("pytest", "tests/data/test_peers.py", *session.posargs, env={"HF_HUB_OFFLINE": "1"})
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Kills a run 50 times, and compares its end with an unbroken run's."""
+    install(session, "-e", ".[dev]")
+    test = "tests/run/test_signals.py", "-m", "endurance", "--capture=no"
+    session.run("pytest", *test, env={"EQTRAIN_KILLS": "50"})
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Runs the benchmarks. Name some after `--`: loop, vae, loading."""
+    wants_torch = not session.posargs or "loading" in session.posargs
+    install(session, "-e", ".", *[TORCH] * wants_torch)
+    session.run("python", "-m", "benchmarks", *session.posargs)
