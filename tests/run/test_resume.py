@@ -274,6 +274,12 @@ def test_an_iterables_position_is_restored(tmp_path, make):
     )
 
 
+def test_pausing_on_the_last_batch_still_ends_the_log(tmp_path):
+    for stop_at in (3, None):
+        result = small_fit(None, tmp_path, batches=[points()] * 3, stop_at=stop_at)
+    assert (result.stopped, len(job.read_csv(tmp_path / "train.csv"))) == ("data ended", 1)
+
+
 def test_an_iterable_without_a_position_warns_on_resuming(tmp_path):
     small_fit(2, tmp_path, batches=iter([points()] * 4))
     with pytest.warns(et.EqtrainWarning, match="cannot be restored"):

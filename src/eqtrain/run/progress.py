@@ -9,6 +9,8 @@ import numpy as np
 
 from eqtrain._base.errors import InputError, suggest
 from eqtrain.run.config.fit import FitConfig
+from eqtrain.sharding import processes
+from eqtrain.step.metrics import Metric
 from eqtrain.step.program import Metrics
 
 # These are settings, not measurements, so the log shows their latest value.
@@ -16,9 +18,21 @@ _LATEST = ("learning_rate", "loss_scale")
 _MOST_PENDING = 64
 
 
-def loss_first(name: str) -> tuple[bool, str]:
+def _loss_first(name: str) -> tuple[bool, str]:
     """The order of a log's columns."""
     return name != "loss", name
+
+
+def on_host(valid: Any) -> dict[str, Any]:
+    """What a validation returned, as floats and NumPy arrays."""
+    if not isinstance(valid, Mapping):
+        raise InputError(f"`valid` must return a dict of metrics, not a {type(valid).__name__}.")
+
+    def convert(value: Any) -> Any:
+        value = np.asarray(processes.to_host(value.value if isinstance(value, Metric) else value))
+        return float(value) if value.ndim == 0 else value
+
+    return {name: convert(valid[name]) for name in sorted(valid, key=_loss_first)}
 
 
 @dataclasses.dataclass
@@ -57,7 +71,7 @@ class Window:
         """The window's means, with the loss first. A new window begins."""
         self.settle()
         row = {}
-        for name in sorted(self.totals, key=loss_first):
+        for name in sorted(self.totals, key=_loss_first):
             is_mean = name.rpartition("/")[2] not in (*_LATEST, "skipped")
             row[name] = self.totals[name] / ((self.applied or math.nan) if is_mean else 1)
         self.totals, self.applied = {}, 0

@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from eqtrain._base.errors import InputError, warn
+from eqtrain._base.errors import warn
 from eqtrain.data.loader import Loader
 from eqtrain.run import postmortem
 from eqtrain.run.checkpoints import load_state
@@ -19,12 +18,10 @@ from eqtrain.run.evaluate import evaluate
 from eqtrain.run.event import Callback, Event, Notes
 from eqtrain.run.loggers.hub import Hub
 from eqtrain.run.loop import Loop
-from eqtrain.run.progress import Progress, loss_first
+from eqtrain.run.progress import Progress, on_host
 from eqtrain.run.result import Result
 from eqtrain.run.signals import Agreement, Signals, Verdict
 from eqtrain.run.store import Store
-from eqtrain.sharding import processes
-from eqtrain.step.metrics import Metric
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
 
@@ -86,34 +83,29 @@ class Supervisor:
         progress.window.add(taken.metrics)
         self.hub.console.tick(loop.step)
         position = loop.feed.position if self.store else None
-        ended = self._limit_reached() or (None if self._pause() else self._fetch())
+        ended = self._limit_reached() or self._fetch()
 
-        validated = self._validate() if ended or self._is_due(config.eval_every) else None
+        valid = self._validate() if ended or self._is_due(config.eval_every) else None
         notes = Notes()
-        if self.callbacks:
-            event = Event(loop, taken, validated, notes)
-            # After a validation the devices are idle, so the time is the callbacks' own.
-            with loop.clock.timing("validating") if validated else contextlib.nullcontext():
-                for callback in self.callbacks:
-                    callback(event)
-            ended = event.stop_reason or ended
-        ended = ended or self._limit_reached()
-        if ended and validated is None:
-            self._validate()
-        self._log(notes, with_window=bool(ended) or self._is_due(config.log_every))
-
+        ended = self._call_back(Event(loop, taken, valid, notes)) or ended or self._limit_reached()
         if ended:
             progress.ended, progress.limits = ended, [config.steps, config.patience]
-        overdue = self._poll()
+            if valid is None:
+                self._validate()
+        self._log(notes, with_window=bool(ended) or self._is_due(config.log_every))
+
+        due = self._poll() or self._is_due(config.checkpoint_every)
         stopped = ended or self._pause()
-        if (
-            stopped
-            or overdue
-            or progress.best_step == loop.step
-            or self._is_due(config.checkpoint_every)
-        ):
+        if due or stopped or progress.best_step == loop.step:
             self._save(position)
         return stopped
+
+    def _call_back(self, event: Event) -> str | None:
+        # After a validation the devices are idle, so the time is the callbacks' own.
+        with self.loop.clock.timing("validating") if event.valid else contextlib.nullcontext():
+            for callback in self.callbacks:
+                callback(event)
+        return event.stop_reason
 
     def _is_due(self, period: int | None) -> bool:
         return period is not None and self.loop.step % period == 0
@@ -152,22 +144,14 @@ class Supervisor:
         return overdue
 
     def _measure(self) -> dict[str, Any]:
+        if self.valid is None:
+            return {}
         self.loop.wait()
         with self.loop.clock.timing("validating"):
-            if isinstance(self.valid, Loader):
-                state = self.loop.state(keep=False)
-                measured = evaluate(self.step, state, self.valid, ema=self.config.use_ema)
-            else:
-                measured = {} if self.valid is None else self.valid(self.loop.state())
-        if not isinstance(measured, Mapping):
-            raise InputError(
-                f"`valid` must return a dict of metrics, not a {type(measured).__name__}."
-            )
-        values = {k: v.value if isinstance(v, Metric) else v for k, v in measured.items()}
-        values = {
-            k: np.asarray(processes.to_host(values[k])) for k in sorted(values, key=loss_first)
-        }
-        return {name: float(value) if value.ndim == 0 else value for name, value in values.items()}
+            if not isinstance(self.valid, Loader):
+                return on_host(self.valid(self.loop.state()))
+            state = self.loop.state(keep=False)
+            return on_host(evaluate(self.step, state, self.valid, ema=self.config.use_ema))
 
     def _validate(self) -> dict[str, Any] | None:
         if self.valid is None:
