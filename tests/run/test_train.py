@@ -68,6 +68,7 @@ def test_no_thread_outlives_an_abandoned_iterator():
     [
         (et.Loader(points(40), 12), "12 does not divide over 8 devices.* 8 or 16"),
         (et.Loader(points(10), 16), "16 exceeds the 10 examples"),
+        (tuple(points().values()), r"Wrap a data set as Loader"),
         (points(), r"Wrap a data set as Loader"),
         (np.zeros((16, 3)), r"Wrap a data set as Loader"),
     ],

@@ -33,7 +33,10 @@ def test_every_kind_of_leaf_comes_back_bit_for_bit(tmp_path):
 def test_a_model_loads_into_its_outline_with_or_without_its_state(tmp_path):
     model, state = models.conv_net()
     _, _, state = eqx.filter_jit(models.conv_loss)(model, models.pictures(), KEY, state)
-    et.save_weights(tmp_path / "a.h5", (eqx.nn.inference_mode(model), state))
+    et.save_weights(
+        tmp_path / "a.h5",
+        (eqx.tree_at(lambda m: m.dropout, model, eqx.nn.Dropout(0.9, True)), state),
+    )
     outline = eqx.filter_eval_shape(models.conv_net)
     assert_identical(et.load_weights(tmp_path / "a.h5", outline), (model, state))
     assert eqx.tree_equal(et.load_weights(tmp_path / "a.h5", outline[0]), model)

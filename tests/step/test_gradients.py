@@ -77,6 +77,15 @@ def test_microbatches_share_the_context_key_but_not_their_own():
     assert metrics["own²"] - metrics["own"] ** 2 > 1e-3
 
 
+def test_a_per_example_loss_is_recognised_with_options_bound():
+    @et.per_example
+    def loss_fn(model, example, key, *, noise, context):
+        return (model(example["x"]) + noise * jax.random.normal(key) + context.step) ** 2
+
+    steps = [one_device(functools.partial(loss_fn, noise=2), accumulate=n) for n in (1, 2)]
+    assert_close(*(step(step.init(linear(), key=KEY), points()) for step in steps))
+
+
 def test_layer_state_passes_through_every_microbatch():
     model, model_state = models.conv_net()
     step = et.make_step(models.conv_loss, optax.sgd(0.1), accumulate=2)

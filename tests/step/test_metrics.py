@@ -22,6 +22,12 @@ def test_arithmetic_on_a_mean_is_arithmetic_on_its_value(expression):
     assert result.count == 4
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_empty_term_leaves_the_other_whole(order):
+    first, second = [et.Mean(0.0, 0), et.Mean(6.0, 4)][::order]
+    assert ((first + second).value, (first + second).count) == (1.5, 4)
+
+
 def test_a_count_below_one_still_divides():
     assert float(et.Mean(1.0, 0.25).value) == 4
 

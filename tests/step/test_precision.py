@@ -64,6 +64,35 @@ def test_every_part_has_the_type_that_the_policy_says(precision, spies, norm, ou
     assert types_seen(precision) == (expected, stored)
 
 
+def test_tied_tupled_and_spectrally_normalised_models_run_in_half_precision():
+    def make(key):
+        tied = eqx.nn.Shared(
+            models.build(eqx.nn.MLP, 3, 3, 3, 1),
+            lambda m: m.layers[1].bias,
+            lambda m: m.layers[0].bias,
+        )
+        conv = eqx.nn.SpectralNorm(models.build(eqx.nn.Conv1d, 3, 1, 1), "weight", key=key)
+        return tied, conv, linear()
+
+    def loss_fn(model, batch, key, state, *, context):
+        tied, conv, head = model
+        x = jax.vmap(tied())(context.cast(batch["x"]))
+        y, state = conv(x.T, state)
+        assert (x.dtype, jax.vmap(head)(x).dtype) == (jnp.bfloat16, jnp.float32)
+        return y.mean(), {}, state
+
+    model, model_state = eqx.nn.make_with_state(make)(KEY)
+    step = one_device(loss_fn, precision="bf16")
+    _, metrics = step(step.init(model, key=KEY, model_state=model_state), points())
+    assert 0 < metrics["grad_norm"] < np.inf
+
+
+def test_float64_is_float64_throughout():
+    with jax.enable_x64(True):
+        seen, stored = types_seen("f64")
+    assert (seen[:-1], stored) == ([("float64",) * 2] * 3 + ["float64"] * 2, ["float64"] * 4)
+
+
 def test_an_override_that_matches_nothing_is_refused():
     step = one_device(precision=et.Precision(overrides={"layer.1": "f32"}))
     with pytest.raises(et.InputError, match=r"Did you mean 'layers\.1'"):

@@ -81,7 +81,8 @@ def test_it_fits_validates_and_resumes(tmp_path):
     run(run_dir=tmp_path, stop_at=2)
     resumed = run(run_dir=tmp_path)
     assert_identical(resumed.state, run().state)
-    assert sorted(resumed.valid) == ["a/loss", "b/loss", "fake"]
+    assert sorted(resumed.valid) == ["a/loss", "b/loss", "fake", "loss"]
+    assert resumed.valid["loss"] == resumed.valid["a/loss"] + resumed.valid["b/loss"]
 
 
 def test_different_layouts_are_refused():

@@ -91,7 +91,7 @@ def test_each_step_has_its_own_key_and_context():
 def test_frozen_leaves_get_no_update_no_decay_and_no_state(how):
     model = mlp()
     spec = eqx.tree_at(lambda m: m.layers[0], jax.tree.map(lambda _: True, model), False)
-    options = {"trainable": spec} if how == "trainable" else {"freeze": ["layers.0.*"]}
+    options = {"trainable": spec} if how == "trainable" else {"freeze": ["layers.0"]}
     step = one_device(optimizer=optax.adamw(0.01, weight_decay=0.5), ema=0.9, **options)
     config = et.FitConfig(100, quiet=True)
     state = et.fit(step, step.init(model, key=KEY), et.Loader(points(), 16), config).state
@@ -125,6 +125,48 @@ def test_init_from_is_init_with_the_model_born_sharded():
 def test_init_from_takes_a_model_with_layer_state():
     state = one_device(models.conv_loss).init_from(lambda key: models.conv_net(), key=KEY)
     assert_identical((state.model, state.model_state), models.conv_net())
+
+
+def test_init_can_be_traced_for_an_outline_or_an_ensemble():
+    step = one_device()
+    outline = eqx.filter_eval_shape(step.init, linear(), key=KEY)
+    assert outline.model.weight == jax.ShapeDtypeStruct((1, 3), "f4")
+    states = eqx.filter_vmap(lambda key: step.init(linear(), key=key))(jax.random.split(KEY))
+    assert states.model.weight.shape == (2, 1, 3)
+
+
+def test_options_may_be_numpy_scalars():
+    options = {"accumulate": np.int64(2), "ema": np.float32(0.5), "loss_scale": np.float32(8)}
+    layout = et.data_parallel(np.int64(1))
+    step = et.make_step(
+        models.squared_error, optax.sgd(0.1), layout=layout, precision=jnp.float32, **options
+    )
+    states = [s(s.init(linear(), key=KEY), points())[0] for s in (step, one_device())]
+    assert_close(states[0].model, states[1].model)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_layer_state_may_be_any_pytree(tmp_path, accumulate):
+    def loss_fn(model, batch, key, state, context=None):
+        loss = (
+            models.squared_error(model, batch, key) + jax.vmap(state["teacher"])(batch["x"]).mean()
+        )
+        return loss, {}, state | {"calls": state["calls"] + 1, "at": context.step + 0.5}
+
+    step = one_device(loss_fn, accumulate=accumulate)
+    first = step.init(linear(), key=KEY, model_state={"teacher": mlp(), "calls": 0, "at": 0.0})
+    loader = et.Loader(points(), 16)
+    state = et.fit(step, first, loader, et.FitConfig(2, tmp_path, quiet=True)).state
+    assert (state.model_state["calls"], state.model_state["at"]) == (2 * accumulate, 1.5)
+    for like in (state.model, (state.model, state.model_state)):
+        assert_identical(et.load_weights(tmp_path / "model.h5", like), like)
+    for tail in (lambda x, state: x, lambda x, state: state):
+        rows = et.predict(
+            step, state, loader, lambda m, b, k, s, f=tail: (b["x"], b["y"], f(b["x"], s))
+        )
+        assert len(rows) == (3 if tail(True, False) else 2)
+    with pytest.raises(et.InputError, match=r"model_state\.at is int32.*Start it as a float"):
+        step(step.init(linear(), key=KEY, model_state=first.model_state | {"at": 0}), points())
 
 
 def test_an_old_style_key_is_accepted():
@@ -190,6 +232,7 @@ def test_a_malformed_batch_is_explained(batch, message):
         ({"precision": "p=f32,x=f16"}, "unknown part 'x'"),
         ({"loss_scale": "dynamc"}, "Did you mean 'dynamic'"),
         ({"precision": "f16", "skip_nonfinite": False}, "needs skip_nonfinite=True"),
+        ({"precision": "f64"}, "jax_enable_x64"),
         ({"trainable": False}, "selects no floating-point array"),
         ({"freeze": ["wieght"]}, "Did you mean 'weight'"),
     ],

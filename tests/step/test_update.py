@@ -39,6 +39,13 @@ def test_a_nonfinite_step_changes_nothing_and_is_counted():
     assert (metrics["skipped"], state.nonfinite, state.nonfinite_streak) == (False, 3, 0)
 
 
+def test_a_nonfinite_update_from_finite_gradients_is_skipped_too():
+    step = one_device(optimizer=optax.sgd(lambda count: 1 / jnp.sqrt(count)))
+    with pytest.raises(et.NonFiniteError, match="the update went bad first, in weight") as stop:
+        list(et.train(step, step.init(linear(), key=KEY), [points()], max_nonfinite=1))
+    assert_identical(stop.value.report.state.model, linear())
+
+
 def test_an_infinity_that_the_layer_state_starts_with_is_no_fault():
     def loss_fn(model, batch, key, lowest):
         loss = models.squared_error(model, batch, key)
@@ -91,9 +98,15 @@ def on_plateau():
     return optax.chain(optax.sgd(0.05), optax.contrib.reduce_on_plateau(patience=1, rtol=0.9))
 
 
-@pytest.mark.parametrize(
-    "make", [masked_decay, on_plateau, lambda: optax.contrib.schedule_free_adamw(0.01)]
-)
+def schedule_free():
+    return optax.contrib.schedule_free_adamw(0.01)
+
+
+def multi_steps():
+    return optax.MultiSteps(optax.adam(0.01), 2)
+
+
+@pytest.mark.parametrize("make", [masked_decay, on_plateau, schedule_free, multi_steps])
 def test_optimisers_that_need_more_than_gradients_match_optax(make):
     optimizer = optax.with_extra_args_support(make())
     step = one_device(optimizer=make())

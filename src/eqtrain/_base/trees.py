@@ -66,11 +66,18 @@ def matches(path: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"*.{pattern}")
 
 
-def require_matches(patterns: Iterable[str], model: PyTree, what: str) -> None:
+def covers(path: str, pattern: str) -> bool:
+    """Whether `pattern` matches `path`, or a module that it lies in."""
+    return matches(path, pattern) or matches(path, f"{pattern}.*")
+
+
+def require_matches(
+    patterns: Iterable[str], model: PyTree, what: str, selects: Callable[[str, str], bool] = matches
+) -> None:
     """Refuses a pattern that selects nothing, which is most likely misspelt."""
+    paths = [path for path, _ in named_arrays(model)]
     for pattern in patterns:
-        paths = [path for path, _ in named_arrays(model)]
-        if not any(matches(path, pattern) for path in paths):
+        if not any(selects(path, pattern) for path in paths):
             raise InputError(
                 f"{what} {pattern!r} matches no array of the model. {suggest(pattern, paths)}"
             )
@@ -103,6 +110,15 @@ def named_arrays(tree: PyTree, prefix: str = "") -> list[tuple[str, Any]]:
 
 def map_arrays(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: fn(leaf) if is_array(leaf) else leaf, tree)
+
+
+def map_numbers(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    """Maps the Python numbers that are data. Those inside modules are settings."""
+    return jax.tree.map(
+        lambda leaf: fn(leaf) if type(leaf) in (bool, int, float) else leaf,
+        tree,
+        is_leaf=lambda node: isinstance(node, eqx.Module),
+    )
 
 
 def find(tree: PyTree, kind: Any) -> list[Any]:

@@ -30,11 +30,12 @@ def typechecked(fn: Callable[P, R]) -> Callable[P, R]:
     # Building a checker takes milliseconds, which would add up at import.
     @functools.cache
     def checked() -> Callable[..., Any]:
-        from beartype import BeartypeConf, beartype
+        import numpy as np
+        from beartype import BeartypeConf, FrozenDict, beartype
         from jaxtyping import jaxtyped
 
-        accepting_int_for_float = beartype(conf=BeartypeConf(is_pep484_tower=True))
-        return jaxtyped(fn, typechecker=accepting_int_for_float)
+        numbers = FrozenDict({int: int | np.integer, float: float | int | np.integer | np.floating})
+        return jaxtyped(fn, typechecker=beartype(conf=BeartypeConf(hint_overrides=numbers)))
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:

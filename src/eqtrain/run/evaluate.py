@@ -1,7 +1,9 @@
 """One ordered pass over a data set, in which every example counts once."""
 
 import contextlib
+import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -46,7 +48,10 @@ def evaluate(
     for _, metrics in _sweep(step, state, loader, fn, ema, "measure"):
         for name, metric in metrics.items():
             totals[name] = _add(totals.get(name), metric)
-    return {name: _finish(metric) for name, metric in totals.items()}
+    results = {name: _finish(metric) for name, metric in totals.items()}
+    if fn is None and len(step.rule.updates) > 1:
+        results["loss"] = sum(results[f"{name}/loss"] for name in step.rule.updates)
+    return results
 
 
 @typechecked
@@ -78,10 +83,7 @@ def _sweep(
     """Each batch's size and its results on the host. The devices stay one batch ahead."""
     arrays, skeleton = trees.split(state)
     program = step.program(arrays, skeleton)
-    try:
-        run = _compile(program, fn, ema, task)
-    except TypeError:  # `fn` has no hash.
-        run = _compile.__wrapped__(program, fn, ema, task)
+    run = _compile(program, _Function(fn), ema, task)
     pending = None
     with step.layout.activate():
         arrays = program.place(arrays)
@@ -95,10 +97,23 @@ def _sweep(
     yield jax.device_get(pending)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    """A cache key for any callable, even a module that holds arrays and so has no hash."""
+
+    fn: Callable[..., Any] | None
+
+    def __hash__(self) -> int:
+        return hash(type(self.fn))
+
+    def __eq__(self, other: Any) -> bool:
+        # A bound method is a new object at each access, but equal to the last.
+        return self.fn is other.fn or (inspect.ismethod(self.fn) and self.fn == other.fn)
+
+
 @functools.lru_cache(maxsize=32)
-def _compile(
-    program: Program, fn: Callable[..., Any] | None, ema: bool, task: str
-) -> Callable[..., PyTree]:
+def _compile(program: Program, function: _Function, ema: bool, task: str) -> Callable[..., PyTree]:
+    fn = function.fn
     losses = {name: update.loss for name, update in program.rule.updates.items()}
     if fn is not None:
         losses = {"": Loss(fn, program.rule.first.loss.precision)}

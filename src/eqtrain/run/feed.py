@@ -92,7 +92,7 @@ def require_fit(batches: Any, rule: Rule) -> None:
     if isinstance(batches, Loader):
         rule.require_batch_size(batches.batch_size)
         batches.indices(0)
-    elif isinstance(batches, dict) or hasattr(batches, "shape") or not _is_iterable(batches):
+    elif _is_data_set(batches) or not _is_iterable(batches):
         raise InputError(
             f"Expected a Loader or an iterable of batches, not a {type(batches).__name__}. "
             "Wrap a data set as Loader(source, batch_size)."
@@ -104,6 +104,11 @@ def open_feed(batches: Iterable[Batch], program: Program, start: int) -> LoaderF
     if isinstance(batches, Loader):
         return LoaderFeed(batches, program, start)
     return IterableFeed(batches, program)
+
+
+def _is_data_set(source: Any) -> bool:
+    columns = source if isinstance(source, tuple) and source else [source]
+    return isinstance(source, dict) or all(hasattr(column, "shape") for column in columns)
 
 
 def _is_iterable(source: Any) -> bool:

@@ -32,6 +32,7 @@ _ADVICE = {
     "loss": "Look for log(0), 0/0 or an overflow in the loss, or lower the learning rate.",
     "layer state": "Look for an overflow in the inputs of that layer.",
     "gradient": "Look for sqrt(0), the norm of 0, or a NaN in the unused branch of a `where`.",
+    "update": "The gradients are finite, so look at the optimiser and its schedule.",
     "gradient norm": "The gradients are finite but huge: lower the rate, or rescale the data.",
 }
 
@@ -42,7 +43,7 @@ class PostMortem:
 
     step: int
     stage: str | None
-    """What went bad first: the batch, model, loss, layer state, gradient or gradient norm."""
+    """What went bad first: batch, model, loss, layer state, gradient, update or gradient norm."""
     leaves: list[str]
     """The non-finite leaves of that stage."""
     indices: np.ndarray | None
@@ -124,9 +125,8 @@ def _diagnose(
     @eqx.filter_jit
     def check(state: TrainState, batch: Batch) -> list[tuple[str, dict[str, Array]]]:
         stages = [("batch", _bad(batch, "batch")), ("model", _bad(state.model))]
-        turns = zip(step.rule.updates.values(), step.rule.turns(state, batch), strict=True)
-        for update, (inputs, _, report) in turns:
-            grads, outcome = update.gradients(*inputs, step.layout)
+        for _, report in step.rule.turns(state, batch):
+            outcome = report.outcome
             bad_loss = ~jnp.isfinite(outcome.loss.value)
             terms = _bad(
                 {name: metric.value for name, metric in outcome.metrics.items()}, "metrics"
@@ -134,7 +134,8 @@ def _diagnose(
             stages += [
                 ("loss", {"": bad_loss} | {path: bad & bad_loss for path, bad in terms.items()}),
                 ("layer state", _bad(outcome.model_state)),
-                ("gradient", _bad(grads)),
+                ("gradient", _bad(report.grads)),
+                ("update", _bad(report.updates)),
                 ("gradient norm", {"": report.nonfinite}),
             ]
         return stages

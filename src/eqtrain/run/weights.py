@@ -31,11 +31,11 @@ class Snapshot(NamedTuple):
     numbers: dict[str, bool | int | float]
 
     @staticmethod
-    def of(tree: PyTree) -> "Snapshot":
+    def of(model: PyTree, model_state: PyTree = None) -> "Snapshot":
         """Every process must call this."""
-        leaves = _leaves(tree)
+        leaves = _leaves(model, model_state)
         arrays = _arrays(leaves)
-        numbers = {path: leaf for path, leaf in leaves.items() if _is_number(path, leaf)}
+        numbers = {path: leaves[path] for path in _number_paths(model, model_state)}
         return Snapshot(processes.to_host(arrays), manifest(arrays), numbers)
 
     def write(self, path: Path) -> None:
@@ -56,7 +56,7 @@ def save_weights(path: PathLike, tree: PyTree) -> None:
     `tree` is a model, a pair `(model, model_state)` or any other pytree. With several
     processes, all call this and the first writes.
     """
-    snapshot = Snapshot.of(tree)
+    snapshot = Snapshot.of(*_parts(tree))
     processes.on_first(lambda: snapshot.write(Path(path)))
 
 
@@ -64,12 +64,13 @@ def save_weights(path: PathLike, tree: PyTree) -> None:
 def load_weights(path: PathLike, like: PyTree) -> PyTree:
     """`like` with the stored values, matched by path. Any mismatch is an error that names it.
 
-    `like` may come from `eqx.filter_eval_shape`; it keeps its own `inference` flags and its
-    shardings. For a model with layer state, pass `(model, model_state)` to get both.
+    `like` may come from `eqx.filter_eval_shape`; it keeps its shardings, and its modules their
+    settings, such as `inference` and dropout rates. For a model with layer state, pass
+    `(model, model_state)` to get both.
     """
     import h5py
 
-    path, leaves = Path(path), _leaves(like)
+    path = Path(path)
     if not path.is_file():
         raise InputError(f"There is no weights file {path}. A run keeps its own in model.h5.")
     try:
@@ -79,6 +80,8 @@ def load_weights(path: PathLike, like: PyTree) -> PyTree:
             stored = _data_sets(file)
             for name, data in stored.items():
                 hdf5.require_contained(data, f"{name!r} in {path}")
+            parts = _parts(like, stateful=any(map(_is_layer_state, stored)))
+            leaves = _leaves(*parts)
             if not any(map(_is_layer_state, leaves)):
                 stored = {name: data for name, data in stored.items() if not _is_layer_state(name)}
             described = {name: data.attrs["type"] for name, data in stored.items()}
@@ -87,16 +90,20 @@ def load_weights(path: PathLike, like: PyTree) -> PyTree:
             numbers = json.loads(str(file.attrs["numbers"]))
     except (OSError, KeyError) as error:
         raise InputError(f"{path} is damaged, or is no weights file: {error}") from error
-    values |= {name: x for name, x in numbers.items() if _is_number(name, leaves.get(name))}
+    values |= {name: numbers[name] for name in _number_paths(*parts) if name in numbers}
     return jax.tree.structure(like).unflatten([values.get(*item) for item in leaves.items()])
 
 
-def _leaves(tree: PyTree) -> dict[str, Any]:
+def _parts(tree: PyTree, *, stateful: bool = False) -> tuple[PyTree, PyTree]:
+    """`tree` as a model and its layer state, which is `None` unless it is such a pair."""
     is_pair = type(tree) is tuple and len(tree) == 2
-    if is_pair and (tree[1] is None or trees.is_layer_state(tree[1])):
-        named = trees.named_leaves(tree[0]) + trees.named_leaves(tree[1], _LAYER_STATE)
-    else:
-        named = trees.named_leaves(tree)
+    if is_pair and (stateful or tree[1] is None or trees.is_layer_state(tree[1])):
+        return tree
+    return tree, None
+
+
+def _leaves(model: PyTree, model_state: PyTree) -> dict[str, Any]:
+    named = trees.named_leaves(model) + trees.named_leaves(model_state, _LAYER_STATE)
     return by_path((path or "value", leaf) for path, leaf in named)
 
 
@@ -104,13 +111,13 @@ def _arrays(leaves: Mapping[str, Any]) -> dict[str, Any]:
     return {path: leaf for path, leaf in leaves.items() if trees.is_array(leaf)}
 
 
-def _is_number(path: str, leaf: Any) -> bool:
-    # A stored flag would silently turn dropout off in a model loaded for more training.
-    return type(leaf) in (bool, int, float) and not trees.matches(path, "inference")
+def _number_paths(model: PyTree, model_state: PyTree) -> list[str]:
+    marked = trees.map_numbers(lambda _: ..., (model, model_state))
+    return [path for path, leaf in _leaves(*marked).items() if leaf is ...]
 
 
 def _is_layer_state(path: str) -> bool:
-    return path.startswith(f"{_LAYER_STATE}.")
+    return path.partition(".")[0] == _LAYER_STATE
 
 
 def _data_sets(file: Any) -> dict[str, Any]:

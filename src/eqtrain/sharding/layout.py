@@ -176,7 +176,7 @@ def take_devices(devices: Devices) -> list[Any]:
     available = jax.devices()
     if devices is None:
         return available
-    if not isinstance(devices, int):
+    if isinstance(devices, Iterable):
         if not (devices := list(devices)):
             raise InputError("The list of devices is empty. Pass None to use all of them.")
         return devices

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Int
 
@@ -17,7 +18,7 @@ from eqtrain.sharding import processes
 
 def place(array: Any, sharding: NamedSharding) -> Array:
     """`array` under `sharding`, perhaps sharing its memory. All processes pass the same value."""
-    if getattr(array, "sharding", None) == sharding:
+    if isinstance(array, Tracer) or getattr(array, "sharding", None) == sharding:
         return array
     spans_processes = isinstance(array, jax.Array) and not array.is_fully_addressable
     if sharding.is_fully_addressable and not spans_processes:

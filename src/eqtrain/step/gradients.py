@@ -34,9 +34,12 @@ def gradients(
     layout: Layout,
 ) -> tuple[PyTree, Outcome]:
     """The unscaled gradient with respect to `params`, in float32 or wider."""
+    model_state, fixed_state = eqx.partition(model_state, eqx.is_array)
 
     def scaled(params: PyTree, model_state: PyTree, batch: Batch, call: Call) -> Any:
-        outcome = loss(eqx.combine(params, frozen), model_state, batch, call)
+        outcome = loss(
+            eqx.combine(params, frozen), eqx.combine(model_state, fixed_state), batch, call
+        )
         # Differentiating the mean, not the total, keeps float16 gradients in range.
         return scale * outcome.loss.value, outcome
 
@@ -56,7 +59,8 @@ def gradients(
 
     if accumulate == 1:
         inspect(batch, call)
-        return differentiate(model_state, batch, call)
+        grads, outcome = differentiate(model_state, batch, call)
+        return grads, outcome._replace(model_state=eqx.combine(outcome.model_state, fixed_state))
 
     microbatches, positions = _deal((batch, call.positions), accumulate, layout)
 
@@ -80,7 +84,9 @@ def gradients(
     (total, model_state), outcomes = jax.lax.scan(
         add, (zeros, model_state), jnp.arange(accumulate), unroll=unroll
     )
-    outcome = jax.tree.map(lambda x: x.sum(0), outcomes)._replace(model_state=model_state)
+    outcome = jax.tree.map(lambda x: x.sum(0), outcomes)._replace(
+        model_state=eqx.combine(model_state, fixed_state)
+    )
     return jax.tree.map(lambda grad: grad / outcome.loss.divisor, total), outcome
 
 

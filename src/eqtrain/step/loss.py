@@ -1,6 +1,7 @@
 """Calling the user's loss, in any of its forms."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,8 +14,18 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.step.metrics import Mean, Metric, Sum, as_metric
-from eqtrain.step.per_example import PerExample, split_state
-from eqtrain.step.precision import Precision
+from eqtrain.step.per_example import PerExample, over_batch
+from eqtrain.step.precision import CASTING, Precision
+from eqtrain.step.stateful import call_with_state
+
+_HALF_PRECISION_ADVICE = {
+    "same dtypes": "The batch is never cast: pass the model's inputs through `context.cast`.",
+    "carry input and carry output": "To keep a model's output in the compute type, set `o=`.",
+    CASTING: (
+        "Under mixed precision the model and its norms are of subclasses that cast, so its "
+        "structure differs from the original's. Pair the two by their `jax.tree.leaves`."
+    ),
+}
 
 
 class Context(eqx.Module):
@@ -59,28 +70,32 @@ class Loss:
     fn: Callable[..., Any]
     precision: Precision
 
+    def __post_init__(self) -> None:
+        fn = self.fn
+        # Binding options to a decorated function must not hide what it is.
+        if isinstance(fn, functools.partial) and isinstance(fn.func, PerExample):
+            bound = functools.partial(fn.func.fn, *fn.args, **fn.keywords)
+            object.__setattr__(self, "fn", PerExample(bound))
+
     @property
     def is_per_example(self) -> bool:
         return isinstance(self.fn, PerExample)
 
     def __call__(self, model: PyTree, model_state: PyTree, batch: Batch, call: Call) -> Outcome:
-        """The loss and the metrics, as totals and counts, and the new layer state."""
-        result, new_state = self._reduced(model, model_state, batch, call)
-        if model_state is not None and not (new_state and len(result) == 2):
+        """The loss and the metrics, as totals and counts, and the new layer state's arrays."""
+        result, new_state = self._run(model, model_state, batch, call)
+        if model_state is not None and new_state is None:
             raise InputError(
                 "`init` was given a model_state, so the loss function must return "
-                "(loss, metrics, model_state)."
+                "(loss, metrics, model_state), with the state's structure and shapes unchanged."
             )
-        loss, metrics = _parse(result, len(call.positions))
-        return Outcome(loss, metrics, new_state[0] if new_state else None)
+        return Outcome(*_parse(self._reduce(result), len(call.positions)), new_state)
 
     def measure(
         self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
     ) -> dict[str, Metric]:
         """The same for evaluation, where `fn` may also return a dict of metrics alone."""
-        result, new_state = self._reduced(model, model_state, batch, call)
-        if new_state and len(result) == 1:
-            (result,) = result
+        result = self._reduce(self.predict(model, model_state, batch, call))
         if isinstance(result, Mapping):
             return _parse_metrics(result, len(call.positions))
         loss, metrics = _parse(result, len(call.positions))
@@ -88,59 +103,46 @@ class Loss:
 
     def predict(self, model: PyTree, model_state: PyTree, batch: Batch, call: Call) -> PyTree:
         """What `fn` returns, unreduced and without the layer state."""
-        result, new_state = self._run(model, model_state, batch, call)
-        return result[0] if new_state and len(result) == 1 else result
+        return self._run(model, model_state, batch, call)[0]
 
-    def _reduced(
-        self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
-    ) -> tuple[Any, tuple[PyTree, ...]]:
-        result, new_state = self._run(model, model_state, batch, call)
-        return PerExample.reduce(result, ()) if self.is_per_example else result, new_state
+    def _reduce(self, result: Any) -> Any:
+        return over_batch(result) if self.is_per_example else result
 
     def _run(
         self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
-    ) -> tuple[Any, tuple[PyTree, ...]]:
-        # Equinox invalidates a state that a layer has updated, so the function gets a twin.
-        states = () if model_state is None else (jax.tree.map(lambda x: x, model_state),)
-        arguments = (self.precision.for_compute(model), batch, call.key, *states)
+    ) -> tuple[Any, PyTree]:
+        arguments = self.precision.for_compute(model), batch, call.key
         plain = self.fn.fn if isinstance(self.fn, PerExample) else self.fn
-        options = {}
-        if _wants_context(plain):
-            cast = self.precision.cast
-            options["context"] = Context(call.step, call.shared_key, call.training, cast)
-        _require_signature(plain, arguments, options)
+        context = Context(call.step, call.shared_key, call.training, self.precision.cast)
+        options = _options_for(plain, context, stateful=model_state is not None)
         try:
             if isinstance(self.fn, PerExample):
-                return self.fn.rows(call.positions, *arguments, **options)
-            return split_state(self.fn(*arguments, **options), *states)
-        except TypeError as error:
-            if self.precision.half_types and "same dtypes" in str(error):
-                error.add_note("The batch is never cast: pass inputs through `context.cast`.")
+                return self.fn.rows(arguments, model_state, options, call.positions)
+            return call_with_state(self.fn, arguments, model_state, options)
+        except (TypeError, ValueError) as error:
+            for symptom, advice in _HALF_PRECISION_ADVICE.items():
+                if self.precision.half_types and symptom in str(error):
+                    error.add_note(advice)
             raise
 
 
-def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
+def _options_for(fn: Callable[..., Any], context: Context, *, stateful: bool) -> dict[str, Any]:
+    """The keywords to call `fn` with. Refuses a function that does not take the arguments."""
+    names = ["model", "batch", "key", *["model_state"] * stateful]
     try:
-        return inspect.signature(fn)
+        signature = inspect.signature(fn)
     except (TypeError, ValueError):
-        return None
-
-
-def _wants_context(fn: Callable[..., Any]) -> bool:
-    parameter = (signature := _signature(fn)) and signature.parameters.get("context")
-    return parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
-
-
-def _require_signature(fn: Callable[..., Any], arguments: tuple, options: dict[str, Any]) -> None:
+        return {}
     try:
-        if signature := _signature(fn):
-            signature.bind(*arguments, **options)
+        taken = signature.bind_partial(*names).arguments
+        options = {"context": context} if "context" in signature.parameters.keys() - taken else {}
+        signature.bind(*names, **options)
     except TypeError as error:
-        names = ", ".join(["model", "batch", "key", "model_state"][: len(arguments)])
         raise InputError(
-            f"{getattr(fn, '__name__', fn)} cannot be called with ({names}): {error}. It gets "
-            "model_state if `init` did, and `context` if it declares that as keyword-only."
+            f"{getattr(fn, '__name__', fn)} cannot be called with ({', '.join(names)}): {error}. "
+            "It gets model_state if `init` did, and `context` if it has such a keyword."
         ) from None
+    return options
 
 
 def _parse(result: Any, size: int) -> tuple[Mean, dict[str, Metric]]:

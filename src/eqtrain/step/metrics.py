@@ -50,8 +50,11 @@ class Mean(eqx.Module):
         return self._with_total(widen(self.total) / divisor)
 
     def __add__(self, term: "ArrayLike | Mean") -> "Mean":
-        value = term.value if isinstance(term, Mean) else term
-        return self._with_total(widen(self.total) + widen(value) * self.count)
+        if not isinstance(term, Mean):
+            return self._with_total(widen(self.total) + widen(term) * self.count)
+        # An empty term must not empty the other.
+        count = jnp.where(self.count == 0, term.count, self.count)
+        return Mean(self.total, count, self.finish) + term.value
 
     def __neg__(self) -> "Mean":
         return self * -1

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
@@ -10,6 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from eqtrain._base import trees
 from eqtrain._base.types import Batch
 from eqtrain.step.metrics import Mean, Metric, Sum, as_metric, widen
+from eqtrain.step.stateful import call_with_state
 
 
 class PerExample:
@@ -20,41 +22,50 @@ class PerExample:
         self.__name__ = getattr(fn, "__name__", "loss")
 
     def __call__(
-        self, model: PyTree, batch: Batch, key: PRNGKeyArray, *model_state: PyTree, **options: Any
-    ) -> Any:
-        """The loss and metrics of the batch: plain values averaged, `Mean`s and `Sum`s added."""
-        positions = jnp.arange(trees.leading_size(batch))
-        return self.reduce(*self.rows(positions, model, batch, key, *model_state, **options))
-
-    def rows(
         self,
-        positions: Int[Array, " batch"],
         model: PyTree,
         batch: Batch,
         key: PRNGKeyArray,
-        *model_state: PyTree,
+        model_state: PyTree = None,
         **options: Any,
-    ) -> tuple[Any, tuple[PyTree, ...]]:
-        """What `fn` returns for each example, and the layer state, which all of them share."""
+    ) -> Any:
+        """The loss and metrics of the batch: plain values averaged, `Mean`s and `Sum`s added."""
+        positions = jnp.arange(trees.leading_size(batch))
+        rows, new_state = self.rows((model, batch, key), model_state, options, positions)
+        outputs = over_batch(rows)
+        if new_state is None:
+            return outputs
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return *outputs, eqx.combine(new_state, model_state)
 
-        def one(example: PyTree, position: Int[Array, ""]) -> tuple[Any, tuple[PyTree, ...]]:
-            example_key = jax.random.fold_in(key, position)
-            result = self.fn(model, example, example_key, *model_state, **options)
-            return split_state(result, *model_state)
+    def rows(
+        self,
+        arguments: tuple,
+        model_state: PyTree,
+        options: dict[str, Any],
+        positions: Int[Array, " batch"],
+    ) -> tuple[Any, PyTree]:
+        """`call_with_state` for each example. They share the layer state."""
+        model, batch, key = arguments
+
+        def one(example: PyTree, position: Int[Array, ""]) -> tuple[Any, PyTree]:
+            own = model, example, jax.random.fold_in(key, position)
+            return call_with_state(self.fn, own, model_state, options)
 
         return jax.vmap(one, out_axes=(0, None), axis_name="batch")(batch, positions)
 
-    @staticmethod
-    def reduce(rows: Any, model_state: tuple[PyTree, ...]) -> Any:
-        def over_batch(row: Any) -> Any:
-            if isinstance(row, Mean):
-                return Mean(widen(row.total).sum(0), widen(row.count).sum(0), row.finish)
-            if isinstance(row, Sum):
-                return jax.tree.map(lambda total: total.sum(0), as_metric(row, 1, ""))
-            return widen(row).mean(0)
 
-        reduced = jax.tree.map(over_batch, rows, is_leaf=lambda row: isinstance(row, Metric))
-        return (*reduced, *model_state) if model_state else reduced
+def over_batch(rows: Any) -> Any:
+    """Averages plain values over their first axis, and adds up `Mean`s and `Sum`s."""
+
+    def reduce(row: Any) -> Any:
+        if isinstance(row, Mean):
+            return Mean(widen(row.total).sum(0), widen(row.count).sum(0), row.finish)
+        if isinstance(row, Sum):
+            return jax.tree.map(lambda total: total.sum(0), as_metric(row, 1, ""))
+        return widen(row).mean(0)
+
+    return jax.tree.map(reduce, rows, is_leaf=lambda row: isinstance(row, Metric))
 
 
 def per_example(fn: Callable[..., Any]) -> PerExample:
@@ -68,12 +79,3 @@ def per_example(fn: Callable[..., Any]) -> PerExample:
     10.0
     """
     return PerExample(fn)
-
-
-def split_state(result: Any, *model_state: PyTree) -> tuple[Any, tuple[PyTree, ...]]:
-    """Parts what a function returned from the new layer state at its end, if there is one."""
-    if model_state and isinstance(result, tuple) and len(result) > 1:
-        given, last = model_state[0], result[-1]
-        if trees.is_layer_state(last) or (len(result) == 3 and not trees.is_layer_state(given)):
-            return result[:-1], (last,)
-    return result, ()

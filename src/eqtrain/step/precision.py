@@ -16,7 +16,10 @@ from eqtrain._base.errors import InputError, suggest
 
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _ROLES = {"p": "param", "params": "param", "c": "compute", "o": "output", "n": "norm"}
-_NORMS = (eqx.nn.BatchNorm, eqx.nn.GroupNorm, eqx.nn.LayerNorm, eqx.nn.RMSNorm)
+_NORMS = eqx.nn.BatchNorm, eqx.nn.GroupNorm, eqx.nn.LayerNorm, eqx.nn.RMSNorm, eqx.nn.SpectralNorm
+
+CASTING = "Casting"
+"""The start of the names of the subclasses that cast."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +27,11 @@ class Precision:
     """A mixed-precision policy. Types are JAX's, or `"f32"`, `"bf16"`, `"f16"` and `"f64"`.
 
     Args:
-        param: The type in which weights are stored and updated.
+        param: The type in which weights are stored and updated. By default float32.
         compute: The type to which weights are cast for the loss.
         output: The type of what calling the model returns: by default float32, and for a
             submodule the compute type around it.
-        norm: The type in which Equinox's normalisation layers compute.
+        norm: The type in which Equinox's normalisation layers compute. By default float32.
         overrides: Policies for submodules, by class or by a pattern over their paths. Calling
             such a submodule casts its arguments to its own compute type.
 
@@ -36,25 +39,26 @@ class Precision:
     Precision(p=f32,c=bf16,n=f32; head: p=f32,c=f32,n=f32)
     """
 
-    param: Any = "f32"
+    param: Any = None
     compute: Any = "f32"
     output: Any = None
-    norm: Any = "f32"
+    norm: Any = None
     overrides: "Mapping[Any, Any]" = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        wide = jnp.promote_types(_as_dtype(self.compute), "f4")
         for role in ("param", "compute", "output", "norm"):
-            if (dtype := getattr(self, role)) is not None:
-                object.__setattr__(self, role, _as_dtype(dtype))
+            dtype, default = getattr(self, role), None if role == "output" else wide
+            object.__setattr__(self, role, default if dtype is None else _as_dtype(dtype))
         overrides = {key: Precision.parse(value) for key, value in self.overrides.items()}
         object.__setattr__(self, "overrides", overrides)
 
     @staticmethod
-    def parse(policy: "str | Precision") -> "Precision":
+    def parse(policy: Any) -> "Precision":
         """Reads a compute type, such as `"bf16"`, or a policy, such as `"p=f32,c=f16,o=f32"`."""
         if isinstance(policy, Precision):
             return policy
-        if "=" not in policy:
+        if not isinstance(policy, str) or "=" not in policy:
             return Precision(compute=policy)
         dtypes = {}
         for entry in policy.split(","):
@@ -81,23 +85,32 @@ class Precision:
         """`tree` with its floating-point arrays in the compute type."""
         return tree if self == _UNTOUCHED else _cast(tree, self.compute)
 
-    def for_storage(self, model: PyTree) -> PyTree:
-        """`model` with its weights in the types in which they are updated."""
+    def require_fit(self, model: PyTree) -> None:
+        if jax.dtypes.canonicalize_dtype(self.param) != self.param:
+            raise InputError('float64 needs jax.config.update("jax_enable_x64", True).')
+        modules = dict(_submodules(model, "")) if self.overrides else {}
         for target in self.overrides:
-            modules = dict(_submodules(model, ""))
             if not any(_selects(target, path, module) for path, module in modules.items()):
                 raise InputError(
                     f"The precision override {target!r} matches no submodule of the model. "
                     + suggest(str(target), modules)
                 )
+
+    def for_storage(self, model: PyTree) -> PyTree:
+        """`model` with its weights in the types in which they are updated."""
         return model if self == _UNTOUCHED else self._convert(model, "", self, "param")
 
     def for_compute(self, model: PyTree) -> PyTree:
         """`model` as the loss sees it."""
         if self == _UNTOUCHED:
             return model
-        model = self._convert(model, "", self, "compute")
-        return _with_casts(model, None, _or(self.output, np.promote_types(self.param, "f4")))
+        output = _or(self.output, jnp.promote_types(self.param, "f4"))
+        # The model may be several modules in a tuple or a dict.
+        return jax.tree.map(
+            lambda module: _with_casts(module, None, output),
+            self._convert(model, "", self, "compute"),
+            is_leaf=lambda node: isinstance(node, eqx.Module),
+        )
 
     def _convert(self, node: PyTree, path: str, policy: "Precision", role: str) -> PyTree:
         def convert(key_path: Any, child: Any) -> Any:
@@ -171,7 +184,10 @@ def _with_casts(module: Any, inputs: np.dtype | None, outputs: np.dtype) -> Any:
     It becomes an instance of a subclass, because a wrapper would fail the `isinstance` checks
     by which models tell their stateful layers from the others.
     """
-    if not (isinstance(module, eqx.Module) and callable(module)):
+    # Calling a `Shared` returns weights, which already have their types.
+    if not (isinstance(module, eqx.Module) and callable(module)) or isinstance(
+        module, eqx.nn.Shared
+    ):
         return module
     casting = object.__new__(_casting_subclass(type(module), inputs, outputs))
     vars(casting).update(vars(module))
@@ -185,4 +201,4 @@ def _casting_subclass(cls: Any, inputs: np.dtype | None, outputs: np.dtype) -> t
             args, kwargs = _cast((args, kwargs), inputs)
         return _cast(cls.__call__(self, *args, **kwargs), outputs)
 
-    return type(cls)(cls.__name__, (cls,), {"__call__": call})
+    return type(cls)(CASTING + cls.__name__, (cls,), {"__call__": call, "__module__": __name__})

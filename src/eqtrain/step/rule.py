@@ -32,18 +32,23 @@ class Rule:
 
     def initial_state(self, model: PyTree, model_state: PyTree, key: PRNGKeyArray) -> TrainState:
         updates = self.updates.values()
-        model, model_state = trees.map_arrays(_strongly_typed, (model, model_state))
+        for update in updates:
+            update.require_fit(model)
+        model = trees.map_arrays(_strongly_typed, model)
         model = self.first.loss.precision.for_storage(model)
         # In half precision, an average with a decay near 1 would never move.
         averaged = [
             jax.tree.map(widen, u.partition(model)[0]) for u in updates if u.ema is not None
         ]
+        opt_state = _pack([u.optimizer.init(u.partition(model)[0]) for u in updates])
+        # A counter that starts as a Python number would be held constant by `jit`.
+        model_state, opt_state = trees.map_numbers(jnp.asarray, (model_state, opt_state))
         zero = jnp.int32(0)
         state = TrainState(
             step=zero,
             model=model,
             model_state=model_state,
-            opt_state=_pack([u.optimizer.init(u.partition(model)[0]) for u in updates]),
+            opt_state=opt_state,
             ema_model=eqx.combine(*averaged, model) if averaged else None,
             loss_scale=_pack([u.loss_scale and u.loss_scale.init() for u in updates]),
             key=key if trees.is_key(key) else jax.random.wrap_key_data(key),
@@ -51,7 +56,6 @@ class Rule:
             nonfinite=zero,
             nonfinite_streak=zero,
         )
-        state = dataclasses.replace(state, opt_state=jax.tree.map(_dynamic, state.opt_state))
         # No two leaves may share a buffer, with each other or the caller: they will be donated.
         return trees.map_arrays(lambda x: jnp.copy(_strongly_typed(x)), state)
 
@@ -59,7 +63,7 @@ class Rule:
         self, state: TrainState, batch: Batch, *, halted: Bool[Array, ""] | bool = False
     ) -> tuple[TrainState, dict[str, Array]]:
         """The next state and the metrics. If `halted`, not even a counter moves."""
-        _, results, reports = zip(*self.turns(state, batch, halted), strict=True)
+        results, reports = zip(*self.turns(state, batch, halted), strict=True)
         nonfinite = _any([report.nonfinite for report in reports])
         applied = _any([report.applied for report in reports])
         metrics = merge({name: r.metrics for name, r in zip(self.updates, reports, strict=True)})
@@ -96,13 +100,12 @@ class Rule:
 
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
         """The gradient that each update would give its optimiser."""
-        turns = zip(self.updates.values(), self.turns(state, batch), strict=True)
-        return _pack([u.gradients(*inputs, self.layout)[0] for u, (inputs, _, _) in turns])
+        return _pack([report.grads for _, report in self.turns(state, batch)])
 
     def turns(
         self, state: TrainState, batch: Batch, halted: Bool[Array, ""] | bool = False
-    ) -> Iterator[tuple[tuple[Variables, Batch, Call], Variables, Report]]:
-        """Runs the updates, each on the model that the one before left: inputs, result, report."""
+    ) -> Iterator[tuple[Variables, Report]]:
+        """Runs the updates, each on the model that the one before left."""
         model, model_state = state.model, state.model_state
         step_key = jax.random.fold_in(state.key, state.step)
         positions = jnp.arange(trees.leading_size(batch))
@@ -110,9 +113,9 @@ class Rule:
         for turn, (update, own_state) in enumerate(zip(self.updates.values(), own, strict=True)):
             key = reserved_key(step_key, turn) if turn else step_key
             call = Call(state.step, key, reserved_key(step_key, 0), positions, training=True)
-            inputs = Variables(model, model_state, *own_state), batch, call
-            result, report = update.apply(*inputs, self.layout, halted)
-            yield inputs, result, report
+            variables = Variables(model, model_state, *own_state)
+            result, report = update.apply(variables, batch, call, self.layout, halted)
+            yield result, report
             model, model_state = result.model, result.model_state
 
     def require_batch_size(self, size: int) -> None:
@@ -147,8 +150,3 @@ def _count(counter: Int[Array, ""], happened: Bool[Array, ""]) -> Int[Array, ""]
 def _strongly_typed(array: Any) -> Array:
     """A weak type, as of `jnp.array(1.0)`, would turn strong in a step and so compile it twice."""
     return array if trees.is_key(array) else jnp.asarray(array, dtype=array.dtype)
-
-
-def _dynamic(leaf: Any) -> Any:
-    """An optimiser may start a counter as a Python number, which `jit` would hold constant."""
-    return jnp.asarray(leaf) if isinstance(leaf, int | float) else leaf

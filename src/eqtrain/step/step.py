@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
@@ -125,12 +126,12 @@ class Step:
 @typechecked
 def make_step(
     loss_fn: Callable[..., Any],
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation | optax.MultiSteps,
     *,
     trainable: PyTree = eqx.is_inexact_array,
     layout: Layout | None = None,
     accumulate: int = 1,
-    precision: str | Precision = "f32",
+    precision: Precision | DTypeLike = "f32",
     loss_scale: LossScale | float | str | None = None,
     ema: float | Callable[..., Any] | None = None,
     skip_nonfinite: bool = True,
@@ -145,7 +146,7 @@ def make_step(
             `(loss, metrics)`: scalar means over the batch, `Mean`s or (for metrics) `Sum`s.
             With layer state, `loss_fn(model, batch, key, model_state)` returns
             `(loss, metrics, model_state)`. A keyword-only `context` receives a `Context`.
-        optimizer: Any Optax optimiser. It gets the parameters, and the loss as `value`.
+        optimizer: An Optax optimiser. It gets the parameters, and the loss as `value`.
         trainable: An Equinox filter spec. Other leaves get no gradient, state or decay.
         layout: Where the arrays live. By default, data parallel on all devices.
         accumulate: Runs the batch as so many microbatches, with the memory of one.
@@ -157,7 +158,7 @@ def make_step(
         skip_nonfinite: Whether a step with a non-finite loss, gradient or layer state leaves
             the model, the layer state, the optimiser state and the EMA unchanged.
         donate: Whether the step, `train` and `fit` may reuse the memory of the state they get.
-        freeze: Patterns over leaf paths, such as `"encoder.*"`, to take out of `trainable`.
+        freeze: Patterns over paths, such as `"encoder"`, to take out of `trainable`.
         layer_norms: Whether to report `grad_norm/LAYER` and `weight_norm/LAYER`.
 
     >>> def loss_fn(model, batch, key):
@@ -179,6 +180,8 @@ def make_step(
             "A dynamic loss scale overflows on purpose, so it needs skip_nonfinite=True. "
             'Otherwise choose loss_scale="static" or "none".'
         )
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optimizer.gradient_transformation()
     update = Update(
         loss=Loss(loss_fn, policy),
         optimizer=optax.with_extra_args_support(optimizer),

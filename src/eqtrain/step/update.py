@@ -38,6 +38,9 @@ class Report(NamedTuple):
     nonfinite: Bool[Array, ""]
     probing: Bool[Array, ""]
     """Whether a loss scale that is still too large explains the non-finite values."""
+    outcome: Outcome
+    grads: PyTree
+    updates: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +57,16 @@ class Update:
     skip_nonfinite: bool
     layer_norms: bool
 
+    def require_fit(self, model: PyTree) -> None:
+        """Refuses a pattern that selects nothing in `model`."""
+        trees.require_matches(self.freeze, model, "The freeze pattern", trees.covers)
+        self.loss.precision.require_fit(model)
+
     def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
         """The arrays to train, and the rest of the model."""
-        trees.require_matches(self.freeze, model, "The freeze pattern")
 
         def is_trained(key_path: Any, leaf: Any) -> bool:
-            frozen = any(trees.matches(trees.dotted(key_path), pattern) for pattern in self.freeze)
+            frozen = any(trees.covers(trees.dotted(key_path), pattern) for pattern in self.freeze)
             return eqx.is_inexact_array(leaf) and not frozen
 
         chosen, frozen = eqx.partition(model, self.trainable)
@@ -70,20 +77,6 @@ class Update:
             )
         return params, eqx.combine(frozen, untrainable)
 
-    def gradients(
-        self, variables: Variables, batch: Batch, call: Call, layout: Layout
-    ) -> tuple[PyTree, Outcome]:
-        return gradients(
-            self.loss,
-            *self.partition(variables.model),
-            variables.model_state,
-            batch,
-            call,
-            scale=1.0 if variables.loss_scale is None else variables.loss_scale.value,
-            accumulate=self.accumulate,
-            layout=layout,
-        )
-
     def apply(
         self,
         old: Variables,
@@ -93,15 +86,25 @@ class Update:
         halted: Bool[Array, ""] | bool,
     ) -> tuple[Variables, Report]:
         """The variables after this update. If it is skipped, only the loss scale can differ."""
-        grads, outcome = self.gradients(old, batch, call, layout)
+        params, frozen = self.partition(old.model)
+        grads, outcome = gradients(
+            self.loss,
+            params,
+            frozen,
+            old.model_state,
+            batch,
+            call,
+            scale=1.0 if old.loss_scale is None else old.loss_scale.value,
+            accumulate=self.accumulate,
+            layout=layout,
+        )
         loss, grad_norm = outcome.loss.value, _norm(grads)
-        params, _ = self.partition(old.model)
         updates, opt_state = self.optimizer.update(grads, old.opt_state, params, value=loss)
         model = eqx.apply_updates(old.model, updates)
 
         void = jnp.logical_or(outcome.loss.count == 0, halted)
         forward_finite = jnp.isfinite(loss) & _stays_finite(outcome.model_state, old.model_state)
-        nonfinite = ~void & ~(forward_finite & jnp.isfinite(grad_norm))
+        nonfinite = ~void & ~(forward_finite & jnp.isfinite(grad_norm + _norm(updates)))
         applied = ~void & ~(nonfinite & self.skip_nonfinite)
         new = select(applied, Variables(model, outcome.model_state, opt_state, old.loss_scale), old)
 
@@ -118,7 +121,7 @@ class Update:
         if taken := sorted(own.keys() & outcome.metrics.keys()):
             raise InputError(f"The step itself reports {taken[0]!r}. Rename or drop that metric.")
         metrics = {name: metric.value for name, metric in outcome.metrics.items()}
-        return new, Report(metrics | own, applied, nonfinite, probing)
+        return new, Report(metrics | own, applied, nonfinite, probing, outcome, grads, updates)
 
     def average(self, ema_model: PyTree, model: PyTree, count: Int[Array, ""]) -> PyTree:
         """The EMA of the trainable arrays, with `count` updates before this one."""

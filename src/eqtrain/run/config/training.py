@@ -100,7 +100,7 @@ class TrainConfig(FitConfig):
     skip_nonfinite: bool = True
     """Leave everything unchanged in a step with a non-finite loss or gradient."""
     freeze: tuple[str, ...] = ()
-    """Patterns over the paths of parameters that are not trained, such as 'encoder.*'."""
+    """Patterns over the paths of parameters that are not trained, such as encoder."""
     layer_norms: bool = False
     """Log the norms of each layer's gradients and weights."""
     devices: int | None = None
