@@ -4,6 +4,7 @@ A recipe is a package with three modules: `config` has `Config` and `PRESETS`, `
 `train(config)`, and `verbs` has `VERBS` and `serving(run_dir, weights)`.
 """
 
+import dataclasses
 import importlib
 import os
 import sys
@@ -94,9 +95,9 @@ def _resume(args: list[str]) -> None:
     run_dir = Path(args[0])
     recipe = _recipe_of(run_dir)
     cls = _module(recipe, "config").Config
-    stored = et.load_config(cls, run_dir).for_resuming(run_dir)
+    stored = dataclasses.replace(et.load_config(cls, run_dir), run_dir=run_dir)
     config = et.parse_config(cls, args[1:], default=stored, prog=f"eqtrain resume {run_dir}")
-    _module(recipe, "train").train(config)
+    _module(recipe, "train").train(config.within_this_machine())
 
 
 def export(
@@ -114,6 +115,8 @@ def export(
         weights: The latest weights, the best, or the latest without their EMA.
     """
     output = output or run_dir / "model.jaxexport"
+    if output.is_file() and output.suffix != ".jaxexport":
+        raise et.InputError(f"{output} exists, and is no export. Choose another --output.")
     et.export(output, *_module(_recipe_of(run_dir), "verbs").serving(run_dir, weights))
     print(f"Wrote {output}")
 

@@ -146,7 +146,7 @@ def test_numbers(ages, delimiter, options, expected, load):
         ("file,age\n", "empty below its header"),
         ("\n\n", "is empty"),
         (b"file,age\n\x81\x8d,1", "no text in UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-9], "Could not read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "Could not read"),
     ],
 )
 def test_ambiguous_or_broken_tables_are_refused(content, message, load):

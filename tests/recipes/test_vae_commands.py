@@ -50,7 +50,7 @@ def test_training_leaves_logs_and_pictures(run_dir):
     logged = read_tensorboard(run_dir, "train")
     for name in ("reconstructions", "samples"):
         assert [step for step, _ in logged[name]] == [10, 20]
-        assert picture(run_dir / "samples" / f"{name}_0000020.png").std() > 0
+        assert picture(run_dir / "samples" / f"{name}_step0000020.png").std() > 0
     assert et.load_config(Config, run_dir).image_shape == (8, 8, 1)
 
 
@@ -85,7 +85,9 @@ def test_resume_can_raise_the_steps_and_refuses_another_rate(run_dir, tmp_path, 
     printed = capsys.readouterr().err
     assert "optimizer.learning_rate: stored 0.003, given 0.1" in printed
     assert "seed: stored 0, given 1" in printed
-    command("resume", moved, "--steps", 30, "--devices", 1)
+    command("resume", moved, "--steps", 30)
+    assert "keeps to its schedule of 20 steps" in capsys.readouterr().err
+    assert et.load_config(Config, moved).devices == 1
     rates = [float(row["learning_rate"]) for row in read_csv(moved / "train.csv")]
     assert rates == sorted(rates, reverse=True)
     assert (len(rates), rates[-1]) == (6, pytest.approx(3e-5))
@@ -150,6 +152,9 @@ def test_reconstruct_draws_its_images_by_the_seed(run_dir, tmp_path):
 
 
 def test_the_export_runs_without_eqtrain_at_any_batch_size(run_dir, tmp_path):
+    for precious in (run_dir / "best.h5", run_dir):
+        with pytest.raises(SystemExit, match="1"):
+            command("export", run_dir, "--output", precious)
     command("export", run_dir)
     images = et.data.digits().take(np.arange(5))["image"]
     np.save(tmp_path / "images.npy", images)
@@ -194,6 +199,12 @@ def test_wandb_gets_the_run_offline(tmp_path, monkeypatch):
         "reconstructions",
     ):
         assert text.encode() in record.read_bytes()
+
+
+def test_a_run_inside_its_data_folder_is_no_data(tmp_path):
+    write_data("folder", tmp_path, et.data.digits().take(np.arange(40))["image"][..., 0])
+    train_tiny(tmp_path / "runs" / "a", "--data", tmp_path, "--valid-fraction", 0.4)
+    assert len(et.data.open_images(tmp_path).train) == 40
 
 
 def write_data(kind, folder, images):

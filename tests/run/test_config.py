@@ -1,4 +1,6 @@
 import dataclasses
+import enum
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -107,6 +109,51 @@ def test_a_bad_file_gets_one_clear_message(parse, capsys, content, message):
 def test_a_field_without_a_default_can_come_from_either_source(parse):
     assert parse("steps: 3", cls=et.FitConfig) == et.FitConfig(3)
     assert parse("log_every: 3", "--steps", "5", cls=et.FitConfig) == et.FitConfig(5, log_every=3)
+
+
+class Activation(enum.Enum):
+    GELU = "gelu"
+    RELU = "relu"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    width: int = 1
+
+
+@dataclasses.dataclass
+class Varied:
+    layers: tuple[Layer, ...] = ()
+    weights: dict[int, float] = dataclasses.field(default_factory=dict)
+    tags: frozenset[str] = frozenset()
+    files: Sequence[Path] = ()
+    activation: Activation = Activation.RELU
+    inner: Layer | None = None
+    doubled: int = dataclasses.field(init=False)
+
+    def __post_init__(self):
+        self.doubled = 2 * len(self.layers)
+
+
+def test_ordinary_fields_are_read_stored_and_read_again(parse, tmp_path):
+    text = "layers: [{width: 2}]\nweights: {1: 2}\ntags: [a]\nfiles: [/a]\nactivation: gelu\n"
+    config = parse(text + "inner.width:\xa03", cls=Varied)
+    expected = (Layer(2),), {1: 2.0}, frozenset("a"), (Path("/a"),), Activation.GELU, Layer(3)
+    assert dataclasses.replace(config, files=tuple(config.files)) == Varied(*expected)
+    small_fit(1, tmp_path / "run", fit={"metadata": config})
+    assert et.load_config(Varied, tmp_path / "run") == Varied(*expected)
+
+
+@pytest.mark.parametrize("flags", [[], ["--rate", "1"]])
+def test_post_init_runs_once(flags):
+    @dataclasses.dataclass
+    class Scaled:
+        rate: float = 1
+
+        def __post_init__(self):
+            self.rate *= 2
+
+    assert et.parse_config(Scaled, flags).rate == 2
 
 
 def test_docstrings_are_the_help(capsys):

@@ -66,7 +66,7 @@ def test_the_run_folder_holds_what_the_run_did(tmp_path):
         curve = [(int(row["step"]), pytest.approx(float(row["loss"]))) for row in rows]
         assert job.read_tensorboard(tmp_path, split)["loss"] == curve
     step, png = job.read_tensorboard(tmp_path, "train")["batch"][-1]
-    for file in (io.BytesIO(png), tmp_path / "samples" / "batch_0000008.png"):
+    for file in (io.BytesIO(png), tmp_path / "samples" / "batch_step0000008.png"):
         with Image.open(file) as picture:
             assert step == np.asarray(picture).max() == 8
 
@@ -253,9 +253,11 @@ def test_memory_is_flat(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"patience": 2}, "pass `valid`"),
+        ({"patience": 2}, "needs `valid`"),
         ({"best_metric": "scor", "fit": {"valid": scripted([0] * 10)}}, "Did you mean 'score'"),
         ({"fit": {"valid": lambda state: 0.5}}, "must return a dict of metrics"),
+        ({"fit": {"valid": lambda state: {"a": {"b": 1}}}}, "'a' must be a number or an array"),
+        ({"fit": {"callbacks": [lambda event: event.log(a="x")]}}, "Only scalars can be logged"),
         ({"fit": {"loggers": [print]}}, "is no Logger"),
         ({"fit": {"metadata": 3}}, "metadata is a dataclass or a mapping"),
         ({"log_every": 0}, "log_every must be at least 1"),

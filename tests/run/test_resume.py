@@ -1,6 +1,5 @@
 """Interruption does not change the result."""
 
-import dataclasses
 import resource
 import shutil
 import signal
@@ -90,17 +89,26 @@ def overwrite_bytes(checkpoint):
         path.write_bytes(data)
 
 
+def replace_in(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
 DAMAGE = {
     "no record": lambda folder: shutil.rmtree(folder / "record"),
     "no arrays": lambda folder: shutil.rmtree(folder / "state"),
     "truncated": lambda folder: largest_file(folder / "state/ocdbt.process_0").write_bytes(b"x"),
     "overwritten": overwrite_bytes,
+    "altered record": lambda folder: replace_in(
+        folder / "record/metadata", '"stale": 0', '"stale": 1'
+    ),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(paused, unbroken, damage):
     DAMAGE[damage](paused / "checkpoints" / "7")
+    assert et.load_state(paused, job.first_state(job.make_step()), step="best").step == 5
     with pytest.warns(et.EqtrainWarning, match="7 is damaged.*Falling back to step 5"):
         job.run(paused, callbacks=[job.draw])
     job.assert_same_run(paused, unbroken)
@@ -134,54 +142,23 @@ def test_a_full_disk_is_explained_and_spoils_nothing(paused, unbroken, largest):
     job.assert_same_run(paused, unbroken)
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    rate: float = 0.1
-    comment: str = ""
-    free_on_resume = ("comment",)
+def test_unreadable_data_loses_no_step(tmp_path):
+    def batches():
+        yield from [points()] * 3
+        raise OSError("the share is gone")
+
+    with pytest.raises(OSError, match="the share is gone"):
+        small_fit(10, tmp_path, batches=batches())
+    expected = small_fit(3, batches=[points()] * 3).state
+    assert_identical(et.load_state(tmp_path, expected), expected)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"batches": et.Loader(points(48), 8)}, "loader.batch_size: stored 16, given 8"),
-        ({"batches": et.Loader(points(48), 16, seed=1)}, "loader.seed: stored 0, given 1"),
-        ({"batches": et.Loader(points(48, seed=1), 16)}, "loader.fingerprint"),
-        ({"batches": et.Loader(points(32), 16)}, "loader.examples: stored 48, given 32"),
-        ({"step": models.one_device(skip_nonfinite=False)}, "step.skip_nonfinite"),
-        ({"fit": {"metadata": Settings(rate=0.2)}}, "rate: stored 0.1, given 0.2"),
-    ],
-)
-def test_a_change_that_alters_the_result_is_refused_unless_accepted(tmp_path, change, message):
-    small_fit(2, tmp_path, fit={"metadata": Settings()})
-    before = contents(tmp_path)
-    with pytest.raises(et.InputError, match=f"(?s){message}.*accept_changes"):
-        small_fit(4, tmp_path, **change)
-    assert contents(tmp_path) == before
-    small_fit(4, tmp_path, accept_changes=True, **change)
-    assert "changed" in (tmp_path / "log.txt").read_text()
-    assert small_fit(6, tmp_path, **change).step == 6
-
-
-def test_every_difference_is_named_and_free_ones_are_not(tmp_path):
-    def fit(steps, key=KEY, model=None, **metadata):
-        step, config = models.one_device(), et.FitConfig(steps, tmp_path, quiet=True)
-        state = step.init(model or models.mlp(), key=key)
-        return et.fit(step, state, et.Loader(points(), 16), config, metadata=metadata)
-
-    fit(1, rate=1, settings=Settings())
-    fit(2, rate=1.0, settings=Settings(comment="longer"))
-    with pytest.raises(et.InputError) as refusal:
-        fit(3, jax.random.key(1), rate=2, settings=Settings(), decay=0.1)
-    assert [line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:-1]] == [
-        "rate",
-        "decay",
-        "key (the seed)",
-    ]
-    with pytest.raises(
-        et.InputError, match=r"layers\.0\.weight: stored float32\[8,3\], given float32\[4,3\]"
-    ):
-        fit(3, model=models.build(eqx.nn.MLP, 3, "scalar", 4, 1), rate=1, settings=Settings())
+def test_extending_a_run_costs_no_patience_and_no_picture_of_the_users(tmp_path):
+    options = {"eval_every": 5, "patience": 2, "fit": {"valid": lambda state: {"loss": state.step}}}
+    small_fit(7, tmp_path, **options)
+    et.save_image(picture := tmp_path / "samples" / "figure_20261225.png", np.zeros((2, 2)))
+    assert small_fit(30, tmp_path, **options).step == small_fit(30, **options).step == 15
+    assert picture.exists()
 
 
 def test_a_second_live_run_is_refused(tmp_path):
@@ -216,7 +193,7 @@ def test_weights_without_checkpoints_are_not_overwritten(paused):
     ],
 )
 def test_a_newer_format_is_refused(paused, file, old, new):
-    (paused / file).write_text((paused / file).read_text().replace(old, new))
+    replace_in(paused / file, old, new)
     with pytest.raises(et.InputError, match=r"format version 2.*Upgrade eqtrain"):
         job.run(paused)
 

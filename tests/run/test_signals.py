@@ -75,6 +75,29 @@ def test_a_second_signal_exits_at_once(tmp_path):
     assert saved_steps(tmp_path) == []
 
 
+def test_a_second_signal_does_not_wait_for_a_step_that_hangs(tmp_path):
+    script = """
+import jax, eqtrain as et
+from tests import models
+def hang(event):
+    forever = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 0, lambda x: x * x, x))
+    forever(0.0).block_until_ready()
+    print("hanging", flush=True)
+    forever(1.0).block_until_ready()
+step = models.one_device()
+state = step.init(models.linear(), key=models.KEY)
+et.fit(step, state, [models.points()], et.FitConfig(1), callbacks=[hang])
+"""
+    process = processes.start("-c", script)
+    for awaited in ("hanging", "Finishing the step"):
+        while awaited not in (line := process.stdout.readline()):
+            assert line
+        time.sleep(0.5)
+        process.terminate()
+    process.communicate(timeout=60)
+    assert process.returncode in (143, -signal.SIGTERM)
+
+
 def test_two_processes_stop_together_and_one_device_carries_on(tmp_path):
     options = {"steps": 60, "eval_every": 20, "checkpoint_every": 4}
     pair = {"devices": 4, "fsdp": True, "quiet": False, "signals": {7: ["SIGTERM"]}, "sender": 1}

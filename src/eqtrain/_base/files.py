@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from eqtrain._base.errors import InputError, StorageError
 
 PARTIAL_SUFFIX = ".partial"
+RUN_CONFIG, RUN_FORMAT_KEY = "config.yaml", "eqtrain_run"
 
 
 @contextlib.contextmanager
@@ -31,6 +33,8 @@ def storage_error(path: Path, cause: object) -> StorageError:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path, which takes the place of `path` only once it is complete."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file to write.")
     scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
         with writing(path):
@@ -47,6 +51,13 @@ def replacing(path: Path) -> Iterator[Path]:
 def replace_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def is_run(folder: Path) -> bool:
+    """Whether `fit` wrote to this folder."""
+    with contextlib.suppress(OSError), (folder / RUN_CONFIG).open("rb") as file:
+        return re.search(rf"(?m)^\W*{RUN_FORMAT_KEY}:".encode(), file.read(2**12)) is not None
+    return False
 
 
 def require_format(path: Path, found: object, newest: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from eqtrain._base.errors import InputError, abridge, warn
+from eqtrain._base.files import is_run
 from eqtrain.data.naming import composed
 
 _IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[bgpn]m|jp2|avif)$", re.IGNORECASE)
@@ -66,6 +67,8 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
             else:
                 warn(f"Left out {entry.path}, a link to something that does not exist.")
         elif entry.is_dir():
+            if is_run(Path(entry.path)):  # Its samples are no training data.
+                continue
             yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
         elif entry.is_file():
             yield prefix + entry.name

@@ -7,6 +7,7 @@ import logging
 import shutil
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -52,10 +53,13 @@ class Checkpoints:
     def record(self, step: int) -> Record:
         path = self.folder / str(step)
         try:
-            record = json.loads((path / "record" / "metadata").read_text())
-        except (OSError, ValueError) as error:
-            raise DamagedCheckpointError(f"The checkpoint {path} is damaged: {error}") from error
-        files.require_format(path, record.get("format"), FORMAT)
+            record = dict(json.loads((path / "record" / "metadata").read_text()))
+            version = record["format"]
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise _unreadable(path, error) from error
+        files.require_format(path, version, FORMAT)
+        if record.pop("record_checksum", None) != _crc(record):
+            raise DamagedCheckpointError(f"The checkpoint {path} is damaged: wrong checksum.")
         return record
 
     def restore(self, step: int, like: TrainState) -> TrainState:
@@ -72,8 +76,7 @@ class Checkpoints:
                 items = ocp.args.Composite(state=ocp.args.PyTreeRestore(wanted, restore_args=how))
                 stored = reader.restore(path, args=items)["state"]
         except Exception as error:
-            cause = _cause(error)
-            raise DamagedCheckpointError(f"The checkpoint {path} is damaged: {cause}") from error
+            raise _unreadable(path, error) from error
         if _checksum(stored) != record["checksum"]:
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged: wrong checksum.")
         restored = [_restored(stored.get(_name(path)), array) for path, array in arrays.items()]
@@ -97,6 +100,12 @@ class Checkpoints:
         raise InputError(
             f"{self.folder} holds no checkpoint that can be read. " + " ".join(problems)
         )
+
+    def best_step(self) -> int | None:
+        for step in reversed(self.steps()):
+            with contextlib.suppress(DamagedCheckpointError):
+                return self.record(step)["progress"]["best_step"]
+        return None
 
     def tidy(self, after: int) -> None:
         """Removes what a killed run left half done, and sets damaged later steps aside."""
@@ -134,9 +143,15 @@ class Writer:
         self.wait()
         arrays = by_path(trees.named_arrays(state))
         stored = {_name(path): trees.to_bits(array) for path, array in arrays.items() if array.size}
-        header = {"format": FORMAT, "arrays": manifest(arrays), "checksum": _checksum(stored)}
+        record = {
+            "format": FORMAT,
+            "arrays": manifest(arrays),
+            "checksum": _checksum(stored),
+            **record,
+        }
+        record["record_checksum"] = _crc(record)
         items = ocp.args.Composite(
-            state=ocp.args.PyTreeSave(stored), record=ocp.args.JsonSave(header | record)
+            state=ocp.args.PyTreeSave(stored), record=ocp.args.JsonSave(record)
         )
         with self._storing():
             self._orbax.save(self._folder / str(int(state.step)), args=items)
@@ -203,7 +218,7 @@ def load_state(
         raise InputError(f"{run_dir} holds no checkpoints. Give the `run_dir` of a call of `fit`.")
     if step == "last":
         return checkpoints.restore_newest(like)[0]
-    number = checkpoints.record(steps[-1])["progress"]["best_step"] if step == "best" else step
+    number = checkpoints.best_step() if step == "best" else step
     if number not in steps:
         raise InputError(f"{run_dir} has no checkpoint for {step!r}, only for {abridge(steps)}.")
     return checkpoints.restore(number, like)
@@ -242,6 +257,19 @@ def _sum_of_bits(arrays: dict[str, Array]) -> UInt32[Array, ""]:
         return jax.lax.bitcast_convert_type(x, np.dtype(f"u{min(x.dtype.itemsize, 4)}"))
 
     return functools.reduce(jnp.add, (words(x).sum(dtype=jnp.uint32) for x in arrays.values()))
+
+
+def _crc(record: Record) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
+
+
+def _unreadable(path: Path, error: Exception) -> EqtrainError:
+    """Trouble with the machine is no damage: falling back would set a sound checkpoint aside."""
+    cause = _cause(error)
+    exhausted = any(word in cause for word in ("RESOURCE_EXHAUSTED", "PERMISSION_DENIED"))
+    if exhausted or isinstance(error, MemoryError | PermissionError):
+        return EqtrainError(f"Could not load {path}, for lack of memory or permission: {cause}")
+    return DamagedCheckpointError(f"The checkpoint {path} is damaged: {cause}")
 
 
 def _cause(error: Exception) -> str:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import equinox as eqx
 import numpy as np
 
 from eqtrain._base.errors import InputError, require_at_least
@@ -66,17 +67,17 @@ class Event:
     def log(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Adds scalars to this step's row of the training log."""
         for name, value in {**(values or {}), **more}.items():
-            if np.ndim(value) != 0:
-                raise InputError(f"Only scalars can be logged, but {name!r} is {np.shape(value)}.")
+            if not eqx.is_array_like(value) or np.ndim(value) != 0:
+                raise InputError(f"Only scalars can be logged, but {name!r} is {value!r}.")
             self._require_notes().scalars[name] = float(value)
 
     def log_image(self, name: str, image: Image) -> None:
         """Logs a picture: (height, width) or (height, width, channels), uint8 or in [0, 1]."""
         self._require_notes().images[name] = as_pixels(processes.to_host(image))
 
-    def stop(self, reason: str = "stopped by a callback") -> None:
+    def stop(self, reason: str = "") -> None:
         """Ends the run after this step. With several processes, each must call it."""
-        self.stop_reason = reason
+        self.stop_reason = reason or "stopped by a callback"
 
     def _require_notes(self) -> Notes:
         if self._notes is None:

@@ -14,13 +14,13 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain.data.loader import Loader
 from eqtrain.run.config.fit import FitConfig
-from eqtrain.run.config.plain import to_plain
+from eqtrain.run.config.plain import recipe_of, to_plain
 from eqtrain.run.event import Callback
 from eqtrain.run.feed import require_fit
 from eqtrain.run.identity import Identity
 from eqtrain.run.loggers.hub import Hub
 from eqtrain.run.loop import Loop
-from eqtrain.run.overview import overview
+from eqtrain.run.overview import overview, resumption
 from eqtrain.run.progress import Progress
 from eqtrain.run.result import Result
 from eqtrain.run.signals import Signals
@@ -61,7 +61,9 @@ def fit(
             the learning rate. It is stored, and a resumed run must have the same.
     """
     if valid is None and (config.patience is not None or config.best_metric is not None):
-        raise InputError("patience and best_metric judge validation metrics, so pass `valid`.")
+        raise InputError(
+            "patience and best_metric judge validation metrics, so the run needs `valid` data."
+        )
     if not (
         metadata is None or isinstance(metadata, Mapping) or dataclasses.is_dataclass(metadata)
     ):
@@ -71,10 +73,10 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(step.layout.activate())
-        signals = stack.enter_context(Signals())
+        signals = stack.enter_context(Signals(quiet=config.quiet))
         store = resumed = None
         if config.run_dir is not None:
-            identity = Identity.of(step, state, batches, config, metadata)
+            identity = Identity.of(step, state, batches, valid, config, metadata)
             store = Store(config.run_dir, config, identity, stack)
             resumed = store.resume(_placed(step, state))
         hub = stack.enter_context(contextlib.closing(Hub(config, store and store.log, [*loggers])))
@@ -98,9 +100,7 @@ def fit(
         stack.callback(loop.close)
         if resumed is not None:
             loop.feed.restore(resumed.position)
-            hub.console.say(
-                "\n  changed ".join([f"Resuming after step {loop.step}", *resumed.changes])
-            )
+            hub.console.say(resumption(state, resumed.changes, config.steps))
         if config.debug:
             stack.enter_context(jax.disable_jit())
             stack.enter_context(jax.debug_nans(True))
@@ -113,7 +113,7 @@ def fit(
 def _describe(config: FitConfig, metadata: Any) -> dict[str, Any]:
     """The sections of `config.yaml`."""
     sections = {
-        "recipe": getattr(type(metadata), "recipe", None),
+        "recipe": recipe_of(type(metadata)),
         "config": metadata,
         "fit": None if metadata is config else config,
     }

@@ -16,8 +16,8 @@ from eqtrain.run.config.plain import unspell
 from eqtrain.run.config.yaml_file import dump_yaml, read_yaml
 
 FORMAT = 1
-FORMAT_KEY = "eqtrain_run"
-CONFIG, LOG, SUMMARY = "config.yaml", "log.txt", "summary.json"
+CONFIG, FORMAT_KEY = files.RUN_CONFIG, files.RUN_FORMAT_KEY
+LOG, SUMMARY = "log.txt", "summary.json"
 
 
 @contextlib.contextmanager
@@ -26,11 +26,11 @@ def claim(run_dir: Path) -> Iterator[TextIO]:
 
     The lock is the operating system's, so it ends with the process, however that ends.
     """
-    if is_run(run_dir):
+    if files.is_run(run_dir):
         read_config(run_dir)  # Refuses a newer format.
     elif run_dir.exists() and not run_dir.is_dir():
         raise InputError(f"The run folder {run_dir} is a file. Choose another run_dir.")
-    elif contents := sorted(p.name for p in run_dir.glob("*") if not _is_trace_of_a_start(p)):
+    elif contents := sorted(p.name for p in run_dir.glob("*") if not _is_litter(p)):
         raise InputError(
             f"{run_dir} is no eqtrain run, but holds {abridge(contents, limit=4)}. "
             "Choose an empty or new run_dir."
@@ -61,14 +61,8 @@ def _lock(file: TextIO) -> bool:
     return True
 
 
-def is_run(run_dir: Path) -> bool:
-    with contextlib.suppress(OSError), (run_dir / CONFIG).open("rb") as file:
-        return file.readline().startswith(f"{FORMAT_KEY}:".encode())
-    return False
-
-
 def read_config(run_dir: Path) -> dict[str, Any]:
-    if not is_run(run_dir):
+    if not files.is_run(run_dir):
         raise InputError(f"{run_dir} is no run folder: it has no {CONFIG} that eqtrain wrote.")
     stored = unspell(read_yaml(run_dir / CONFIG))
     files.require_format(run_dir / CONFIG, stored[FORMAT_KEY], FORMAT)
@@ -86,11 +80,11 @@ def write_summary(run_dir: Path, summary: Mapping[str, Any]) -> None:
     files.replace_text(run_dir / SUMMARY, json.dumps(_strict_json(summary), indent=2) + "\n")
 
 
-def _is_trace_of_a_start(path: Path) -> bool:
-    """Whether a run that was killed before it wrote its configuration could have left this."""
-    return path.name.endswith(files.PARTIAL_SUFFIX) or (
-        path.name == LOG and not path.stat().st_size
-    )
+def _is_litter(path: Path) -> bool:
+    """Whether a file browser, or a run killed before it wrote its configuration, left this."""
+    if path.name == LOG:
+        return not path.stat().st_size
+    return path.name in (".DS_Store", "Thumbs.db") or path.name.endswith(files.PARTIAL_SUFFIX)
 
 
 def _version(package: str) -> str:

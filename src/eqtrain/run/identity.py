@@ -17,6 +17,8 @@ from eqtrain.step.recompile import static_facts
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
 
+_FIT_SETTINGS = "best_metric", "best_mode", "use_ema", "init_weights"
+
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
@@ -30,12 +32,16 @@ class Identity:
 
     @staticmethod
     def of(
-        step: Step, state: TrainState, batches: Any, config: FitConfig, metadata: Any
+        step: Step, state: TrainState, batches: Any, valid: Any, config: FitConfig, metadata: Any
     ) -> "Identity":
         facts = {"key (the seed)": processes.to_host(state.key).tolist()}
-        facts |= {name: getattr(config, name) for name in ("best_metric", "best_mode", "use_ema")}
+        facts |= {name: getattr(config, name) for name in _FIT_SETTINGS}
         if isinstance(batches, Loader):
             facts |= {f"loader.{name}": value for name, value in batches.identity().items()}
+        if isinstance(valid, Loader):
+            facts |= {
+                f"valid.{name}": valid.identity()[name] for name in ("examples", "fingerprint")
+            }
         for name, update in step.rule.updates.items():
             options = {
                 "precision": str(update.loss.precision),
@@ -46,13 +52,9 @@ class Identity:
             facts |= {trees.join("step", name, option): value for option, value in options.items()}
         given = dict(_settings(metadata, "")) if metadata is not None else {}
         facts, entries = (facts, given) if isinstance(metadata, Mapping) else (facts | given, {})
-        # Functions and other objects print their address, which differs from run to run.
-        numbers = {
-            path: text for path, text in static_facts(state.model, "model") if "<" not in text
-        }
         arrays = manifest(dict(trees.named_arrays(state)))
-        numbers = {path: text for path, text in numbers.items() if path not in arrays}
-        return Identity(numbers | _spell(facts), _spell(entries), arrays)
+        model = {k: v for k, v in static_facts(state.model, "model", _name) if k not in arrays}
+        return Identity(model | _spell(facts), _spell(entries), arrays)
 
     def to_json(self) -> dict[str, Any]:
         return {"facts": self.facts, "entries": self.entries}
@@ -83,6 +85,8 @@ def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if dataclasses.is_dataclass(value):
         free = getattr(value, "free_on_resume", ())
         names = [field.name for field in dataclasses.fields(value) if field.name not in free]
+        if path:  # So that a group which comes, goes or changes its kind is noticed.
+            yield path, type(value).__name__
         for name in names:
             yield from _settings(getattr(value, name), trees.join(path, name))
     elif isinstance(value, Mapping) and not path:
@@ -92,8 +96,18 @@ def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
+def _name(leaf: Any) -> str:
+    """Unlike `repr`, this holds no address, which would differ from run to run."""
+    if isinstance(leaf, bool | int | float | str):
+        return repr(leaf)
+    return getattr(leaf, "__name__", type(leaf).__name__)
+
+
 def _spell(settings: Mapping[str, Any]) -> dict[str, str]:
     def normal(value: Any) -> Any:
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
-    return {name: json.dumps(normal(to_plain(value))) for name, value in settings.items()}
+    return {
+        name: json.dumps(normal(to_plain(value)), sort_keys=True)
+        for name, value in settings.items()
+    }

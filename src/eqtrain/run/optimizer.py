@@ -19,7 +19,7 @@ from eqtrain.run.config.optimizer import OptimizerConfig
 class ScheduleState(NamedTuple):
     updates: Int[Array, ""]
     first_steps: Float[Array, ""]
-    """The steps that the run began with; infinite if it had no end."""
+    """The steps that the run began with; infinite if they are not its horizon."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +32,8 @@ class RateSchedule:
     steps: int | None
 
     def init(self) -> ScheduleState:
-        return ScheduleState(
-            jnp.int32(0), jnp.float32(jnp.inf if self.steps is None else self.steps)
-        )
+        needed = self.config.schedule != "constant" and self.horizon is None
+        return ScheduleState(jnp.int32(0), jnp.float32((needed and self.steps) or jnp.inf))
 
     def update(self, state: ScheduleState, **_: Any) -> ScheduleState:
         return state._replace(updates=state.updates + 1)

@@ -1,10 +1,12 @@
 """What a run says about itself when it starts."""
 
 import collections
+import math
 
 import jax
 
 from eqtrain._base import trees
+from eqtrain.run.optimizer import ScheduleState
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
 
@@ -27,3 +29,14 @@ def overview(step: Step, state: TrainState) -> str:
         f"Devices: {devices}, {step.layout}\n"
         f"Memory: {memory:,.2f} MiB of state per device"
     )
+
+
+def resumption(state: TrainState, changes: list[str], steps: int | None) -> str:
+    lines = [f"Resuming after step {int(state.step)}", *(f"changed {line}" for line in changes)]
+    for schedule in trees.find(state.opt_state, ScheduleState):
+        if (horizon := float(schedule.first_steps)) < (math.inf if steps is None else steps):
+            lines.append(
+                f"The rate keeps to its schedule of {horizon:.0f} steps, so it stays low after "
+                "them. To stretch that, set the optimiser's horizon and accept the change."
+            )
+    return "\n  ".join(lines)

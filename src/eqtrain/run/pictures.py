@@ -61,7 +61,7 @@ def save_image(path: PathLike, image: Image) -> None:
     import PIL.Image
 
     path, pixels = Path(path), as_pixels(image)
-    if (format := PIL.Image.registered_extensions().get(path.suffix.lower())) is None:
+    if (format := PIL.Image.registered_extensions().get(path.suffix.lower())) not in PIL.Image.SAVE:
         raise InputError(f"The name {path} gives no image format. End it in .png.")
     with files.replacing(path) as scratch:
         PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(

@@ -28,11 +28,14 @@ def on_host(valid: Any) -> dict[str, Any]:
     if not isinstance(valid, Mapping):
         raise InputError(f"`valid` must return a dict of metrics, not a {type(valid).__name__}.")
 
-    def convert(value: Any) -> Any:
-        value = np.asarray(processes.to_host(value.value if isinstance(value, Metric) else value))
+    def convert(name: str, given: Any) -> Any:
+        value = np.asarray(processes.to_host(given.value if isinstance(given, Metric) else given))
+        if value.dtype.kind in "OSU":
+            raise InputError(f"The metric {name!r} must be a number or an array, but is {given!r}.")
         return float(value) if value.ndim == 0 else value
 
-    return {name: convert(valid[name]) for name in sorted(valid, key=_loss_first)}
+    named = {str(name): value for name, value in valid.items()}
+    return {name: convert(name, named[name]) for name in sorted(named, key=_loss_first)}
 
 
 @dataclasses.dataclass
@@ -44,9 +47,6 @@ class Window:
 
     def __post_init__(self) -> None:
         self._pending: list[Metrics] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._pending or self.totals)
 
     def add(self, metrics: Metrics) -> None:
         """Takes a step's metrics without waiting for them."""
@@ -94,8 +94,13 @@ class Progress:
     """Why the run ended for good, and under which `limits`. Other limits let it go on."""
     limits: list[int | None] = dataclasses.field(default_factory=list)
 
-    def judge(self, step: int, valid: dict[str, Any], config: FitConfig) -> None:
-        """Records a validation, and whether it is the best so far. NaN never is."""
+    def judge(
+        self, step: int, valid: dict[str, Any], config: FitConfig, *, scheduled: bool
+    ) -> None:
+        """Records a validation, and whether it is the best so far. NaN never is.
+
+        One that is not `scheduled` uses up no patience, in case the run is extended later.
+        """
         self.valid, self.valid_step = valid, step
         name = config.best_metric or "loss"
         scalars = [name for name, value in valid.items() if np.ndim(value) == 0]
@@ -112,7 +117,7 @@ class Progress:
         if math.isnan(score) or (
             self.best_score is not None and sign * score >= sign * self.best_score
         ):
-            self.stale += 1
+            self.stale += scheduled
         else:
             self.best_step, self.best_score, self.stale = step, score, 0
 

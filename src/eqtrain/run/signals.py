@@ -1,6 +1,9 @@
 """Stopping in good order on SIGTERM and Ctrl-C, on the same step in every process."""
 
+import contextlib
+import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -27,20 +30,24 @@ class Interrupted(KeyboardInterrupt):
 class Signals:
     """Within this context a first signal is only noted, and a second one acts at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool) -> None:
         self.received = 0
+        self._quiet = quiet
         self._previous: dict[int, Any] = {}
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._note)
+                    self._stack.callback(signal.signal, number, self._previous[number])
+            if not _is_interactive():
+                self._start_watching()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        self._stack.close()
 
     def leave(self, number: int, state: TrainState) -> NoReturn:
         """Does what the signal would have done, had it not been held back."""
@@ -55,8 +62,33 @@ class Signals:
         for other in self._previous:
             signal.signal(other, signal.SIG_DFL)
         # A second Ctrl-C should not take a notebook or a prompt down with it.
-        if hasattr(sys, "ps1") or "ipykernel" in sys.modules:
+        if _is_interactive():
             signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _start_watching(self) -> None:
+        """Python runs no handler while it waits for XLA, so a thread counts the signals too."""
+        inbox, outbox = socket.socketpair()
+        outbox.setblocking(False)
+
+        def watch() -> None:
+            arrivals = (byte[0] for byte in iter(lambda: inbox.recv(1), b""))
+            for count, number in enumerate(n for n in arrivals if n in self._previous):
+                if count:
+                    os._exit(128 + number)
+                if not self._quiet:
+                    print(
+                        "\nFinishing the step. Once more to exit without saving.", file=sys.stderr
+                    )
+
+        watcher = threading.Thread(target=watch, name="eqtrain-signals")
+        watcher.start()
+        for cleanup in (inbox.close, watcher.join, outbox.close):
+            self._stack.callback(cleanup)
+        self._stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(outbox.fileno()))
+
+
+def _is_interactive() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 
 class Verdict(NamedTuple):

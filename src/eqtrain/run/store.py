@@ -1,6 +1,7 @@
 """Everything that `fit` keeps in a run folder in order to resume it, and its weights."""
 
 import contextlib
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, TextIO
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
-from eqtrain.run import folder
+from eqtrain.run import folder, postmortem
 from eqtrain.run.checkpoints import Checkpoints, Record, Writer
 from eqtrain.run.config.fit import FitConfig
 from eqtrain.run.identity import Identity
@@ -34,7 +35,7 @@ class Store:
         self.run_dir = run_dir
         self.checkpoints = Checkpoints(run_dir)
         self.log: TextIO | None = None
-        self.saved_step: int | None = None
+        self._unwritten_config: dict[str, Any] | None = None
         self._config = config
         self._identity = identity
         self._saved_at = time.monotonic()
@@ -61,18 +62,24 @@ class Store:
                 )
             return None
         state, record = self.checkpoints.restore_newest(like, compare)
-        self.saved_step = int(state.step)
         return Resumed(state, Progress.from_json(record["progress"]), record["position"], changes)
 
     def begin(self, description: dict[str, Any], resumed: Resumed | None) -> None:
         """Brings the folder in line with the step at which the run starts."""
         follow_up = resumed and self._follow_up(resumed.state, resumed.progress)
+        start, steps = int(resumed.state.step) if resumed else 0, self._config.steps
+        # Settings that no checkpoint has yet must not describe the stored weights.
+        if resumed and (resumed.changes or (steps is not None and steps < start)):
+            self._unwritten_config = description
 
         def prepare() -> None:
             with files.writing(self.run_dir):
-                self.checkpoints.tidy(after=self.saved_step or 0)
+                self.checkpoints.tidy(after=start)
                 (self.run_dir / folder.SUMMARY).unlink(missing_ok=True)
-                folder.write_config(self.run_dir, description)
+                if not resumed:
+                    shutil.rmtree(self.run_dir / postmortem.FOLDER, ignore_errors=True)
+                if self._unwritten_config is None:
+                    folder.write_config(self.run_dir, description)
                 if follow_up:  # The run may have died just after its checkpoint.
                     follow_up()
 
@@ -91,7 +98,7 @@ class Store:
             "position": position,
         }
         self.writer.save(state, record, then=self._follow_up(state, progress))
-        self.saved_step, self._saved_at = int(state.step), time.monotonic()
+        self._saved_at = time.monotonic()
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         processes.on_first(lambda: folder.write_summary(self.run_dir, summary))
@@ -108,7 +115,11 @@ class Store:
         if state.ema_model is not None:
             snapshots["raw.h5"] = snapshot(ema=False)
 
+        description, self._unwritten_config = self._unwritten_config, None
+
         def write() -> None:
+            if description is not None:
+                folder.write_config(self.run_dir, description)
             while snapshots:
                 name, weights = snapshots.popitem()
                 weights.write(self.run_dir / name)

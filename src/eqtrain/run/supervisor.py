@@ -28,7 +28,7 @@ from eqtrain.step.step import Step
 
 @dataclasses.dataclass
 class Supervisor:
-    """A run either ends for good, or pauses (at `stop_at`, or on a signal).
+    """A run either ends for good, or pauses (at `stop_at`, on a signal, or at unreadable data).
 
     A pause logs nothing of its own, so that the logs equal those of an unbroken run.
     """
@@ -49,6 +49,7 @@ class Supervisor:
         self._signal = 0
         self._best_state: TrainState | None = None
         self._hinted = False
+        self._unreadable: Exception | None = None
 
     def run(self) -> Result:
         try:
@@ -60,6 +61,8 @@ class Supervisor:
             self._keep_evidence(error)
             raise
         result = self._finish(stopped)
+        if self._unreadable is not None:
+            raise self._unreadable
         if number := self._signal or self.signals.received:
             self.signals.leave(number, result.state)
         return result
@@ -72,9 +75,12 @@ class Supervisor:
         progress.ended = None
         if config.eval_at_start and self.loop.step == 0 and progress.valid_step is None:
             self._validate()
-            if progress.best_step == 0:
+            if progress.best_step == 0 and config.steps != 0:
                 self._save(self.loop.feed.position)
-        return self._limit_reached() or self._pause() or self._fetch()
+        stopped = self._limit_reached() or self._fetch() or self._pause()
+        if stopped == "completed" and self.store is not None and not self.store.checkpoints.steps():
+            self._save(self.loop.feed.position)  # A run of no steps still has its weights.
+        return stopped
 
     def _take_step(self) -> str | None:
         loop, config, progress = self.loop, self.config, self.progress
@@ -120,11 +126,19 @@ class Supervisor:
     def _pause(self) -> str | None:
         if self._signal:
             return signal.Signals(self._signal).name
+        if self._unreadable is not None:
+            return "unreadable data"
         stop_at = self.config.stop_at
         return "stop_at" if stop_at is not None and self.loop.step >= stop_at else None
 
     def _fetch(self) -> str | None:
-        if self.loop.fetch():
+        try:
+            if self.loop.fetch():
+                return None
+        except Exception as error:
+            if jax.process_count() > 1:  # The others would not join in the save.
+                raise
+            self._unreadable = error
             return None
         if self.config.steps is not None:
             warn(
@@ -157,7 +171,8 @@ class Supervisor:
         if self.valid is None:
             return None
         step, config = self.loop.step, self.config
-        self.progress.judge(step, measured := self._measure(), config)
+        scheduled = self._is_due(config.eval_every)
+        self.progress.judge(step, measured := self._measure(), config, scheduled=scheduled)
         self.hub.log_row(step, self._epoch, "valid", measured)
         wanted = config.best_metric is not None or config.patience is not None
         if self.store is None and wanted and self.progress.best_step == step:
@@ -226,7 +241,7 @@ class Supervisor:
     def _finish(self, stopped: str) -> Result:
         loop, progress, store = self.loop, self.progress, self.store
         valid = progress.valid
-        if progress.valid_step != loop.step and not self._signal:
+        if progress.valid_step != loop.step and not (self._signal or self._unreadable):
             valid = self._measure()
         state, best_state = loop.state(), self._best_state
         load_best = lambda: best_state  # noqa: E731

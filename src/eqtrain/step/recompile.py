@@ -1,7 +1,7 @@
 """Saying why a step is being compiled again."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -40,16 +40,18 @@ class RecompileWatch:
             )
 
 
-def static_facts(node: Any, path: str) -> Iterator[tuple[str, str]]:
+def static_facts(
+    node: Any, path: str, spell: Callable[[Any], str] = repr
+) -> Iterator[tuple[str, str]]:
     """What `jit` specialises on: shapes, types, other leaves, and modules' static fields."""
     if trees.is_array(node):
         weak = " (weakly typed)" if getattr(node, "weak_type", False) else ""
         yield path, trees.describe(node) + weak
     elif jax.tree_util.all_leaves([node]):
-        yield path, repr(node)
+        yield path, spell(node)
     elif dataclasses.is_dataclass(node):
         for field in dataclasses.fields(node):
-            yield from static_facts(getattr(node, field.name), trees.join(path, field.name))
+            yield from static_facts(getattr(node, field.name), trees.join(path, field.name), spell)
     else:
         for key_path, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
-            yield from static_facts(child, trees.join(path, trees.dotted(key_path)))
+            yield from static_facts(child, trees.join(path, trees.dotted(key_path)), spell)

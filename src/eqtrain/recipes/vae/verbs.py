@@ -48,7 +48,7 @@ def generate(
         weights: The latest weights, the best, or the latest without their EMA.
         output: The picture to write. By default generated.png in the run's samples.
     """
-    _require_positive(count=count)
+    _check(seed, count=count)
     model, _ = load(run_dir, weights)
     images = _for_each(VAE.generate, model, jax.random.split(jax.random.key(seed), count))
     _write(output or run_dir / "samples" / "generated.png", to_pixels(images), columns=None)
@@ -74,7 +74,7 @@ def reconstruct(
         weights: The latest weights, the best, or the latest without their EMA.
         output: The picture to write. By default reconstructed.png in the run's samples.
     """
-    _require_positive(count=count)
+    _check(seed, count=count)
     model, config = load(run_dir, weights)
     originals = _choose(config, images, count, seed)
     keys = jax.random.split(jax.random.key(seed), len(originals))
@@ -106,7 +106,7 @@ def interpolate(
         weights: The latest weights, the best, or the latest without their EMA.
         output: The picture to write. By default interpolated.png in the run's samples.
     """
-    _require_positive(count=count, frames=frames)
+    _check(seed, count=count, frames=frames)
     model, config = load(run_dir, weights)
     if len(stops := _choose(config, images, count + 1, seed)) < 2:
         raise et.InputError("Interpolating takes at least two images, but there is only one.")
@@ -140,15 +140,19 @@ def _choose(
 ) -> UInt8[np.ndarray, "count height width channels"]:
     """The images in these files, or `count` from this data set, in the model's shape."""
     height, width, channels = config.image_shape
-    if len(paths) > 1 or (paths and paths[0].suffix.lower() in _IMAGE_SUFFIXES):
+    if paths and all(path.suffix.lower() in _IMAGE_SUFFIXES for path in paths):
         images = [read_image(path, channels) for path in paths]
+    elif len(paths) > 1:
+        raise et.InputError("Give image files or one data set, not several data sets or a mixture.")
     else:
         if paths:
-            train, valid, _ = config.read.open(paths[0], channels=channels, images_only=True)
+            # The run's own reading options describe its own data.
+            read = config.read if paths[0].absolute() == config.data else et.ReadConfig()
+            train, valid, _ = read.open(paths[0], channels=channels, images_only=True)
         else:
             train, valid = open_data(config)
         source = valid or train
-        drawn = np.random.default_rng(abs(seed)).permutation(len(source))[:count]
+        drawn = np.random.default_rng(seed).permutation(len(source))[:count]
         images = [source[int(index)]["image"] for index in drawn]
     return np.stack([resize_and_crop(image, (height, width)) for image in images])
 
@@ -166,7 +170,9 @@ def _write(
     print(f"Wrote {path}")
 
 
-def _require_positive(**values: int) -> None:
-    for name, value in values.items():
+def _check(seed: int, **counts: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise et.InputError(f"--seed must lie in [0, 2**32), but is {seed}.")
+    for name, value in counts.items():
         if value < 1:
             raise et.InputError(f"--{name} must be at least 1, but is {value}.")

@@ -19,19 +19,21 @@ class Drafter:
     """The outermost dataclass, all of whose options are offered for a misspelt key."""
     missing: Any
     """What stands in a field that has no value yet."""
+    drafts: list[Any] = dataclasses.field(default_factory=list)
 
     def draft(self, cls: Any, default: Any, values: Any, prefix: str = "") -> Any:
         """`default`, or without one the defaults of `cls`, with `values` in their places."""
         if not isinstance(values, Mapping | None):
             raise InputError(f"{prefix[:-1]} is a group of options, but is given as {values!r}.")
-        values = {str(key).replace("-", "_"): value for key, value in (values or {}).items()}
+        values = _nested(values or {})
         hints = field_types(cls)
         for key in values:
             if key not in hints:
                 raise InputError(f"there is no option {prefix + key!r}. {self._offer(prefix, key)}")
         draft = object.__new__(cls)
-        for field in dataclasses.fields(cls):
-            name, hint = field.name, hints.get(field.name)
+        self.drafts.append(draft)
+        for field in (field for field in dataclasses.fields(cls) if field.init):
+            name, hint = field.name, hints[field.name]
             value = self._default(field) if default is None else getattr(default, name)
             group = _group(hint)
             if group is not None and (hint is group or values.get(name) is not None):
@@ -43,6 +45,19 @@ class Drafter:
                 value = conform(values[name], hint, prefix + name)
             object.__setattr__(draft, name, value)
         return draft
+
+    def finish(self, config: Any) -> Any:
+        """Builds the drafts in `config` properly, so that each `__post_init__` runs once."""
+        if not dataclasses.is_dataclass(config) or isinstance(config, type):
+            return config
+        values = {name: self.finish(getattr(config, name)) for name in field_types(type(config))}
+        if absent := [name for name, value in values.items() if value is self.missing]:
+            raise InputError(f"The configuration lacks {absent[0]!r}, which has no default.")
+        if any(config is draft for draft in self.drafts):
+            return type(config)(**values)
+        for name, value in values.items():
+            object.__setattr__(config, name, value)
+        return config
 
     def _default(self, field: dataclasses.Field[Any]) -> Any:
         if field.default_factory is not dataclasses.MISSING:
@@ -59,14 +74,19 @@ class Drafter:
         return suggest(prefix + key, paths)
 
 
-def finish(draft: Any) -> Any:
-    """Builds a draft properly, so that every `__post_init__` has its say."""
-    if not dataclasses.is_dataclass(draft) or isinstance(draft, type):
-        return draft
-    values = {name: finish(getattr(draft, name)) for name in field_types(type(draft))}
-    if absent := [name for name, value in values.items() if value is dataclasses.MISSING]:
-        raise InputError(f"The configuration lacks {absent[0]!r}, which has no default.")
-    return type(draft)(**values)
+def _nested(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Takes keys as flags spell them: `optimizer.learning-rate` goes into its group."""
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        name, _, rest = str(key).replace("-", "_").partition(".")
+        value = {rest: value} if rest else value
+        if name in nested:
+            old = nested[name]
+            if not (isinstance(old, dict) and isinstance(value, dict)) or old.keys() & value.keys():
+                raise InputError(f"{key!r} is set twice. Keep one.")
+            value = old | value
+        nested[name] = value
+    return nested
 
 
 def _group(hint: Any) -> Any:

@@ -54,9 +54,14 @@ class FitConfig:
 
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
-        stop_at eval_at_start patience max_nonfinite init_weights accept_changes profile debug
+        stop_at eval_at_start patience max_nonfinite accept_changes profile debug
         quiet""".split()  # noqa: SIM905
     )
+
+    launch_only: ClassVar[frozenset[str]] = frozenset(
+        {"stop_at", "accept_changes", "profile", "debug"}
+    )
+    """These are not stored, so that a later command does not inherit them."""
 
     def __post_init__(self) -> None:
         check_fields(self)

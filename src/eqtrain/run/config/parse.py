@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from eqtrain._base.errors import InputError
 from eqtrain.run import folder
-from eqtrain.run.config.drafts import Drafter, finish
+from eqtrain.run.config.drafts import Drafter
+from eqtrain.run.config.plain import field_types, recipe_of
 from eqtrain.run.config.yaml_file import read_yaml
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ def parse_config(
 
     args = list(sys.argv[1:] if args is None else args)
     early = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
-    early.add_argument("--config", type=Path)
+    early.add_argument("--config", type=Path, action="append", default=[])
     if presets:
         early.add_argument("--preset", choices=list(presets))
     chosen, _ = early.parse_known_args(args)
@@ -53,13 +54,20 @@ def parse_config(
     if presets:
         names: Any = Literal[tuple(presets)]  # pyright: ignore[reportInvalidTypeForm]
         fields.append(("preset", option(names, "Start from these named settings."), None))
+    if taken := [field[0] for field in fields if field[0] in field_types(cls)]:
+        raise InputError(
+            f"--{taken[0]} is parse_config's own flag. Rename that field of {cls.__name__}."
+        )
+    drafter = Drafter(cls, tyro.MISSING)
     try:
-        draft = _draft(cls, default, chosen.config, tyro.MISSING)
+        if len(chosen.config) > 1:
+            raise InputError("--config is given more than once. Give one file.")
+        draft = _draft(drafter, default, *chosen.config)
         own = Annotated[cls, tyro.conf.arg(name="")]
-        fields.append(("own", own, dataclasses.field(default_factory=lambda: draft)))
+        fields.append(("options", own, dataclasses.field(default_factory=lambda: draft)))
         command = dataclasses.make_dataclass("Command", fields)
         parsed = tyro.cli(command, args=args, prog=prog, description=cls.__doc__)
-        return finish(parsed.own)
+        return drafter.finish(parsed.options)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
@@ -67,16 +75,19 @@ def parse_config(
 
 def load_config(cls: type[T], path: str | os.PathLike[str]) -> T:
     """The dataclass `cls` from a YAML file, or from the `metadata` stored in a run folder."""
-    return finish(_draft(cls, None, Path(path), dataclasses.MISSING))
+    drafter = Drafter(cls, dataclasses.MISSING)
+    return drafter.finish(_draft(drafter, None, Path(path)))
 
 
-def _draft(cls: Any, default: Any, file: Path | None, missing: Any) -> Any:
+def _draft(drafter: Drafter, default: Any, file: Path | None = None) -> Any:
     values = {}
     if file is not None:
         values = folder.read_config(file) if file.is_dir() else read_yaml(file)
     if folder.FORMAT_KEY in values:
+        if (recipe := recipe_of(drafter.root)) not in (None, values.get("recipe")):
+            raise InputError(f"{file} is not a run of the recipe {recipe}.")
         values = values.get("config") or values["fit"]
     try:
-        return Drafter(cls, missing).draft(cls, default, values)
+        return drafter.draft(drafter.root, default, values)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None

@@ -7,11 +7,13 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Union
 
 from eqtrain._base.errors import InputError, suggest
+
+_COLLECTIONS = {tuple: tuple, list: list, set: set, frozenset: frozenset, Sequence: tuple}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +41,13 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: to_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        unstored = getattr(value, "launch_only", ())
+        names = [f.name for f in dataclasses.fields(value) if f.init and f.name not in unstored]
+        return {name: to_plain(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
-        return {str(key): to_plain(item) for key, item in value.items()}
+        return {
+            key if type(key) is int else str(key): to_plain(item) for key, item in value.items()
+        }
     if isinstance(value, set | frozenset):
         return sorted(map(to_plain, value), key=str)
     if isinstance(value, list | tuple):
@@ -61,6 +67,14 @@ def to_plain(value: Any) -> Any:
 def field_types(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+def recipe_of(cls: Any) -> str | None:
+    """The recipe that a configuration class names. A field called `recipe` is the user's own."""
+    is_field = dataclasses.is_dataclass(cls) and any(
+        f.name == "recipe" for f in dataclasses.fields(cls)
+    )
+    return None if is_field else getattr(cls, "recipe", None)
 
 
 def check_fields(config: Any) -> None:
@@ -84,19 +98,21 @@ def conform(value: Any, hint: Any, name: str) -> Any:
         if _is_number(value) and (origin is float or value % 1 == 0):
             return origin(value)
     elif origin is Path and isinstance(value, str | os.PathLike):
-        return Path(value).expanduser()
-    elif origin in (tuple, list) and isinstance(value, tuple | list):
-        variadic = origin is list or not arguments or arguments[-1] is ...
+        return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser may raise)
+    elif origin in _COLLECTIONS and isinstance(value, tuple | list | set | frozenset):
+        variadic = origin is not tuple or not arguments or arguments[-1] is ...
         hints = (arguments or (Any,))[:1] * len(value) if variadic else arguments
         if len(hints) == len(value):
-            return origin(conform(x, kind, name) for x, kind in zip(value, hints, strict=True))
+            return _COLLECTIONS[origin](
+                conform(x, kind, name) for x, kind in zip(value, hints, strict=True)
+            )
     elif origin in (dict, Mapping) and isinstance(value, Mapping):
         keys, items = arguments or (Any, Any)
         return {conform(k, keys, name): conform(v, items, f"{name}.{k}") for k, v in value.items()}
-    elif (
-        isinstance(origin, enum.EnumMeta) and isinstance(value, str) and value in origin.__members__
-    ):
-        return origin[value]
+    elif isinstance(origin, enum.EnumMeta) and not isinstance(value, origin):
+        return _member(origin, value, name)
+    elif dataclasses.is_dataclass(origin) and isinstance(value, Mapping):
+        return _record(origin, value, name)
     elif origin is Any or not isinstance(origin, type) or isinstance(value, origin):
         return unspell(value)
     raise _mismatch(value, hint, name)
@@ -111,6 +127,23 @@ def _conform_to_any(value: Any, union: Any, name: str) -> Any:
         except InputError as error:
             errors += [error] * (option is not type(None))
     raise errors[0] if len(errors) == 1 else _mismatch(value, union, name)
+
+
+def _member(kind: Any, value: Any, name: str) -> enum.Enum:
+    for member in kind:
+        if value in (member.name, member.value):
+            return member
+    raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), kind.__members__)}")
+
+
+def _record(cls: Any, values: Mapping[Any, Any], name: str) -> Any:
+    """A dataclass in a list or a union, where there is no default to lay the values over."""
+    hints = field_types(cls)
+    fields = {k: conform(v, hints.get(k, Any), f"{name}.{k}") for k, v in values.items()}
+    try:
+        return cls(**fields)
+    except TypeError as error:
+        raise InputError(f"{name} is no {cls.__name__}: {error}.") from None
 
 
 def _is_number(value: Any) -> bool:

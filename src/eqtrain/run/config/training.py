@@ -1,6 +1,7 @@
 """The options that every training program shares."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
@@ -119,8 +120,12 @@ class TrainConfig(FitConfig):
         ("devices", "layout", "model_axis", "sharding_rules", "distributed"),
     )
 
+    launch_only: ClassVar[frozenset[str]] = FitConfig.launch_only | {"distributed"}
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.seed >= 2**32:
+            raise InputError(f"seed must be less than 2**32, but is {self.seed}.")
         require_at_least(0, seed=self.seed, workers=self.workers)
         require_at_least(1, batch_size=self.batch_size, accumulate=self.accumulate)
         require_at_least(1, devices=self.devices, model_axis=self.model_axis)
@@ -160,8 +165,12 @@ class TrainConfig(FitConfig):
         loggers = [*loggers, *assemble_loggers(self)]
         return fit(step, state, loader, self, loggers=loggers, metadata=self, **options)
 
-    def for_resuming(self, run_dir: Path) -> Self:
-        """These settings, less those that concerned only one launch or one machine."""
-        launch = {"stop_at": None, "accept_changes": False, "profile": None, "debug": False}
-        machine = {"devices": None, "workers": None, "distributed": DistributedConfig()}
-        return dataclasses.replace(self, run_dir=run_dir, **launch, **machine)
+    def within_this_machine(self) -> Self:
+        """These settings, asking for no more devices than there are. For resuming elsewhere."""
+        import jax
+
+        self.distributed.start()
+        usable = range(jax.process_count(), jax.device_count() + 1, jax.process_count())
+        devices = self.devices if self.devices in usable else None
+        model_axis = math.gcd(self.model_axis, devices or jax.device_count())
+        return dataclasses.replace(self, devices=devices, model_axis=model_axis)

@@ -76,7 +76,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise InputError(f"it is larger than {MAX_BYTES:,} bytes, so it is no configuration.")
-        text = _decode(raw)
+        text = re.sub("(?<=:)\xa0", " ", _decode(raw))  # As pasted from a web page.
         _require_modest(text)
         content = yaml.load(text, _Loader)
     except OSError as error:

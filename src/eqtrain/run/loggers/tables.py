@@ -16,7 +16,7 @@ SPLITS = ("train", "valid", "speed")
 
 
 class FileLogger:
-    """Writes `SPLIT.csv` with one row per logged step, and `samples/NAME_STEP.png`."""
+    """Writes `SPLIT.csv` with one row per logged step, and `samples/NAME_stepN.png`."""
 
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
@@ -31,7 +31,7 @@ class FileLogger:
             else:
                 self._path(split).unlink(missing_ok=True)
         for path in self._run_dir.glob("samples/*.png"):
-            if (match := re.search(r"_(\d{7,})$", path.stem)) and int(match[1]) > last:
+            if (match := re.search(r"_step(\d{7,})$", path.stem)) and int(match[1]) > last:
                 path.unlink()
 
     def log_scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:
@@ -46,7 +46,7 @@ class FileLogger:
 
     def log_image(self, step: int, name: str, image: Pixels) -> None:
         stem = re.sub(r"[^\w-]+", "-", name)
-        save_image(self._run_dir / "samples" / f"{stem}_{step:07d}.png", image)
+        save_image(self._run_dir / "samples" / f"{stem}_step{step:07d}.png", image)
 
     def close(self) -> None:
         pass
