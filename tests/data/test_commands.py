@@ -214,7 +214,7 @@ try:
 except eqtrain.StorageError as error:
     print(error)
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-Bc", code], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     assert "a.h5: File too large" in result.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["photos"]

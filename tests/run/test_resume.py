@@ -1,6 +1,6 @@
 """Interruption does not change the result."""
 
-import resource
+import contextlib
 import shutil
 import signal
 
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from tests import models
+from tests import disk, models
 from tests.models import KEY, assert_close, assert_identical, points
 from tests.run import job
 from tests.run.test_fit import small_fit
@@ -126,18 +126,10 @@ def test_with_no_sound_checkpoint_nothing_is_touched(paused):
 
 @pytest.mark.parametrize("largest", [100, 1000, 5000])
 def test_a_full_disk_is_explained_and_spoils_nothing(paused, unbroken, largest):
-    """A limit on the size of files fails writes as a full disk does, and needs no privileges."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    try:
-        fill = et.every(
-            9, lambda event: resource.setrlimit(resource.RLIMIT_FSIZE, (largest, limits[1]))
-        )
-        with pytest.raises(
-            et.StorageError, match=r"Could not write .*What was written before is intact"
-        ):
+    with contextlib.ExitStack() as stack:
+        fill = et.every(9, lambda event: stack.enter_context(disk.full_beyond(largest)))
+        with pytest.raises(et.StorageError, match=r"Could not write .*before is intact"):
             job.run(paused, callbacks=[job.draw, fill], checkpoint_every=4)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     job.run(paused, callbacks=[job.draw])
     job.assert_same_run(paused, unbroken)
 

@@ -1,5 +1,3 @@
-import resource
-
 import equinox as eqx
 import h5py
 import jax
@@ -8,7 +6,7 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from tests import models
+from tests import disk, models
 from tests.models import KEY, assert_identical
 
 
@@ -83,12 +81,7 @@ def test_files_that_are_no_weights_are_refused(tmp_path):
 
 def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
     et.save_weights(tmp_path / "a.h5", np.ones(3))
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
-        with pytest.raises(et.StorageError, match=r"Could not write .*a\.h5"):
-            et.save_weights(tmp_path / "a.h5", [np.zeros(1000)] * 100)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with disk.full_beyond(50_000), pytest.raises(et.StorageError, match=r"a\.h5: File too large"):
+        et.save_weights(tmp_path / "a.h5", [np.zeros(1000)] * 100)
     assert [path.name for path in tmp_path.iterdir()] == ["a.h5"]
     assert et.load_weights(tmp_path / "a.h5", np.zeros(3)).tolist() == [1, 1, 1]

@@ -27,6 +27,7 @@ from eqtrain.run.signals import Signals
 from eqtrain.run.store import Store
 from eqtrain.run.supervisor import Supervisor
 from eqtrain.run.weights import load_weights
+from eqtrain.sharding import processes
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
 
@@ -73,7 +74,7 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(step.layout.activate())
-        signals = stack.enter_context(Signals(quiet=config.quiet))
+        signals = stack.enter_context(Signals(quiet=config.quiet or not processes.is_first()))
         store = resumed = None
         if config.run_dir is not None:
             identity = Identity.of(step, state, batches, valid, config, metadata)

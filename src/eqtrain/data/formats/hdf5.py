@@ -46,9 +46,11 @@ def creating(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
     import h5py
 
     with _ForgivingFile(path, "w+") as raw:
-        with h5py.File(raw, "w") as file:
-            yield file, raw.check
-        raw.check()
+        try:
+            with h5py.File(raw, "w") as file:
+                yield file, raw.check
+        finally:
+            raw.check()  # The cause comes first: HDF5 may have stumbled over what was not written.
 
 
 class _ForgivingFile(io.FileIO):
