@@ -75,7 +75,7 @@ def newest(session: nox.Session) -> None:
 def peers(session: nox.Session) -> None:
     """Tests against the data sets and iterators of PyTorch, Hugging Face, TFDS and Grain."""
     others = TORCH, "datasets", "grain", "tensorflow-datasets", "importlib_resources"
-    install(session, "-e", ".", "pytest", *others)
+    install(session, "-e", ".", "hypothesis", "pytest", *others)
     session.run("pytest", "tests/data/test_peers.py", *session.posargs, env={"HF_HUB_OFFLINE": "1"})
 
 

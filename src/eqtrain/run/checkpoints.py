@@ -17,7 +17,7 @@ from urllib.parse import quote
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 from jaxtyping import Array, UInt32
 
 from eqtrain._base import files, trees
@@ -26,6 +26,7 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.run.manifest import by_path, manifest, require_same_arrays
 from eqtrain.sharding import processes
+from eqtrain.sharding.layout import data_parallel
 from eqtrain.step.state import TrainState
 
 FORMAT = 1
@@ -231,7 +232,7 @@ def _name(path: str) -> str:
 def _target(like: Any) -> jax.ShapeDtypeStruct:
     sharding = getattr(like, "sharding", None)
     if not isinstance(sharding, NamedSharding):
-        sharding = SingleDeviceSharding(jax.local_devices()[0])
+        sharding = data_parallel(jax.local_devices()[:1]).replicated
     bits = jax.eval_shape(trees.to_bits, like) if trees.is_key(like) else like
     return jax.ShapeDtypeStruct(bits.shape, bits.dtype, sharding=sharding)
 
