@@ -31,7 +31,7 @@ def jitter(example, rng):
 @functools.cache
 def make_step(devices=1, fsdp=False):
     layout = et.fsdp(devices, min_size=16) if fsdp else et.data_parallel(devices)
-    optimizer = optax.inject_hyperparams(optax.adamw)(optax.cosine_decay_schedule(0.01, 100))
+    optimizer = optax.inject_hyperparams(optax.adamw)(optax.cosine_decay_schedule(0.01, 100, 0.1))
     return et.make_step(models.conv_loss, optimizer, layout=layout, ema=0.9, loss_scale="dynamic")
 
 
@@ -92,7 +92,7 @@ def assert_same_run(actual, expected):
 
 def draw(event):
     if event.step % 4 == 0:
-        event.log_image("batch", np.asarray(event.step * np.ones((2, 2), np.uint8)))
+        event.log_image("batch", np.full((2, 2), event.step % 256, np.uint8))
 
 
 def main(options):

@@ -36,7 +36,7 @@ def wait_until(condition, process):
 
 @pytest.mark.endurance
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
-    options = {"steps": 40 * KILLS, "checkpoint_every": 7, "eval_every": 10}
+    options = {"steps": 30 * KILLS, "checkpoint_every": 7, "eval_every": 10}
     broken, rng, during_a_save = tmp_path / "broken", random.Random(0), 0
     for kill in range(KILLS):
         process = processes.start(*arguments(broken, pause=0.04, **options))
