@@ -80,6 +80,13 @@ def peers(session: nox.Session) -> None:
 
 
 @nox.session
+def pretrained(session: nox.Session) -> None:
+    """Downloads a ResNet and a ViT from the Hugging Face hub, and checks what they compute."""
+    install(session, "-e", ".[pretrained]", "pytest", "scikit-image", TORCH)
+    session.run("pytest", "tests/vision/test_pretrained.py", "-m", "download", *session.posargs)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
     """Kills a run 50 times, and compares its end with an unbroken run's."""
     install(session, "-e", ".[dev]")

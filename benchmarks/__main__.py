@@ -5,7 +5,7 @@ import sys
 
 import jax
 
-CASES = "loop", "vae", "loading"
+CASES = "loop", "vae", "randaugment", "heat_field", "loading"
 
 
 def main(cases: list[str]) -> None:

@@ -12,6 +12,7 @@ def race(contenders: Mapping[str, Callable[[], object]], rounds: int = 5) -> dic
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + rounds):
         for name, run in contenders.items():
+            time.sleep(0.25)  # XLA frees the memory of the turn before in the background.
             start = time.perf_counter()
             jax.block_until_ready(run())
             seconds[name].append(time.perf_counter() - start)

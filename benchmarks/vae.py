@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 import eqtrain as et
 from benchmarks.timing import race, report
 from eqtrain.recipes.vae.config import PRESETS
-from eqtrain.recipes.vae.layers import Conv
+from eqtrain.recipes.vae.layers import UpsamplingConv
 from eqtrain.recipes.vae.loss import make_loss
 from eqtrain.recipes.vae.model import VAE
 
@@ -29,9 +29,9 @@ class LiteralTransposedConv(eqx.Module):
 
 def literal(model: VAE) -> VAE:
     def enlarges(layer: object) -> bool:
-        return isinstance(layer, Conv) and layer.transposed and layer.stride == 2
+        return isinstance(layer, UpsamplingConv)
 
-    def replace(layer: Conv) -> object:
+    def replace(layer: UpsamplingConv) -> object:
         return LiteralTransposedConv(layer.weight) if enlarges(layer) else layer
 
     return jax.tree.map(replace, model, is_leaf=enlarges)

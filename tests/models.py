@@ -144,3 +144,7 @@ def assert_identical(actual, expected):
 
 def learned(state):
     return state.model, state.model_state, state.opt_state, state.ema_model
+
+
+def count_parameters(model):
+    return sum(x.size for x in jax.tree.leaves(model) if hasattr(x, "shape"))

@@ -4,7 +4,6 @@ A recipe is a package with three modules: `config` has `Config` and `PRESETS`, `
 `train(config)`, and `verbs` has `VERBS` and `serving(run_dir, weights)`.
 """
 
-import dataclasses
 import importlib
 import os
 import sys
@@ -17,7 +16,12 @@ import eqtrain as et
 from eqtrain._base.errors import suggest
 from eqtrain.run.folder import read_config
 
-RECIPES = {"vae": "Train a variational autoencoder on images, and draw from it."}
+RECIPES = {
+    "vae": "Train a variational autoencoder on images, and draw from it.",
+    "classify": "Train an image classifier, and apply it.",
+    "regress": "Train a model from an image to a number, and apply it.",
+    "superres": "Train a model that enlarges images by any factor, and apply it.",
+}
 TOOLS = {
     "resume": "Continue a recipe's run.",
     "export": "Write a recipe's trained model as a file that needs only JAX.",
@@ -77,7 +81,7 @@ def _recipe(name: str, args: list[str]) -> None:
         config = et.parse_config(module.Config, args[1:], presets=module.PRESETS, prog=prog)
         _module(name, "train").train(config)
         return
-    verbs = {verb.__name__: verb for verb in _module(name, "verbs").VERBS}
+    verbs = {verb.__name__.rstrip("_"): verb for verb in _module(name, "verbs").VERBS}
     if not args or args[0] not in verbs:
         summaries = {verb: fn.__doc__.partition("\n")[0] for verb, fn in verbs.items()}
         _offer(f"eqtrain {name}", {"train": "Trains, or resumes training.", **summaries}, args)
@@ -95,7 +99,7 @@ def _resume(args: list[str]) -> None:
     run_dir = Path(args[0])
     recipe = _recipe_of(run_dir)
     cls = _module(recipe, "config").Config
-    stored = dataclasses.replace(et.load_config(cls, run_dir), run_dir=run_dir)
+    stored = cls.of_run(run_dir)
     config = et.parse_config(cls, args[1:], default=stored, prog=f"eqtrain resume {run_dir}")
     _module(recipe, "train").train(config.within_this_machine())
 
@@ -105,14 +109,14 @@ def export(
     /,
     *,
     output: Path | None = None,
-    weights: Literal["model", "best", "raw"] = "model",
+    weights: Literal["best", "model", "raw"] = "best",
 ) -> None:
     """Writes a recipe's trained model as a jax.export artefact that takes batches of any size.
 
     Args:
         run_dir: The run folder.
         output: The file to write. By default model.jaxexport in the run folder.
-        weights: The latest weights, the best, or the latest without their EMA.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
     """
     output = output or run_dir / "model.jaxexport"
     if output.is_file() and output.suffix != ".jaxexport":

@@ -8,7 +8,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain.recipes.vae.config import PRESETS, Config, ModelConfig
-from eqtrain.recipes.vae.layers import Conv
+from eqtrain.recipes.vae.layers import UpsamplingConv
 from eqtrain.recipes.vae.loss import kl_divergence, make_loss
 from eqtrain.recipes.vae.model import VAE
 from eqtrain.recipes.vae.train import train
@@ -34,17 +34,13 @@ def test_the_original_has_175625_parameters():
     assert (count(model), count(model.encoder), model.latent_shape) == (175_625, 91_912, (2, 2, 4))
 
 
-@pytest.mark.parametrize(("stride", "transposed"), [(1, False), (2, False), (2, True)])
-def test_a_convolution_is_its_definition(stride, transposed):
-    conv = models.build(Conv, 2, 3, 3, stride=stride, transposed=transposed)
+def test_the_transposed_convolution_is_its_definition():
+    conv = models.build(UpsamplingConv, 2, 3)
     x = np.random.default_rng(0).normal(size=(4, 6, 2)).astype("f4")
-    if transposed:
-        spread = np.zeros((7, 11, 2))
-        spread[::2, ::2] = x
-        padded, every = np.pad(spread, [(2, 1), (2, 1), (0, 0)]), 1
-    else:
-        padded, every = np.pad(x, [(2 - stride, 1), (2 - stride, 1), (0, 0)]), stride
-    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (0, 1))[::every, ::every]
+    spread = np.zeros((7, 11, 2))
+    spread[::2, ::2] = x
+    padded = np.pad(spread, [(2, 1), (2, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (0, 1))
     expected = np.einsum("hwiab,abio->hwo", windows, conv.weight)
     np.testing.assert_allclose(conv(jnp.asarray(x)), expected, atol=1e-5)
 

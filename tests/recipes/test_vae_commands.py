@@ -16,6 +16,7 @@ from eqtrain.cli import main
 from eqtrain.recipes.vae import verbs
 from eqtrain.recipes.vae.config import Config
 from tests import models, processes
+from tests.recipes.commands import command, picture
 from tests.run.job import read_csv, read_tensorboard
 
 TINY_FLAGS = """--model.encoder-widths 8 --model.encoder-strides 2 --model.decoder-widths 8
@@ -23,19 +24,10 @@ TINY_FLAGS = """--model.encoder-widths 8 --model.encoder-strides 2 --model.decod
     --valid-fraction 0.009 --log-every 5 --eval-every 10""".split()  # noqa: SIM905
 
 
-def command(*args):
-    main([str(arg) for arg in args])
-
-
 def train_tiny(run_dir, *flags):
     command(
         "vae", "train", *TINY_FLAGS, "--devices", 1, "--steps", 20, "--run-dir", run_dir, *flags
     )
-
-
-def picture(path):
-    with Image.open(path) as image:
-        return np.asarray(image)
 
 
 @pytest.fixture(scope="module")

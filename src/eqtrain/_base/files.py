@@ -3,13 +3,17 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from eqtrain._base.errors import InputError, StorageError
 
 PARTIAL_SUFFIX = ".partial"
 RUN_CONFIG, RUN_FORMAT_KEY = "config.yaml", "eqtrain_run"
+_RUN_FILES = frozenset(
+    [RUN_CONFIG, "log.txt", "summary.json", "model.h5", "best.h5", "raw.h5"]
+    + [f"{split}.csv" for split in ("train", "valid", "speed")]
+)
 
 
 @contextlib.contextmanager
@@ -46,6 +50,15 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def output_path(path: Path, *, inputs: Iterable[Path | None]) -> Path:
+    """`path`, unless writing to it would destroy one of `inputs`, or a file of a run."""
+    if path.exists() and any(x and x.exists() and path.samefile(x) for x in inputs):
+        raise InputError(f"The output {path} is also an input. Choose another.")
+    if path.name in _RUN_FILES and is_run(path.parent):
+        raise InputError(f"The output {path} is one of the run's own files. Choose another.")
+    return path
 
 
 def replace_text(path: Path, text: str) -> None:

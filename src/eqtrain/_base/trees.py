@@ -1,6 +1,7 @@
 """Pytrees as eqtrain sees them: leaves with dotted paths, and arrays apart from the rest."""
 
 import fnmatch
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,11 @@ def is_float(leaf: Any) -> bool:
 
 def is_layer_state(node: Any) -> bool:
     return isinstance(node, eqx.nn.State)
+
+
+def is_named_as_norm(node: Any) -> bool:
+    """Whether the class of `node` is called like `LayerNorm` or `BatchNorm2d`."""
+    return re.search(r"Norm(\dd)?$", type(node).__name__) is not None
 
 
 def is_submodule_of(parent: Any) -> Callable[[Any], bool]:

@@ -5,17 +5,20 @@ from eqtrain.data.formats.decoding import read_image
 from eqtrain.data.formats.spreadsheet import write_csv
 from eqtrain.data.images.dataset import ImageSource, ImageSplits
 from eqtrain.data.images.opening import digits, open_images
-from eqtrain.data.pixels import resize_and_crop
+from eqtrain.data.pixels import resize, resize_and_crop
 from eqtrain.data.splitting import concatenate, split
+from eqtrain.data.walking import find_images
 
 __all__ = [
     "ImageSource",
     "ImageSplits",
     "concatenate",
     "digits",
+    "find_images",
     "open_arrays",
     "open_images",
     "read_image",
+    "resize",
     "resize_and_crop",
     "split",
     "write_csv",

@@ -1,6 +1,6 @@
 """Conversions between images that are already arrays."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Shaped, UInt8
@@ -41,7 +41,7 @@ def cover(
     scale = max(height / image.shape[0], width / image.shape[1])
     covering = max(height, round(image.shape[0] * scale)), max(width, round(image.shape[1] * scale))
     top, left = (covering[0] - height) // 2, (covering[1] - width) // 2
-    return _resize(image, *covering)[top : top + height, left : left + width]
+    return resize(image, *covering)[top : top + height, left : left + width]
 
 
 def shrink(
@@ -50,18 +50,30 @@ def shrink(
     """Scales `image` down until its shorter side is no longer than `shorter_side`."""
     height, width, _ = image.shape
     scale = shorter_side / min(height, width)
-    return _resize(image, round(height * scale), round(width * scale)) if scale < 1 else image
+    return resize(image, round(height * scale), round(width * scale)) if scale < 1 else image
 
 
-def _resize(
-    image: UInt8[np.ndarray, "height width channels"], height: int, width: int
+def resize(
+    image: UInt8[np.ndarray, "height width channels"],
+    height: int,
+    width: int,
+    method: Literal["bilinear", "bicubic"] = "bilinear",
 ) -> UInt8[np.ndarray, "new_height new_width channels"]:
+    """Stretches a grey or RGB image to this size, with Pillow's antialiased filters.
+
+    >>> resize(np.zeros((300, 400, 3), np.uint8), 64, 32).shape
+    (64, 32, 3)
+    """
     from PIL import Image
 
+    if image.shape[:2] == (height, width):
+        return image
     if image.shape[-1] not in (1, 3):
         raise InputError(f"An image has 1 or 3 channels, last, but this one is {image.shape}.")
     picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)
-    return np.atleast_3d(np.array(picture.resize((width, height), Image.Resampling.BILINEAR)))
+    return np.atleast_3d(
+        np.array(picture.resize((width, height), Image.Resampling[method.upper()]))
+    )
 
 
 def require_channels(channels: Any) -> None:

@@ -17,9 +17,9 @@ _LITTER = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 
 
-def find_images(root: Path) -> list[str]:
-    """The images at any depth below `root`, as relative paths with forward slashes."""
-    images, unsupported = [], []
+def find_images(root: str | os.PathLike[str]) -> list[str]:
+    """The images at any depth below `root`, in order, as relative paths with forward slashes."""
+    root, images, unsupported = Path(root), [], []
     for name in _walk(os.fspath(root), "", frozenset()):
         if _UNSUPPORTED.search(name):
             unsupported.append(name)

@@ -40,8 +40,13 @@ def assemble_step(
     if scaling.mode in ("static", "dynamic") or (scaling.mode == "auto" and policy.uses_float16):
         period = None if scaling.mode == "static" else scaling.period
         loss_scale = LossScale(scaling.initial, period, scaling.minimum)
+    optimizer = config.optimizer.build(
+        config.timetable(loader).steps,
+        steps_per_epoch=loader.steps_per_epoch,
+        batch_size=loader.batch_size,
+    )
     options: dict[str, Any] = {
-        "optimizer": config.optimizer.build(config.steps, steps_per_epoch=loader.steps_per_epoch),
+        "optimizer": optimizer,
         "freeze": config.freeze,
         "layout": layout,
         "accumulate": config.accumulate,

@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Int, PyTree
 
 from eqtrain._base import trees
@@ -21,7 +22,7 @@ from eqtrain.step.loss import Call, Loss, reserved_key
 from eqtrain.step.metrics import Mean, Metric, merge
 from eqtrain.step.program import Arrays, Program
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step
+from eqtrain.step.step import Step, make_step
 
 
 @typechecked
@@ -70,6 +71,19 @@ def predict(
             )
         parts.append(rows)
     return jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
+
+
+def for_inference(model: PyTree, model_state: PyTree = None) -> tuple[Step, TrainState]:
+    """A step and a state with which to `evaluate` or `predict` on all devices, without training.
+
+    Those then need their `fn`.
+    """
+
+    def no_loss(*_: Any) -> NoReturn:
+        raise InputError("This step has no loss. Give `evaluate` a function, or use `make_step`.")
+
+    step = make_step(no_loss, optax.identity())
+    return step, step.init(model, key=jax.random.key(0), model_state=model_state)
 
 
 def _sweep(

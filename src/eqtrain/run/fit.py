@@ -15,6 +15,7 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain.data.loader import Loader
 from eqtrain.run.config.fit import FitConfig
 from eqtrain.run.config.plain import recipe_of, to_plain
+from eqtrain.run.evaluate import evaluate
 from eqtrain.run.event import Callback
 from eqtrain.run.feed import require_fit
 from eqtrain.run.identity import Identity
@@ -40,6 +41,7 @@ def fit(
     config: FitConfig,
     *,
     valid: Loader | Callable[[TrainState], Mapping[str, Any]] | None = None,
+    valid_fn: Callable[..., Any] | None = None,
     callbacks: Iterable[Callback] = (),
     loggers: Iterable[Any] = (),
     metadata: Any = None,
@@ -55,6 +57,7 @@ def fit(
         batches: A `Loader`, or any iterable of global batches.
         config: When to log, validate, save and stop.
         valid: A loader to `evaluate` on, or a function from the state to metrics.
+        valid_fn: What `evaluate` runs on that loader, if not the loss.
         callbacks: Functions of an `Event`. They run after each step on every process, after
             validation and before the checkpoint.
         loggers: `Logger`s besides the console and the run folder's own.
@@ -63,14 +66,15 @@ def fit(
     """
     if valid is None and (config.patience is not None or config.best_metric is not None):
         raise InputError(
-            "patience and best_metric judge validation metrics, so the run needs `valid` data."
+            "patience and best_metric judge validation metrics, so the run needs `valid` data. "
+            "On the command line, hold some out or set --best-metric None --patience None."
         )
     if not (
         metadata is None or isinstance(metadata, Mapping) or dataclasses.is_dataclass(metadata)
     ):
         raise InputError(f"metadata is a dataclass or a mapping, not a {type(metadata).__name__}.")
     require_fit(batches, step.rule)
-    description = _describe(config, metadata)
+    description, timetable = _describe(config, metadata), config.timetable(batches)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(step.layout.activate())
@@ -80,7 +84,8 @@ def fit(
             identity = Identity.of(step, state, batches, valid, config, metadata)
             store = Store(config.run_dir, config, identity, stack)
             resumed = store.resume(_placed(step, state))
-        hub = stack.enter_context(contextlib.closing(Hub(config, store and store.log, [*loggers])))
+        hub = Hub(config, timetable.steps, store and store.log, [*loggers])
+        stack.callback(hub.close)
 
         given = state
         if resumed is not None:
@@ -91,7 +96,7 @@ def fit(
             for array in trees.split(given)[0]:
                 array.delete()
         if store is not None:
-            store.begin(description, resumed)
+            store.begin(description, resumed, timetable.steps)
         hub.open(resumed and int(state.step), description)
         hub.console.say(overview(step, state))
 
@@ -101,14 +106,24 @@ def fit(
         stack.callback(loop.close)
         if resumed is not None:
             loop.feed.restore(resumed.position)
-            hub.console.say(resumption(state, resumed.changes, config.steps))
+            hub.console.say(resumption(state, resumed.changes, timetable.steps))
         if config.debug:
             stack.enter_context(jax.disable_jit())
             stack.enter_context(jax.debug_nans(True))
         progress = resumed.progress if resumed else Progress()
+        measure = _measurement(step, loop, valid, valid_fn, config)
         return Supervisor(
-            step, loop, config, progress, store, hub, signals, valid, [*callbacks]
+            loop, config, timetable, progress, store, hub, signals, measure, [*callbacks]
         ).run()
+
+
+def _measurement(
+    step: Step, loop: Loop, valid: Any, valid_fn: Callable[..., Any] | None, config: FitConfig
+) -> Callable[[], Mapping[str, Any]] | None:
+    """A function that validates the loop's current state."""
+    if isinstance(valid, Loader):
+        return lambda: evaluate(step, loop.state(keep=False), valid, valid_fn, ema=config.use_ema)
+    return None if valid is None else lambda: valid(loop.state())
 
 
 def _describe(config: FitConfig, metadata: Any) -> dict[str, Any]:
@@ -129,6 +144,6 @@ def _placed(step: Step, state: TrainState) -> TrainState:
 def _start_from(path: Path, step: Step, state: TrainState) -> TrainState:
     """A first state with the arrays of a weights file, or of a run folder's `model.h5`."""
     like = state.model, state.model_state
-    loaded = load_weights(path / "model.h5" if path.is_dir() else path, like)
+    loaded = load_weights(path, like, which="model")
     model, model_state = eqx.combine(eqx.filter(loaded, eqx.is_array), like)
     return step.init(model, key=state.key, model_state=model_state)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -77,7 +76,7 @@ def build_optimizer(
 
 def decay_mask(params: PyTree, spare: Collection[str]) -> PyTree:
     """Which parameters decay. Names decide, since a convolution's bias has three axes too."""
-    is_norm = re.search(r"Norm(\dd)?$", type(params).__name__) is not None
+    is_norm = trees.is_named_as_norm(params)
 
     def decays(key_path: Any, child: Any) -> Any:
         if isinstance(child, eqx.Module):

@@ -20,9 +20,9 @@ def as_pixels(image: Image) -> Pixels:
     """`image` as uint8 with a channel axis. Floats are taken to lie in [0, 1], and rounded."""
     pixels = np.asarray(image)
     pixels = pixels[..., None] if pixels.ndim == 2 else pixels
-    if pixels.ndim != 3 or pixels.shape[-1] not in (1, 3, 4):
+    if pixels.ndim != 3 or pixels.shape[-1] not in (1, 2, 3, 4):
         raise InputError(
-            f"An image is (height, width) or (height, width, 1, 3 or 4), not {np.shape(image)}. "
+            f"An image is (height, width) or (height, width, 1 to 4), not {np.shape(image)}. "
             "Move the channels to the end."
         )
     if pixels.dtype.kind not in "iu":
@@ -63,6 +63,8 @@ def save_image(path: PathLike, image: Image) -> None:
     path, pixels = Path(path), as_pixels(image)
     if (format := PIL.Image.registered_extensions().get(path.suffix.lower())) not in PIL.Image.SAVE:
         raise InputError(f"The name {path} gives no image format. End it in .png.")
+    if format == "JPEG" and pixels.shape[-1] in (2, 4):
+        raise InputError(f"The image has transparency, which {path} cannot hold. End it in .png.")
     with files.replacing(path) as scratch:
         PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(
             scratch, format

@@ -64,10 +64,12 @@ class Store:
         state, record = self.checkpoints.restore_newest(like, compare)
         return Resumed(state, Progress.from_json(record["progress"]), record["position"], changes)
 
-    def begin(self, description: dict[str, Any], resumed: Resumed | None) -> None:
+    def begin(
+        self, description: dict[str, Any], resumed: Resumed | None, steps: int | None
+    ) -> None:
         """Brings the folder in line with the step at which the run starts."""
         follow_up = resumed and self._follow_up(resumed.state, resumed.progress)
-        start, steps = int(resumed.state.step) if resumed else 0, self._config.steps
+        start = int(resumed.state.step) if resumed else 0
         # Settings that no checkpoint has yet must not describe the stored weights.
         if resumed and (resumed.changes or (steps is not None and steps < start)):
             self._unwritten_config = description

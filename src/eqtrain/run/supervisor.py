@@ -10,11 +10,9 @@ from typing import Any
 import jax
 
 from eqtrain._base.errors import warn
-from eqtrain.data.loader import Loader
 from eqtrain.run import postmortem
 from eqtrain.run.checkpoints import load_state
-from eqtrain.run.config.fit import FitConfig
-from eqtrain.run.evaluate import evaluate
+from eqtrain.run.config.fit import FitConfig, Timetable
 from eqtrain.run.event import Callback, Event, Notes
 from eqtrain.run.loggers.hub import Hub
 from eqtrain.run.loop import Loop
@@ -23,7 +21,6 @@ from eqtrain.run.result import Result
 from eqtrain.run.signals import Agreement, Signals, Verdict
 from eqtrain.run.store import Store
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step
 
 
 @dataclasses.dataclass
@@ -33,14 +30,14 @@ class Supervisor:
     A pause logs nothing of its own, so that the logs equal those of an unbroken run.
     """
 
-    step: Step
     loop: Loop
     config: FitConfig
+    timetable: Timetable
     progress: Progress
     store: Store | None
     hub: Hub
     signals: Signals
-    valid: Loader | Callable[[TrainState], Mapping[str, Any]] | None
+    valid: Callable[[], Mapping[str, Any]] | None
     callbacks: Sequence[Callback]
 
     def __post_init__(self) -> None:
@@ -70,12 +67,12 @@ class Supervisor:
     def _start(self) -> str | None:
         """Why there is nothing to do, if so."""
         progress, config = self.progress, self.config
-        if progress.ended is not None and progress.limits == [config.steps, config.patience]:
+        if progress.ended is not None and progress.limits == self._limits:
             return progress.ended
         progress.ended = None
         if config.eval_at_start and self.loop.step == 0 and progress.valid_step is None:
             self._validate()
-            if progress.best_step == 0 and config.steps != 0:
+            if progress.best_step == 0 and self.timetable.steps != 0:
                 self._save(self.loop.feed.position)
         stopped = self._limit_reached() or self._fetch() or self._pause()
         if stopped == "completed" and self.store is not None and not self.store.checkpoints.steps():
@@ -91,16 +88,16 @@ class Supervisor:
         position = loop.feed.position if self.store else None
         ended = self._limit_reached() or self._fetch()
 
-        valid = self._validate() if ended or self._is_due(config.eval_every) else None
+        valid = self._validate() if ended or self._is_due(self.timetable.eval_every) else None
         notes = Notes()
         ended = self._call_back(Event(loop, taken, valid, notes)) or ended or self._limit_reached()
         if ended:
-            progress.ended, progress.limits = ended, [config.steps, config.patience]
+            progress.ended, progress.limits = ended, self._limits
             if valid is None:
                 self._validate()
         self._log(notes, with_window=bool(ended) or self._is_due(config.log_every))
 
-        due = self._poll() or self._is_due(config.checkpoint_every)
+        due = self._poll() or self._is_due(self.timetable.checkpoint_every)
         stopped = ended or self._pause()
         if due or stopped or progress.best_step == loop.step:
             self._save(position)
@@ -113,11 +110,15 @@ class Supervisor:
                 callback(event)
         return event.stop_reason
 
+    @property
+    def _limits(self) -> list[int | None]:
+        return [self.timetable.steps, self.config.patience]
+
     def _is_due(self, period: int | None) -> bool:
         return period is not None and self.loop.step % period == 0
 
     def _limit_reached(self) -> str | None:
-        if self.config.steps is not None and self.loop.step >= self.config.steps:
+        if self.timetable.steps is not None and self.loop.step >= self.timetable.steps:
             return "completed"
         if self.config.patience is not None and self.progress.stale >= self.config.patience:
             return "early stopping"
@@ -140,9 +141,9 @@ class Supervisor:
                 raise
             self._unreadable = error
             return None
-        if self.config.steps is not None:
+        if self.timetable.steps is not None:
             warn(
-                f"The batches ran out after step {self.loop.step} of {self.config.steps}. "
+                f"The batches ran out after step {self.loop.step} of {self.timetable.steps}. "
                 "`fit` goes through an iterable once: repeat it, or use a Loader."
             )
         return "data ended"
@@ -162,16 +163,13 @@ class Supervisor:
             return {}
         self.loop.wait()
         with self.loop.clock.timing("validating"):
-            if not isinstance(self.valid, Loader):
-                return on_host(self.valid(self.loop.state()))
-            state = self.loop.state(keep=False)
-            return on_host(evaluate(self.step, state, self.valid, ema=self.config.use_ema))
+            return on_host(self.valid())
 
     def _validate(self) -> dict[str, Any] | None:
         if self.valid is None:
             return None
         step, config = self.loop.step, self.config
-        scheduled = self._is_due(config.eval_every)
+        scheduled = self._is_due(self.timetable.eval_every)
         self.progress.judge(step, measured := self._measure(), config, scheduled=scheduled)
         self.hub.log_row(step, self._epoch, "valid", measured)
         wanted = config.best_metric is not None or config.patience is not None

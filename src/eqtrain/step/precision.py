@@ -31,7 +31,8 @@ class Precision:
         compute: The type to which weights are cast for the loss.
         output: The type of what calling the model returns: by default float32, and for a
             submodule the compute type around it.
-        norm: The type in which Equinox's normalisation layers compute. By default float32.
+        norm: The type in which normalisation layers compute: Equinox's, and others whose
+            class name ends in `Norm`. By default float32.
         overrides: Policies for submodules, by class or by a pattern over their paths. Calling
             such a submodule casts its arguments to its own compute type.
 
@@ -129,7 +130,7 @@ class Precision:
         for target, policy in self.overrides.items():
             if _selects(target, path, module):
                 return policy
-        if isinstance(module, _NORMS):
+        if _is_norm(module):
             return Precision(jnp.promote_types(outer.param, outer.norm), outer.norm)
         return None
 
@@ -164,6 +165,14 @@ def _cast(tree: PyTree, dtype: np.dtype) -> PyTree:
         return leaf.astype(dtype) if trees.is_float(leaf) else leaf
 
     return jax.tree.map(cast, tree, is_leaf=trees.is_layer_state)
+
+
+def _is_norm(module: Any) -> bool:
+    """Equinox's, or one of that name that wraps no other layer, as a `PreNorm` would."""
+    if isinstance(module, _NORMS):
+        return True
+    inner = (child for _, child in _submodules(module, ""))
+    return trees.is_named_as_norm(module) and all(isinstance(x, eqx.nn.StateIndex) for x in inner)
 
 
 def _selects(target: str | type, path: str, module: Any) -> bool:

@@ -45,7 +45,7 @@ class UnreadableImage(InputError):
 
 @typechecked
 def read_image(
-    path: PathLike, channels: int | None = 3, *, dtype: Any = np.uint8
+    path: PathLike, channels: int | None = 3, *, dtype: Any = np.uint8, keep_alpha: bool = False
 ) -> UInt[np.ndarray, "height width channels"]:
     """Reads an image upright, and over white where it is transparent.
 
@@ -56,6 +56,7 @@ def read_image(
         path: A JPEG, PNG, WebP, TIFF, BMP, GIF, Netpbm, JPEG 2000 or AVIF file.
         channels: 1 for grey, 3 for RGB, or `None` for whichever of them the file is.
         dtype: `np.uint8`, or `np.uint16` to keep 16 bits. White is its largest value.
+        keep_alpha: Whether transparency becomes one more channel instead. It has 8 bits.
 
     Raises:
         InputError: The file is missing, truncated, no image, or too large. The message names it.
@@ -63,6 +64,11 @@ def read_image(
     pixels.require_channels(channels)
     if np.dtype(dtype) not in (np.uint8, np.uint16):
         raise InputError(f"dtype is uint8 or uint16, not {np.dtype(dtype)}.")
+    if keep_alpha:
+        with _opened(path) as image:
+            if image.has_transparency_data and image.mode not in _WIDE_MODES:
+                mode = "LA" if (channels or (1 if _is_grey(image) else 3)) == 1 else "RGBA"
+                return _deepen(np.array(_upright(image).convert("RGBA").convert(mode)), dtype)
     return decode(path, channels, np.dtype(dtype))
 
 

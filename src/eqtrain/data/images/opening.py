@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.data import arrays, naming, walking
+from eqtrain.data.combining import Concatenation
 from eqtrain.data.formats import delimited, idx
 from eqtrain.data.images import folders, packed, tables
 from eqtrain.data.images.dataset import ImageSource, ImageSplits
@@ -48,7 +49,8 @@ def open_images(
     Args:
         data: The path of a folder of images, a table that lists images, a packed store, or a
             `.npy`, `.npz`, HDF5 or IDX file or a folder of those. Or arrays, or a PyTorch, Hugging
-            Face or TFDS data set, or a dictionary of those by split.
+            Face or TFDS data set, or a dictionary of those by split. A list of paths, of image
+            files or of data sets, gives all their images as one split without labels.
         channels: 1 for grey or 3 for RGB. By default, whichever the images are.
         replace_unreadable: Put the next example in the place of a damaged image, with a warning.
         image_column: The column that names the image files, or the array that holds the images.
@@ -81,8 +83,7 @@ def open_images(
         pixel_range=pixel_range,
         channels_first=channels_first,
     )
-    is_path = isinstance(data, str | os.PathLike)
-    sources = open_path(data, options) if is_path else _open_object(data, options)
+    sources = open_path(data, options) if _is_path(data) else _open_object(data, options)
     warn_of_shared_groups(sources)
     if replace_unreadable:
         sources = {k: dataclasses.replace(x, replace_unreadable=True) for k, x in sources.items()}
@@ -165,6 +166,8 @@ def warn_of_shared_groups(sources: Mapping[str, ImageSource]) -> None:
 def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:
     if isinstance(data, ImageSplits):
         data = data.present()
+    elif isinstance(data, list | tuple) and data and all(map(_is_path, data)):
+        return {"train": _open_all(data, options)}
     elif isinstance(data, tuple) and data and all(map(_is_array, data)):
         data = dict(zip("xy", data, strict=False))
     elif not isinstance(data, Mapping):
@@ -182,6 +185,26 @@ def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:
         return open_foreign(splits, options)
     changes = {"channels": options.channels, "warn_of_colour": False} if options.channels else {}
     return {split: dataclasses.replace(part, **changes) for split, part in splits.items()}
+
+
+def _open_all(paths: Sequence[PathLike], options: Options) -> ImageSource:
+    options, parts = dataclasses.replace(options, images_only=True), []
+    for path in map(arrays.require_path, paths):
+        if path.is_dir():
+            root, names = path, walking.find_images(path)
+        else:
+            root, names = path.parent, [path.name] * walking.is_image_name(path.name)
+        if names:
+            found = options.channels or folders.count_channels(root, names)
+            parts.append(folders.open_files(root, names, found, found))
+        else:
+            parts += open_path(path, options).values()
+    pixels = Concatenation([part.pixels for part in parts])
+    return ImageSource(pixels, max(part.channels for part in parts))
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
 
 
 def _is_array(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import eqtrain as et
 
@@ -62,32 +62,20 @@ class ModelConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(et.TrainConfig):
+class Config(et.ImageTrainConfig):
     """Trains a variational autoencoder on images. Repeating the command resumes it."""
 
     recipe: ClassVar[str] = "vae"
-    # Data may move: its contents are compared instead.
-    free_on_resume: ClassVar[frozenset[str]] = et.TrainConfig.free_on_resume | {"data"}
 
-    data: Path | None = None
-    """A folder of images or IDX files, or a .npy, .npz, HDF5 or CSV file. By default digits."""
-    read: et.ReadConfig = et.ReadConfig()
-    image_size: int | tuple[int, int] | None = None
-    """The side, or the height and width, to which images are scaled and cropped.
-    By default the nearest to the data's own that the model takes, up to 64."""
-    channels: Literal[1, 3] | None = None
-    """Grey or RGB. By default the data's own."""
-    valid_fraction: float = 0.1
-    """The share held out for validation, if the data comes without such a split."""
     model: ModelConfig = ModelConfig(latent_channels=8)
     alpha: float = 0.95
     """The loss is alpha × mean squared error + (1 - alpha) × mean KL divergence."""
     kl_warmup: int = 0
     """Steps over which the KL term's weight rises from 0."""
 
-    steps: int | None = 1200
+    steps: int | str | None = 1200
     run_dir: Path | None = Path("runs/vae")
-    eval_every: int | None = 400
+    eval_every: int | str | None = 400
     batch_size: int = 64
     optimizer: et.OptimizerConfig = et.OptimizerConfig(
         learning_rate=3e-3, schedule="cosine", warmup=100, final_rate=3e-5, weight_decay=0.01
@@ -96,22 +84,12 @@ class Config(et.TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.image_size, int):
-            object.__setattr__(self, "image_size", (self.image_size, self.image_size))
-        if isinstance(self.image_size, tuple):
-            self.model.require_size(*self.image_size)
+        if self.size is not None:
+            self.model.require_size(*self.size)
         if not 0 <= self.alpha <= 1:
             raise et.InputError(f"alpha must lie in [0, 1], but is {self.alpha}.")
-        if not 0 <= self.valid_fraction < 1:
-            raise et.InputError(f"valid_fraction must lie in [0, 1), but is {self.valid_fraction}.")
         if self.kl_warmup < 0:
             raise et.InputError(f"kl_warmup must be at least 0, but is {self.kl_warmup}.")
-
-    @property
-    def image_shape(self) -> tuple[int, int, int]:
-        if not isinstance(self.image_size, tuple) or self.channels is None:
-            raise et.InputError("The image shape is known only once image_size and channels are.")
-        return *self.image_size, self.channels
 
 
 PRESETS = {

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, UInt8
 
 import eqtrain as et
-from eqtrain.data import ImageSource, digits, split
+from eqtrain.data import ImageSource, digits
 from eqtrain.recipes.vae.config import Config
 
 _LARGEST_DEFAULT_SIDE = 64
@@ -18,10 +18,7 @@ def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSourc
     """The training and validation images of `data`, else of `config.data`, else the digits."""
     if data is None:
         data = config.data or digits()
-    train, valid, _ = config.read.open(data, channels=config.channels, images_only=True)
-    if valid is None and config.valid_fraction:
-        return split(train, config.valid_fraction, seed=config.seed)
-    return train, valid
+    return config.open_data(data, images_only=True)
 
 
 def settle_shape(config: Config, images: ImageSource) -> Config:

@@ -1,55 +1,28 @@
 """The VAE's layers. Each takes one image, with its channels last."""
 
-import math
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
+from eqtrain.vision import Conv, LayerNorm, split_key
+
+GAIN = 0.87962566
+"""Weights are a unit normal cut off at ±2, over √fan_in, and so have this share of LeCun's."""
+EPSILON = 1e-5
 
 
-class Conv(eqx.Module):
-    """A convolution with "same" padding; if `transposed`, its stride enlarges the image."""
+class UpsamplingConv(eqx.Module):
+    """A transposed 3×3 convolution of stride 2."""
 
-    weight: Float[Array, "size size inputs outputs"]
-    bias: Float[Array, " outputs"] | None
-    stride: int = eqx.field(static=True)
-    transposed: bool = eqx.field(static=True)
+    weight: Float[Array, "3 3 inputs outputs"]
 
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        size: int,
-        *,
-        stride: int = 1,
-        transposed: bool = False,
-        use_bias: bool = False,
-        gain: float = 1.0,
-        key: PRNGKeyArray,
-    ) -> None:
-        fan_in = size * size * inputs
-        # A flat draw compiles three times as fast as one of four axes.
-        draws = jax.random.truncated_normal(key, -2, 2, (fan_in * outputs,))
-        self.weight = draws.reshape(size, size, inputs, outputs) * gain / math.sqrt(fan_in)
-        self.bias = jnp.zeros(outputs) if use_bias else None
-        self.stride = stride
-        self.transposed = transposed
+    def __init__(self, inputs: int, outputs: int, *, key: PRNGKeyArray) -> None:
+        self.weight = Conv(inputs, outputs, 3, gain=GAIN, key=key).weight
 
-    @et.typechecked
-    def __call__(self, x: Float[Array, "h w inputs"]) -> Float[Array, "new_h new_w outputs"]:
-        if self.transposed and self.stride == 2:
-            y = upsampling_conv(x, self.weight)
-        elif self.weight.shape[0] == self.stride == 1:
-            y = x @ self.weight[0, 0]
-        else:
-            strides, axes = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
-            (y,) = jax.lax.conv_general_dilated(
-                x[None], self.weight, strides, "SAME", dimension_numbers=axes
-            )
-        return y if self.bias is None else y + self.bias
+    def __call__(self, x: Float[Array, "h w inputs"]) -> Float[Array, "2*h 2*w outputs"]:
+        return upsampling_conv(x, self.weight)
 
 
 @et.typechecked
@@ -73,20 +46,14 @@ def upsampling_conv(
     return phases.reshape(2 * height, 2 * width, weight.shape[-1])
 
 
-@et.typechecked
-def activate(norm: eqx.nn.LayerNorm, x: Float[Array, "h w c"]) -> Float[Array, "h w c"]:
-    """Normalises each pixel over its channels, then applies GELU."""
-    return jax.nn.gelu(jax.vmap(jax.vmap(norm))(x))
-
-
 class Block(eqx.Module):
-    """A pre-activation residual block."""
+    """A pre-activation residual block. If `transposed`, its stride enlarges the image."""
 
-    norm1: eqx.nn.LayerNorm
-    conv1: Conv
-    norm2: eqx.nn.LayerNorm
-    conv2: Conv
-    shortcut: Conv | None
+    norm1: LayerNorm
+    conv1: Conv | UpsamplingConv
+    norm2: LayerNorm
+    conv2: Conv | UpsamplingConv
+    shortcut: Conv | UpsamplingConv | None
     dropout: eqx.nn.Dropout
 
     def __init__(
@@ -99,22 +66,22 @@ class Block(eqx.Module):
         dropout: float,
         key: PRNGKeyArray,
     ) -> None:
-        def reshaping_conv(key: PRNGKeyArray) -> Conv:
-            return Conv(inputs, width, 3, stride=stride, transposed=transposed, key=key)
+        def conv(inputs: int, stride: int, key: PRNGKeyArray) -> Conv | UpsamplingConv:
+            if transposed and stride == 2:
+                return UpsamplingConv(inputs, width, key=key)
+            return Conv(inputs, width, 3, stride=stride, use_bias=False, gain=GAIN, key=key)
 
         first, second, third = jax.random.split(key, 3)
-        self.norm1 = eqx.nn.LayerNorm(inputs)
-        self.conv1 = reshaping_conv(first)
-        self.norm2 = eqx.nn.LayerNorm(width)
-        self.conv2 = Conv(width, width, 3, key=second)
-        self.shortcut = None if (inputs, stride) == (width, 1) else reshaping_conv(third)
+        self.norm1, self.conv1 = LayerNorm(inputs, EPSILON), conv(inputs, stride, first)
+        self.norm2, self.conv2 = LayerNorm(width, EPSILON), conv(width, 1, second)
+        self.shortcut = None if (inputs, stride) == (width, 1) else conv(inputs, stride, third)
         self.dropout = eqx.nn.Dropout(dropout)
 
     @et.typechecked
     def __call__(
         self, x: Float[Array, "h w inputs"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "new_h new_w width"]:
-        first, second = (None, None) if key is None else jax.random.split(key)
-        y = self.dropout(self.conv1(activate(self.norm1, x)), key=first)
-        y = self.dropout(self.conv2(activate(self.norm2, y)), key=second)
+        first, second = split_key(key, 2)
+        y = self.dropout(self.conv1(jax.nn.gelu(self.norm1(x))), key=first)
+        y = self.dropout(self.conv2(jax.nn.gelu(self.norm2(y))), key=second)
         return y + (x if self.shortcut is None else self.shortcut(x))

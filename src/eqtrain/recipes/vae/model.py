@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
 from eqtrain.recipes.vae.config import ModelConfig
-from eqtrain.recipes.vae.layers import Block, Conv, activate
+from eqtrain.recipes.vae.layers import EPSILON, GAIN, Block
+from eqtrain.vision import Conv, LayerNorm
 
 
 class Tower(eqx.Module):
@@ -19,7 +20,7 @@ class Tower(eqx.Module):
     conv_in: Conv
     positions: Float[Array, "h w width"]
     blocks: list[Block]
-    norm: eqx.nn.LayerNorm
+    norm: LayerNorm
     conv_out: Conv
 
     def __init__(
@@ -36,14 +37,14 @@ class Tower(eqx.Module):
     ) -> None:
         first, position_key, last, *keys = jax.random.split(key, 3 + len(widths))
         grid = (*shape[:2], widths[0])
-        self.conv_in = Conv(shape[2], widths[0], 1, use_bias=True, key=first)
+        self.conv_in = Conv(shape[2], widths[0], 1, gain=GAIN, key=first)
         self.positions = 0.01 * jax.random.normal(position_key, (math.prod(grid),)).reshape(grid)
         self.blocks = [
             Block(*sizes, transposed=transposed, dropout=dropout, key=key)
             for *sizes, key in zip([widths[0], *widths], widths, strides, keys, strict=False)
         ]
-        self.norm = eqx.nn.LayerNorm(widths[-1])
-        self.conv_out = Conv(widths[-1], outputs, 1, use_bias=True, gain=output_gain, key=last)
+        self.norm = LayerNorm(widths[-1], EPSILON)
+        self.conv_out = Conv(widths[-1], outputs, 1, gain=GAIN * output_gain, key=last)
 
     @et.typechecked
     def __call__(
@@ -53,7 +54,7 @@ class Tower(eqx.Module):
         x = self.conv_in(x.astype(self.conv_in.weight.dtype)) + self.positions
         for number, block in enumerate(self.blocks):
             x = block(x, key=None if key is None else jax.random.fold_in(key, number))
-        return self.conv_out(activate(self.norm, x)).astype(jnp.float32)
+        return self.conv_out(jax.nn.gelu(self.norm(x))).astype(jnp.float32)
 
 
 class VAE(eqx.Module):

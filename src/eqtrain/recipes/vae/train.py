@@ -26,22 +26,21 @@ def train(config: Config, data: Any = None) -> et.Result:
     state = step.init_from(
         lambda key: VAE(config.model, config.image_shape, key=key), key=jax.random.key(config.seed)
     )
+    steps, eval_every, _ = config.timetable(loader)
     result = config.fit(
         step,
         state,
         loader,
         valid=valid_images and make_loader(config, valid_images),
-        callbacks=[_log_pictures(config, step, valid_images or train_images)],
+        callbacks=[_log_pictures(config, step, valid_images or train_images, steps, eval_every)],
     )
-    if (run_dir := config.run_dir) and not config.quiet and jax.process_index() == 0:
-        print(
-            f"The weights and logs are in {run_dir}, and the pictures in {run_dir / 'samples'}.\n"
-            f"Draw more with: eqtrain vae generate {run_dir}"
-        )
+    config.announce(f"Draw more with: eqtrain vae generate {config.run_dir}")
     return result
 
 
-def _log_pictures(config: Config, step: et.Step, images: ImageSource) -> Callable[[et.Event], None]:
+def _log_pictures(
+    config: Config, step: et.Step, images: ImageSource, steps: int | None, every: int | None
+) -> Callable[[et.Event], None]:
     """A callback that draws images beside their reconstructions, and samples from the prior."""
     indices = np.linspace(0, len(images) - 1, min(_PICTURED, len(images))).astype(int)
     loader = make_loader(config, images.select(indices))
@@ -53,10 +52,8 @@ def _log_pictures(config: Config, step: et.Step, images: ImageSource) -> Callabl
         return example["image"], to_pixels(reconstruction), to_pixels(model.generate(prior_key))
 
     def callback(event: et.Event) -> None:
-        due = event.step == config.steps or (
-            config.eval_every and event.step % config.eval_every == 0
-        )
-        if due and (config.run_dir or config.wandb.project):
+        due = event.step == steps or (every and event.step % every == 0)
+        if due and config.keeps_pictures:
             *pair, samples = et.predict(step, event.state, loader, draw, ema=config.use_ema)
             pairs = np.stack(pair, 1).reshape(-1, *config.image_shape)
             event.log_image("reconstructions", et.image_grid(pairs, columns=8))

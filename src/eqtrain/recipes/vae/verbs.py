@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,18 +16,14 @@ from eqtrain.recipes.vae.config import Config
 from eqtrain.recipes.vae.data import open_data, to_pixels, to_signed
 from eqtrain.recipes.vae.model import VAE
 
-Weights: TypeAlias = Literal["model", "best", "raw"]
-
 _IMAGE_SUFFIXES = ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"
 
 
-def load(run_dir: str | Path, weights: Weights = "model") -> tuple[VAE, Config]:
+def load(run_dir: str | Path, weights: et.Weights = "best") -> tuple[VAE, Config]:
     """A run's model, in inference mode, and its configuration."""
-    if not Path(run_dir).is_dir():
-        raise et.InputError(f"{run_dir} is no run folder. `eqtrain vae train` makes one.")
-    config = et.load_config(Config, run_dir)
+    config = Config.of_run(run_dir)
     like = eqx.filter_eval_shape(VAE, config.model, config.image_shape, key=jax.random.key(0))
-    return eqx.nn.inference_mode(et.load_weights(Path(run_dir) / f"{weights}.h5", like)), config
+    return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), config
 
 
 def generate(
@@ -36,7 +32,7 @@ def generate(
     *,
     count: int = 64,
     seed: int = 0,
-    weights: Weights = "model",
+    weights: et.Weights = "best",
     output: Path | None = None,
 ) -> None:
     """Draws new images.
@@ -45,7 +41,7 @@ def generate(
         run_dir: The run folder.
         count: How many.
         seed: Determines which.
-        weights: The latest weights, the best, or the latest without their EMA.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
         output: The picture to write. By default generated.png in the run's samples.
     """
     _check(seed, count=count)
@@ -61,7 +57,7 @@ def reconstruct(
     *,
     count: int = 32,
     seed: int = 0,
-    weights: Weights = "model",
+    weights: et.Weights = "best",
     output: Path | None = None,
 ) -> None:
     """Shows images, each with its reconstruction on its right.
@@ -71,7 +67,7 @@ def reconstruct(
         images: Image files, or a data set to draw from. By default the run's validation images.
         count: How many to draw from a data set.
         seed: Determines which, and the draw from each posterior.
-        weights: The latest weights, the best, or the latest without their EMA.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
         output: The picture to write. By default reconstructed.png in the run's samples.
     """
     _check(seed, count=count)
@@ -92,7 +88,7 @@ def interpolate(
     count: int = 6,
     frames: int = 10,
     seed: int = 0,
-    weights: Weights = "model",
+    weights: et.Weights = "best",
     output: Path | None = None,
 ) -> None:
     """Walks straight through the latent space from each image to the next, one row for each.
@@ -103,7 +99,7 @@ def interpolate(
         count: How many walks to draw from a data set.
         frames: The pictures in a row.
         seed: Determines which images are drawn.
-        weights: The latest weights, the best, or the latest without their EMA.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
         output: The picture to write. By default interpolated.png in the run's samples.
     """
     _check(seed, count=count, frames=frames)
@@ -119,7 +115,7 @@ def interpolate(
 VERBS = generate, reconstruct, interpolate
 
 
-def serving(run_dir: Path, weights: Weights) -> tuple[Callable[..., Any], np.ndarray]:
+def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], np.ndarray]:
     """What `eqtrain export` writes: from uint8 images to latent means and reconstructions."""
     model, _ = load(run_dir, weights)
 
@@ -164,9 +160,7 @@ def _write(
     columns: int | None,
     inputs: Sequence[Path] = (),
 ) -> None:
-    if path.resolve() in [source.resolve() for source in inputs]:
-        raise et.InputError(f"The output {path} is also an input. Choose another --output.")
-    et.save_image(path, et.image_grid(images, columns))
+    et.save_image(et.output_path(path, inputs=inputs), et.image_grid(images, columns))
     print(f"Wrote {path}")
 
 

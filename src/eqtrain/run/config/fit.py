@@ -2,26 +2,35 @@
 
 import dataclasses
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from eqtrain._base.errors import InputError, require_at_least
+from eqtrain.run.config.durations import in_steps
 from eqtrain.run.config.plain import check_fields
+
+
+class Timetable(NamedTuple):
+    """The durations of a `FitConfig`, in steps."""
+
+    steps: int | None
+    eval_every: int | None
+    checkpoint_every: int | None
 
 
 @dataclasses.dataclass(frozen=True)
 class FitConfig:
     """When a run logs, validates, saves and stops."""
 
-    steps: int | None
-    """The total number of steps, or None for no end."""
+    steps: int | str | None
+    """The run's whole length, in steps (1000) or epochs (5ep), or None for no end."""
     run_dir: Path | None = None
     """The folder for logs, checkpoints and weights. A run that is already there is resumed."""
     log_every: int = 100
     """Steps between log lines. Each line has the means since the one before."""
-    eval_every: int | None = 1000
-    """Steps between validations. There is also one at the end."""
-    checkpoint_every: int | None = None
-    """Steps between checkpoints. There is also one at each best score, and at the end."""
+    eval_every: int | str | None = 1000
+    """Steps or epochs between validations. There is also one at the end."""
+    checkpoint_every: int | str | None = None
+    """Steps or epochs between checkpoints. There is also one at each best score and at the end."""
     _: dataclasses.KW_ONLY
     checkpoint_seconds: float | None = 300.0
     """The longest time between checkpoints."""
@@ -65,11 +74,21 @@ class FitConfig:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        require_at_least(0, steps=self.steps, stop_at=self.stop_at)
+        _, eval_every, checkpoint_every = self._timetable(steps_per_epoch=1)
+        require_at_least(1, eval_every=eval_every, checkpoint_every=checkpoint_every)
+        require_at_least(0, stop_at=self.stop_at)
         require_at_least(0, checkpoint_seconds=self.checkpoint_seconds)
-        counts = "log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "patience"
-        require_at_least(1, **{name: getattr(self, name) for name in (*counts, "max_nonfinite")})
+        counts = "log_every", "keep_checkpoints", "patience", "max_nonfinite"
+        require_at_least(1, **{name: getattr(self, name) for name in counts})
         if self.profile and not (self.run_dir and 1 <= self.profile[0] <= self.profile[1]):
             raise InputError(
                 f"profile is {self.profile}, but needs a run_dir and steps with 1 <= first <= last."
             )
+
+    def timetable(self, batches: Any) -> Timetable:
+        """`steps`, `eval_every` and `checkpoint_every` in steps, for a run on these batches."""
+        return self._timetable(getattr(batches, "steps_per_epoch", None))
+
+    def _timetable(self, steps_per_epoch: int | None) -> Timetable:
+        names = Timetable._fields
+        return Timetable(*(in_steps(name, getattr(self, name), steps_per_epoch) for name in names))

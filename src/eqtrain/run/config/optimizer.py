@@ -1,16 +1,14 @@
 """A description of the usual optimisers and schedules."""
 
 import dataclasses
-import re
 from typing import TYPE_CHECKING, Literal
 
 from eqtrain._base.errors import InputError, require_at_least
+from eqtrain.run.config.durations import in_steps
 from eqtrain.run.config.plain import check_fields
 
 if TYPE_CHECKING:
     import optax
-
-_DURATION = re.compile(r"(\d+\.?\d*|\.\d+) *(ep|epochs?)|(\d+) *(steps?)?")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,6 +19,8 @@ class OptimizerConfig:
     """AdamW, or SGD with Nesterov momentum."""
     learning_rate: float = 1e-3
     """The peak rate, reached at the end of the warm-up."""
+    reference_batch_size: int | None = None
+    """If set, that rate is for batches of this size, and is scaled in proportion for others."""
     schedule: Literal["constant", "cosine", "exponential"] = "constant"
     """How the rate falls after the warm-up."""
     warmup: int | str = 0
@@ -53,11 +53,16 @@ class OptimizerConfig:
                 raise InputError(f"{name} must lie in [0, 1), but is {getattr(self, name)}.")
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise InputError(f"clip_norm must be positive or None, but is {self.clip_norm}.")
-        self._in_steps("warmup", 1)
-        self._in_steps("horizon", 1)
+        require_at_least(1, reference_batch_size=self.reference_batch_size)
+        in_steps("warmup", self.warmup, 1)
+        in_steps("horizon", self.horizon, 1)
 
     def build(
-        self, steps: int | None = None, *, steps_per_epoch: int | None = None
+        self,
+        steps: int | None = None,
+        *,
+        steps_per_epoch: int | None = None,
+        batch_size: int | None = None,
     ) -> "optax.GradientTransformationExtraArgs":
         """The optimiser for a run of `steps`. It exposes its rate, which the step reports.
 
@@ -69,17 +74,12 @@ class OptimizerConfig:
         """
         from eqtrain.run.optimizer import RateSchedule, build_optimizer
 
-        warmup = self._in_steps("warmup", steps_per_epoch) or 0
-        horizon = self._in_steps("horizon", steps_per_epoch)
-        return build_optimizer(self, RateSchedule(self, warmup, horizon, steps))
-
-    def _in_steps(self, name: str, steps_per_epoch: int | None) -> int | None:
-        if (duration := getattr(self, name)) is None:
-            return None
-        if not (match := _DURATION.fullmatch(str(duration).strip())):
-            raise InputError(f"{name} is {duration!r}. Give steps, as 100, or epochs, as 5ep.")
-        if match[3] is not None:
-            return int(match[3])
-        if steps_per_epoch is None:
-            raise InputError(f"{name} is given in epochs, so `build` needs steps_per_epoch.")
-        return round(float(match[1]) * steps_per_epoch)
+        warmup = in_steps("warmup", self.warmup, steps_per_epoch) or 0
+        horizon = in_steps("horizon", self.horizon, steps_per_epoch)
+        config = self
+        if self.reference_batch_size is not None:
+            if batch_size is None:
+                raise InputError("reference_batch_size is set, so `build` needs batch_size.")
+            rate = self.learning_rate * batch_size / self.reference_batch_size
+            config = dataclasses.replace(self, learning_rate=rate)
+        return build_optimizer(config, RateSchedule(config, warmup, horizon, steps))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
@@ -129,6 +130,29 @@ class TrainConfig(FitConfig):
         require_at_least(0, seed=self.seed, workers=self.workers)
         require_at_least(1, batch_size=self.batch_size, accumulate=self.accumulate)
         require_at_least(1, devices=self.devices, model_axis=self.model_axis)
+
+    @classmethod
+    def of_run(cls, run_dir: str | os.PathLike[str]) -> Self:
+        """The configuration that a run was trained with."""
+        from eqtrain.run.config.parse import load_config
+
+        if not Path(run_dir).is_dir():
+            raise InputError(f"{run_dir} is no run folder. Give the --run-dir of a training run.")
+        return dataclasses.replace(load_config(cls, run_dir), run_dir=Path(run_dir))
+
+    @property
+    def keeps_pictures(self) -> bool:
+        """Whether a logged picture would end up anywhere."""
+        return self.run_dir is not None or self.wandb.project is not None
+
+    def announce(self, next_step: str) -> None:
+        """Says where the results are and what to do next, from the first process alone."""
+        import jax
+
+        if self.run_dir is not None and not self.quiet and jax.process_index() == 0:
+            samples = self.run_dir / "samples"
+            print(f"The weights and logs are in {self.run_dir}, and the pictures in {samples}.")
+            print(next_step)
 
     def make_loader(self, source: Any, **options: Any) -> "Loader":
         """A `Loader` with this batch size, seed and number of workers."""

@@ -21,12 +21,14 @@ _METHODS = ("open", "log_scalars", "log_image", "close")
 class Hub:
     """Passes everything on, in the first process. A user's logger may fail; the run goes on."""
 
-    def __init__(self, config: FitConfig, log: TextIO | None, extra: Sequence[Logger]) -> None:
+    def __init__(
+        self, config: FitConfig, steps: int | None, log: TextIO | None, extra: Sequence[Logger]
+    ) -> None:
         for logger in extra:
             if missing := [name for name in _METHODS if not hasattr(logger, name)]:
                 raise InputError(f"{type(logger).__name__} is no Logger: it lacks {missing}.")
         first = processes.is_first()
-        self.console = Console(log, steps=config.steps, quiet=config.quiet or not first)
+        self.console = Console(log, steps=steps, quiet=config.quiet or not first)
         self._own: list[Logger] = [self.console]
         self._extra = list(extra) if first else []
         self._failed: set[int] = set()

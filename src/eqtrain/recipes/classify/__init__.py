@@ -1,0 +1,1 @@
+"""Image classification, from scratch or from pretrained weights."""

@@ -1,0 +1,114 @@
+"""The options of the classification recipe."""
+
+import dataclasses
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import eqtrain as et
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AugmentConfig:
+    """Random changes to the training images. They run on the device."""
+
+    policy: str = "none"
+    """Any of cutmix, mixup[_ALPHA] and randaugment_K, joined by _. K = 405 is four layers of
+    magnitude 5."""
+    crop_area: tuple[float, float] | None = None
+    """Train on random crops that cover between these shares of an image, such as 0.08 1."""
+    canvas: int | None = None
+    """The side at which images go to the device to be cropped. By default the images' own size,
+    up to 1.5 times the model's."""
+    flip: bool = False
+    """Swap left and right, half of the time."""
+    jitter: float = 0.0
+    """Scale brightness, contrast and saturation by up to 1 ± this."""
+    erase: float = 0.0
+    """The probability that a random box is filled with noise."""
+    mix_first: bool = False
+    """Mix images before RandAugment, rather than after it."""
+
+    def __post_init__(self) -> None:
+        if self.canvas is not None and self.canvas < 1:
+            raise et.InputError(f"canvas must be positive, but is {self.canvas}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(et.ImageTrainConfig):
+    """Trains an image classifier, by default on digits. Repeating the command resumes it."""
+
+    recipe: ClassVar[str] = "classify"
+
+    label_column: str | None = None
+    """The column or array that gives each image's class, if it is not called label or class."""
+    classes: tuple[str, ...] | None = None
+    """The names of the model's outputs. By default the data's classes, which must be among them."""
+    model: et.BackboneConfig = et.BackboneConfig()
+    augment: AugmentConfig = AugmentConfig()
+    label_smoothing: float = 0.1
+    """The share of each target that is spread evenly over all classes."""
+
+    steps: int | str | None = 3000
+    run_dir: Path | None = Path("runs/classify")
+    best_metric: str | None = "top1"
+    best_mode: Literal["min", "max"] = "max"
+    batch_size: int = 64
+    optimizer: et.OptimizerConfig = et.OptimizerConfig(
+        learning_rate=3e-3,
+        reference_batch_size=64,
+        schedule="cosine",
+        warmup=100,
+        final_rate=1e-5,
+        weight_decay=0.05,
+        spare=("norms", "biases"),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model.pretrained is not None and self.channels is None:
+            object.__setattr__(self, "channels", 3)
+        if not 0 <= self.label_smoothing < 1:
+            raise et.InputError(
+                f"label_smoothing must lie in [0, 1), but is {self.label_smoothing}."
+            )
+        if self.classes is not None and len(set(self.classes)) < len(self.classes):
+            raise et.InputError(f"classes names one twice: {self.classes}. Name each once.")
+
+
+PRESETS = {
+    "finetune": Config(
+        model=et.BackboneConfig(pretrained="timm/resnet18.a1_in1k"),
+        augment=AugmentConfig(crop_area=(0.35, 1.0), flip=True),
+        steps="10ep",
+        eval_every="1ep",
+        batch_size=32,
+        optimizer=dataclasses.replace(Config.optimizer, learning_rate=1e-3, warmup="1ep"),
+    ),
+    "original": Config(
+        image_size=224,
+        channels=3,
+        model=et.BackboneConfig(
+            name="vit_b_patch16",
+            mean=(0.485, 0.456, 0.406),
+            std=(0.229, 0.224, 0.225),
+            crop="crop_resize",
+        ),
+        augment=AugmentConfig(
+            policy="cutmix_mixup_randaugment_405", crop_area=(0.08, 1.0), flip=True
+        ),
+        steps="300ep",
+        eval_every="5ep",
+        checkpoint_every="10ep",
+        batch_size=32,
+        seed=42,
+        precision="bf16",
+        optimizer=et.OptimizerConfig(
+            learning_rate=5e-4,
+            reference_batch_size=512,
+            schedule="cosine",
+            warmup="5ep",
+            final_rate=1e-5,
+            weight_decay=1e-4,
+        ),
+    ),
+}

@@ -1,0 +1,69 @@
+"""Labelled images, in the shapes that training and evaluation take."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import eqtrain as et
+from eqtrain.data import ImageSource, digits, resize
+from eqtrain.recipes.classify.config import Config
+
+
+def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
+    """The training and validation images of `data`, else of `config.data`, else the digits."""
+    if data is None:
+        data = config.data or digits()
+    train, valid = config.open_data(data, label_column=config.label_column)
+    train = with_classes(train, config.classes, config.data or "the data")
+    return train, valid and with_classes(valid, train.classes, "the validation split")
+
+
+def with_classes(images: ImageSource, classes: Sequence[str] | None, origin: Any) -> ImageSource:
+    """`images`, with labels that index `classes`. They are matched by name."""
+    if images.labels is None or images.classes is None:
+        raise et.InputError(
+            f"The images of {origin} have no labels. Put each class into a subfolder of its own, "
+            "or give a table and its --label-column."
+        )
+    if len(classes := classes or images.classes) < 2:
+        raise et.InputError(f"There is only the class {min(classes)!r}, and it takes at least two.")
+    places = {name: place for place, name in enumerate(classes)}
+    labels = np.array([places.get(name, -1) for name in images.classes], np.int32)[images.labels]
+    if labels.min() < 0:
+        unknown = images.classes[images.labels[labels.argmin()]]
+        raise et.InputError(
+            f"The model has no class {unknown!r}, which {origin} has. Rename or remove it."
+        )
+    return dataclasses.replace(images, labels=labels, classes=tuple(classes))
+
+
+def settle(config: Config, images: ImageSource) -> Config:
+    """`config` with all that it left to the data, or to pretrained weights."""
+    model, shape = config.model.settle(images, config.size)
+    return dataclasses.replace(
+        config, model=model, image_size=shape[:2], channels=shape[2], classes=images.classes
+    )
+
+
+def evaluation_loader(config: Config, images: ImageSource) -> et.Loader:
+    """Batches of `{"image": uint8, "label": int32}` in the model's shape."""
+    preprocessing = config.model.preprocessing(config.image_shape)
+    return config.make_loader(images, transform=preprocessing.transform)
+
+
+def training_loader(config: Config, images: ImageSource) -> et.Loader:
+    """For random crops, whole images are stretched to one size, and come with their `aspect`."""
+    if config.augment.crop_area is None:
+        return evaluation_loader(config, images)
+    own = max(images[index]["image"].shape[:2] for index in range(min(len(images), 16)))
+    usual = [min(max(own), round(1.5 * side)) for side in config.image_shape[:2]]
+    canvas = [config.augment.canvas or side for side in usual]
+
+    def stretch(example: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        height, width, _ = example["image"].shape
+        image = resize(example["image"], canvas[0], canvas[1], "bicubic")
+        return example | {"image": image, "aspect": np.float32(width / height)}
+
+    return config.make_loader(images, transform=stretch)

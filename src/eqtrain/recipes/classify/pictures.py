@@ -1,0 +1,49 @@
+"""The confusion matrix, as a picture and as a table."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int, UInt8
+from PIL import Image, ImageDraw
+
+from eqtrain.data import write_csv
+
+_MOST_LABELLED = 30
+_CELL, _MARGIN, _BLUE = 32, 96, np.array([8, 69, 148])
+
+
+def draw_confusion(
+    counts: Int[np.ndarray, "classes classes"], classes: Sequence[str]
+) -> UInt8[np.ndarray, "height width 3"]:
+    """True classes run down, and guesses across. Each row is shaded by its own shares."""
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    colours = (255 + np.sqrt(shares)[..., None] * (_BLUE - 255)).astype(np.uint8)
+    if len(classes) > _MOST_LABELLED:
+        zoom = max(1, 1000 // len(classes))
+        return colours.repeat(zoom, 0).repeat(zoom, 1)
+    cells = colours.repeat(_CELL, 0).repeat(_CELL, 1)
+    picture = Image.fromarray(np.pad(cells, [(_MARGIN, 0)] * 2 + [(0, 0)], constant_values=255))
+    centres = [_MARGIN + _CELL * (number + 0.5) for number in range(len(classes))]
+    names = Image.new("RGB", (_MARGIN, picture.height), "white")
+    for centre, name in zip(centres, classes, strict=True):
+        ImageDraw.Draw(names).text((_MARGIN - 4, centre), name[:16], "black", anchor="rm")
+    picture.paste(names)
+    turned = names.transpose(Image.Transpose.ROTATE_270)
+    for number in range(len(classes)):  # Turning the names reverses their order.
+        left = _CELL * (len(classes) - 1 - number)
+        label = turned.crop((left, 0, left + _CELL, _MARGIN))
+        picture.paste(label, (_MARGIN + _CELL * number, 0))
+    draw = ImageDraw.Draw(picture)
+    draw.multiline_text((4, 4), "down: true\nacross: predicted", "grey")
+    for row, column in zip(*counts.nonzero(), strict=True):
+        ink = "white" if shares[row, column] > 0.3 else "black"
+        draw.text((centres[column], centres[row]), str(counts[row, column]), ink, anchor="mm")
+    return np.asarray(picture)
+
+
+def write_confusion(
+    path: Path, counts: Int[np.ndarray, "classes classes"], classes: Sequence[str]
+) -> None:
+    rows = ([name, *row] for name, row in zip(classes, counts.tolist(), strict=True))
+    write_csv(path, ["true \\ predicted", *classes], rows)

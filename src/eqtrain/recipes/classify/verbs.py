@@ -1,0 +1,125 @@
+"""Using a trained classifier, given only its run folder."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, UInt8
+
+import eqtrain as et
+from eqtrain.data import open_images, write_csv
+from eqtrain.recipes.classify.config import Config
+from eqtrain.recipes.classify.data import evaluation_loader, open_data, with_classes
+from eqtrain.recipes.classify.loss import logits_of, make_measure
+from eqtrain.recipes.classify.pictures import write_confusion
+from eqtrain.vision import Classifier
+
+
+def load(
+    run_dir: str | Path, weights: et.Weights = "best"
+) -> tuple[Classifier, eqx.nn.State, Config]:
+    """A run's model in inference mode, its layer state and its configuration."""
+    config = Config.of_run(run_dir)
+    add_head = functools.partial(Classifier, outputs=len(config.classes or ()))
+    like = config.model.outline(config.image_shape, add_head)
+    model, state = et.load_weights(run_dir, like, which=weights)
+    return eqx.nn.inference_mode(model), state, config
+
+
+def predict(
+    run_dir: Path,
+    images: tuple[Path, ...],
+    /,
+    *,
+    top: int = 5,
+    weights: et.Weights = "best",
+    output: Path | None = None,
+) -> None:
+    """Writes the likeliest classes of images, with their probabilities, as a table.
+
+    Args:
+        run_dir: The run folder.
+        images: Image files, folders of images, or other data sets.
+        top: How many classes to list for each image.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
+        output: The CSV file to write. By default predictions.csv in the run folder.
+    """
+    if top < 1:
+        raise et.InputError(f"--top must be at least 1, but is {top}.")
+    output = et.output_path(output or run_dir / "predictions.csv", inputs=images)
+    model, state, config = load(run_dir, weights)
+    source, classes = open_images(images, channels=config.channels).train, config.classes or ()
+    probabilities, top = _probabilities(config), min(top, len(classes))
+
+    def likeliest(model: Classifier, batch: dict[str, Array], key: Any, state: Any) -> Any:
+        return jax.lax.top_k(probabilities(model, state, batch["image"]), top)
+
+    loader = evaluation_loader(config, source)
+    values, guesses = et.predict(*et.for_inference(model, state), loader, likeliest)
+    suffixes = ["", *(f"_{rank}" for rank in range(2, top + 1))]
+    header = [name + suffix for suffix in suffixes for name in ("class", "probability")]
+    rows = [[source.name(index)] for index in range(len(source))]
+    for row, *ranking in zip(rows, guesses, values.astype(float).round(6), strict=True):
+        row += [cell for c, p in zip(*ranking, strict=True) for cell in (classes[c], p)]
+    write_csv(output, ["image", *header], rows)
+    print(f"Wrote {output}")
+
+
+def evaluate(
+    run_dir: Path,
+    data: Path | None = None,
+    /,
+    *,
+    weights: et.Weights = "best",
+    confusion: Path | None = None,
+) -> None:
+    """Prints the loss, top1 and top5 on labelled images, as JSON.
+
+    Args:
+        run_dir: The run folder.
+        data: A data set. If it has splits, the last labelled one of train, valid and test is
+            used. By default the run's validation images.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
+        confusion: A CSV file to write the confusion matrix to.
+    """
+    model, state, config = load(run_dir, weights)
+    if data is None:
+        train, valid = open_data(config)
+        images = valid or train
+    else:
+        images = config.open_test_data(data, label_column=config.label_column)
+        images = with_classes(images, config.classes, data)
+    loader = evaluation_loader(config, images)
+    measured: dict[str, Any] = et.evaluate(
+        *et.for_inference(model, state), loader, make_measure(config)
+    )
+    if (counts := measured.pop("confusion", None)) is not None and confusion is not None:
+        path = et.output_path(confusion, inputs=[data])
+        write_confusion(path, counts, config.classes or ())
+    print(json.dumps({"examples": len(images), **measured}))
+
+
+VERBS = predict, evaluate
+
+
+def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], np.ndarray]:
+    """What `eqtrain export` writes: from uint8 images of the model's shape to probabilities."""
+    model, state, config = load(run_dir, weights)
+    example = np.zeros((1, *config.image_shape), np.uint8)
+    return functools.partial(_probabilities(config), model, state), example
+
+
+def _probabilities(config: Config) -> Callable[..., Array]:
+    preprocessing = config.model.preprocessing(config.image_shape)
+
+    def probabilities(
+        model: Classifier, state: eqx.nn.State, images: UInt8[Array, "batch height width channels"]
+    ) -> Array:
+        return jax.nn.softmax(logits_of(model, state, preprocessing, images))
+
+    return probabilities

@@ -1,0 +1,105 @@
+"""The options of the regression recipe."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import ClassVar
+
+import eqtrain as et
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AugmentConfig:
+    """RandAugment on the device. Leave out any operation that would change the target."""
+
+    layers: int = 0
+    """How many operations in a row. Each is skipped one time in 11."""
+    magnitude: float = 5.0
+    """Their strength, up to 10."""
+    operations: tuple[str, ...] = ()
+    """Those to draw from. By default all: flip, translate, desaturate, autocontrast, equalize,
+    contrast, brightness, cutout and rotate."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(et.ImageTrainConfig):
+    """Predicts a number from an image: by default, the angle by which a digit was turned.
+
+    Repeating the command resumes it.
+    """
+
+    recipe: ClassVar[str] = "regress"
+
+    target_column: str | None = None
+    """The column or array that gives each image's number, if it is not called target."""
+    target_range: tuple[float, float] | None = None
+    """The lowest and the highest valid target."""
+    target_mean: float | None = None
+    """The model learns targets less this. By default their mean in training."""
+    target_std: float | None = None
+    """They are then divided by this. By default their deviation in training."""
+    model: et.BackboneConfig = et.BackboneConfig(name="resnet8_v2")
+    head_width: int = 256
+    """The width of the head's dense layers."""
+    head_dropout: float = 0.25
+    """The dropout rate between them."""
+    augment: AugmentConfig = AugmentConfig()
+
+    steps: int | str | None = 1500
+    run_dir: Path | None = Path("runs/regress")
+    eval_every: int | str | None = 250
+    best_metric: str | None = "rmse"
+    patience: int | None = 10
+    batch_size: int = 64
+    optimizer: et.OptimizerConfig = et.OptimizerConfig(
+        name="sgd",
+        learning_rate=0.02,
+        reference_batch_size=64,
+        schedule="cosine",
+        warmup=100,
+        weight_decay=4e-5,
+        spare=("norms",),
+        clip_norm=1.0,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model.pretrained is not None and self.channels is None:
+            object.__setattr__(self, "channels", 3)
+        if not math.isfinite(self.target_mean or 0):
+            raise et.InputError(f"target_mean must be finite, but is {self.target_mean}.")
+        if self.target_std is not None and not 0 < self.target_std < math.inf:
+            raise et.InputError(f"target_std must be positive, but is {self.target_std}.")
+        if self.head_width < 1:
+            raise et.InputError(f"head_width must be positive, but is {self.head_width}.")
+        if not 0 <= self.head_dropout < 1:
+            raise et.InputError(f"head_dropout must lie in [0, 1), but is {self.head_dropout}.")
+
+
+PRESETS = {
+    "nih": Config(
+        target_column="Patient Age",
+        target_range=(0, 120),
+        read=et.ReadConfig(
+            image_column="Image Index", group_column="Patient ID", skip_bad_rows=True
+        ),
+        image_size=256,
+        channels=3,
+        model=et.BackboneConfig(
+            name="resnet34_v2", mean=(126.52482573 / 255,), std=(42.48881573 / 255,)
+        ),
+        augment=AugmentConfig(layers=3),
+        steps="1000ep",
+        eval_every=500,
+        patience=100,
+        batch_size=188,
+        seed=42,
+        optimizer=dataclasses.replace(
+            Config.optimizer,
+            learning_rate=1e-4,
+            reference_batch_size=256,
+            warmup="5ep",
+            clip_norm=None,
+        ),
+    )
+}

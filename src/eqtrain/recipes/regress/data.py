@@ -1,0 +1,73 @@
+"""Images with a number each."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import eqtrain as et
+from eqtrain.data import ImageSource, digits, open_images, resize
+from eqtrain.recipes.regress.config import Config
+
+_TURNS_PER_DIGIT, _LARGEST_ANGLE = 6, 60
+
+
+def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
+    """The training and validation images of `data`, else of `config.data`, else turned digits."""
+    if data is None:
+        data = config.data or turned_digits()
+    train, valid = config.open_data(
+        data, target_column=config.target_column, target_range=config.target_range
+    )
+    for part in filter(None, (train, valid)):
+        targets_of(part, config.data or "the data")
+    return train, valid
+
+
+def targets_of(images: ImageSource, origin: Any) -> np.ndarray:
+    if images.targets is None:
+        raise et.InputError(
+            f"The images of {origin} have no targets. Give a table or arrays, and name the one "
+            "that holds the numbers with --target-column."
+        )
+    return images.targets.astype(np.float64)
+
+
+def turned_digits() -> ImageSource:
+    """The built-in digits at 16×16, each turned anticlockwise by several angles, in degrees.
+
+    The copies of a digit are one group, so validation sees only unknown handwriting.
+    """
+    source = digits()
+    larger = [Image.fromarray(resize(x["image"], 16, 16)[..., 0]) for x in source]
+    groups = np.arange(len(source)).repeat(_TURNS_PER_DIGIT)
+    angles = np.random.default_rng(0).uniform(-_LARGEST_ANGLE, _LARGEST_ANGLE, len(groups))
+    images = [
+        np.asarray(larger[digit].rotate(angle, Image.Resampling.BILINEAR))
+        for digit, angle in zip(groups, angles, strict=True)
+    ]
+    arrays = {"image": np.stack(images), "angle": angles, "digit": groups}
+    return open_images(arrays, target_column="angle", group_column="digit").train
+
+
+def settle(config: Config, images: ImageSource) -> Config:
+    """`config` with all that it left to the training data, or to pretrained weights."""
+    model, shape = config.model.settle(images, config.size)
+    targets = targets_of(images, "the data")
+    if config.target_std is None and np.ptp(targets) == 0:
+        raise et.InputError(f"Every training target is {targets[0]:g}. Check --target-column.")
+    return dataclasses.replace(
+        config,
+        model=model,
+        image_size=shape[:2],
+        channels=shape[2],
+        target_mean=float(targets.mean()) if config.target_mean is None else config.target_mean,
+        target_std=config.target_std or float(targets.std()),
+    )
+
+
+def make_loader(config: Config, images: ImageSource) -> et.Loader:
+    """Batches of `{"image": uint8, "target": float32}` in the model's shape."""
+    preprocessing = config.model.preprocessing(config.image_shape)
+    return config.make_loader(images, transform=preprocessing.transform)

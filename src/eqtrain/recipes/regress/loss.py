@@ -1,0 +1,86 @@
+"""The objective: the squared error of standardised targets. Metrics are in the targets' units."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, UInt8
+
+import eqtrain as et
+from eqtrain.recipes.regress.config import Config
+from eqtrain.recipes.regress.model import Regressor
+from eqtrain.vision import RandAugment
+
+
+def estimate(
+    config: Config,
+    model: Regressor,
+    state: eqx.nn.State,
+    image: UInt8[Array, "height width channels"],
+    *,
+    key: PRNGKeyArray | None = None,
+    cast: Callable[[Array], Array] = lambda x: x,
+) -> tuple[Float[Array, ""], eqx.nn.State]:
+    """The model's answer, in the targets' units."""
+    x = config.model.preprocessing(config.image_shape).normalize(image)
+    standardised, state = model(cast(x), state, key=key)
+    mean, std = config.target_mean or 0.0, config.target_std or 1.0
+    return mean + std * standardised.astype(jnp.float32), state
+
+
+def make_loss(config: Config) -> Callable[..., Any]:
+    """The L2 penalty is the optimiser's, and is not part of the loss that is logged."""
+    augment = RandAugment(style="xray", **vars(config.augment))
+    unit = config.target_std or 1.0
+
+    def root(mean_square: Float[Array, ""]) -> Float[Array, ""]:
+        return unit * jnp.sqrt(mean_square)
+
+    @et.per_example
+    def loss_fn(
+        model: Regressor,
+        example: dict[str, Array],
+        key: PRNGKeyArray,
+        state: eqx.nn.State,
+        *,
+        context: et.Context,
+    ) -> tuple[Float[Array, ""], dict[str, Any], eqx.nn.State]:
+        augment_key, model_key = jax.random.split(key)
+        image = augment(example["image"], augment_key) if augment.layers else example["image"]
+        guess, state = estimate(config, model, state, image, key=model_key, cast=context.cast)
+        error = (guess - example["target"]) / unit
+        return error**2, {"rmse": et.Mean(error**2, 1, root), "mae": unit * jnp.abs(error)}, state
+
+    return loss_fn
+
+
+def make_predict(config: Config) -> Callable[..., Any]:
+    @et.per_example
+    def predict(
+        model: Regressor,
+        example: dict[str, Array],
+        key: PRNGKeyArray,
+        state: eqx.nn.State,
+        *,
+        context: et.Context,
+    ) -> Float[Array, ""]:
+        return estimate(config, model, state, example["image"], cast=context.cast)[0]
+
+    return predict
+
+
+def scores(
+    config: Config, guesses: Float[np.ndarray, " size"], targets: Float[np.ndarray, " size"]
+) -> dict[str, float]:
+    """`rmse_baseline` is the error of always answering with the training mean."""
+    errors = guesses.astype(np.float64) - targets
+    rmse = float(np.sqrt(np.mean(errors**2)))
+    return {
+        "loss": (rmse / (config.target_std or 1)) ** 2,
+        "rmse": rmse,
+        "mae": float(np.abs(errors).mean()),
+        "rmse_baseline": float(np.sqrt(np.mean((targets - config.target_mean) ** 2))),
+    }

@@ -1,0 +1,42 @@
+"""The plot of predicted against true."""
+
+import numpy as np
+from jaxtyping import Float, UInt8
+from PIL import Image, ImageDraw
+
+_SIDE, _MARGIN, _MOST_POINTS = 400, 56, 20_000
+
+
+def draw_scatter(
+    targets: Float[np.ndarray, " size"], guesses: Float[np.ndarray, " size"]
+) -> UInt8[np.ndarray, "height width 3"]:
+    """Both axes span the targets. A guess beyond them is drawn at the edge."""
+    spare = 0.05 * (np.ptp(targets) or 1)
+    low, high = targets.min() - spare, targets.max() + spare
+    left, right, top, bottom = _MARGIN, _MARGIN + _SIDE, 12, 12 + _SIDE
+    picture = Image.new("RGB", (right + 24, bottom + 44), "white")
+    draw = ImageDraw.Draw(picture, "RGBA")
+
+    def place(values: np.ndarray) -> np.ndarray:
+        return _SIDE * np.nan_to_num((values - low) / (high - low)).clip(0, 1)
+
+    for tick, offset in zip(ticks := _ticks(low, high), place(ticks), strict=True):
+        draw.line([left + offset, top, left + offset, bottom], "gainsboro")
+        draw.line([left, bottom - offset, right, bottom - offset], "gainsboro")
+        draw.text((left + offset, bottom + 6), f"{tick:g}", "black", anchor="mt")
+        draw.text((left - 6, bottom - offset), f"{tick:g}", "black", anchor="rm")
+    draw.line([left, bottom, right, top], "grey")
+    draw.rectangle([left, top, right, bottom], outline="black")
+    draw.text(((left + right) / 2, bottom + 26), "true", "black", anchor="mt")
+    draw.text((left + 6, top + 6), "predicted", "black")
+    shown = slice(None, None, 1 + len(targets) // _MOST_POINTS)
+    for x, y in zip(left + place(targets[shown]), bottom - place(guesses[shown]), strict=True):
+        draw.circle((x, y), 2, (8, 69, 148, 90))
+    return np.asarray(picture)
+
+
+def _ticks(low: float, high: float) -> Float[np.ndarray, " ticks"]:
+    """Up to eight round numbers."""
+    power = 10 ** np.floor(np.log10((high - low) / 8))
+    spacing = next(power * n for n in (1, 2, 5, 10) if (high - low) / (power * n) <= 8)
+    return spacing * np.arange(np.ceil(low / spacing), high / spacing) + 0.0

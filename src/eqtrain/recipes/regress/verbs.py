@@ -1,0 +1,105 @@
+"""Using a trained regressor, given only its run folder."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+import eqtrain as et
+from eqtrain.data import ImageSource, open_images, write_csv
+from eqtrain.recipes.regress.config import Config
+from eqtrain.recipes.regress.data import make_loader, open_data, targets_of
+from eqtrain.recipes.regress.loss import estimate, make_predict, scores
+from eqtrain.recipes.regress.model import Regressor
+from eqtrain.recipes.regress.pictures import draw_scatter
+
+
+def load(
+    run_dir: str | Path, weights: et.Weights = "best"
+) -> tuple[Regressor, eqx.nn.State, Config]:
+    """A run's model in inference mode, its layer state and its configuration."""
+    config = Config.of_run(run_dir)
+    add_head = functools.partial(Regressor, width=config.head_width)
+    like = config.model.outline(config.image_shape, add_head)
+    model, state = et.load_weights(run_dir, like, which=weights)
+    return eqx.nn.inference_mode(model), state, config
+
+
+def predict(
+    run_dir: Path,
+    images: tuple[Path, ...],
+    /,
+    *,
+    weights: et.Weights = "best",
+    output: Path | None = None,
+) -> None:
+    """Writes the number that the model sees in each image, as a table.
+
+    Args:
+        run_dir: The run folder.
+        images: Image files, folders of images, or other data sets.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
+        output: The CSV file to write. By default predictions.csv in the run folder.
+    """
+    output = et.output_path(output or run_dir / "predictions.csv", inputs=images)
+    model, state, config = load(run_dir, weights)
+    source = open_images(images, channels=config.channels).train
+    guesses = _guess(model, state, config, source)
+    write_csv(
+        output,
+        ["image", "prediction"],
+        zip(map(source.name, range(len(source))), guesses, strict=True),
+    )
+    print(f"Wrote {output}")
+
+
+def evaluate(
+    run_dir: Path,
+    data: Path | None = None,
+    /,
+    *,
+    weights: et.Weights = "best",
+    plot: Path | None = None,
+) -> None:
+    """Prints the rmse, the mae and the constant predictor's rmse, as JSON.
+
+    Args:
+        run_dir: The run folder.
+        data: A data set with the run's columns. If it has splits, the last of train, valid and
+            test that has targets is used. By default the run's validation images.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
+        plot: A picture to write, of predicted against true.
+    """
+    model, state, config = load(run_dir, weights)
+    if data is None:
+        train, valid = open_data(config)
+        images = valid or train
+    else:
+        columns = {"target_column": config.target_column, "target_range": config.target_range}
+        images = config.open_test_data(data, **columns)
+    targets, guesses = targets_of(images, data), _guess(model, state, config, images)
+    if plot is not None:
+        et.save_image(plot, draw_scatter(targets, guesses))
+    print(json.dumps({"examples": len(images), **scores(config, guesses, targets)}))
+
+
+VERBS = predict, evaluate
+
+
+def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], np.ndarray]:
+    """What `eqtrain export` writes: from uint8 images of the model's shape to numbers."""
+    model, state, config = load(run_dir, weights)
+    example = np.zeros((1, *config.image_shape), np.uint8)
+    return jax.vmap(lambda image: estimate(config, model, state, image)[0]), example
+
+
+def _guess(
+    model: Regressor, state: eqx.nn.State, config: Config, images: ImageSource
+) -> np.ndarray:
+    loader = make_loader(config, images)
+    return et.predict(*et.for_inference(model, state), loader, make_predict(config))

@@ -1,0 +1,164 @@
+"""The options of the super-resolution recipe."""
+
+import dataclasses
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import eqtrain as et
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The backbone, its tail and the heat field."""
+
+    backbone: Literal["edsr", "rdn"] = "edsr"
+    """EDSR-baseline, or the Residual Dense Network."""
+    width: int = 64
+    """The backbone's channels."""
+    blocks: int = 16
+    """Its residual or dense blocks."""
+    dense_layers: int = 8
+    """The convolutions in a dense block."""
+    growth: int = 64
+    """The channels that each of them adds."""
+    tail: Literal["air", "plus", "pro"] = "air"
+    """What follows the backbone: nothing, ConvNeXt blocks, or SwinIR."""
+    convnext_widths: tuple[int, ...] = (64,) * 6 + (96,) * 7 + (128,) * 3
+    """The channels of each block of plus."""
+    swin_width: int = 180
+    """The channels inside pro."""
+    swin_depths: tuple[int, ...] = (7, 6)
+    """The blocks in each of its groups."""
+    swin_heads: int = 6
+    """Its attention heads."""
+    swin_window: int = 8
+    """The side of its windows, which is even."""
+    swin_mlp_ratio: int = 2
+    """How much wider its MLPs are."""
+    swin_outputs: int = 64
+    """The channels that it puts out."""
+    drop_path: float = 0.1
+    """The rate of stochastic depth in its last block. It rises from 0 in the first."""
+    components: int | None = None
+    """The sines in the field of each pixel. By default 32 for air, and otherwise 512."""
+    max_frequency: float = 16.0
+    """The largest initial frequency, in half turns per source pixel."""
+    initial_amplitude: float = 1.0
+    """Scales the initial weights that give the sines' amplitudes."""
+    add_mean: bool = True
+    """Add the mean colour to the output, so that the field must learn to take it away again.
+    The published weights depend on this."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name not in ("backbone", "tail", "drop_path", "add_mean") and value is not None:
+                smallest = min(value, default=0) if isinstance(value, tuple) else value
+                if not smallest > 0:
+                    raise et.InputError(f"{name} must be positive, but is {value}.")
+        if self.swin_window % 2:
+            raise et.InputError(f"swin_window must be even, but is {self.swin_window}.")
+        if not 0 <= self.drop_path < 1:
+            raise et.InputError(f"drop_path must lie in [0, 1), but is {self.drop_path}.")
+
+    @property
+    def num_components(self) -> int:
+        return self.components or (32 if self.tail == "air" else 512)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PatchConfig:
+    """How an example is drawn from an image."""
+
+    size: int = 48
+    """The side of the source patch."""
+    scales: tuple[float, float] = (1.2, 4.0)
+    """The least and the greatest magnification. A small image gets those that it allows."""
+    shrink_probability: float = 0.5
+    """How often the target is itself shrunk from a larger crop."""
+    max_shrink: float = 2.0
+    """The greatest factor of that."""
+    samples: int | None = None
+    """The target pixels that the loss sees. By default as many as the source has."""
+
+    def __post_init__(self) -> None:
+        if self.size < 1 or (self.samples is not None and self.samples < 1):
+            raise et.InputError(f"A patch needs a positive size and samples, but is {self}.")
+        if not (1 <= self.scales[0] <= self.scales[1] and self.max_shrink >= 1):
+            raise et.InputError(
+                f"scales is {self.scales} and max_shrink is {self.max_shrink}. Give the smaller "
+                "scale first, and make each at least 1."
+            )
+        if not 0 <= self.shrink_probability <= 1:
+            raise et.InputError(
+                f"shrink_probability must lie in [0, 1], but is {self.shrink_probability}."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(et.TrainConfig):
+    """Trains a model that enlarges images by any factor. Repeating the command resumes it."""
+
+    recipe: ClassVar[str] = "superres"
+    # Data may move: its contents are compared instead.
+    free_on_resume: ClassVar[frozenset[str]] = et.TrainConfig.free_on_resume.union(
+        ("data", "valid_data", "cache_megabytes")
+    )
+
+    data: Path | None = None
+    """A folder of images, or a packed store. By default scikit-image's photographs."""
+    valid_data: Path | None = None
+    """The validation images. By default the data's own, or a part of it."""
+    read: et.ReadConfig = et.ReadConfig()
+    valid_fraction: float = 0.1
+    """The share held out for validation, if there are no other validation images."""
+    valid_patches: int = 256
+    """How many patches are validated on. They are the same each time."""
+    cache_megabytes: int = 1024
+    """How much memory may keep images that have been decoded."""
+    patch: PatchConfig = PatchConfig(size=24)
+    model: ModelConfig = ModelConfig(
+        width=32, blocks=4, max_frequency=2.0, initial_amplitude=0.01, add_mean=False
+    )
+    loss: Literal["mae", "mse"] = "mae"
+    """The error of a pixel."""
+    tv_weight: float = 1e-4
+    """The weight of the field's total variation, which keeps it smooth at large scales."""
+
+    steps: int | str | None = 3000
+    run_dir: Path | None = Path("runs/superres")
+    eval_every: int | str | None = 1000
+    best_metric: str | None = "psnr"
+    best_mode: Literal["min", "max"] = "max"
+    batch_size: int = 8
+    optimizer: et.OptimizerConfig = et.OptimizerConfig(
+        learning_rate=2e-3, schedule="cosine", warmup=50, clip_norm=10.0
+    )
+    # Half precision is too coarse for the phases.
+    precision_overrides: dict[str, str] = dataclasses.field(
+        default_factory=lambda: {"field": "p=f32,c=f32,o=f32"}
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.valid_fraction < 1:
+            raise et.InputError(f"valid_fraction must lie in [0, 1), but is {self.valid_fraction}.")
+        for name, least in {"valid_patches": 1, "cache_megabytes": 0, "tv_weight": 0}.items():
+            if not (value := getattr(self, name)) >= least:
+                raise et.InputError(f"{name} must be at least {least}, but is {value}.")
+
+
+PRESETS = {
+    "original": Config(
+        patch=PatchConfig(),
+        model=ModelConfig(tail="pro"),
+        steps=5_000_000,
+        batch_size=16,
+        seed=42,
+        log_every=1000,
+        eval_every=1000,
+        checkpoint_every=100_000,
+        optimizer=et.OptimizerConfig(
+            learning_rate=1e-4, schedule="cosine", weight_decay=1e-4, clip_norm=10.0
+        ),
+    )
+}

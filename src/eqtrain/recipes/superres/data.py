@@ -1,0 +1,137 @@
+"""Photographs, and the patches that are drawn from them."""
+
+import math
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt8
+
+import eqtrain as et
+from eqtrain.data import ImageSource, open_images, resize, split
+from eqtrain.recipes.superres.config import Config, PatchConfig
+from eqtrain.recipes.superres.model import locate
+
+# All are in the public domain or CC0, according to scikit-image.
+_TRAINING = (
+    "astronaut.png brick.png coffee.png coins.png grass.png gravel.png hubble_deep_field.jpg "
+    "ihc.png text.png"
+)
+_HELD_OUT = "camera.png chelsea.png rocket.jpg"
+_BATCHES_PER_PASS = 16
+
+
+def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
+    """The training and validation images of `data`, else of `config.data`, else scikit-image's."""
+    if data is None:
+        data = config.data or {"train": photographs(_TRAINING), "valid": photographs(_HELD_OUT)}
+    train, valid, _ = config.read.open(data, channels=3, images_only=True)
+    if config.valid_data is not None:
+        return train, config.read.open([config.valid_data], channels=3).train
+    if valid is None and config.valid_fraction:
+        return split(train, config.valid_fraction, seed=config.seed)
+    return train, valid
+
+
+def photographs(names: str) -> ImageSource:
+    folder = Path(str(et.import_extra("skimage", extra="superres").__file__)).with_name("data")
+    return open_images([folder / name for name in names.split()], channels=3).train
+
+
+class Photographs:
+    """A source of `length` image numbers, which go round `images`. `patch` is its transform."""
+
+    def __init__(self, config: Config, images: ImageSource, length: int, *, augment: bool) -> None:
+        self.fingerprint = images.fingerprint
+        self._images, self._length, self._augment = images, length, augment
+        self._patch, self._room = config.patch, config.cache_megabytes * 2**20
+        self._cache: dict[int, np.ndarray] = {}
+        self._too_small: set[int] = set()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> int:
+        # Fewer places than images are spread over all of them.
+        return index * max(len(self._images), self._length) // self._length % len(self._images)
+
+    def patch(self, number: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        return draw_example(self.usable(number), self._patch, rng, augment=self._augment)
+
+    def usable(self, number: int) -> UInt8[np.ndarray, "height width 3"]:
+        """Image `number`, or the next one that is at least as large as a patch."""
+        count, size = len(self._images), self._patch.size
+        for candidate in (n % count for n in range(number, number + count)):
+            if candidate not in self._too_small:
+                if min((image := self._read(candidate)).shape[:2]) >= size:
+                    return image
+                self._too_small.add(candidate)
+                message = (
+                    f"{self._images.name(candidate)} is smaller than a patch of {size} pixels."
+                )
+                warnings.warn(f"{message} It is passed over.", et.EqtrainWarning, stacklevel=1)
+        raise et.InputError(f"No image has {size} pixels on both sides. Lower --patch.size.")
+
+    def _read(self, number: int) -> UInt8[np.ndarray, "height width 3"]:
+        if (image := self._cache.get(number)) is None:
+            image = self._images[number]["image"]
+            with self._lock:
+                if number not in self._cache and image.nbytes <= self._room:
+                    self._cache[number], self._room = image, self._room - image.nbytes
+        return image
+
+
+def training_loader(config: Config, images: ImageSource) -> et.Loader:
+    """A few images are repeated, so that they fill whole batches."""
+    repeats = math.ceil(_BATCHES_PER_PASS * config.batch_size / len(images))
+    source = Photographs(config, images, repeats * len(images), augment=True)
+    return config.make_loader(source, transform=source.patch)
+
+
+def validation_loader(config: Config, images: ImageSource) -> et.Loader:
+    """Its patches are neither flipped nor turned, and also have the `bicubic` answer."""
+    source = Photographs(config, images, config.valid_patches, augment=False)
+    return config.make_loader(source, transform=source.patch)
+
+
+def draw_example(
+    image: UInt8[np.ndarray, "height width 3"],
+    config: PatchConfig,
+    rng: np.random.Generator,
+    *,
+    augment: bool,
+) -> dict[str, np.ndarray]:
+    """A source patch, and some pixels of the target that it was shrunk from."""
+    target = _draw_target(image, config, rng, augment=augment)
+    size, side = config.size, len(target)
+    source, count = resize(target, size, size, "bicubic"), config.samples or size**2
+    places = np.divmod(rng.choice(side**2, count, replace=count > side**2), side)
+    cells, offsets = locate(np.column_stack(places), side, size)
+    example = {"source": source, "cells": cells, "offsets": offsets, "target": target[places]}
+    if not augment:
+        example["bicubic"] = resize(source, side, side, "bicubic")[places]
+    return example | {"time": np.array((size / side) ** 2, np.float32)}
+
+
+def _draw_target(
+    image: UInt8[np.ndarray, "height width 3"],
+    config: PatchConfig,
+    rng: np.random.Generator,
+    *,
+    augment: bool,
+) -> UInt8[np.ndarray, "side side 3"]:
+    room = min(image.shape[:2]) / config.size
+    scale = rng.uniform(*np.minimum(config.scales, room))
+    shrinks = augment and rng.random() < config.shrink_probability
+    shrink = rng.uniform(1, max(1, min(config.max_shrink, room / scale))) if shrinks else 1
+    crop = round(config.size * scale * shrink)
+    top, left = (rng.integers(extent - crop + 1) for extent in image.shape[:2])
+    side = max(int(crop / shrink), config.size)
+    target = resize(image[top : top + crop, left : left + crop], side, side, "bicubic")
+    if augment:
+        down, across = rng.choice([1, -1], 2)
+        target = np.rot90(target[::down, ::across], int(rng.integers(4)))
+    return target

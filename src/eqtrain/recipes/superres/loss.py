@@ -1,0 +1,39 @@
+"""The objective: the error of sampled pixels, and the field's total variation."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+import eqtrain as et
+from eqtrain.recipes.superres.model import Thera
+
+
+def make_loss(kind: Literal["mae", "mse"], tv_weight: float) -> Callable[..., Any]:
+    """`psnr` and `psnr_gain` are those of all patches' pooled error, so a flat one cannot rule."""
+
+    @et.per_example
+    def loss_fn(
+        model: Thera, example: dict[str, Array], key: PRNGKeyArray
+    ) -> tuple[Float[Array, ""], dict[str, Any]]:
+        queries = example["cells"], example["offsets"], example["time"]
+        prediction, jacobian = model(example["source"] / 255, *queries, key=key)
+        target = example["target"] / 255
+        mse = jnp.mean((prediction - target) ** 2)
+        metrics = {"mae": jnp.abs(prediction - target).mean(), "mse": mse}
+        loss = metrics[kind]
+        if tv_weight:  # Otherwise the compiler drops the Jacobian.
+            metrics["tv"] = jnp.abs(jacobian).mean()
+            loss += tv_weight * metrics["tv"]
+        ratios = {"psnr": et.Mean(mse, 1, _decibels)}
+        if "bicubic" in example:
+            baseline = jnp.mean((example["bicubic"] / 255 - target) ** 2)
+            ratios["psnr_gain"] = et.Mean(mse, baseline, _decibels)
+        return loss, metrics | ratios
+
+    return loss_fn
+
+
+def _decibels(ratio: Float[Array, ""]) -> Float[Array, ""]:
+    return -10 * jnp.log10(ratio)

@@ -1,0 +1,47 @@
+"""MATLAB's bicubic `imresize`, by which the published benchmarks shrink their images."""
+
+import math
+
+import numpy as np
+from jaxtyping import Float, UInt8
+
+import eqtrain as et
+
+
+@et.typechecked
+def imresize(
+    image: UInt8[np.ndarray, "h w channels"], to: float | tuple[int, int]
+) -> UInt8[np.ndarray, "height width channels"]:
+    """Resizes by the factor `to`, or to that height and width.
+
+    >>> imresize(np.zeros((5, 4, 3), np.uint8), 0.5).shape
+    (3, 2, 3)
+    """
+    if isinstance(to, tuple):
+        size, factors = to, [new / old for new, old in zip(to, image.shape, strict=False)]
+    else:
+        size, factors = [math.ceil(to * old) for old in image.shape[:2]], [to, to]
+    for axis in np.argsort(factors, kind="stable"):
+        image = _resize_rows(image.swapaxes(0, axis), size[axis], factors[axis]).swapaxes(0, axis)
+    return image
+
+
+def _resize_rows(
+    image: UInt8[np.ndarray, "h w c"], height: int, factor: float
+) -> UInt8[np.ndarray, "height w c"]:
+    narrowing = min(factor, 1)
+    centres, radius = (np.arange(height) + 0.5) / factor - 0.5, math.ceil(2 / narrowing)
+    places = np.floor(centres).astype(int) + np.arange(-radius, radius + 2)[:, None]
+    weights = _cubic(narrowing * np.abs(centres - places))
+    # Beyond its edges the image is mirrored, with the edge repeated.
+    places %= 2 * len(image)
+    places = np.minimum(places, 2 * len(image) - 1 - places)
+    total = np.zeros((height, *image.shape[1:]))
+    for rows, shares in zip(places, weights / weights.sum(0), strict=True):
+        total += shares[:, None, None] * image[rows]
+    return total.clip(0, 255).round().astype(np.uint8)
+
+
+def _cubic(d: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    near, far = 1.5 * d**3 - 2.5 * d**2 + 1, -0.5 * d**3 + 2.5 * d**2 - 4 * d + 2
+    return np.select([d <= 1, d <= 2], [near, far])

@@ -1,0 +1,124 @@
+"""The whole model. Images are RGB in [0, 1], and places are (row, column)."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+import eqtrain as et
+from eqtrain.recipes.superres.backbones import EDSR, RDN
+from eqtrain.recipes.superres.config import ModelConfig
+from eqtrain.recipes.superres.convnext import ConvNeXt
+from eqtrain.recipes.superres.field import HeatField
+from eqtrain.recipes.superres.swin import SwinIR
+
+MEAN = np.array([0.4488, 0.4371, 0.4040], np.float32)
+STD = 0.5
+
+
+def locate(
+    indices: Int[np.ndarray, "*shape"], size: int, source_size: int
+) -> tuple[Int[np.ndarray, "*shape"], Float[np.ndarray, "*shape"]]:
+    """For pixels along an axis of `size`: the source pixel under each, and the offset in it.
+
+    Integers decide, so a centre on the border of two source pixels is always in the second.
+    """
+    cells, remainders = np.divmod((2 * indices.astype(np.int64) + 1) * source_size, 2 * size)
+    return cells.astype(np.int32), (remainders / (2 * size) - 0.5).astype(np.float32)
+
+
+class Thera(eqx.Module):
+    """An encoder, and a heat field that adds detail to each source pixel."""
+
+    backbone: EDSR | RDN
+    tail: ConvNeXt | SwinIR | None
+    field: HeatField
+    add_mean: bool = eqx.field(static=True)
+
+    def __init__(self, config: ModelConfig, *, key: PRNGKeyArray) -> None:
+        first, second, third = jax.random.split(key, 3)
+        self.backbone = (EDSR if config.backbone == "edsr" else RDN)(config, key=first)
+        match config.tail:
+            case "air":
+                self.tail = None
+            case "plus":
+                self.tail = ConvNeXt(config.width, config.convnext_widths, key=second)
+            case "pro":
+                self.tail = SwinIR(config, key=second)
+        channels = config.width if self.tail is None else self.tail.outputs
+        self.field = HeatField(channels, config, key=third)
+        self.add_mean = config.add_mean
+
+    @property
+    def reach(self) -> int:
+        """How many pixels away the source can still change an encoding."""
+        return self.backbone.reach + (0 if self.tail is None else self.tail.reach)
+
+    @property
+    def alignment(self) -> int:
+        """A part of an image is encoded like the whole if it starts at a multiple of this."""
+        return self.tail.window if isinstance(self.tail, SwinIR) else 1
+
+    @et.typechecked
+    def encode(
+        self, source: Float[Array, "h w 3"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "h w channels"]:
+        """Computes in the type of the weights. Only training with the pro tail needs the key."""
+        x = self.backbone(((source - MEAN) / STD).astype(self.backbone.entry.weight.dtype))
+        return x if self.tail is None else self.tail(x, key=key)
+
+    @et.typechecked
+    def __call__(
+        self,
+        source: Float[Array, "h w 3"],
+        cells: Int[Array, "queries 2"],
+        offsets: Float[Array, "queries 2"],
+        time: Float[ArrayLike, ""],
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "queries 3"], Float[Array, "queries 3 2"]]:
+        """The unclipped colours at places that `locate` found, and the field's Jacobian there.
+
+        `time` is 1 / magnification².
+        """
+        rows, columns = cells.T
+        values, slopes = self.field(self.encode(source, key=key)[rows, columns], offsets, time)
+        return self._colour(values, source[rows, columns]), slopes
+
+    @et.typechecked
+    def decode(
+        self,
+        source: Float[Array, "h w 3"],
+        encoding: Float[Array, "h w channels"],
+        row_starts: Float[Array, " h"],
+        column_starts: Float[Array, " w"],
+        row_steps: Float[Array, " down"],
+        column_steps: Float[Array, " across"],
+        time: Float[ArrayLike, ""],
+    ) -> Float[Array, "h*down w*across 3"]:
+        """The unclipped colours of each source pixel, at the offsets `start + steps`."""
+        height, width, _ = source.shape
+        starts, steps = _pairs(row_starts, column_starts), _pairs(row_steps, column_steps)
+        values = self.field.on_grid(encoding.reshape(height * width, -1), starts, steps, time)
+        values = values.reshape(height, width, 3, len(row_steps), -1).transpose(0, 3, 1, 4, 2)
+        return self._colour(values, source[:, None, :, None]).reshape(
+            height * len(row_steps), -1, 3
+        )
+
+    def magnify(
+        self, source: Float[Array, "h w 3"], scale: int
+    ) -> Float[Array, "scale*h scale*w 3"]:
+        """`source`, enlarged by a whole factor in one piece."""
+        steps, (rows, columns) = (jnp.arange(scale) + 0.5) / scale - 0.5, source.shape[:2]
+        starts = jnp.zeros(rows), jnp.zeros(columns)
+        return self.decode(source, self.encode(source), *starts, steps, steps, 1 / scale**2)
+
+    def _colour(
+        self, values: Float[Array, "*places 3"], source: Array
+    ) -> Float[Array, "*places 3"]:
+        return STD * values + source + (MEAN if self.add_mean else 0)
+
+
+def _pairs(rows: Float[Array, " h"], columns: Float[Array, " w"]) -> Float[Array, "h*w 2"]:
+    return jnp.stack(jnp.meshgrid(rows, columns, indexing="ij"), axis=-1).reshape(-1, 2)

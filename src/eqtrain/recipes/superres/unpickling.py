@@ -1,0 +1,97 @@
+"""Reading a pickled checkpoint without running anything that it names."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import eqtrain as et
+
+_DEEPEST, _MOST_ENTRIES = 16, 100_000
+
+
+class _Inert:
+    """Stands for an object of no interest, such as a part of the optimiser's state."""
+
+    def __new__(cls, *arguments: Any) -> "_Inert":
+        return super().__new__(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _Dtype:
+    def __init__(self, code: Any, *flags: Any) -> None:
+        if code not in ("f2", "f4", "f8", "i4", "i8", "u4", "b1"):
+            raise pickle.UnpicklingError(f"it holds an array of {code!r}, which is no plain number")
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: Any) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array:
+    """Takes what NumPy pickles of an array, so that NumPy's own unpickling never sees it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.value: np.ndarray | None = None
+
+    def __setstate__(self, state: Any) -> None:
+        _, shape, kind, is_fortran, data = state
+        self.value = np.frombuffer(data, kind.dtype).reshape(
+            shape, order="F" if is_fortran else "C"
+        )
+
+
+def _jax_array(function: Any, arguments: Any, state: Any, extra: Any) -> _Array:
+    array = _Array()
+    array.__setstate__(state)
+    return array
+
+
+_ALLOWED = {
+    "flax.core.frozen_dict.FrozenDict": dict,
+    "numpy.ndarray": _Inert,
+    "numpy.dtype": _Dtype,
+    "numpy.core.multiarray._reconstruct": _Array,
+    "numpy._core.multiarray._reconstruct": _Array,
+    "jax._src.array._reconstruct_array": _jax_array,
+    "optax._src.base.EmptyState": _Inert,
+    "optax._src.transform.ScaleByAdamState": _Inert,
+    "optax._src.transform.ScaleByScheduleState": _Inert,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (path := f"{module}.{name}") not in _ALLOWED:
+            raise pickle.UnpicklingError(f"it names {path}, which is not allowed and was not run")
+        return _ALLOWED[path]
+
+
+def read_parameters(path: Path) -> dict[str, np.ndarray]:
+    """The arrays under `model` and `params`, by their paths, such as `out_conv/kernel`."""
+    try:
+        with path.open("rb") as file:
+            content = _Unpickler(file).load()
+    except OSError as error:
+        raise et.InputError(f"Could not read {path}: {error.strerror}.") from error
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise et.InputError(f"{path} is no checkpoint that can be imported: {error}.") from error
+    for name in ("model", "params"):
+        if not (isinstance(content, dict) and name in content):
+            raise et.InputError(f"{path} is no checkpoint of Thera: it lacks the entry {name!r}.")
+        content = content[name]
+    arrays, pending = {}, [((), content)]
+    for _ in range(_MOST_ENTRIES):  # A pickle may contain itself.
+        if not pending:
+            return arrays
+        names, node = pending.pop()
+        if isinstance(node, dict) and len(names) < _DEEPEST:
+            pending += [((*names, str(name)), child) for name, child in node.items()]
+        elif isinstance(node, _Array) and node.value is not None:
+            arrays["/".join(names)] = node.value
+        else:
+            raise et.InputError(f"{path} has something other than an array at {'/'.join(names)}.")
+    raise et.InputError(f"{path} has more than {_MOST_ENTRIES:,} entries, unlike any checkpoint.")

@@ -1,0 +1,200 @@
+"""Using a trained super-resolution model, given only its run folder."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, UInt8
+from tqdm import tqdm
+
+import eqtrain as et
+from eqtrain.data import find_images, open_images, read_image, resize, write_csv
+from eqtrain.recipes.superres.config import PRESETS, Config
+from eqtrain.recipes.superres.data import open_data
+from eqtrain.recipes.superres.loss import make_loss
+from eqtrain.recipes.superres.model import Thera
+from eqtrain.recipes.superres.original import convert
+from eqtrain.recipes.superres.scoring import score
+from eqtrain.recipes.superres.unpickling import read_parameters
+from eqtrain.recipes.superres.upscaling import Upscaler
+
+_SCORES = "psnr", "psnr_bicubic", "ssim", "ssim_bicubic"
+_EXPORTED_SCALES = 2, 3, 4
+
+
+def load(run_dir: str | Path, weights: et.Weights = "best") -> tuple[Thera, Config]:
+    """A run's model, in inference mode, and its configuration."""
+    config = Config.of_run(run_dir)
+    like = eqx.filter_eval_shape(Thera, config.model, key=jax.random.key(0))
+    return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), config
+
+
+def upscale(
+    run_dir: Path,
+    images: Path,
+    /,
+    *,
+    scale: float | None = None,
+    size: tuple[int, int] | None = None,
+    ensemble: bool = True,
+    megabytes: float = 512,
+    weights: et.Weights = "best",
+    output: Path | None = None,
+) -> None:
+    """Enlarges an image, or all in a folder. Grey stays grey, and transparency is kept.
+
+    Args:
+        run_dir: The run folder.
+        images: An image file, or a folder of them.
+        scale: The factor, which need not be whole. By default 2.
+        size: The height and width of the result, instead of a factor.
+        ensemble: Average over four rotations, which takes four times as long.
+        megabytes: The memory for the work on one tile.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
+        output: The file or the folder to write. By default upscaled in the run folder.
+    """
+    if scale is not None and (size is not None or not 0 < scale < math.inf):
+        raise et.InputError("Give either a positive --scale or a --size.")
+    jobs = _destinations(images, output or run_dir / "upscaled")
+    upscaler = Upscaler(load(run_dir, weights)[0], megabytes=megabytes, ensemble=ensemble)
+    with _progress(len(jobs)) as bar:
+        for source, destination in jobs.items():
+            image = read_image(source, None, keep_alpha=True)
+            height, width = size or (round((scale or 2) * side) for side in image.shape[:2])
+            et.save_image(destination, _enlarge(upscaler, image, (height, width), bar.update))
+            bar.write(f"Wrote {destination}")
+
+
+def evaluate(
+    run_dir: Path,
+    data: Path | None = None,
+    /,
+    *,
+    scales: tuple[int, ...] = (2, 3, 4, 6, 12, 18, 24, 30),
+    protocol: Literal["luma", "div2k"] = "luma",
+    ensemble: bool = True,
+    megabytes: float = 512,
+    weights: et.Weights = "best",
+    pictures: Path | None = None,
+    output: Path | None = None,
+) -> None:
+    """Prints PSNR and SSIM at each scale, beside those of bicubic interpolation.
+
+    Args:
+        run_dir: The run folder.
+        data: Images at full size. By default the run's validation images.
+        scales: The factors by which each is shrunk, and enlarged again.
+        protocol: As published for Set5, Set14, B100 and Urban100: luma, less a border of the
+            scale. Or as for DIV2K: RGB, less six pixels more.
+        ensemble: Average over four rotations, which takes four times as long.
+        megabytes: The memory for the work on one tile.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
+        pictures: A folder to write the predictions to.
+        output: The CSV file for each image's scores. By default evaluation.csv in the run folder.
+    """
+    if min(scales, default=0) < 1:
+        raise et.InputError(f"--scales must be positive, but is {scales}.")
+    output = et.output_path(output or run_dir / "evaluation.csv", inputs=[data])
+    model, config = load(run_dir, weights)
+    train, valid = open_data(config) if data is None else open_images([data], channels=3)[:2]
+    images, upscaler = valid or train, Upscaler(model, megabytes=megabytes, ensemble=ensemble)
+    luma, rows = protocol == "luma", []
+    print(f"{'scale':>5}{'images':>8}", *(f"{name:>13}" for name in _SCORES))
+    for scale in scales:
+        measured = []
+        for index in tqdm(range(len(images)), leave=False, unit="image", disable=None):
+            image, border = images[index]["image"], scale if luma else scale + 6
+            if (result := score(upscaler, image, scale, luma=luma, border=border)) is not None:
+                measured.append([result[0][name] for name in _SCORES])
+                rows.append([images.name(index), scale, *measured[-1]])
+                if pictures is not None:
+                    name = f"{index:04}_{Path(images.name(index)).stem}_x{scale}.png"
+                    et.save_image(pictures / name, result[1])
+        means = (f"{mean:13.4f}" for mean in map(np.mean, zip(*measured, strict=True)))
+        print(f"{scale:5}{len(measured):8}", *means if measured else ["(all are too small)"])
+    write_csv(output, ["image", "scale", *_SCORES], rows)
+
+
+def import_(checkpoint: Path, run_dir: Path, /) -> None:
+    """Turns a checkpoint of the original Thera into a run folder, without running its pickle.
+
+    Args:
+        checkpoint: A file such as model.pkl.
+        run_dir: The folder to make.
+    """
+    if run_dir.exists() and (run_dir.is_file() or any(run_dir.iterdir())):
+        raise et.InputError(f"{run_dir} exists already. Choose a new folder.")
+    model, sizes = convert(read_parameters(checkpoint), checkpoint)
+    settings = {"steps": 0, "devices": 1, "best_metric": None, "quiet": True}
+    config = dataclasses.replace(PRESETS["original"], model=sizes, run_dir=run_dir, **settings)
+    no_data = config.make_loader(np.zeros(config.batch_size))
+    step = config.make_step(make_loss(config.loss, config.tv_weight), no_data)
+    config.fit(step, step.init(model, key=jax.random.key(config.seed)), [])
+    print(f"Wrote {run_dir}, with {sizes.backbone} and the {sizes.tail} tail.")
+
+
+VERBS = upscale, evaluate, import_
+
+
+def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], np.ndarray]:
+    """What `eqtrain export` writes: from uint8 patches to a dictionary of their enlargements."""
+    model, config = load(run_dir, weights)
+
+    def magnify(patch: UInt8[Array, "side side 3"]) -> dict[str, Array]:
+        larger = {f"x{scale}": model.magnify(patch / 255, scale) for scale in _EXPORTED_SCALES}
+        return jax.tree.map(lambda x: jnp.rint(255 * x.clip(0, 1)).astype(jnp.uint8), larger)
+
+    return jax.vmap(magnify), np.zeros((1, config.patch.size, config.patch.size, 3), np.uint8)
+
+
+def _enlarge(
+    upscaler: Upscaler,
+    image: UInt8[np.ndarray, "h w channels"],
+    size: tuple[int, int],
+    progress: Callable[[float], Any],
+) -> UInt8[np.ndarray, "height width channels"]:
+    colour, alpha = np.split(image, [1 if image.shape[-1] < 3 else 3], axis=-1)
+    result = upscaler(np.broadcast_to(colour, (*image.shape[:2], 3)), size, progress)
+    if colour.shape[-1] == 1:
+        result = result.mean(-1, keepdims=True)
+    result *= 255
+    # Unlike the model, interpolation leaves what is opaque exactly opaque.
+    alphas = [resize(alpha, *size, "bicubic")] if alpha.size else []
+    return np.concatenate([result.round(out=result).astype(np.uint8), *alphas], axis=-1)
+
+
+def _destinations(images: Path, output: Path) -> dict[Path, Path]:
+    """Each input with its output. None takes the place of an input, or of another output."""
+    if images.is_file():
+        is_folder = output.is_dir() or not output.suffix
+        jobs = {images: output / f"{images.stem}.png" if is_folder else output}
+    elif names := images.is_dir() and find_images(images):
+        stems = [name.rpartition(".")[0] for name in names]
+        if len({stem.casefold() for stem in stems}) < len(stems):  # As for a.jpg beside a.png.
+            stems = names
+        jobs = {images / a: output / f"{b}.png" for a, b in zip(names, stems, strict=True)}
+    else:
+        raise et.InputError(f"There are no images at {images}. Check the path.")
+    inputs = {_identity(path) for path in jobs}
+    for path in filter(Path.exists, jobs.values()):
+        if _identity(path) in inputs:
+            raise et.InputError(f"The output {path} is also an input. Choose another --output.")
+    return jobs
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """What two names of one file share, even through links or in another letter case."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _progress(images: int) -> tqdm:
+    # The shares of an image add up to 1 only within rounding, which would upset the bar.
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    return tqdm(total=images * (1 + 1e-9), bar_format=layout, leave=False, disable=None)

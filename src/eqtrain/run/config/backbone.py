@@ -1,0 +1,152 @@
+"""A description of an image model's backbone, and of the input that it expects."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from eqtrain._base.errors import InputError, require_at_least
+from eqtrain.run.config.plain import check_fields
+
+if TYPE_CHECKING:
+    from jaxtyping import PRNGKeyArray
+
+    from eqtrain.data import ImageSource
+    from eqtrain.step.state import TrainState
+    from eqtrain.step.step import Step
+    from eqtrain.vision import Backbone, Preprocessing
+
+Shape: TypeAlias = tuple[int, int, int]
+AddHead: TypeAlias = Callable[..., Any]
+"""`add_head(backbone, key=key)` makes the whole model."""
+
+_INPUT_OPTIONS = "mean", "std", "crop", "interpolation"
+_USUAL_SIZE = 224, 224
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BackboneConfig:
+    """The network. An option that is None is the named model's own, or follows from the data."""
+
+    name: str = "resnet8"
+    """Such as resnet50, resnet34_v2, vit_s_patch16 or mixer_b_patch16. A wrong one lists them."""
+    pretrained: str | None = None
+    """Start from a timm ResNet or a Hugging Face ViT: a hub name or a safetensors file. It takes
+    the place of the name. With --freeze backbone, only the new head is trained."""
+    width: int | None = None
+    """The width of a transformer or a Mixer."""
+    depth: int | None = None
+    """Its number of blocks."""
+    heads: int | None = None
+    """A transformer's attention heads."""
+    patch_size: int | None = None
+    """The side of a patch, in pixels."""
+    dropout: float | None = None
+    """The dropout rate in a transformer's or a Mixer's blocks."""
+    drop_path: float | None = None
+    """The rate of stochastic depth in those blocks."""
+    epsilon: float | None = None
+    """The term that keeps the denominator of a ViT's LayerNorm from 0."""
+    stem_stride: Literal[1, 2, 4] | None = None
+    """How much a ResNet's stem shrinks an image: 1 up to 16 pixels, 2 up to 64, and otherwise 4."""
+    symmetric_padding: bool | None = None
+    """Whether a ResNet pads as PyTorch does, rather than with the odd pixel at the end."""
+    mean: tuple[float, ...] | None = None
+    """Subtracted from pixels in [0, 1]: one value, or one for each channel."""
+    std: tuple[float, ...] | None = None
+    """They are then divided by this."""
+    crop: str | None = None
+    """The part of an image that evaluation sees: crop_resize[_FRACTION] or resize_crop_FRACTION."""
+    interpolation: Literal["bicubic", "bilinear"] | None = None
+    """How that part is resized."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        require_at_least(1, width=self.width, depth=self.depth, heads=self.heads)
+        require_at_least(1, patch_size=self.patch_size)
+        require_at_least(0, epsilon=self.epsilon)
+        for name in ("dropout", "drop_path"):
+            if not 0 <= (rate := getattr(self, name) or 0) < 1:
+                raise InputError(f"{name} must lie in [0, 1), but is {rate}.")
+
+    def settle(
+        self, images: "ImageSource", size: tuple[int, int] | None
+    ) -> "tuple[BackboneConfig, Shape]":
+        """This with what it left to the weights or to `images`, and the model's image shape."""
+        from eqtrain.vision import Pretrained
+        from eqtrain.vision.catalogue import options_of
+        from eqtrain.vision.preprocessing import pixel_statistics
+
+        found: dict[str, Any]
+        if self.pretrained is not None:
+            source = Pretrained(self.pretrained)
+            found = {name: getattr(source.preprocessing, name) for name in _INPUT_OPTIONS}
+            found |= source.options
+            name, size, channels = source.name, size or source.preprocessing.size, 3
+        else:
+            height, width, channels = images[0]["image"].shape
+            is_small = max(height, width) <= max(_USUAL_SIZE)
+            name, size = self.name, size or ((height, width) if is_small else _USUAL_SIZE)
+            found = {"crop": "crop_resize_1", "interpolation": "bicubic"}
+            if self.mean is None or self.std is None:
+                found["mean"], found["std"] = pixel_statistics(images)
+            if "stem_stride" in options_of(name):
+                found["stem_stride"] = 1 if min(size) <= 16 else 2 if min(size) <= 64 else 4
+        unset = {option: value for option, value in found.items() if getattr(self, option) is None}
+        return dataclasses.replace(self, name=name, **unset), (*size, channels)
+
+    def preprocessing(self, image_shape: Shape) -> "Preprocessing":
+        from eqtrain.vision import Preprocessing
+
+        options = {name: getattr(self, name) for name in _INPUT_OPTIONS}
+        given = {name: value for name, value in options.items() if value is not None}
+        preprocessing = Preprocessing(image_shape[:2], **given)
+        preprocessing.require_channels(image_shape[2])
+        return preprocessing
+
+    def build(self, image_shape: Shape, *, key: "PRNGKeyArray") -> "Backbone":
+        """The backbone with random weights."""
+        from eqtrain.vision import create_backbone
+
+        others = "name", "pretrained", *_INPUT_OPTIONS
+        options = {k: v for k, v in vars(self).items() if k not in others and v is not None}
+        return create_backbone(self.name, image_shape, key=key, **options)
+
+    def outline(self, image_shape: Shape, add_head: AddHead) -> tuple[Any, Any]:
+        """The shapes of the model and its layer state, which `load_weights` can fill."""
+        import equinox as eqx
+        import jax
+
+        def build(key: "PRNGKeyArray") -> Any:
+            return add_head(self.build(image_shape, key=key), key=key)
+
+        return eqx.filter_eval_shape(eqx.nn.make_with_state(build), jax.random.key(0))
+
+    def init(
+        self,
+        step: "Step",
+        image_shape: Shape,
+        add_head: AddHead,
+        *,
+        freeze: Sequence[str],
+        key: "PRNGKeyArray",
+    ) -> "TrainState":
+        """The first state of a run. The BatchNorms that `freeze` covers keep their statistics."""
+        import equinox as eqx
+        import jax
+
+        from eqtrain import vision
+
+        def build(key: "PRNGKeyArray") -> Any:
+            backbone_key, head_key = jax.random.split(key)
+            if self.pretrained is None:
+                backbone = self.build(image_shape, key=backbone_key)
+            else:
+                like = eqx.filter_eval_shape(self.build, image_shape, key=key)
+                backbone = vision.Pretrained(self.pretrained).fill(like)
+            return vision.freeze_statistics(add_head(backbone, key=head_key), freeze)
+
+        if self.pretrained is None:
+            return step.init_from(eqx.nn.make_with_state(build), key=key)
+        # Under `jit`, the weights would be compiled into the program.
+        model, model_state = eqx.nn.make_with_state(build)(key)
+        return step.init(model, key=key, model_state=model_state)

@@ -1,0 +1,68 @@
+"""The options of programs that train on a data set of images."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from eqtrain._base.errors import InputError
+from eqtrain.run.config.reading import ReadConfig
+from eqtrain.run.config.training import TrainConfig
+
+if TYPE_CHECKING:
+    from eqtrain.data import ImageSource
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageTrainConfig(TrainConfig):
+    """A `TrainConfig` that also says where the images are, and in what shape they are used."""
+
+    data: Path | None = None
+    """A folder of images or IDX files, or a table, packed store, .npy, .npz or HDF5 file.
+    By default the built-in demonstration."""
+    read: ReadConfig = ReadConfig()
+    valid_fraction: float = 0.1
+    """The share held out for validation, if the data comes without such a split."""
+    image_size: int | tuple[int, int] | None = None
+    """The side, or the height and width, of the model's images. By default it suits the data."""
+    channels: Literal[1, 3] | None = None
+    """Grey or RGB. By default the data's own."""
+
+    # Data may move: its contents are compared instead.
+    free_on_resume: ClassVar[frozenset[str]] = TrainConfig.free_on_resume | {"data"}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.image_size, int):
+            object.__setattr__(self, "image_size", (self.image_size, self.image_size))
+        if self.size is not None and min(self.size) < 1:
+            raise InputError(f"image_size must be positive, but is {self.image_size}.")
+        if not 0 <= self.valid_fraction < 1:
+            raise InputError(f"valid_fraction must lie in [0, 1), but is {self.valid_fraction}.")
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """`image_size` as height and width."""
+        return self.image_size if isinstance(self.image_size, tuple) else None
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        if self.size is None or self.channels is None:
+            raise InputError("The image shape is known only once image_size and channels are.")
+        return *self.size, self.channels
+
+    def open_data(self, data: Any, **options: Any) -> "tuple[ImageSource, ImageSource | None]":
+        """The training and validation images of `data`. `options` go to `open_images`."""
+        from eqtrain.data import split
+
+        train, valid, _ = self.read.open(data, channels=self.channels, **options)
+        if valid is None and self.valid_fraction:
+            return split(train, self.valid_fraction, seed=self.seed)
+        return train, valid
+
+    def open_test_data(self, data: Path, **options: Any) -> "ImageSource":
+        """Other data, read like the run's own: the last of its splits that has the answers."""
+        read = self.read
+        if data.absolute() != self.data:
+            read = dataclasses.replace(read, image_folder=None, group_column=None)
+        train, *others = read.open(data, channels=self.channels, **options)
+        return [train, *(x for x in others if x and x.columns.keys() >= train.columns.keys())][-1]

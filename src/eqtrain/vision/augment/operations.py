@@ -1,0 +1,140 @@
+"""The operations that RandAugment draws from. Each describes its change as an `Edit`."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from eqtrain.vision.augment.edits import LEVELS, Edit, greyed
+
+
+class Given(NamedTuple):
+    """What an operation may look at. Only one is chosen, so all share the same random draws."""
+
+    shape: tuple[int, ...]
+    """The image's height and width."""
+    counts: Int[Array, "channels 256"]
+    """The image's histogram."""
+    strength: float
+    """The magnitude over 10."""
+    uniform: Float[Array, " 4"]
+    """Independent draws from [0, 1)."""
+
+    @property
+    def signed(self) -> Float[Array, ""]:
+        """The strength, with a random sign."""
+        return jnp.where(self.uniform[0] < 0.5, -self.strength, self.strength)
+
+    @property
+    def spread(self) -> Float[Array, " 4"]:
+        """Draws between minus and plus the strength."""
+        return self.strength * (2 * self.uniform - 1)
+
+    @property
+    def factor(self) -> float:
+        return 0.1 + 1.8 * self.strength
+
+    @property
+    def means(self) -> Float[Array, " channels"]:
+        return (self.counts * LEVELS).sum(-1) / (self.shape[0] * self.shape[1])
+
+    @property
+    def size(self) -> Float[np.ndarray, " 2"]:
+        return np.array(self.shape, np.float32)
+
+
+Operation: TypeAlias = Callable[[Given], Edit]
+
+
+def _translate(rows: ArrayLike, columns: ArrayLike) -> Edit:
+    return Edit(matrix=jnp.array([[1, 0, rows], [0, 1, columns]], jnp.float32))
+
+
+def _shear(rows: ArrayLike, columns: ArrayLike) -> Edit:
+    return Edit(matrix=jnp.array([[1, rows, 0], [columns, 1, 0]], jnp.float32))
+
+
+def _rotate(given: Given, degrees: Float[Array, ""]) -> Edit:
+    """Anticlockwise, about the centre."""
+    cos, sin = jnp.cos(jnp.radians(degrees)), jnp.sin(jnp.radians(degrees))
+    turn, centre = jnp.array([[cos, sin], [-sin, cos]]), given.size / 2
+    return Edit(matrix=jnp.column_stack([turn, centre - (turn * centre).sum(-1)]))
+
+
+def _cut_out(given: Given, sides: Float[ArrayLike, "#2"]) -> Edit:
+    centre = jnp.floor(given.uniform[:2] * given.size)
+    return Edit(box=jnp.stack([centre - sides / 2, centre + sides / 2]))
+
+
+def _map_levels(values: ArrayLike) -> Edit:
+    return Edit(table=jnp.atleast_2d(jnp.asarray(values, jnp.float32)))
+
+
+def _scale_levels(about: ArrayLike, factor: ArrayLike) -> Edit:
+    about = jnp.asarray(about)[..., None]
+    return _map_levels(about + factor * (LEVELS - about))
+
+
+def _stretch(counts: Int[Array, "channels 256"]) -> Edit:
+    low = jnp.where(counts > 0, LEVELS, 255).min(-1, keepdims=True)
+    high = jnp.where(counts > 0, LEVELS, 0).max(-1, keepdims=True)
+    return _map_levels(jnp.where(high > low, (LEVELS - low) * 255 / (high - low), LEVELS))
+
+
+def _equalize(given: Given) -> Edit:
+    """As Pillow does."""
+    counts = given.counts
+    brightest = jnp.where(counts > 0, LEVELS, 0).max(-1, keepdims=True)
+    step = jnp.where(brightest > LEVELS, counts, 0).sum(-1, keepdims=True) // 255
+    darker = counts.cumsum(-1) - counts
+    return _map_levels(jnp.where(step > 0, (darker + step // 2) // jnp.maximum(step, 1), LEVELS))
+
+
+def _posterize(given: Given) -> Edit:
+    spacing = 2 ** (8 - min(int(4 * given.strength), 8))
+    return _map_levels(LEVELS // spacing * spacing)
+
+
+def _solarize(given: Given) -> Edit:
+    return _map_levels(np.where(int(256 * given.strength) <= LEVELS, 255 - LEVELS, LEVELS))
+
+
+def _desaturate(given: Given) -> Edit:
+    normal = jax.scipy.special.ndtri(given.uniform[0])
+    return Edit(grey=jnp.clip(given.strength + 0.15 * normal, 0, 1))
+
+
+# Lengths are those for 224 pixels, scaled to the image.
+IMAGENET: Mapping[str, Operation] = {
+    "autocontrast": lambda given: _stretch(given.counts),
+    "equalize": _equalize,
+    "invert": lambda given: _map_levels(255 - LEVELS),
+    "rotate": lambda given: _rotate(given, 30 * given.signed),
+    "shear_x": lambda given: _shear(0, 0.3 * given.signed),
+    "shear_y": lambda given: _shear(0.3 * given.signed, 0),
+    "translate_x": lambda given: _translate(0, 100 * given.signed * (given.shape[1] / 224)),
+    "translate_y": lambda given: _translate(100 * given.signed * (given.shape[0] / 224), 0),
+    "posterize": _posterize,
+    "solarize": _solarize,
+    "solarize_add": lambda given: _map_levels(LEVELS + int(110 * given.strength) * (LEVELS < 128)),
+    "color": lambda given: Edit(grey=1 - given.factor),
+    "contrast": lambda given: _scale_levels(jnp.rint(greyed(list(given.means))), given.factor),
+    "brightness": lambda given: _scale_levels(0, given.factor),
+    "sharpness": lambda given: Edit(blur=1 - given.factor),
+    "cutout": lambda given: _cut_out(given, 2 * np.floor(40 * given.strength * given.size / 224)),
+}
+
+XRAY: Mapping[str, Operation] = {
+    "flip": lambda given: Edit(matrix=np.array([[1, 0, 0], [0, -1, given.shape[1]]], np.float32)),
+    "translate": lambda given: _translate(*(np.array([0.1, 0.3]) * given.size * given.spread[:2])),
+    "desaturate": _desaturate,
+    "autocontrast": lambda given: _stretch(given.counts.sum(0, keepdims=True)),
+    "equalize": _equalize,
+    "contrast": lambda given: _scale_levels(given.means, 1 + given.spread[0]),
+    "brightness": lambda given: _scale_levels(0, 1 + given.spread[0]),
+    "cutout": lambda given: _cut_out(given, given.uniform[2:] * given.shape[0] / 3),
+    "rotate": lambda given: _rotate(given, 90 * given.spread[0]),
+}

@@ -1,0 +1,88 @@
+"""RandAugment (Cubuk et al., 2019)."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray, UInt8
+
+from eqtrain._base.errors import InputError, require_at_least, suggest
+from eqtrain._base.typecheck import typechecked
+from eqtrain.vision.augment import edits
+from eqtrain.vision.augment.operations import IMAGENET, XRAY, Given
+
+
+class _Style(NamedTuple):
+    operations: dict
+    probability: float
+    fill: int
+    bilinear: bool
+
+
+_STYLES = {
+    "imagenet": _Style(dict(IMAGENET), probability=1.0, fill=128, bilinear=False),
+    "xray": _Style(dict(XRAY), probability=10 / 11, fill=0, bilinear=True),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class RandAugment:
+    """Applies `layers` operations, each drawn uniformly from a list, to one uint8 image.
+
+    Args:
+        layers: How many in a row.
+        magnitude: Their strength, on the paper's scale: usually up to 10, but more is allowed.
+        style: The list. `"imagenet"` has the paper's 16 operations, and fills gaps with grey.
+            `"xray"` has nine of random strength, fills with black, and skips one layer in 11.
+        operations: The names of those to draw from. By default the whole list.
+
+    >>> image = jnp.zeros((8, 8, 3), jnp.uint8)
+    >>> int(RandAugment(layers=1, operations=("invert",))(image, jax.random.key(0)).min())
+    255
+    """
+
+    layers: int = 2
+    magnitude: float = 5
+    style: Literal["imagenet", "xray"] = "imagenet"
+    operations: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_at_least(0, layers=self.layers, magnitude=self.magnitude)
+        if self.style not in _STYLES:
+            raise InputError(f"There is no style {self.style!r}. {suggest(self.style, _STYLES)}")
+        known = _STYLES[self.style].operations
+        object.__setattr__(self, "operations", tuple(self.operations or known))
+        for name in self.operations:
+            if name not in known:
+                raise InputError(f"There is no operation {name!r}. {suggest(name, known)}")
+
+    @typechecked
+    def __call__(self, image: UInt8[Array, "h w c"], key: PRNGKeyArray) -> UInt8[Array, "h w c"]:
+        def layer(planes: Array, key: PRNGKeyArray) -> tuple[Array, None]:
+            choice_key, key = jax.random.split(key)
+            return self.apply(self.draw(choice_key), planes, key), None
+
+        # As a loop it is compiled once, and XLA cannot fuse one layer into the next.
+        planes, _ = jax.lax.scan(
+            layer, image.transpose(2, 0, 1), jax.random.split(key, self.layers)
+        )
+        return planes.transpose(1, 2, 0)
+
+    def draw(self, key: PRNGKeyArray) -> Int[Array, ""]:
+        """An index into `operations`, or their number for a layer that is skipped."""
+        count = len(self.operations)
+        scaled = jax.random.uniform(key) / _STYLES[self.style].probability
+        return jnp.minimum(scaled * count, count).astype(jnp.int32)
+
+    def apply(
+        self, index: Int[Array, ""], planes: UInt8[Array, "c h w"], key: PRNGKeyArray
+    ) -> UInt8[Array, "c h w"]:
+        """Applies operation `index`, which may be traced, to an image with its channels first."""
+        style, uniform = _STYLES[self.style], jax.random.uniform(key, (4,), jnp.float32)
+        given = Given(
+            planes.shape[1:], jax.vmap(edits.histogram)(planes), self.magnitude / 10, uniform
+        )
+        options = [style.operations[name](given) for name in self.operations]
+        edit = edits.choose(index, [*options, edits.Edit()])
+        return edits.apply(edit, planes, fill=style.fill, bilinear=style.bilinear)

@@ -1,0 +1,1 @@
+"""Networks from an image to a vector of features, one family to a file."""

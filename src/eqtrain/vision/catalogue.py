@@ -1,0 +1,63 @@
+"""Models by name."""
+
+import functools
+import inspect
+from typing import Any
+
+from jaxtyping import PRNGKeyArray
+
+from eqtrain._base.errors import InputError, abridge
+from eqtrain._base.typecheck import typechecked
+from eqtrain.vision.backbones import mixer, resnet, vit
+from eqtrain.vision.model import Backbone, Classifier
+
+_FAMILIES = {resnet.ResNet: resnet.SIZES, vit.ViT: vit.SIZES, mixer.Mixer: mixer.SIZES}
+_BUILDERS = {
+    name: functools.partial(family, **options)
+    for family, sizes in _FAMILIES.items()
+    for name, options in sizes.items()
+}
+
+MODEL_NAMES = tuple(_BUILDERS)
+
+
+def options_of(name: str) -> list[str]:
+    """The keywords by which the model `name` can be altered."""
+    if name not in _BUILDERS:
+        raise InputError(f"There is no model {name!r}. Choose from: {', '.join(MODEL_NAMES)}.")
+    parameters = inspect.signature(_BUILDERS[name]).parameters
+    return [option for option in parameters if option not in ("image_shape", "key")]
+
+
+@typechecked
+def create_backbone(
+    name: str, image_shape: tuple[int, int, int], *, key: PRNGKeyArray, **options: Any
+) -> Backbone:
+    """The model `name` without a head. See `create_model`."""
+    known = options_of(name)
+    if unknown := [option for option in options if option not in known]:
+        raise InputError(f"{name} has no option {unknown[0]}, only {abridge(known, limit=20)}.")
+    return _BUILDERS[name](image_shape, **options, key=key)
+
+
+@typechecked
+def create_model(
+    name: str, image_shape: tuple[int, int, int], outputs: int, *, key: PRNGKeyArray, **options: Any
+) -> Classifier:
+    """The model `name`, with random weights. Make it through `eqx.nn.make_with_state`.
+
+    Args:
+        name: One of `MODEL_NAMES`.
+        image_shape: Height, width and channels.
+        outputs: The number of classes, or of values to predict.
+        key: Determines the weights.
+        **options: Replace the named size's own, such as `patch_size` or `stem_stride`.
+
+    >>> import equinox as eqx, jax
+    >>> build = eqx.nn.make_with_state(create_model)
+    >>> model, state = build("resnet4", (8, 8, 1), 10, key=jax.random.key(0))
+    >>> logits, _ = eqx.nn.inference_mode(model)(jax.numpy.zeros((8, 8, 1)), state)
+    >>> logits.shape
+    (10,)
+    """
+    return Classifier(create_backbone(name, image_shape, key=key, **options), outputs, key=key)

@@ -1,0 +1,70 @@
+"""What all image models have in common: a backbone, and a head on its features."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.typecheck import typechecked
+from eqtrain.vision.layers import BatchNorm, Dense
+
+
+class Backbone(eqx.Module):
+    """A network from one image to `features` numbers.
+
+    All are called alike, whether or not they have layer state. Train those with BatchNorm under
+    `per_example`, or `jax.vmap(..., axis_name="batch")`. Only dropout needs the key.
+    """
+
+    features: eqx.AbstractVar[int]
+
+    @abc.abstractmethod
+    def __call__(
+        self,
+        image: Float[Array, "height width channels"],
+        state: eqx.nn.State,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, " features"], eqx.nn.State]: ...
+
+
+class Classifier(eqx.Module):
+    """A backbone and a dense layer, which starts at zero."""
+
+    backbone: Backbone
+    head: Dense
+
+    def __init__(self, backbone: Backbone, outputs: int, *, key: PRNGKeyArray) -> None:
+        self.backbone, self.head = backbone, Dense(backbone.features, outputs, gain=0, key=key)
+
+    @typechecked
+    def __call__(
+        self,
+        image: Float[Array, "height width channels"],
+        state: eqx.nn.State,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, " outputs"], eqx.nn.State]:
+        features, state = self.backbone(image, state, key=key)
+        return self.head(features), state
+
+
+def freeze_statistics(model: PyTree, patterns: Sequence[str]) -> PyTree:
+    """`model` with the BatchNorms under these path patterns in inference mode.
+
+    They then use their running statistics in training too, and no longer update them. Give it
+    the patterns of `make_step`'s `freeze`.
+    """
+
+    def freeze(key_path: Any, node: Any) -> Any:
+        covered = any(trees.covers(trees.dotted(key_path), pattern) for pattern in patterns)
+        return eqx.nn.inference_mode(node) if covered and is_norm(node) else node
+
+    def is_norm(node: Any) -> bool:
+        return isinstance(node, BatchNorm | eqx.nn.BatchNorm)
+
+    return jax.tree.map_with_path(freeze, model, is_leaf=is_norm)

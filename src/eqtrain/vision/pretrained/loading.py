@@ -1,0 +1,104 @@
+"""A model with published weights."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError, abridge
+from eqtrain.vision.backbones.vit import ViT
+from eqtrain.vision.catalogue import create_model
+from eqtrain.vision.model import Backbone, Classifier
+from eqtrain.vision.pretrained import timm, transformers
+from eqtrain.vision.pretrained.published import Published
+
+T = TypeVar("T", bound=Backbone | Classifier)
+
+
+class Pretrained:
+    """The weights of a timm ResNet or a Hugging Face ViT. It needs the extra `pretrained`.
+
+    Args:
+        source: A hub name such as `"timm/resnet18.a1_in1k"`, a safetensors file, or its folder.
+
+    Attributes:
+        name: The model's name for `create_model`.
+        options: Its options there.
+        preprocessing: The input that it was trained on.
+    """
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        published = Published(source)
+        names = {name.removeprefix("vit.") for name in published.tensors}
+        family = next((family for family in (timm, transformers) if family.MARK in names), None)
+        if family is None:
+            raise InputError(
+                f"{source} is neither a timm ResNet nor a Hugging Face ViT, which are the models "
+                f"that can be loaded. Its tensors are {abridge(sorted(names), limit=3)}."
+            )
+        self.name, self.options, self.preprocessing = family.describe(published)
+        self._source, self._arrays = source, dict(family.translate(published.tensors))
+
+    def model(self, size: tuple[int, int] | None = None) -> Classifier:
+        """The model with its own head. Call this through `eqx.nn.make_with_state`.
+
+        For another task, put its `backbone` into a new `Classifier`.
+
+        Args:
+            size: The images' height and width, if not those that it was trained on.
+        """
+        outputs = len(self._arrays.get("head.bias", ()))
+        if not outputs:
+            raise InputError(f"{self._source} has no head. Use `fill` on a backbone instead.")
+        shape, key = (*(size or self.preprocessing.size), 3), jax.random.key(0)
+        return self.fill(
+            eqx.filter_eval_shape(create_model, self.name, shape, outputs, key=key, **self.options)
+        )
+
+    def fill(self, like: T) -> T:
+        """A backbone or a `Classifier`, or just its shapes, with these weights and statistics.
+
+        A ViT's positions are interpolated to its grid of patches.
+        """
+        backbone, arrays = like, self._arrays
+        if isinstance(like, Classifier):
+            backbone, prefix = like.backbone, ""
+        else:
+            arrays, prefix = {k: v for k, v in arrays.items() if "head." not in k}, "backbone"
+        if isinstance(backbone, ViT):
+            positions = _regrid(arrays["backbone.positions"], backbone.patches.grid)
+            arrays = arrays | {"backbone.positions": positions}
+        wanted = dict(trees.named_arrays(like, prefix))
+        self._require_same(arrays, wanted)
+        filled = (jnp.asarray(arrays[path], leaf.dtype) for path, leaf in wanted.items())
+        return trees.split(like)[1].fill(filled)
+
+    def _require_same(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        def shape(arrays: Mapping[str, Any], path: str) -> Any:
+            return arrays[path].shape if path in arrays else "absent"
+
+        shapes = {path: (shape(stored, path), shape(wanted, path)) for path in {**stored, **wanted}}
+        lines = [f"{path} is {a} there and {b} here" for path, (a, b) in shapes.items() if a != b]
+        if lines:
+            raise InputError(
+                f"{self._source} does not fit this {self.name}: {abridge(lines, limit=4)}. Use a "
+                "plain ResNet or ViT with three channels, and leave its sizes as they are."
+            )
+
+
+def _regrid(
+    positions: Float[np.ndarray, "tokens width"], grid: tuple[int, int]
+) -> Float[Array | np.ndarray, "new_tokens width"]:
+    side, width = math.isqrt(len(positions) - 1), positions.shape[1]
+    if grid == (side, side):
+        return positions
+    patches = jnp.asarray(positions[1:], jnp.float32).reshape(side, side, width)
+    patches = jax.image.resize(patches, (*grid, width), "bicubic").reshape(-1, width)
+    return jnp.concatenate([positions[:1], patches])

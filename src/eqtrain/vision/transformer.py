@@ -1,0 +1,227 @@
+"""The parts of a transformer (Vaswani et al., 2017), for one sequence of tokens."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from eqtrain._base.errors import InputError
+from eqtrain._base.typecheck import typechecked
+from eqtrain.vision.layers import Dense, LayerNorm, split_key
+
+
+def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The exact GELU, which `jax.nn.gelu` by default only approximates."""
+    return x / 2 * (1 + jax.lax.erf(x / math.sqrt(2)))
+
+
+class MLP(eqx.Module):
+    """Two dense layers with a GELU between them: the exact one, unless `approximate`."""
+
+    widen: Dense
+    narrow: Dense
+    approximate: bool = eqx.field(static=True)
+
+    def __init__(
+        self, width: int, hidden: int, *, approximate: bool = False, key: PRNGKeyArray
+    ) -> None:
+        first, second = jax.random.split(key)
+        self.widen, self.narrow = Dense(width, hidden, key=first), Dense(hidden, width, key=second)
+        self.approximate = approximate
+
+    @typechecked
+    def __call__(self, x: Float[Array, "*places width"]) -> Float[Array, "*places width"]:
+        return self.narrow((jax.nn.gelu if self.approximate else gelu)(self.widen(x)))
+
+
+class Attention(eqx.Module):
+    """Multi-head attention.
+
+    Args:
+        width: The width of a token.
+        heads: How many heads share it.
+        use_bias: Whether queries, keys and values have a bias.
+        talking: Whether the heads are mixed before and after the softmax (Shazeer et al., 2020).
+        scale: The factor on the logits. By default 1 / √(a head's width).
+    """
+
+    query: Dense
+    key: Dense
+    value: Dense
+    output: Dense
+    mix_logits: Dense | None
+    mix_weights: Dense | None
+    heads: int = eqx.field(static=True)
+    scale: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        use_bias: bool = True,
+        talking: bool = False,
+        scale: float | None = None,
+        key: PRNGKeyArray,
+    ) -> None:
+        if width % heads:
+            raise InputError(f"{heads} heads cannot share the width {width}. Change one of them.")
+        keys = jax.random.split(key, 6)
+        self.query, self.key, self.value = (
+            Dense(width, width, use_bias=use_bias, key=key) for key in keys[:3]
+        )
+        self.output = Dense(width, width, key=keys[3])
+        self.mix_logits, self.mix_weights = (
+            Dense(heads, heads, key=key) if talking else None for key in keys[4:]
+        )
+        self.heads, self.scale = heads, scale or math.sqrt(heads / width)
+
+    @typechecked
+    def __call__(
+        self,
+        queries: Float[Array, "queries width"],
+        keys: Float[Array, "keys width"],
+        values: Float[Array, "keys width"],
+        bias: Float[Array, "heads queries keys"] | None = None,
+    ) -> Float[Array, "queries width"]:
+        q, k, v = (
+            split_heads(x, self.heads)
+            for x in (self.query(queries), self.key(keys), self.value(values))
+        )
+        logits = _mix_heads(self.mix_logits, (self.scale * q) @ k.mT)
+        weights = softmax(logits if bias is None else logits + bias)
+        return self.output(join_heads(_mix_heads(self.mix_weights, weights) @ v))
+
+
+def split_heads(x: Float[Array, "tokens width"], heads: int) -> Float[Array, "heads tokens share"]:
+    return x.reshape(len(x), heads, -1).swapaxes(0, 1)
+
+
+def join_heads(x: Float[Array, "heads tokens share"]) -> Float[Array, "tokens width"]:
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1)
+
+
+def softmax(logits: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Over the last axis, computed in at least float32."""
+    wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    return jax.nn.softmax(wide).astype(logits.dtype)
+
+
+def _mix_heads(mix: Dense | None, x: Float[Array, "heads q k"]) -> Float[Array, "heads q k"]:
+    return x if mix is None else jnp.moveaxis(mix(jnp.moveaxis(x, 0, -1)), -1, 0)
+
+
+class Branch(eqx.Module):
+    """What a residual branch passes before it is added: dropout, LayerScale, stochastic depth."""
+
+    scale: Float[Array, " width"] | None
+    dropout: eqx.nn.Dropout
+    drop_path: eqx.nn.Dropout
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        dropout: float = 0.0,
+        drop_path: float = 0.0,
+        layer_scale: float | None = None,
+    ) -> None:
+        self.scale = None if layer_scale is None else layer_scale * jnp.ones(width)
+        self.dropout, self.drop_path = eqx.nn.Dropout(dropout), eqx.nn.Dropout(drop_path)
+
+    def __call__(
+        self, x: Float[Array, "*places width"], *, key: PRNGKeyArray | None
+    ) -> Float[Array, "*places width"]:
+        first, second = split_key(key, 2)
+        x = self.dropout(x if self.scale is None else x * self.scale, key=first)
+        return x * self.drop_path(jnp.ones((), x.dtype), key=second)
+
+
+class Block(eqx.Module):
+    """A pre-norm transformer block. `use_bias` and `talking` go to its `Attention`."""
+
+    attention_norm: LayerNorm
+    attention: Attention
+    attention_branch: Branch
+    mlp_norm: LayerNorm
+    mlp: MLP
+    mlp_branch: Branch
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        use_bias: bool = True,
+        talking: bool = False,
+        epsilon: float = 1e-6,
+        dropout: float = 0.0,
+        drop_path: float = 0.0,
+        layer_scale: float | None = None,
+        key: PRNGKeyArray,
+    ) -> None:
+        first, second = jax.random.split(key)
+        self.attention = Attention(width, heads, use_bias=use_bias, talking=talking, key=first)
+        self.mlp = MLP(width, 4 * width, key=second)
+        self.attention_norm, self.mlp_norm = (LayerNorm(width, epsilon) for _ in range(2))
+        self.attention_branch, self.mlp_branch = (
+            Branch(width, dropout=dropout, drop_path=drop_path, layer_scale=layer_scale)
+            for _ in range(2)
+        )
+
+    @typechecked
+    def __call__(
+        self,
+        x: Float[Array, "tokens width"],
+        context: Float[Array, "others width"] | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "tokens width"]:
+        """Updates the tokens `x`, which attend to each other and to any `context`."""
+        first, second = split_key(key, 2)
+        seen = self.attention_norm(x if context is None else jnp.concatenate([x, context]))
+        x += self.attention_branch(self.attention(seen[: len(x)], seen, seen), key=first)
+        return x + self.mlp_branch(self.mlp(self.mlp_norm(x)), key=second)
+
+
+class Patches(eqx.Module):
+    """Projects each patch of an image to a token. Zeros complete the last row and column."""
+
+    projection: Dense
+    size: int = eqx.field(static=True)
+    grid: tuple[int, int] = eqx.field(static=True)
+
+    def __init__(
+        self, image_shape: tuple[int, int, int], size: int, width: int, *, key: PRNGKeyArray
+    ) -> None:
+        self.projection = Dense(size * size * image_shape[2], width, key=key)
+        self.size, self.grid = size, patch_grid(image_shape, size)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.grid)
+
+    @typechecked
+    def __call__(self, image: Float[Array, "h w channels"]) -> Float[Array, "patches width"]:
+        return self.projection(cut_patches(image, self.size, self.grid).reshape(self.count, -1))
+
+
+def patch_grid(image_shape: tuple[int, ...], size: int) -> tuple[int, int]:
+    return math.ceil(image_shape[0] / size), math.ceil(image_shape[1] / size)
+
+
+def cut_patches(
+    image: Float[Array, "h w channels"], size: int, grid: tuple[int, int]
+) -> Float[Array, "patches size size channels"]:
+    """The patches of `image`, row by row, which must be as many as the model was made for."""
+    (rows, columns), (height, width, channels) = grid, image.shape
+    if patch_grid(image.shape, size) != grid:
+        raise InputError(
+            f"The model was made for {rows}×{columns} patches of {size} pixels, but its input is "
+            f"{height}×{width}. Resize the image, or make a model for that shape."
+        )
+    image = jnp.pad(image, [(0, -height % size), (0, -width % size), (0, 0)])
+    patches = image.reshape(rows, size, columns, size, channels).swapaxes(1, 2)
+    return patches.reshape(rows * columns, size, size, channels)

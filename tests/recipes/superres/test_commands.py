@@ -1,0 +1,187 @@
+import csv
+import dataclasses
+import json
+import os
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import eqtrain as et
+from eqtrain.recipes.superres import verbs
+from eqtrain.recipes.superres.config import Config, PatchConfig
+from eqtrain.recipes.superres.data import open_data, training_loader, validation_loader
+from eqtrain.recipes.superres.train import train
+from tests import models
+from tests.recipes.commands import command, picture, refusal
+from tests.recipes.superres import tiny
+from tests.run.job import read_tensorboard
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    for number in range(5):
+        image = Image.fromarray(tiny.pixels(9, 9, 3, seed=number)).resize((36, 36))
+        image.save(folder / f"{number}.PNG")
+    return folder
+
+
+def config_for(photos, **options):
+    base = Config(data=photos, model=tiny.AIR, patch=PatchConfig(size=8), valid_patches=4)
+    options = {"steps": 4, "batch_size": 4, "devices": 1, "quiet": True, "run_dir": None} | options
+    return dataclasses.replace(base, **options)
+
+
+@pytest.fixture(scope="module")
+def run_dir(tmp_path_factory, photos):
+    model = dataclasses.replace(tiny.AIR, add_mean=False, initial_amplitude=0.1, max_frequency=2)
+    folder = tmp_path_factory.mktemp("superres") / "run"
+    return train(config_for(photos, run_dir=folder, model=model, eval_every=2)).run_dir
+
+
+def test_validation_reports_the_gain_over_bicubic_and_draws(run_dir):
+    config = Config.of_run(run_dir)
+    loader = validation_loader(config, open_data(config)[1])
+    ((_, batch),) = jax.device_get(list(loader.sweep(et.data_parallel(1))))
+    bicubic = -10 * np.log10(np.mean((batch["bicubic"] / 255 - batch["target"] / 255) ** 2))
+    valid = json.loads((run_dir / "summary.json").read_text())["valid"]
+    assert valid["psnr"] == pytest.approx(-10 * np.log10(valid["mse"]), abs=1e-4)
+    assert valid["psnr_gain"] == pytest.approx(valid["psnr"] - bicubic, abs=1e-3)
+    assert valid["loss"] == pytest.approx(valid["mae"] + 1e-4 * valid["tv"])
+    assert [step for step, _ in read_tensorboard(run_dir, "train")["input-bicubic-ours-truth"]] == [
+        2,
+        4,
+    ]
+
+
+def test_the_pro_tail_trains_alike_on_any_devices_at_any_patch_size(photos):
+    optimizer = et.OptimizerConfig(name="sgd", learning_rate=0.01)
+    options = {"model": tiny.CONFIGS["pro"], "patch": PatchConfig(size=6), "optimizer": optimizer}
+    config = config_for(photos, valid_fraction=0, best_metric=None, loss="mse", **options)
+    one, two = (train(dataclasses.replace(config, devices=n, accumulate=n)) for n in (1, 2))
+    models.assert_close(one.state, two.state, 1e-4)
+
+
+def test_an_image_below_a_patch_is_passed_over_by_name(tmp_path):
+    et.save_image(tmp_path / "icon.png", tiny.pixels(7, 30, 3))
+    config = config_for(tmp_path, valid_fraction=0)
+    with pytest.warns(et.EqtrainWarning), pytest.raises(et.InputError, match=r"--patch\.size"):
+        training_loader(config, open_data(config)[0]).batch(0)
+    et.save_image(tmp_path / "white.png", np.ones((8, 8, 3)))
+    with pytest.warns(et.EqtrainWarning, match="icon.png is smaller than a patch of 8"):
+        assert training_loader(config, open_data(config)[0]).batch(0)["source"].min() == 255
+
+
+def test_the_demonstration_holds_photographs_out():
+    names = [{x.name(n) for n in range(len(x))} for x in open_data(Config())]
+    assert (len(names[0]), len(names[1]), names[0] & names[1]) == (9, 3, set())
+
+
+def test_upscaling_keeps_grey_alpha_and_the_folders_layout(run_dir, tmp_path):
+    given = {"a.png": 1, "sub/a.png": 2, "sub/b.PNG": 3, "c.png": 4}
+    for name, channels in given.items():
+        image = np.full((12, 18, channels), 90, np.uint8)
+        image[:, :9, -1] = 255
+        et.save_image(tmp_path / "in" / name, image)
+    command("superres upscale", run_dir, tmp_path / "in", "--scale 2.5 --output", tmp_path / "out")
+    for name, channels in given.items():
+        result = np.atleast_3d(picture((tmp_path / "out" / name).with_suffix(".png")))
+        assert result.shape == (30, 45, channels)
+        slack = 0 if channels in (2, 4) else 25
+        np.testing.assert_allclose(result[15, [3, 40], -1], [255, 90], atol=slack)
+    command("superres upscale", run_dir, tmp_path / "in" / "a.png", "--size 36 54 --no-ensemble")
+    assert picture(run_dir / "upscaled" / "a.png").shape == (36, 54)
+
+
+def test_upscaling_overwrites_no_input_and_no_other_result(run_dir, tmp_path, capsys):
+    for name in ("a.png", "b.png"):
+        et.save_image(tmp_path / "in" / name, tiny.pixels(12, 18, 3))
+    (tmp_path / "link").symlink_to(tmp_path / "in")
+    before = picture(source := tmp_path / "in" / "a.png")
+    for given, output in [
+        (source, source),
+        (source, source.parent),
+        (source.parent, tmp_path / "link"),
+    ]:
+        assert "also an input" in refusal(
+            capsys, "superres upscale", run_dir, given, "--output", output
+        )
+    np.testing.assert_array_equal(picture(source), before)
+    et.save_image(tmp_path / "in" / "a.jpg", before)
+    command("superres upscale", run_dir, source.parent, "--scale 2.5 --output", tmp_path / "out")
+    assert len(list((tmp_path / "out").iterdir())) == 3
+    for flags in ("--scale 0", "--scale 2 --size 4 4", "--scale 1e6", "--size 0 4"):
+        assert "scale or" in refusal(capsys, "superres upscale", run_dir, source, flags)
+
+
+def test_evaluation_follows_the_protocol(run_dir, photos, tmp_path, capsys):
+    flags = "--scales 2 30 --protocol div2k --no-ensemble --pictures", tmp_path
+    command("superres evaluate", run_dir, photos / "0.PNG", *flags)
+    assert "too small" in capsys.readouterr().out
+    with (run_dir / "evaluation.csv").open() as file:
+        (row,) = csv.DictReader(file)
+    error = (picture(tmp_path / "0000_0_x2.png") / 255 - picture(photos / "0.PNG") / 255)[
+        8:-8, 8:-8
+    ]
+    assert float(row["psnr"]) == pytest.approx(-10 * np.log10(np.mean(error**2)), abs=0.02)
+    assert float(row["psnr_bicubic"]) > 30
+
+
+def test_export_enlarges_patches(run_dir):
+    command("export", run_dir)
+    exported = jax.export.deserialize(bytearray((run_dir / "model.jaxexport").read_bytes()))
+    patches = tiny.pixels(2, 8, 8, 3)
+    expected = tiny.enlarged(verbs.load(run_dir)[0], patches[1], (24, 24)) - tiny.MEAN
+    np.testing.assert_allclose(exported.call(patches)["x3"][1], 255 * expected.clip(0, 1), atol=0.6)
+
+
+def checkpoint():
+    def layer(*shape):
+        draws = np.random.default_rng(len(shape) + shape[-2]).normal(size=shape).astype("f4")
+        return {"kernel": np.asfortranarray(draws), "bias": np.arange(shape[-1], dtype=">f4")}
+
+    block = {"body": {"layers_0": layer(3, 3, 4, 4), "layers_2": layer(3, 3, 4, 4)}}
+    body = {"layers_0": block, "layers_1": layer(3, 3, 4, 4)}
+    encoder = {"head": {"layers_0": layer(3, 3, 3, 4)}, "body": body}
+    field = {"k": np.array(0.06), "components": np.ones((2, 2)), "out_conv": layer(1, 1, 4, 8)}
+    return {"model": {"params": {"encoder": encoder, **field}}}
+
+
+def test_an_import_is_a_run_that_can_be_trained_further(photos, tmp_path, capsys):
+    (path := tmp_path / "model.pkl").write_bytes(pickle.dumps(content := checkpoint(), 4))
+    command("superres import", path, tmp_path / "run")
+    model, config = verbs.load(tmp_path / "run")
+    kernel = content["model"]["params"]["encoder"]["head"]["layers_0"]["kernel"]
+    np.testing.assert_array_equal(model.backbone.entry.weight, kernel)
+    assert model.field.amplitudes.bias.tolist() == [0, 3, 1, 4, 2, 5]
+    assert model.field.phases.bias.tolist() == [6, 7]
+    assert "exists already" in refusal(capsys, "superres import", path, tmp_path / "run")
+    tuned = config_for(photos, model=config.model, init_weights=tmp_path / "run", steps=1)
+    models.assert_close(train(tuned).state.model, model, 1e-6)  # The warm-up starts at 0.
+
+
+def test_a_pickle_that_names_anything_else_is_refused_unrun(tmp_path, capsys):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    def refused(content):
+        data = content if isinstance(content, bytes) else pickle.dumps(content, 4)
+        (tmp_path / "model.pkl").write_bytes(data)
+        return refusal(capsys, "superres import", tmp_path / "model.pkl", tmp_path / "run")
+
+    assert "mkdir, which is not allowed" in refused(checkpoint() | {"optimizer": Marker()})
+    assert "no plain number" in refused(checkpoint() | {"extra": np.array([None])})
+    assert "no checkpoint" in refused(pickle.dumps(checkpoint(), 4)[:-20])
+    assert "lacks the entry 'model'" in refused([1])
+    parameters = (content := checkpoint())["model"]["params"]
+    parameters["extra"] = np.ones(1)
+    assert "has extra, for which" in refused(content)
+    del parameters["k"]
+    assert "nothing for field.diffusivity" in refused(content)
+    parameters["loop"] = parameters
+    assert "other than an array" in refused(content)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.pkl"]

@@ -1,0 +1,206 @@
+import csv
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqtrain as et
+from eqtrain.recipes.classify import verbs
+from eqtrain.recipes.classify.config import PRESETS, AugmentConfig, Config
+from eqtrain.recipes.classify.data import training_loader
+from eqtrain.recipes.classify.loss import make_loss, scores
+from eqtrain.recipes.classify.train import train
+from tests import models
+from tests.recipes.commands import command, picture, refusal
+from tests.run.job import read_csv
+from tests.vision import definitions as define, published
+
+TINY = """--model.name resnet4 --image-size 8 --batch-size 8 --devices 1 --optimizer.warmup 2
+    --optimizer.learning-rate 0.2 --valid-fraction 0.2"""
+COLOURS = {"=red": (220, 30, 30), "blå": (30, 30, 220), "green": (30, 220, 30)}
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for number in range(40):
+        name = list(COLOURS)[number % 3]
+        noise = rng.integers(-30, 30, (10 + number % 5, 12, 3))
+        et.save_image(folder / name / f"{number}.png", (noise + COLOURS[name]).astype("u1"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run_dir(tmp_path_factory, photos):
+    folder = tmp_path_factory.mktemp("classify") / "run"
+    command(
+        "classify train --steps 10ep --eval-every 5ep", TINY, "--data", photos, "--run-dir", folder
+    )
+    return folder
+
+
+def test_training_reports_accuracy_and_confusion(run_dir):
+    assert [row["step"] for row in read_csv(run_dir / "valid.csv")] == ["20", "40"]
+    valid = json.loads((run_dir / "summary.json").read_text())["valid"]
+    assert (valid["top1"], valid["top5"], np.trace(valid["confusion"])) == (1, 1, 8)
+    with (run_dir / "confusion.csv").open(encoding="utf-8-sig") as file:
+        assert next(csv.reader(file))[1:] == ["'=red", "blå", "green"]
+    for name in ("inputs_step0000001", "confusion_step0000040"):
+        assert picture(run_dir / "samples" / f"{name}.png").std() > 0
+
+
+def test_predict_names_the_classes_of_files_and_folders(run_dir, photos, tmp_path):
+    et.save_image(single := tmp_path / "single.JPG", np.full((30, 9, 3), COLOURS["blå"], "u1"))
+    command("classify predict", run_dir, photos / "green", single, "--top 9")
+    with (run_dir / "predictions.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["class"] for row in rows] == ["green"] * 13 + ["blå"]
+    assert rows[-1]["image"] == str(single)
+    shares = [float(rows[0][f"probability{rank}"]) for rank in ("", "_2", "_3")]
+    assert (sum(shares), sorted(shares, reverse=True)) == (pytest.approx(1, abs=1e-5), shares)
+
+
+def test_evaluate_matches_classes_by_name(run_dir, photos, tmp_path, capsys):
+    table = tmp_path / "test.csv"
+    rows = [(str(path), "green") for path in [*photos.glob("green/*"), photos / "blå" / "1.png"]]
+    et.data.write_csv(table, ["file", "label"], rows)
+    command("classify evaluate", run_dir, table)
+    measured = json.loads(capsys.readouterr().out)
+    assert (measured["examples"], measured["top1"]) == (14, pytest.approx(13 / 14))
+    assert "also an input" in refusal(capsys, "classify predict", run_dir, table, "--output", table)
+    own = run_dir / "train.csv"
+    assert "run's own files" in refusal(capsys, "classify predict", run_dir, table, "--output", own)
+    et.data.write_csv(table, ["file", "label"], [(rows[0][0], "pink")])
+    assert "no class 'pink'" in refusal(capsys, "classify evaluate", run_dir, table)
+
+
+def test_export_gives_probabilities(run_dir):
+    command("export", run_dir)
+    exported = jax.export.deserialize(bytearray((run_dir / "model.jaxexport").read_bytes()))
+    images = np.uint8(list(COLOURS.values()))[:, None, None] * np.ones((8, 8, 1), "u1")
+    assert exported.call(images).argmax(1).tolist() == [0, 1, 2]
+
+
+def test_a_packed_store_and_a_paused_run_give_the_same_weights(run_dir, photos, tmp_path):
+    command("pack", photos, store := tmp_path / "photos.h5")
+    flags = "--steps 10ep --stop-at 7", TINY, "--data", store, "--run-dir", tmp_path / "run"
+    command("classify train", *flags)
+    command("resume", tmp_path / "run")
+    models.assert_identical(*(verbs.load(x, "model")[:2] for x in (run_dir, tmp_path / "run")))
+
+
+def test_devices_do_not_change_an_augmented_run(photos):
+    augment = AugmentConfig(policy="cutmix_mixup", crop_area=(0.5, 1), flip=True, erase=0.5)
+    config = Config(
+        steps=3,
+        run_dir=None,
+        quiet=True,
+        data=photos,
+        image_size=8,
+        batch_size=8,
+        valid_fraction=0,
+        best_metric=None,
+        augment=augment,
+        model=et.BackboneConfig(name="resnet4"),
+        optimizer=et.OptimizerConfig(name="sgd", learning_rate=0.1),
+    )
+    one, four = (train(dataclasses.replace(config, devices=n)).state for n in (1, 4))
+    models.assert_close(one, four, 1e-5)
+
+
+def test_whole_images_go_to_the_device_with_their_aspect(photos):
+    config = Config(image_size=8, channels=3, augment=AugmentConfig(crop_area=(0.5, 1)))
+    loader = training_loader(
+        dataclasses.replace(config, batch_size=40), et.data.open_images(photos).train
+    )
+    assert loader.batch(0)["image"].shape == (40, 12, 12, 3)
+    np.testing.assert_allclose(np.unique(loader.batch(0)["aspect"]), 12 / np.arange(14, 9, -1))
+
+
+def test_the_loss_smooths_the_target():
+    config = Config(image_size=1, channels=3, classes=("a", "b", "c"))
+    batch = {"image": np.uint8([[[[255, 0, 90]]], [[[9, 200, 0]]]]), "label": np.array([0, 2])}
+    context = et.Context(jnp.int32(0), models.KEY, True, lambda x: x)
+    identity = lambda x, state, key: (x.ravel(), state)  # noqa: E731
+    loss, metrics, _ = make_loss(config)(
+        identity, batch, models.KEY, {"a": jnp.ones(())}, context=context
+    )
+    logits = (batch["image"][:, 0, 0] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    targets = 0.9 * np.eye(3)[[0, 2]] + 0.1 / 3
+    assert loss == pytest.approx(-(targets * np.log(define.softmax(logits))).sum(1).mean(), 1e-5)
+    assert metrics["top1"] == 0.5
+
+
+def test_top_k_counts_neither_ties_nor_nan_as_right():
+    logits, labels = define.random(64, 8), np.arange(64) % 8
+    ranks = (np.argsort(-logits, 1) == labels[:, None]).argmax(1)
+    for given, top1, top5 in [
+        (logits, np.mean(ranks < 1), np.mean(ranks < 5)),
+        (0 * logits, 1 / 8, 5 / 8),
+        (np.nan * logits, 0, 0),
+    ]:
+        measured = scores(jnp.asarray(given), jnp.asarray(labels))
+        assert (measured["top1"].value, measured["top5"].value) == (top1, top5)
+    expected = np.eye(8)[labels].T @ np.eye(8)[logits.argmax(1)]
+    np.testing.assert_array_equal(
+        scores(jnp.asarray(logits), jnp.asarray(labels))["confusion"].value, expected
+    )
+
+
+def test_the_original_schedule_scales_with_the_batch_and_spans_the_run():
+    config = PRESETS["original"]
+    optimizer = config.optimizer.build(3000, steps_per_epoch=10, batch_size=1024)
+
+    def advance(state, _):
+        state = optimizer.update(jnp.ones(1), state, jnp.ones(1))[1]
+        return state, state.hyperparams["learning_rate"]
+
+    rates = jax.lax.scan(advance, optimizer.init(jnp.ones(1)), length=3001)[1]
+    np.testing.assert_allclose(rates[np.array([0, 50, 1525, 3000])], [0, 1e-3, 5.05e-4, 1e-5], 1e-4)
+
+
+def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos, tmp_path):
+    tensors = published.write_resnet18(tmp_path)
+    flags = "--model.pretrained", tmp_path, "--freeze backbone --steps 3 --data", photos
+    command("classify train", TINY, *flags, "--run-dir", tmp_path / "run")
+    (tmp_path / "model.safetensors").unlink()  # The run needs it no more.
+    model, state, config = verbs.load(tmp_path / "run")
+    assert (config.model.name, config.model.crop) == ("resnet18", "crop_resize_0.95")
+    running = state.get(model.backbone.norm.statistics)
+    np.testing.assert_array_equal(running["mean"], tensors["bn1.running_mean"])
+    np.testing.assert_array_equal(model.backbone.norm.weight, tensors["bn1.weight"])
+    assert np.any(model.head.weight)
+
+
+def test_fine_tuning_in_bf16_moves_the_whole_model(photos, tmp_path):
+    stored = published.write_vit(tmp_path)["vit.layernorm.weight"]
+    flags = "--model.pretrained", tmp_path, "--precision bf16 --steps 4 --data", photos
+    command("classify train", TINY, *flags, "--run-dir", tmp_path / "run")
+    moved = np.abs(verbs.load(tmp_path / "run")[0].backbone.norm.weight - stored)
+    assert 0 < moved.min() <= moved.max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model.name vgg", "There is no model 'vgg'"),
+        ("--model.heads 2", "resnet4 has no option heads"),
+        ("--model.mean 0.5 0.5", "Give each one value, or one for each channel"),
+        ("--augment.policy autoaugment", "cannot be 'autoaugment'"),
+        ("--classes green blå", "no class '=red'"),
+        ("--steps 5years", "Give steps, as 100, or epochs"),
+        ("--label-smoothing 1", "label_smoothing must lie"),
+    ],
+)
+def test_bad_options_are_named_before_anything_is_written(flags, message, photos, tmp_path, capsys):
+    run = "--data", photos, "--run-dir", tmp_path / "run"
+    assert message in refusal(capsys, "classify train", TINY, flags, *run)
+    assert not (tmp_path / "run").exists()
+
+
+def test_images_without_labels_are_refused(photos, tmp_path, capsys):
+    run = "--data", photos / "green", "--run-dir", tmp_path / "run"
+    assert "have no labels" in refusal(capsys, "classify train", TINY, *run)

@@ -1,0 +1,64 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import eqtrain as et
+from eqtrain.vision import BatchNorm, Branch, Conv, Dense, LayerNorm
+from eqtrain.vision.layers import max_pool
+from tests import models
+from tests.models import KEY
+from tests.vision import definitions as define
+
+X = define.random(6, 8, 2)
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "pad"),
+    [(3, 1, "same", (1, 1)), (3, 2, "same", (0, 1)), (3, 2, 1, (1, 1)), (1, 2, "same", (0, 0))],
+)
+def test_a_convolution_is_its_definition(size, stride, padding, pad, depthwise):
+    conv = models.build(Conv, 2, 2, size, stride=stride, padding=padding, depthwise=depthwise)
+    expected = define.conv(conv, X, stride, pad, depthwise)
+    np.testing.assert_allclose(define.run(conv, X), expected, atol=1e-5)
+
+
+def test_pooling_ignores_its_padding():
+    expected = define.windows(X - 9, 3, 2, 1, 1, fill=-np.inf).max((3, 4))
+    np.testing.assert_array_equal(max_pool(jnp.asarray(X - 9), 3, 2, 1), expected)
+
+
+def test_batch_norm_uses_the_whole_batch_and_tracks_it():
+    (norm, state), batch = define.build(BatchNorm, 2), 3 + define.random(4, 3, 3, 2)
+    before = jax.device_get(state.get(norm.statistics))
+    y, state = jax.jit(jax.vmap(norm.__call__, (0, None), (0, None), "batch"))(batch, state)
+    mean, variance = batch.mean((0, 1, 2)), batch.var((0, 1, 2))
+    expected = (batch - mean) / np.sqrt(variance + 1e-5) * norm.weight + norm.bias
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+    after = state.get(norm.statistics)
+    np.testing.assert_allclose(after["mean"], 0.9 * before["mean"] + 0.1 * mean, 1e-5)
+    np.testing.assert_allclose(after["variance"], 0.9 * before["variance"] + 0.1 * variance, 1e-5)
+
+
+def test_kernels_start_lecun_normal():
+    assert np.std(Dense(400, 100, key=KEY).weight) == pytest.approx(1 / 20, rel=0.02)
+
+
+def test_stochastic_depth_drops_whole_examples_and_keeps_the_mean():
+    branch = Branch(3, drop_path=0.25)
+    rows = jax.vmap(lambda key: branch(jnp.ones((2, 3)), key=key))(jax.random.split(KEY, 2000))
+    assert np.ptp(rows, (1, 2)).max() == 0
+    assert (np.mean(rows == 0), rows.mean()) == pytest.approx((0.25, 1), abs=0.04)
+
+
+def test_any_norm_computes_in_float32_but_a_wrapper_of_that_name_does_not():
+    class PreNorm(eqx.Module):
+        norm: LayerNorm
+        layer: Dense
+
+    model = [PreNorm(LayerNorm(2), models.build(Dense, 2, 2))]
+    (cast,) = et.Precision(compute="bf16").for_compute(model)
+    assert (cast.norm.weight.dtype, cast.layer.weight.dtype) == ("float32", "bfloat16")
+    assert cast.norm(jnp.ones(2, jnp.bfloat16)).dtype == "bfloat16"
