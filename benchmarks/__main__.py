@@ -5,7 +5,7 @@ import sys
 
 import jax
 
-CASES = "loop", "vae", "randaugment", "heat_field", "loading"
+CASES = "loop", "vae", "randaugment", "heat_field", "particles", "loading"
 
 
 def main(cases: list[str]) -> None:

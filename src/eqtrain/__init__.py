@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         StorageError as StorageError,
         import_extra as import_extra,
     )
-    from eqtrain._base.files import output_path as output_path
+    from eqtrain._base.files import output_path as output_path, replacing as replacing
     from eqtrain._base.typecheck import typechecked as typechecked
     from eqtrain._base.types import Weights as Weights
     from eqtrain.data.loader import Loader as Loader
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
         replay as replay,
     )
     from eqtrain.run.result import Result as Result
+    from eqtrain.run.retry import CapacityError as CapacityError
     from eqtrain.run.signals import Interrupted as Interrupted
     from eqtrain.run.train import train as train
     from eqtrain.run.weights import load_weights as load_weights, save_weights as save_weights
@@ -61,7 +62,7 @@ if TYPE_CHECKING:
     from eqtrain.sharding.processes import init_distributed as init_distributed
     from eqtrain.step.loss import Context as Context
     from eqtrain.step.loss_scale import LossScale as LossScale
-    from eqtrain.step.metrics import Mean as Mean, Sum as Sum
+    from eqtrain.step.metrics import Demand as Demand, Mean as Mean, Sum as Sum
     from eqtrain.step.per_example import per_example as per_example
     from eqtrain.step.precision import Precision as Precision
     from eqtrain.step.state import TrainState as TrainState
@@ -69,7 +70,7 @@ if TYPE_CHECKING:
 
 _NAMES_BY_MODULE = {
     "_base.errors": "EqtrainError EqtrainWarning InputError StorageError import_extra",
-    "_base.files": "output_path",
+    "_base.files": "output_path replacing",
     "_base.typecheck": "typechecked",
     "_base.types": "Weights",
     "data.loader": "Loader",
@@ -90,6 +91,7 @@ _NAMES_BY_MODULE = {
     "run.pictures": "image_grid save_image",
     "run.postmortem": "NonFiniteError PostMortem replay",
     "run.result": "Result",
+    "run.retry": "CapacityError",
     "run.signals": "Interrupted",
     "run.train": "train",
     "run.weights": "load_weights save_weights",
@@ -97,7 +99,7 @@ _NAMES_BY_MODULE = {
     "sharding.processes": "init_distributed",
     "step.loss": "Context",
     "step.loss_scale": "LossScale",
-    "step.metrics": "Mean Sum",
+    "step.metrics": "Demand Mean Sum",
     "step.per_example": "per_example",
     "step.precision": "Precision",
     "step.state": "TrainState",

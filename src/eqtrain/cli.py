@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import eqtrain as et
+from eqtrain._base import process
 from eqtrain._base.errors import suggest
 from eqtrain.run.folder import read_config
 
@@ -21,6 +22,7 @@ RECIPES = {
     "classify": "Train an image classifier, and apply it.",
     "regress": "Train a model from an image to a number, and apply it.",
     "superres": "Train a model that enlarges images by any factor, and apply it.",
+    "particles": "Train a simulator of particles, and roll it out.",
 }
 TOOLS = {
     "resume": "Continue a recipe's run.",
@@ -61,6 +63,9 @@ def _dispatch(args: list[str]) -> None:
     if not args or args[0] not in RECIPES | TOOLS:
         _offer("eqtrain", RECIPES | TOOLS, args)
     command, *rest = args
+    process.cache_compilations()
+    if command == "resume" or rest[:1] == ["train"]:
+        process.keep_freed_memory()
     match command:
         case "resume":
             _resume(rest)

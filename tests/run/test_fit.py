@@ -60,7 +60,9 @@ def test_the_run_folder_holds_what_the_run_did(tmp_path):
     ]
     means = [np.mean(losses[start : start + 3]) for start in range(0, 11, 3)]
     assert [float(row["loss"]) for row in train] == pytest.approx(means)
-    assert float(train[0]["learning_rate"]) == pytest.approx(0.005 * (1 + math.cos(math.pi * 0.02)))
+    assert float(train[0]["learning_rate"]) == pytest.approx(
+        0.001 + 0.0045 * (1 + math.cos(math.pi * 0.02))
+    )
     assert [row["step"] for row in valid] == ["5", "10", "11"]
     for split, rows in [("train", train), ("valid", valid)]:
         curve = [(int(row["step"]), pytest.approx(float(row["loss"]))) for row in rows]

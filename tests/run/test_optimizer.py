@@ -92,5 +92,5 @@ def test_decay_can_spare_norms_and_biases(spare, decayed):
 def test_bad_durations_are_explained():
     with pytest.raises(et.InputError, match="Give steps, as 100, or epochs, as 5ep"):
         et.OptimizerConfig(warmup="5 minutes")
-    with pytest.raises(et.InputError, match="needs steps_per_epoch"):
+    with pytest.raises(et.InputError, match="needs a Loader's steps_per_epoch"):
         et.OptimizerConfig(warmup="5ep").build(100)

@@ -133,6 +133,7 @@ def test_every_parameter_learns_in_bf16_and_is_saved(name, tmp_path):
     for _ in range(80):
         state, metrics = step(state, batch)
     assert metrics["loss"] < math.log(4) / 10
+    assert np.isfinite(et.evaluate(step, state, et.Loader(batch, 4))["loss"])
     # Adam's second moment is 0 only where every gradient was.
     squares = jax.tree.leaves_with_path(state.opt_state[0].nu)
     assert [jax.tree_util.keystr(path) for path, x in squares if not np.any(x)] == []

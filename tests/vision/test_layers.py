@@ -58,7 +58,8 @@ def test_any_norm_computes_in_float32_but_a_wrapper_of_that_name_does_not():
         norm: LayerNorm
         layer: Dense
 
-    model = [PreNorm(LayerNorm(2), models.build(Dense, 2, 2))]
-    (cast,) = et.Precision(compute="bf16").for_compute(model)
+    model = [PreNorm(LayerNorm(2), models.build(Dense, 2, 2)), define.build(BatchNorm, 2)[0]]
+    cast, stateful = et.Precision(compute="bf16").for_compute(model)
     assert (cast.norm.weight.dtype, cast.layer.weight.dtype) == ("float32", "bfloat16")
+    assert stateful.weight.dtype == "float32"
     assert cast.norm(jnp.ones(2, jnp.bfloat16)).dtype == "bfloat16"

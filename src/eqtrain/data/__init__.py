@@ -1,6 +1,6 @@
 """Sources of examples for a `Loader`."""
 
-from eqtrain.data.arrays import open_arrays
+from eqtrain.data.arrays import open_arrays, read_arrays, write_arrays
 from eqtrain.data.formats.decoding import read_image
 from eqtrain.data.formats.spreadsheet import write_csv
 from eqtrain.data.images.dataset import ImageSource, ImageSplits
@@ -17,9 +17,11 @@ __all__ = [
     "find_images",
     "open_arrays",
     "open_images",
+    "read_arrays",
     "read_image",
     "resize",
     "resize_and_crop",
     "split",
+    "write_arrays",
     "write_csv",
 ]

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from eqtrain._base import files
 from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
@@ -41,6 +42,23 @@ def open_arrays(path: PathLike, names: list[str] | tuple[str, ...] | None = None
             "Choose those that do with `names`."
         )
     return Columns(chosen)
+
+
+def read_arrays(path: PathLike) -> dict[str, stored.StoredArray]:
+    """The arrays of a `.npy`, `.npz`, HDF5 or IDX file by name, such as `00000/position`.
+
+    Each has a `shape` and a `dtype`, and reads rows only when it is indexed, from any thread.
+    """
+    return read_file(require_path(path))
+
+
+def write_arrays(path: PathLike, arrays: Iterable[tuple[str, Any]], **attributes: Any) -> None:
+    """Writes pairs of a name and an array to an HDF5 file as they come, and atomically."""
+    with files.replacing(Path(path)) as scratch, hdf5.creating(scratch) as (file, check):
+        file.attrs.update(attributes)
+        for name, array in arrays:
+            file[name] = array
+            check()
 
 
 def require_path(path: PathLike) -> Path:

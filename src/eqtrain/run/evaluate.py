@@ -18,8 +18,9 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader
+from eqtrain.run.retry import CapacityError
 from eqtrain.step.loss import Call, Loss, reserved_key
-from eqtrain.step.metrics import Mean, Metric, merge
+from eqtrain.step.metrics import Demand, Mean, Metric, merge
 from eqtrain.step.program import Arrays, Program
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, make_step
@@ -49,6 +50,9 @@ def evaluate(
     for _, metrics in _sweep(step, state, loader, fn, ema, "measure"):
         for name, metric in metrics.items():
             totals[name] = _add(totals.get(name), metric)
+    demands = {name: total for name, total in totals.items() if isinstance(total, Demand)}
+    if unmet := {name: int(demand.unmet) for name, demand in demands.items() if demand.unmet}:
+        raise CapacityError(unmet)
     results = {name: _finish(metric) for name, metric in totals.items()}
     if fn is None and len(step.rule.updates) > 1:
         results["loss"] = sum(results[f"{name}/loss"] for name in step.rule.updates)
@@ -152,12 +156,13 @@ def _add(total: Metric | None, metric: Metric) -> Metric:
     """Adds in 64 bits, in which a million batches lose nothing."""
     values = [np.asarray(x, np.result_type(x, np.int64)) for x in jax.tree.leaves(metric)]
     if total is not None:
-        values = [a + b for a, b in zip(jax.tree.leaves(total), values, strict=True)]
+        combine = np.maximum if isinstance(metric, Demand) else np.add
+        values = [combine(a, b) for a, b in zip(jax.tree.leaves(total), values, strict=True)]
     return jax.tree.structure(metric).unflatten(values)
 
 
 def _finish(metric: Metric) -> float | np.ndarray:
-    value = np.asarray(metric.total)
+    value = np.asarray(metric.needed if isinstance(metric, Demand) else metric.total)
     if isinstance(metric, Mean):
         value = value / np.where(metric.count == 0, np.nan, metric.count)
         if metric.finish is not None:

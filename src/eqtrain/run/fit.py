@@ -24,6 +24,7 @@ from eqtrain.run.loop import Loop
 from eqtrain.run.overview import overview, resumption
 from eqtrain.run.progress import Progress
 from eqtrain.run.result import Result
+from eqtrain.run.retry import CapacityError, Retry
 from eqtrain.run.signals import Signals
 from eqtrain.run.store import Store
 from eqtrain.run.supervisor import Supervisor
@@ -45,6 +46,7 @@ def fit(
     callbacks: Iterable[Callback] = (),
     loggers: Iterable[Any] = (),
     metadata: Any = None,
+    retry: Retry | None = None,
 ) -> Result:
     """Trains until `config` says to stop. With a `run_dir`, repeating the call resumes.
 
@@ -63,6 +65,9 @@ def fit(
         loggers: `Logger`s besides the console and the run folder's own.
         metadata: A dataclass or a mapping with the settings that eqtrain cannot see, such as
             the learning rate. It is stored, and a resumed run must have the same.
+        retry: Makes a larger step when a `Demand` exceeds its capacity; the same batch then runs
+            again. It gets the largest need, by name, of each that has overflowed so far. Those
+            are stored, so a resumed run goes on with the same step.
     """
     if valid is None and (config.patience is not None or config.best_metric is not None):
         raise InputError(
@@ -102,7 +107,9 @@ def fit(
 
         owned = step.donate or state is not given
         limit = 1 if config.debug and config.max_nonfinite else config.max_nonfinite
-        loop = Loop(step, state, batches, donate=owned, max_nonfinite=limit)
+        progress = resumed.progress if resumed else Progress()
+        options = {"max_nonfinite": limit, "retry": retry, "needs": progress.needs}
+        loop = Loop(step, state, batches, donate=owned, **options)
         stack.callback(loop.close)
         if resumed is not None:
             loop.feed.restore(resumed.position)
@@ -110,20 +117,28 @@ def fit(
         if config.debug:
             stack.enter_context(jax.disable_jit())
             stack.enter_context(jax.debug_nans(True))
-        progress = resumed.progress if resumed else Progress()
-        measure = _measurement(step, loop, valid, valid_fn, config)
+        measure = _measurement(loop, valid, valid_fn, config)
         return Supervisor(
             loop, config, timetable, progress, store, hub, signals, measure, [*callbacks]
         ).run()
 
 
 def _measurement(
-    step: Step, loop: Loop, valid: Any, valid_fn: Callable[..., Any] | None, config: FitConfig
+    loop: Loop, valid: Any, valid_fn: Callable[..., Any] | None, config: FitConfig
 ) -> Callable[[], Mapping[str, Any]] | None:
     """A function that validates the loop's current state."""
-    if isinstance(valid, Loader):
-        return lambda: evaluate(step, loop.state(keep=False), valid, valid_fn, ema=config.use_ema)
-    return None if valid is None else lambda: valid(loop.state())
+    if not isinstance(valid, Loader):
+        return None if valid is None else lambda: valid(loop.state())
+
+    def measure() -> Mapping[str, Any]:
+        while True:
+            try:
+                state = loop.state(keep=False)
+                return evaluate(loop.step_fn, state, valid, valid_fn, ema=config.use_ema)
+            except CapacityError as overflow:
+                loop.enlarge(overflow)
+
+    return measure
 
 
 def _describe(config: FitConfig, metadata: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from eqtrain._base.types import Batch
 from eqtrain.run.clock import Clock
 from eqtrain.run.feed import open_feed
 from eqtrain.run.postmortem import NonFiniteError, examine
+from eqtrain.run.retry import CapacityError, Retry, enlarge
 from eqtrain.step.program import Metrics
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
@@ -31,7 +32,10 @@ class Taken(NamedTuple):
 
 
 class Loop:
-    """Takes steps, one per call of `advance`. With `donate`, it owns the memory of `state`."""
+    """Takes steps, one per call of `advance`. With `donate`, it owns the memory of `state`.
+
+    `needs` holds what `retry` has been told so far, and is kept up to date.
+    """
 
     def __init__(
         self,
@@ -41,16 +45,17 @@ class Loop:
         *,
         donate: bool,
         max_nonfinite: int | None,
+        retry: Retry | None,
+        needs: dict[str, int],
     ) -> None:
-        arrays, skeleton = trees.split(state)
-        self._step_fn = step
-        self._program = step.program(arrays, skeleton)
-        self._advance = self._program.latched(max_nonfinite)
+        self._arrays, self._skeleton = trees.split(state)
+        self._max_nonfinite, self._retry, self._needs = max_nonfinite, retry, needs
+        self._use(retry(dict(needs)) if retry and needs else step)
         self.step = int(state.step)
         self.feed = open_feed(batches, self._program, self.step)
         self.clock = Clock()
         with step.layout.activate():
-            self._arrays = self._program.place(arrays, donate=donate)
+            self._arrays = self._program.place(self._arrays, donate=donate)
         self._shared = not donate
         self._next: Batch = None
         self._in_flight: collections.deque[Taken] = collections.deque()
@@ -68,19 +73,21 @@ class Loop:
     def advance(self) -> Taken:
         """Starts a step on the batch that `fetch` got."""
         batch, self._next = self._next, None
-        traces, start = self._program.watch.traces, time.perf_counter()
-        with self._program.layout.activate():
-            if self._shared:
-                self._arrays, self._shared = self._program.copy(self._arrays), False
-            self._arrays, (metrics, halted) = self._advance(self._arrays, batch)
-        if self._program.watch.traces != traces:
-            self.clock.seconds["compiling"] += time.perf_counter() - start
+        metrics, halted = self._launch(batch)
+        # A step that may ask for a retry is waited for, so that no event is ever taken back.
+        while "retry" in metrics and (unmet := _take_unmet(metrics)):
+            self.enlarge(CapacityError(unmet))
+            metrics, halted = self._launch(batch)
         self.clock.examples += len(jax.tree.leaves(batch)[0])
         self.step += 1
         taken = Taken(self.step, batch, metrics, halted)
         self._in_flight.append(taken)
         self.wait(leave=_STEPS_IN_FLIGHT)
         return taken
+
+    def enlarge(self, overflow: CapacityError) -> None:
+        """Goes on with a step that has room for what overflowed, or raises `overflow`."""
+        self._use(enlarge(self._retry, self._needs, overflow))
 
     def wait(self, leave: int = 0) -> None:
         """Waits for all but the last `leave` steps, and raises if one of them halted."""
@@ -89,12 +96,34 @@ class Loop:
             if taken.halted.item():
                 self._in_flight.clear()
                 indices = self.feed.indices(taken.step - 1)
-                raise NonFiniteError(examine(self._step_fn, self.state(), taken.batch, indices))
+                raise NonFiniteError(examine(self.step_fn, self.state(), taken.batch, indices))
 
     def state(self, *, keep: bool = True) -> TrainState:
         """The current state. Without `keep`, it is valid only until the next step."""
         self._shared |= keep
-        return self._program.skeleton.fill(self._arrays)
+        return self._skeleton.fill(self._arrays)
 
     def close(self) -> None:
         self.feed.batches.close()
+
+    def _use(self, step: Step) -> None:
+        self.step_fn, self._program = step, step.program(self._arrays, self._skeleton)
+        self._advance = self._program.latched(self._max_nonfinite)
+
+    def _launch(self, batch: Batch) -> tuple[Metrics, Bool[Array, ""]]:
+        traces, start = self._program.watch.traces, time.perf_counter()
+        with self._program.layout.activate():
+            if self._shared:
+                self._arrays, self._shared = self._program.copy(self._arrays), False
+            self._arrays, outputs = self._advance(self._arrays, batch)
+        if self._program.watch.traces != traces:
+            self.clock.seconds["compiling"] += time.perf_counter() - start
+        return outputs
+
+
+def _take_unmet(metrics: Metrics) -> dict[str, int]:
+    """Removes what `metrics` say about retrying, and returns the needs that were not met."""
+    own = {name: metrics.pop(name) for name in list(metrics) if name.partition("/")[0] == "retry"}
+    if not own.pop("retry").item():
+        return {}
+    return {name.partition("/")[2]: int(need) for name, need in own.items() if need.item()}

@@ -93,6 +93,8 @@ class Progress:
     ended: str | None = None
     """Why the run ended for good, and under which `limits`. Other limits let it go on."""
     limits: list[int | None] = dataclasses.field(default_factory=list)
+    needs: dict[str, int] = dataclasses.field(default_factory=dict)
+    """What `retry` has been told."""
 
     def judge(
         self, step: int, valid: dict[str, Any], config: FitConfig, *, scheduled: bool

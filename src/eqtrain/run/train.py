@@ -8,13 +8,19 @@ from eqtrain._base.errors import require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain.run.event import Event
 from eqtrain.run.loop import Loop
+from eqtrain.run.retry import Retry
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
 
 
 @typechecked
 def train(
-    step: Step, state: TrainState, batches: Any, *, max_nonfinite: int | None = 10
+    step: Step,
+    state: TrainState,
+    batches: Any,
+    *,
+    max_nonfinite: int | None = 10,
+    retry: Retry | None = None,
 ) -> Iterator[Event]:
     """Yields an `Event` after each step, for as long as there are batches.
 
@@ -26,9 +32,11 @@ def train(
         batches: A `Loader`, which is endless and continues at `state.step`, or any iterable of
             global batches.
         max_nonfinite: After so many non-finite steps in a row, raises a `NonFiniteError`.
+        retry: As for `fit`.
     """
     require_at_least(1, max_nonfinite=max_nonfinite)
-    return _events(Loop(step, state, batches, donate=step.donate, max_nonfinite=max_nonfinite))
+    options = {"max_nonfinite": max_nonfinite, "retry": retry, "needs": {}}
+    return _events(Loop(step, state, batches, donate=step.donate, **options))
 
 
 def _events(loop: Loop) -> Iterator[Event]:

@@ -16,6 +16,7 @@ from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout
 from eqtrain.step.loss import Call, Loss, Outcome
 from eqtrain.step.metrics import widen
+from eqtrain.step.per_example import over_batch
 
 _Carry: TypeAlias = tuple[PyTree, PyTree]
 """The gradients so far, and the layer state."""
@@ -84,9 +85,7 @@ def gradients(
     (total, model_state), outcomes = jax.lax.scan(
         add, (zeros, model_state), jnp.arange(accumulate), unroll=unroll
     )
-    outcome = jax.tree.map(lambda x: x.sum(0), outcomes)._replace(
-        model_state=eqx.combine(model_state, fixed_state)
-    )
+    outcome = over_batch(outcomes)._replace(model_state=eqx.combine(model_state, fixed_state))
     return jax.tree.map(lambda grad: grad / outcome.loss.divisor, total), outcome
 
 

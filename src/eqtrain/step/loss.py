@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.step.metrics import Mean, Metric, Sum, as_metric
+from eqtrain.step.metrics import Mean, Metric, as_metric
 from eqtrain.step.per_example import PerExample, over_batch
 from eqtrain.step.precision import CASTING, Precision
 from eqtrain.step.stateful import call_with_state
@@ -153,7 +153,7 @@ def _parse(result: Any, size: int) -> tuple[Mean, dict[str, Metric]]:
         )
     value, metrics = result if isinstance(result, tuple) else (result, {})
     loss = as_metric(value, size, "loss")
-    if isinstance(loss, Sum) or loss.finish is not None:
+    if not isinstance(loss, Mean) or loss.finish is not None:
         raise InputError(
             "The loss must be a scalar or a plain Mean; Sum and `finish` are for metrics."
         )

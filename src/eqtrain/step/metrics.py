@@ -84,7 +84,26 @@ class Sum(eqx.Module):
         return jnp.asarray(self.total)
 
 
-Metric: TypeAlias = Mean | Sum
+class Demand(eqx.Module):
+    """A metric for work with a static size, such as a list of neighbours. Its value is `needed`.
+
+    If more is needed than there is capacity, the step changes nothing and asks to be retried:
+    see `retry` in `fit`. Over examples and microbatches, the largest need counts.
+    """
+
+    needed: ArrayLike
+    capacity: int = eqx.field(static=True)
+
+    @property
+    def value(self) -> Array:
+        return jnp.max(self.needed)
+
+    @property
+    def unmet(self) -> Array:
+        return jnp.where(self.value > self.capacity, self.value, 0)
+
+
+Metric: TypeAlias = Mean | Sum | Demand
 
 
 def widen(x: Any) -> Float[Array, "..."]:
@@ -100,6 +119,8 @@ def as_metric(value: Any, size: int, name: str) -> Metric:
     if isinstance(value, Sum):
         total = value.value
         return Sum(widen(total) if jnp.issubdtype(total.dtype, jnp.inexact) else total.astype(int))
+    if isinstance(value, Demand):
+        return Demand(value.value, value.capacity)
     if not eqx.is_array_like(value) or jnp.ndim(value) != 0:
         found = f"has the shape {value.shape}" if eqx.is_array(value) else f"is {value!r}"
         raise InputError(

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.types import Batch
-from eqtrain.step.metrics import Mean, Metric, Sum, as_metric, widen
+from eqtrain.step.metrics import Demand, Mean, Metric, Sum, as_metric, widen
 from eqtrain.step.stateful import call_with_state
 
 
@@ -56,14 +56,14 @@ class PerExample:
 
 
 def over_batch(rows: Any) -> Any:
-    """Averages plain values over their first axis, and adds up `Mean`s and `Sum`s."""
+    """Averages plain values over their first axis, and combines metrics as their kinds say."""
 
     def reduce(row: Any) -> Any:
         if isinstance(row, Mean):
             return Mean(widen(row.total).sum(0), widen(row.count).sum(0), row.finish)
         if isinstance(row, Sum):
             return jax.tree.map(lambda total: total.sum(0), as_metric(row, 1, ""))
-        return widen(row).mean(0)
+        return Demand(row.value, row.capacity) if isinstance(row, Demand) else widen(row).mean(0)
 
     return jax.tree.map(reduce, rows, is_leaf=lambda row: isinstance(row, Metric))
 

@@ -171,8 +171,9 @@ def _is_norm(module: Any) -> bool:
     """Equinox's, or one of that name that wraps no other layer, as a `PreNorm` would."""
     if isinstance(module, _NORMS):
         return True
-    inner = (child for _, child in _submodules(module, ""))
-    return trees.is_named_as_norm(module) and all(isinstance(x, eqx.nn.StateIndex) for x in inner)
+    children = jax.tree.leaves(module, is_leaf=trees.is_submodule_of(module))
+    wraps = any(isinstance(child, eqx.Module) and callable(child) for child in children)
+    return trees.is_named_as_norm(module) and not wraps
 
 
 def _selects(target: str | type, path: str, module: Any) -> bool:

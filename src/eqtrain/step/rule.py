@@ -62,8 +62,26 @@ class Rule:
     def advance(
         self, state: TrainState, batch: Batch, *, halted: Bool[Array, ""] | bool = False
     ) -> tuple[TrainState, dict[str, Array]]:
-        """The next state and the metrics. If `halted`, not even a counter moves."""
+        """The next state and the metrics. If `halted`, not even a counter moves.
+
+        The same holds if a `Demand` exceeds its capacity. The metric `retry` then says so, and
+        `retry/NAME` has the need.
+        """
         results, reports = zip(*self.turns(state, batch, halted), strict=True)
+        new_state, metrics = self._conclude(state, results, reports, halted)
+        if unmet := merge({k: r.unmet for k, r in zip(self.updates, reports, strict=True)}):
+            retry = _any([need > 0 for need in unmet.values()])
+            metrics |= {"retry": retry} | {f"retry/{name}": need for name, need in unmet.items()}
+            new_state = select(retry, state, new_state)
+        return new_state, metrics
+
+    def _conclude(
+        self,
+        state: TrainState,
+        results: Sequence[Variables],
+        reports: Sequence[Report],
+        halted: Bool[Array, ""] | bool,
+    ) -> tuple[TrainState, dict[str, Array]]:
         nonfinite = _any([report.nonfinite for report in reports])
         applied = _any([report.applied for report in reports])
         metrics = merge({name: r.metrics for name, r in zip(self.updates, reports, strict=True)})

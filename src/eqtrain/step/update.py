@@ -20,7 +20,7 @@ from eqtrain.sharding.layout import Layout
 from eqtrain.step.gradients import gradients
 from eqtrain.step.loss import Call, Loss, Outcome
 from eqtrain.step.loss_scale import LossScale, LossScaleState
-from eqtrain.step.metrics import widen
+from eqtrain.step.metrics import Demand, widen
 
 
 class Variables(NamedTuple):
@@ -38,6 +38,8 @@ class Report(NamedTuple):
     nonfinite: Bool[Array, ""]
     probing: Bool[Array, ""]
     """Whether a loss scale that is still too large explains the non-finite values."""
+    unmet: dict[str, Int[Array, ""]]
+    """What each `Demand` needs if that exceeds its capacity, and otherwise 0."""
     outcome: Outcome
     grads: PyTree
     updates: PyTree
@@ -103,6 +105,7 @@ class Update:
         model = eqx.apply_updates(old.model, updates)
 
         void = jnp.logical_or(outcome.loss.count == 0, halted)
+        unmet = {k: x.unmet for k, x in outcome.metrics.items() if isinstance(x, Demand)}
         forward_finite = jnp.isfinite(loss) & _stays_finite(outcome.model_state, old.model_state)
         nonfinite = ~void & ~(forward_finite & jnp.isfinite(grad_norm + _norm(updates)))
         applied = ~void & ~(nonfinite & self.skip_nonfinite)
@@ -118,10 +121,11 @@ class Update:
             probing = forward_finite & self.loss_scale.can_shrink(old.loss_scale)
             adjusted = self.loss_scale.adjust(old.loss_scale, ~nonfinite)
             new = new._replace(loss_scale=select(void, old.loss_scale, adjusted))
-        if taken := sorted(own.keys() & outcome.metrics.keys()):
+        if taken := sorted({*own, "retry"} & outcome.metrics.keys()):
             raise InputError(f"The step itself reports {taken[0]!r}. Rename or drop that metric.")
         metrics = {name: metric.value for name, metric in outcome.metrics.items()}
-        return new, Report(metrics | own, applied, nonfinite, probing, outcome, grads, updates)
+        flags = applied, nonfinite, probing, unmet
+        return new, Report(metrics | own, *flags, outcome, grads, updates)
 
     def average(self, ema_model: PyTree, model: PyTree, count: Int[Array, ""]) -> PyTree:
         """The EMA of the trainable arrays, with `count` updates before this one."""

@@ -8,7 +8,7 @@ from eqtrain.vision.backbones.mixer import Mixer
 from eqtrain.vision.backbones.resnet import ResNet
 from eqtrain.vision.backbones.vit import ViT
 from eqtrain.vision.catalogue import MODEL_NAMES, create_backbone, create_model
-from eqtrain.vision.layers import BatchNorm, Conv, Dense, LayerNorm, split_key
+from eqtrain.vision.layers import TRUNCATED_STD, BatchNorm, Conv, Dense, LayerNorm, split_key
 from eqtrain.vision.model import Backbone, Classifier, freeze_statistics
 from eqtrain.vision.preprocessing import Preprocessing
 from eqtrain.vision.pretrained.loading import Pretrained
@@ -17,6 +17,7 @@ from eqtrain.vision.transformer import MLP, Attention, Branch
 __all__ = [
     "MLP",
     "MODEL_NAMES",
+    "TRUNCATED_STD",
     "Attention",
     "Augmentation",
     "Backbone",

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
-from eqtrain.vision import Conv, LayerNorm, split_key
+from eqtrain.vision import TRUNCATED_STD, Conv, LayerNorm, split_key
 
-GAIN = 0.87962566
+GAIN = TRUNCATED_STD
 """Weights are a unit normal cut off at ±2, over √fan_in, and so have this share of LeCun's."""
 EPSILON = 1e-5
 

@@ -1,0 +1,1 @@
+"""Learned particle simulation, compatible with LagrangeBench (Toshev et al., 2023)."""

@@ -1,0 +1,216 @@
+"""The options of the particle recipe. Velocities and accelerations are per frame."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import eqtrain as et
+
+Vector: TypeAlias = tuple[float, ...]
+Measure: TypeAlias = Literal["mse", "mae", "e_kin", "sinkhorn"]
+Format: TypeAlias = Literal["h5", "vtk", "pkl", "gif"]
+
+
+def _require_at_least(least: float, config: Any, *names: str) -> None:
+    for name in names:
+        if (value := getattr(config, name)) is not None and not least <= value < math.inf:
+            raise et.InputError(f"{name} must be at least {least}, but is {value}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SceneConfig:
+    """The box and the statistics. Each is by default what the data's metadata.json says."""
+
+    low: Vector | None = None
+    """The box's first corner."""
+    high: Vector | None = None
+    """Its opposite corner."""
+    periodic: bool | None = None
+    """Whether a particle that leaves on one side enters on the other."""
+    radius: float | None = None
+    """Particles nearer than this are neighbours."""
+    force: Vector | None = None
+    """A constant external force. It takes the place of the data's force.py."""
+    uses_force_file: bool | None = None
+    """Whether the data's force.py gives the force."""
+    velocity_mean: Vector | None = None
+    """The mean velocity, for each axis."""
+    velocity_std: Vector | None = None
+    """Its standard deviation."""
+    acceleration_mean: Vector | None = None
+    """The mean acceleration."""
+    acceleration_std: Vector | None = None
+    """Its standard deviation."""
+    spacing: float | None = None
+    """The usual distance between particles. Only the kinetic energy needs it."""
+    frame_time: float | None = None
+    """The time between frames. Only the kinetic energy and EGNN need it."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FeatureConfig:
+    """What a model is shown."""
+
+    history: int = 6
+    """The positions of each particle that it sees."""
+    noise: float = 3e-4
+    """The deviation of the random walk in the newest velocity, which training learns to undo."""
+    isotropic: bool = False
+    """Normalise all axes alike, as equivariant models need."""
+    magnitudes: bool = False
+    """Also show the speeds."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(2, self, "history")
+        _require_at_least(0, self, "noise")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The network."""
+
+    name: Literal["gns", "linear"] = "gns"
+    """The architecture."""
+    depth: int = 10
+    """Its rounds of message passing."""
+    width: int = 128
+    """Its hidden features."""
+    mlp_layers: int = 2
+    """The dense layers in each MLP of GNS."""
+    embedding: int = 16
+    """The features by which GNS knows a particle's type."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(1, self, "depth", "width", "mlp_layers", "embedding")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossConfig:
+    """The weights of the squared errors."""
+
+    acceleration: float = 1.0
+    """Of the normalised acceleration."""
+    velocity: float = 0.0
+    """Of the normalised velocity."""
+    position: float = 0.0
+    """Of the position, in the data's own units."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(0, self, *vars(self))
+        if not any(vars(self).values()):
+            raise et.InputError("All weights of the loss are 0. Make one positive.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PushforwardConfig:
+    """Training on the model's own predictions. Each batch draws one of the active stages."""
+
+    after: tuple[int, ...] = (-1, 20_000, 300_000, 400_000)
+    """A stage is active once the step exceeds this."""
+    unrolls: tuple[int, ...] = (0, 1, 2, 3)
+    """The steps that it predicts, without gradients, before the one that counts."""
+    weights: Vector = (18, 2, 1, 1)
+    """How likely it is, beside the other active stages."""
+
+    def __post_init__(self) -> None:
+        stages = list(zip(self.after, self.unrolls, self.weights, strict=False))
+        if not (
+            len(self.after) == len(self.unrolls) == len(self.weights)
+            and all(unrolls >= 0 and weight >= 0 for _, unrolls, weight in stages)
+            and any(after < 0 and weight > 0 for after, _, weight in stages)
+        ):
+            raise et.InputError(
+                f"{self} needs equally many values in each field, no negative unrolls or "
+                "weights, and a stage that is active from the start (after -1)."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RolloutConfig:
+    """Validation, which simulates pieces of the validation trajectories."""
+
+    frames: int = 20
+    """The frames to predict, or -1 for whole trajectories."""
+    count: int = 50
+    """The most pieces to simulate."""
+    batch_size: int | None = None
+    """How many at once. By default one for each device."""
+    metrics: tuple[Measure, ...] = ("mse",)
+    """What to measure. The mse always is."""
+    stride: int = 10
+    """The frames between those at which e_kin and sinkhorn are measured."""
+    save: tuple[Format, ...] = ()
+    """The formats in which each validation writes its rollouts, to rollouts/ in the run folder."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(1, self, "count", "batch_size", "stride")
+        if self.frames < 1 and self.frames != -1:
+            raise et.InputError(f"frames must be positive or -1, but is {self.frames}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(et.TrainConfig):
+    """Trains a simulator, by default of tracers in a vortex. Repeating the command resumes it."""
+
+    recipe: ClassVar[str] = "particles"
+    # Data may move: its contents are compared instead.
+    free_on_resume: ClassVar[frozenset[str]] = et.TrainConfig.free_on_resume.union(
+        ("data", "run_force_file", "spare_capacity")
+    )
+    launch_only: ClassVar[frozenset[str]] = et.TrainConfig.launch_only | {"run_force_file"}
+
+    data: Path | None = None
+    """A folder with train.h5, valid.h5 and metadata.json. By default generated trajectories."""
+    run_force_file: bool = False
+    """Allow the data's force.py to run. It is Python, and can do whatever you can."""
+    scene: SceneConfig = SceneConfig()
+    features: FeatureConfig = FeatureConfig()
+    model: ModelConfig = ModelConfig(depth=3, width=48)
+    loss: LossConfig = LossConfig()
+    pushforward: PushforwardConfig = PushforwardConfig(
+        after=(-1, 2000), unrolls=(0, 1), weights=(9, 1)
+    )
+    rollout: RolloutConfig = RolloutConfig()
+    float64: bool = False
+    """Keep positions and their differences in float64. The network follows --precision."""
+    spare_capacity: float = 0.05
+    """The share of spare room that the list of neighbours starts with. It grows as needed."""
+
+    steps: int | str | None = 6000
+    run_dir: Path | None = Path("runs/particles")
+    log_every: int = 500
+    eval_every: int | str | None = 2000
+    batch_size: int = 1
+    optimizer: et.OptimizerConfig = et.OptimizerConfig(
+        learning_rate=2e-3, schedule="exponential", warmup=50, decay_factor=0.02, clip_norm=1.0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not -1 < self.spare_capacity < math.inf:
+            raise et.InputError(f"spare_capacity must exceed -1, but is {self.spare_capacity}.")
+
+
+def _published(model: ModelConfig, rate: float, **options: Any) -> Config:
+    optimizer = et.OptimizerConfig(
+        learning_rate=rate,
+        schedule="exponential",
+        horizon=100_000,
+        final_rate=1e-6,
+        weight_decay=1e-8,
+    )
+    return Config(
+        model=model,
+        pushforward=PushforwardConfig(),
+        float64=True,
+        steps=500_000,
+        log_every=1000,
+        eval_every=10_000,
+        checkpoint_every=10_000,
+        optimizer=optimizer,
+        **options,
+    )
+
+
+PRESETS = {"original": _published(ModelConfig(), 5e-4)}

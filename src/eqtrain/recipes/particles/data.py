@@ -1,0 +1,107 @@
+"""A data set: a folder in LagrangeBench's layout, or the built-in vortices."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+import eqtrain as et
+from eqtrain.recipes.particles import vortex
+from eqtrain.recipes.particles.case import PADDING, Case
+from eqtrain.recipes.particles.config import Config
+from eqtrain.recipes.particles.metadata import compute_metadata, read_metadata, settle_scene
+from eqtrain.recipes.particles.neighbours import Sizes, find_edges, grown
+from eqtrain.recipes.particles.trajectories import Trajectory, read_trajectories
+
+_find_edges = jax.jit(find_edges, static_argnums=(2, 3, 4))
+
+
+def open_split(data: Path | None, split: str, case: Case) -> list[Trajectory]:
+    """The trajectories in a data folder's `split`, or in a single file."""
+    if data is None:
+        return vortex.vortices(split)
+    trajectories = read_trajectories(data if data.is_file() else data / f"{split}.h5")
+    for trajectory in trajectories:
+        if (dim := trajectory.position.shape[2]) != case.dim:
+            raise et.InputError(
+                f"{trajectory.name} has {dim} axes, but the bounds have {case.dim}. Mend either."
+            )
+    return trajectories
+
+
+def metadata_of(data: Path | None) -> dict[str, Any]:
+    if data is None:
+        options = {"radius": vortex.RADIUS, "frame_time": vortex.FRAME_TIME, "periodic": True}
+        return compute_metadata(vortex.vortices("train"), bounds=vortex.BOUNDS, **options)
+    if not data.is_dir():
+        raise et.InputError(f"{data} is no folder. Give the one that holds train.h5.")
+    return read_metadata(data / "metadata.json")
+
+
+def settle(config: Config) -> Config:
+    """`config` with all that it left to the data's metadata."""
+    origin = (config.data or Path()) / "metadata.json"
+    scene = settle_scene(config.scene, metadata_of(config.data), origin)
+    if scene.uses_force_file is None or scene.force is not None:
+        has_file = config.data is not None and (config.data / "force.py").exists()
+        scene = dataclasses.replace(scene, uses_force_file=has_file and scene.force is None)
+    return dataclasses.replace(config, scene=scene)
+
+
+def make_case(config: Config) -> Case:
+    """The case of a settled configuration. It runs the data's `force.py`, if that is allowed."""
+    if not config.scene.uses_force_file:
+        return Case.of(config)
+    path = (config.data or Path()) / "force.py"
+    if not config.run_force_file:
+        raise et.InputError(
+            f"The force comes from {path}, which is Python and could do anything. Read it, and "
+            "if you trust it add --run-force-file. A new run can instead have a constant force, "
+            "such as --scene.force 0 -1."
+        )
+    return Case.of(config, _run_force_file(path, len(config.scene.low or ())))
+
+
+def _run_force_file(path: Path, dim: int) -> Callable[[Array], Array]:
+    names: dict[str, Any] = {"__name__": "force", "__file__": str(path)}
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), names)
+        shape = jax.eval_shape(names["force_fn"], np.zeros(dim, np.float32)).shape
+    except Exception as error:
+        raise et.InputError(f"Could not run force_fn of {path}: {error!r}. Mend it.") from error
+    if shape != (dim,):
+        raise et.InputError(f"force_fn of {path} returns the shape {shape}, rather than ({dim},).")
+    return names["force_fn"]
+
+
+def measure_capacity(case: Case, examples: Iterable[Any], spare: float) -> Sizes:
+    """Room for the neighbours in the last frame of each of these examples, and a share more."""
+    most, capacity = np.ones(2, int), None
+    for example in examples:
+        positions, exists = example["position"][-1].astype(case.dtype), example["types"] != PADDING
+        capacity = capacity or Sizes(1, 8 * 3**case.dim * len(positions))
+        while True:
+            needed = _find_edges(positions, exists, case.box, case.radius, capacity).needed
+            if needed.candidates <= capacity.candidates:
+                break
+            capacity = grown(capacity, {"candidates": int(needed.candidates)})
+        most = np.maximum(most, jax.device_get(needed))
+    # Candidates cost far less than edges, and recompiling for either costs the same.
+    return Sizes(math.ceil(most[0] * (1 + spare)), math.ceil(most[1] * (1.25 + spare)))
+
+
+@contextlib.contextmanager
+def float_width(config: Config) -> Iterator[None]:
+    """Turns on JAX's 64-bit types meanwhile, if asked. The loader's threads need them too."""
+    before = jax.config.read("jax_enable_x64")
+    jax.config.update("jax_enable_x64", before or config.float64)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", before)

@@ -1,0 +1,77 @@
+"""The objective: the error of one step from a noisy history, which the model may have moved on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+import eqtrain as et
+from eqtrain.recipes.particles.case import Case, Frames, Motion, Types, is_kinematic
+from eqtrain.recipes.particles.config import Config, LossConfig, PushforwardConfig
+from eqtrain.recipes.particles.models.base import Simulator
+from eqtrain.recipes.particles.neighbours import Sizes
+
+
+def make_loss(config: Config, case: Case, capacity: Sizes) -> Callable[..., Any]:
+    """The loss for windows of `position` and `types`: the mean of each example's own mean."""
+
+    @et.per_example
+    def loss_fn(
+        model: Simulator, example: dict[str, Array], key: PRNGKeyArray, *, context: et.Context
+    ) -> tuple[Float[Array, ""], dict[str, Any]]:
+        window, types = example["position"].astype(case.dtype), example["types"]
+        draws = jax.random.normal(key, (case.features.history - 1, *window.shape[1:]), case.dtype)
+        window = case.add_noise(window, types, draws)
+        unrolls = draw_unrolls(config.pushforward, context.step, context.key)
+        history, earlier = push_forward(model, case, window, types, unrolls, capacity)
+        predicted, needed = case.predict(model, history, types, capacity)
+        true = case.observed(jax.lax.dynamic_slice_in_dim(window, len(history) - 2 + unrolls, 3))
+        demands = map(et.Demand, map(jnp.maximum, earlier, needed), capacity)
+        metrics = dict(zip(Sizes._fields, demands, strict=True)) | {"unrolls": unrolls}
+        return weighted_error(config.loss, case, predicted, true, types), metrics
+
+    return loss_fn
+
+
+def draw_unrolls(
+    config: PushforwardConfig, step: Int[Array, ""], key: PRNGKeyArray
+) -> Int[Array, ""]:
+    weights = jnp.where(step > jnp.array(config.after), jnp.array(config.weights, float), 0)
+    return jax.random.choice(key, jnp.array(config.unrolls), p=weights / weights.sum())
+
+
+def push_forward(
+    model: Simulator,
+    case: Case,
+    window: Frames,
+    types: Types,
+    unrolls: Int[Array, ""] | int,
+    capacity: Sizes,
+) -> tuple[Frames, Sizes]:
+    """The window's history, moved on by the model without gradients, and the capacity needed."""
+    length, (arrays, rest) = case.features.history, eqx.partition(model, eqx.is_array)
+    model = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+
+    def advance(done: Int[Array, ""], carry: tuple[Frames, Sizes]) -> tuple[Frames, Sizes]:
+        history, needed = case.advance(model, carry[0], types, window[length + done], capacity)
+        return history, jax.tree.map(jnp.maximum, carry[1], needed)
+
+    start = window[:length], Sizes(jnp.int32(0), jnp.int32(0))
+    return jax.lax.fori_loop(0, unrolls, advance, start) if len(window) > length + 1 else start
+
+
+def weighted_error(
+    weights: LossConfig, case: Case, predicted: Motion, true: Motion, types: Types
+) -> Float[Array, ""]:
+    """Summed over the axes, and averaged over the particles that are predicted."""
+    errors = {
+        "acceleration": predicted.acceleration - true.acceleration,
+        "velocity": predicted.velocity - true.velocity,
+        "position": case.box.displacement(predicted.position, true.position),
+    }
+    squares = sum(weight * errors[name] ** 2 for name, weight in vars(weights).items() if weight)
+    is_free = ~is_kinematic(types)
+    return jnp.sum(squares, where=is_free[:, None]) / jnp.maximum(is_free.sum(), 1)

@@ -1,0 +1,164 @@
+"""LagrangeBench's `metadata.json`: reading it, and computing it for new trajectories."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import eqtrain as et
+from eqtrain.recipes.particles.case import PADDING
+from eqtrain.recipes.particles.config import SceneConfig
+from eqtrain.recipes.particles.space import Box
+from eqtrain.recipes.particles.trajectories import Trajectory
+
+_STATISTICS = {
+    "velocity_mean": "vel_mean",
+    "velocity_std": "vel_std",
+    "acceleration_mean": "acc_mean",
+    "acceleration_std": "acc_std",
+}
+_KEYS = _STATISTICS | {
+    "low": "bounds",
+    "high": "bounds",
+    "periodic": "periodic_boundary_conditions",
+    "radius": "default_connectivity_radius",
+}
+_FRAMES_AT_ONCE = 200
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise et.InputError(
+            f"There is no {path}. Compute it with: eqtrain particles metadata {path.parent}"
+        ) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise et.InputError(f"Could not read {path}: {error}. Mend it.") from error
+    if not isinstance(content, dict):
+        raise et.InputError(f"{path} must hold a JSON object. Mend it.")
+    return content
+
+
+def settle_scene(scene: SceneConfig, metadata: Mapping[str, Any], origin: Any) -> SceneConfig:
+    """`scene`, with what it leaves open taken from `metadata`, and checked."""
+
+    def numbers(key: str, rank: int) -> Any:
+        if metadata.get(key) is None:
+            return None
+        try:
+            values = np.array(metadata[key])
+        except ValueError:
+            values = np.array("ragged")
+        if values.dtype.kind not in "biuf" or values.ndim != rank:
+            form = ["a number", "a list of numbers", "a list of pairs"][rank]
+            raise et.InputError(f"{key} in {origin} must be {form}, but is {metadata[key]!r}.")
+        return tuple(values.astype(float).tolist()) if rank else float(values)
+
+    found = {name: numbers(key, 1) for name, key in (_STATISTICS | {"force": "force"}).items()}
+    found |= {"radius": numbers(_KEYS["radius"], 0), "spacing": numbers("dx", 0)}
+    if bounds := numbers("bounds", 2):
+        if len(bounds[0]) != 2:
+            raise et.InputError(f"bounds in {origin} must have a low and a high end for each axis.")
+        found["low"], found["high"] = zip(*bounds, strict=True)
+    if flags := numbers(_KEYS["periodic"], 1):
+        found["periodic"] = any(flags)
+    if (solver_step := numbers("dt", 0)) is not None:
+        found["frame_time"] = solver_step * (numbers("write_every", 0) or 1)
+    scene = dataclasses.replace(
+        scene, **{k: v for k, v in found.items() if getattr(scene, k) is None}
+    )
+    _check(scene, origin)
+    return scene
+
+
+def _check(scene: Any, origin: Any) -> None:
+    for name, value in vars(scene).items():
+        flag = f"--scene.{name.replace('_', '-')}"
+        if value is None and name in _KEYS:
+            raise et.InputError(f"{origin} lacks {_KEYS[name]}. Add it, or give {flag}.")
+        if value is None or isinstance(value, bool):
+            continue
+        least = scene.low if name == "high" else -math.inf
+        least = 0 if name.endswith(("std", "radius", "spacing", "time")) else least
+        fits = not isinstance(value, tuple) or len(value) == len(scene.low)
+        if not (fits and np.all(np.isfinite(value) & np.greater(value, least))):
+            raise et.InputError(
+                f"The {name} from {origin} or {flag} is {value}. It must be finite and above "
+                f"{least}, and a vector has one value for each of the {len(scene.low)} axes."
+            )
+
+
+def compute_metadata(
+    trajectories: Sequence[Trajectory],
+    *,
+    bounds: Sequence[tuple[float, float]] | None,
+    periodic: bool,
+    radius: float | None = None,
+    frame_time: float = 1.0,
+) -> dict[str, Any]:
+    """The statistics are those of the fluid particles, which have the type 0."""
+    if bounds is None:
+        if periodic:
+            raise et.InputError("The size of a periodic box cannot be guessed. Give --bounds.")
+        ends = [(x.min((0, 1)), x.max((0, 1))) for x in _pieces(trajectories, fluid_only=False)]
+        low, high = np.min(ends, (0, 1)).tolist(), np.max(ends, (0, 1)).tolist()
+        bounds = list(zip(low, high, strict=True))
+    box = Box(*zip(*bounds, strict=True), periodic=periodic)  # pyright: ignore[reportCallIssue]
+    moments = {"vel": [], "acc": []}
+    for frames in _pieces(trajectories, fluid_only=True):
+        velocities = box.displacement(frames[1:], frames[:-1])
+        if not periodic and len(frames) > 1 and (np.abs(velocities) > 0.75 * box.sides).any():
+            raise et.InputError(
+                "A particle crosses the whole box in one frame. If the box is periodic, give "
+                "--periodic and --bounds."
+            )
+        for name, values in {"vel": velocities, "acc": np.diff(velocities, axis=0)}.items():
+            rows = values[:_FRAMES_AT_ONCE].reshape(-1, len(bounds))
+            moments[name].append([np.full(len(bounds), len(rows)), rows.sum(0), (rows**2).sum(0)])
+    statistics = {}
+    for name, parts in moments.items():
+        if not parts or not (sums := np.sum(parts, 0))[0].all():
+            raise et.InputError("The statistics need three frames of fluid particles, of type 0.")
+        mean, square = sums[1:] / sums[0]
+        std = np.sqrt(np.maximum(square - mean**2, 0))
+        statistics[f"{name}_mean"] = mean.tolist()
+        statistics[f"{name}_std"] = np.where(std < 1e-7, 1, std).tolist()
+    spacing = _spacing(trajectories[0], box)
+    return {
+        "dim": len(bounds),
+        "bounds": [list(pair) for pair in bounds],
+        "periodic_boundary_conditions": [periodic] * len(bounds),
+        "default_connectivity_radius": float(f"{1.45 * spacing:.2g}") if radius is None else radius,
+        "num_particles_max": max(len(trajectory.types) for trajectory in trajectories),
+        "dx": spacing,
+        "dt": frame_time,
+        "write_every": 1,
+        **statistics,
+    }
+
+
+def _pieces(trajectories: Sequence[Trajectory], *, fluid_only: bool) -> Iterator[np.ndarray]:
+    """Runs of frames, which overlap by the two that an acceleration needs."""
+    for trajectory in trajectories:
+        chosen = trajectory.types == 0 if fluid_only else trajectory.types != PADDING
+        for start in range(0, len(trajectory) if chosen.any() else 0, _FRAMES_AT_ONCE):
+            yield trajectory.frames(start, start + _FRAMES_AT_ONCE + 2)[:, chosen].astype(float)
+
+
+def _spacing(trajectory: Trajectory, box: Box) -> float:
+    """The median distance to a particle's `dim`-th nearest neighbour, in the first frame.
+
+    On a lattice that is its spacing. The very nearest would fall far below that with any disorder.
+    """
+    points = trajectory.frames(0, 1)[0, trajectory.types != PADDING].astype(float)
+    rank = min(points.shape[1], len(points) - 1)
+    distances = [
+        np.partition(np.linalg.norm(box.displacement(points, point), axis=1), rank)[rank]
+        for point in points[:: 1 + len(points) // 200]
+    ]
+    return float(f"{np.median(distances):.4g}")

@@ -1,0 +1,22 @@
+"""The simulators by name."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+import eqtrain as et
+from eqtrain.recipes.particles.case import Case
+from eqtrain.recipes.particles.config import Config
+from eqtrain.recipes.particles.models.base import Simulator
+from eqtrain.recipes.particles.models.gns import GNS
+from eqtrain.recipes.particles.models.linear import Linear
+
+_MODELS = {"gns": GNS, "linear": Linear}
+
+
+def create_model(config: Config, case: Case, *, key: PRNGKeyArray) -> Simulator:
+    """Its weights have the type that `config.precision` says, also beside float64 positions."""
+    model = _MODELS[config.model.name](config.model, case, key=key)
+    dtype = et.Precision.parse(config.precision).param
+    return jax.tree.map(lambda x: jnp.astype(x, dtype) if eqx.is_inexact_array(x) else x, model)

@@ -1,0 +1,19 @@
+"""The baseline that ignores the neighbours."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from eqtrain.recipes.particles.case import Case, Graph
+from eqtrain.recipes.particles.config import ModelConfig
+from eqtrain.recipes.particles.models.base import Simulator
+from eqtrain.vision import Dense
+
+
+class Linear(Simulator):
+    dense: Dense
+
+    def __init__(self, config: ModelConfig, case: Case, *, key: PRNGKeyArray) -> None:
+        self.dense = Dense(case.outline().node_features.shape[1] + 1, case.dim, key=key)
+
+    def forward(self, graph: Graph) -> Float[Array, "particles dim"]:
+        return self.dense(jnp.column_stack([graph.node_features, graph.types]))

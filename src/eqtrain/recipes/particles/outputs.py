@@ -1,0 +1,96 @@
+"""Rollouts as files."""
+
+import pickle
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import eqtrain as et
+from eqtrain.data import write_arrays
+from eqtrain.recipes.particles.case import Case
+from eqtrain.recipes.particles.config import Format
+from eqtrain.recipes.particles.pictures import draw_frames
+from eqtrain.recipes.particles.rollout import Rollout
+from eqtrain.recipes.particles.scoring import Curves
+
+FORMAT = 1
+_MOST_ANIMATED = 400
+
+
+def write_rollouts(
+    folder: Path,
+    formats: Collection[Format],
+    case: Case,
+    results: Iterable[tuple[Rollout, Curves]],
+) -> list[Curves]:
+    """Writes each rollout as it comes, and returns their curves."""
+    measured = []
+
+    def arrays() -> Iterator[tuple[str, np.ndarray]]:
+        for number, (rollout, curves) in enumerate(results):
+            measured.append(curves)
+            for name in set(formats) & _WRITERS.keys():
+                _WRITERS[name](folder / f"rollout_{number}", case, rollout)
+            named = dict(zip(("position", "truth", "particle_type"), rollout, strict=True))
+            named |= {f"metrics/{name}": curve for name, curve in curves.items()}
+            yield from ((f"{number:05}/{name}", array) for name, array in named.items())
+
+    if "h5" in formats:
+        attributes = {"format": "eqtrain.rollouts", "format_version": FORMAT}
+        write_arrays(folder / "rollouts.h5", arrays(), history=case.features.history, **attributes)
+    else:
+        for _ in arrays():
+            pass
+    if "pkl" in formats:
+        named = {f"rollout_{n}": _as_in_lagrangebench(x) for n, x in enumerate(measured)}
+        _write(folder / "metrics.pkl", pickle.dumps(named))
+    return measured
+
+
+def _as_in_lagrangebench(curves: Curves) -> dict[str, Any]:
+    layout: dict[str, Any] = {k: v for k, v in curves.items() if not k.startswith("e_kin")}
+    if "e_kin" in curves:
+        layout["e_kin"] = {name: curves[f"e_kin_{name}"] for name in ("predicted", "target")}
+        layout["e_kin"]["mse"] = curves["e_kin"].mean()
+    return layout
+
+
+def _write_pickle(stem: Path, case: Case, rollout: Rollout) -> None:
+    names = "predicted_rollout", "ground_truth_rollout", "particle_type"
+    _write(stem.with_suffix(".pkl"), pickle.dumps(dict(zip(names, rollout, strict=True))))
+
+
+def _write_vtk(stem: Path, case: Case, rollout: Rollout) -> None:
+    """One file of legacy PolyData for each frame, which ParaView opens as a series."""
+    count = len(rollout.types)
+    vertices = np.column_stack([np.ones(count), np.arange(count)])
+    for suffix, path in {"": rollout.predicted, "_ref": rollout.truth}.items():
+        for frame, points in enumerate(np.pad(path, [(0, 0), (0, 0), (0, 3 - case.dim)])):
+            sections = {
+                f"POINTS {count} float": points.astype(">f4"),
+                f"VERTICES {count} {2 * count}": vertices.astype(">i4"),
+                f"POINT_DATA {count}\nSCALARS tag int\nLOOKUP_TABLE default": rollout.types.astype(
+                    ">i4"
+                ),
+            }
+            parts = [b"# vtk DataFile Version 3.0\nparticles\nBINARY\nDATASET POLYDATA\n"]
+            parts += [b"%b\n%b\n" % (k.encode(), v.tobytes()) for k, v in sections.items()]
+            _write(Path(f"{stem}{suffix}_{frame}.vtk"), b"".join(parts))
+
+
+def _write_animation(stem: Path, case: Case, rollout: Rollout) -> None:
+    frames = range(0, len(rollout.predicted), 1 + len(rollout.predicted) // _MOST_ANIMATED)
+    first, *rest = map(Image.fromarray, draw_frames(case, rollout, frames))
+    with et.replacing(stem.with_suffix(".gif")) as scratch:
+        first.save(scratch, "GIF", save_all=True, append_images=rest, duration=80, loop=0)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with et.replacing(path) as scratch:
+        scratch.write_bytes(content)
+
+
+_WRITERS = {"pkl": _write_pickle, "vtk": _write_vtk, "gif": _write_animation}

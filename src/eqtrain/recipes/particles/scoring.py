@@ -1,0 +1,98 @@
+"""How far a rollout is from the truth. The frames that the model was given do not count."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+import eqtrain as et
+from eqtrain.recipes.particles.case import Case, is_kinematic
+from eqtrain.recipes.particles.config import Measure
+from eqtrain.recipes.particles.rollout import Rollout
+from eqtrain.recipes.particles.space import Box
+
+Path: TypeAlias = Float[np.ndarray, "frames particles dim"]
+Curves: TypeAlias = dict[str, Float[np.ndarray, " _frames"]]
+
+HORIZONS = 1, 5, 10, 20, 50, 100
+
+
+def measure(case: Case, rollout: Rollout, measures: Collection[Measure], stride: int) -> Curves:
+    """`compare`, and `mse_baseline`: the error of carrying on at a constant velocity."""
+    known, truth = case.features.history, rollout.truth.astype(float)
+    if len(truth) == known:
+        return {}
+    velocity = case.box.displacement(truth[known - 1], truth[known - 2])
+    drifted = truth[known - 1] + np.arange(1, len(truth) - known + 1)[:, None, None] * velocity
+    baseline = np.where(is_kinematic(rollout.types)[:, None], truth[known:], drifted)
+    curves = compare(case, rollout.predicted[known : len(truth)], truth[known:], measures, stride)
+    return curves | {"mse_baseline": compare(case, baseline, truth[known:], (), stride)["mse"]}
+
+
+def compare(
+    case: Case, predicted: Path, truth: Path, measures: Collection[Measure], stride: int
+) -> Curves:
+    """The mse and the mae at each frame, and the other measures at every `stride`-th."""
+    predicted, truth = predicted.astype(float), truth.astype(float)
+    error = case.box.displacement(predicted, truth)
+    curves = {"mse": np.mean(error**2, (1, 2))}
+    if "mae" in measures:
+        curves["mae"] = np.abs(error).mean((1, 2))
+    if "e_kin" in measures and len(truth) > 1:
+        ours, true = (_kinetic_energy(case, path)[::stride] for path in (predicted, truth))
+        curves |= {"e_kin_predicted": ours, "e_kin_target": true, "e_kin": (ours - true) ** 2}
+    if "sinkhorn" in measures:
+        pairs = zip(predicted[::stride].astype("f4"), truth[::stride].astype("f4"), strict=True)
+        curves["sinkhorn"] = np.array(
+            [sinkhorn_divergence(case.box)(*pair) for pair in pairs], float
+        )
+    return curves
+
+
+def summarize(rollouts: Iterable[Curves]) -> dict[str, np.ndarray]:
+    """Each rollout's means over time. `loss` is the whole mse, and `mse5` that of five frames."""
+    means: dict[str, list[float]] = {}
+    for curves in rollouts:
+        for name, curve in _spans(curves).items():
+            means.setdefault(name, []).append(float(curve.mean()))
+    return {name: np.array(values) for name, values in means.items()}
+
+
+def _spans(curves: Mapping[str, np.ndarray]) -> Curves:
+    spans = {k.replace("mse", "loss"): v for k, v in curves.items() if not k.startswith("e_kin_")}
+    for name in curves.keys() & {"mse", "mae"}:
+        spans |= {f"{name}{h}": curves[name][:h] for h in HORIZONS if h <= len(curves[name])}
+    if "mse20" in spans and "mse_baseline" in curves:
+        spans["mse20_baseline"] = curves["mse_baseline"][:20]
+    return spans
+
+
+def _kinetic_energy(case: Case, path: Path) -> Float[np.ndarray, " steps"]:
+    """Without the factor ½, as LagrangeBench has it."""
+    velocities = case.box.displacement(path[1:], path[:-1]) / case.frame_time
+    return case.spacing**case.dim * (velocities**2).sum((1, 2))
+
+
+@functools.cache
+def sinkhorn_divergence(box: Box) -> Callable[..., Any]:
+    """For squared distances, with ε at 5% of their mean. It needs the extra `sinkhorn`."""
+    ott = et.import_extra("ott", extra="sinkhorn")
+
+    def divergence(a: Float[Array, "n dim"], b: Float[Array, "n dim"]) -> Float[Array, ""]:
+        pairs = (a, b), (a, a), (b, b)
+        costs = [jnp.sum(box.displacement(x[:, None], y) ** 2, -1) for x, y in pairs]
+        weights = jnp.full(len(a), 1 / len(a), a.dtype)
+        return ott.tools.sinkhorn_divergence.sinkhorn_divergence(
+            ott.geometry.geometry.Geometry,
+            cost_matrix=costs,
+            a=weights,
+            b=weights,
+            epsilon=0.05 * costs[0].mean(),
+            solve_kwargs={"threshold": 1e-4, "max_iterations": 2000},
+        )[0]
+
+    return jax.jit(divergence)

@@ -1,0 +1,248 @@
+"""Using a trained simulator, given only its run folder, and preparing data."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from tqdm import tqdm
+
+import eqtrain as et
+from eqtrain.recipes.particles import vortex
+from eqtrain.recipes.particles.case import Case
+from eqtrain.recipes.particles.config import Config, Format, Measure, RolloutConfig, SceneConfig
+from eqtrain.recipes.particles.data import (
+    float_width,
+    make_case,
+    measure_capacity,
+    metadata_of,
+    open_split,
+)
+from eqtrain.recipes.particles.metadata import compute_metadata, settle_scene
+from eqtrain.recipes.particles.model import create_model
+from eqtrain.recipes.particles.models.base import Simulator
+from eqtrain.recipes.particles.outputs import write_rollouts
+from eqtrain.recipes.particles.rollout import Roller
+from eqtrain.recipes.particles.scoring import measure, summarize
+from eqtrain.recipes.particles.trajectories import Pieces, read_trajectories, write_trajectories
+
+
+def load(run_dir: str | Path, weights: et.Weights = "best") -> tuple[Simulator, Config]:
+    """A run's model, and its configuration. This runs no `force.py`."""
+    config = Config.of_run(run_dir)
+    case = Case.of(config, jnp.zeros_like if config.scene.uses_force_file else None)
+    with float_width(config):
+        like = eqx.filter_eval_shape(create_model, config, case, key=jax.random.key(0))
+        return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), config
+
+
+def rollout(
+    run_dir: Path,
+    data: Path | None = None,
+    /,
+    *,
+    split: Literal["train", "valid", "test"] = "valid",
+    frames: int = 20,
+    beyond: int = 0,
+    count: int | None = None,
+    batch_size: int | None = None,
+    metrics: tuple[Measure, ...] = ("mse", "mae", "e_kin"),
+    stride: int = 1,
+    save: tuple[Format, ...] = ("h5",),
+    run_force_file: bool = False,
+    weights: et.Weights = "best",
+    output: Path | None = None,
+) -> None:
+    """Simulates pieces of known trajectories, and prints the errors' means and deviations.
+
+    Args:
+        run_dir: The run folder.
+        data: A data folder, whose box is then used, or one file of trajectories. By default the
+            run's own data.
+        split: The part of a data folder to use.
+        frames: The frames to predict and score, or -1 for whole trajectories.
+        beyond: Frames to go on for after those, unscored. Walls then stand still.
+        count: The most pieces to simulate. By default all.
+        batch_size: How many at once. By default one for each device.
+        metrics: What to measure. The mse always is.
+        stride: The frames between those at which e_kin and sinkhorn are measured.
+        save: The formats to write: HDF5, VTK for ParaView, LagrangeBench's pickles, animations.
+        run_force_file: Allow the data's force.py to run. It can do whatever you can.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
+        output: The folder to write to. By default rollouts/SPLIT in the run folder.
+    """
+    options = RolloutConfig(
+        frames=frames, batch_size=batch_size, metrics=metrics, stride=stride, save=save
+    )
+    if beyond < 0 or (count is not None and count < 1):
+        raise et.InputError("--beyond must be at least 0, and --count at least 1.")
+    job = _Job(run_dir, data, weights, run_force_file, output or run_dir / "rollouts" / split)
+    means = job.run(options, split, frames=frames, beyond=beyond, count=count)
+    summary = {name: {"mean": x.mean(), "std": x.std()} for name, x in sorted(means.items())}
+    _write_json(job.output / "summary.json", summary)
+    print(f"{len(means['loss'])} rollouts", f"{'':16}{'mean':>12}{'std':>12}", sep="\n")
+    for name, row in summary.items():
+        print(f"{name:16}{row['mean']:12.4g}{row['std']:12.4g}")
+    print(f"Wrote {job.output}")
+
+
+def simulate(
+    run_dir: Path,
+    scene: Path,
+    /,
+    *,
+    frames: int = 100,
+    save: tuple[Format, ...] = ("h5", "gif"),
+    run_force_file: bool = False,
+    weights: et.Weights = "best",
+    output: Path | None = None,
+) -> None:
+    """Simulates a new scene. Its walls stand still.
+
+    Args:
+        run_dir: The run folder.
+        scene: An HDF5 or .npz file with position, one frame or a few, and perhaps particle_type.
+            Or a data folder, whose box and test split are then used.
+        frames: The frames to predict.
+        save: The formats to write: HDF5, VTK for ParaView, LagrangeBench's pickles, animations.
+        run_force_file: Allow the data's force.py to run. It can do whatever you can.
+        weights: The best weights by validation, the latest, or the latest without their EMA.
+        output: The folder to write to. By default rollouts/NAME in the run folder.
+    """
+    if frames < 1:
+        raise et.InputError(f"--frames must be at least 1, but is {frames}.")
+    job = _Job(run_dir, scene, weights, run_force_file, output or run_dir / "rollouts" / scene.stem)
+    job.run(RolloutConfig(save=save), "test", frames=0, beyond=frames, count=None)
+    print(f"Wrote {job.output}")
+
+
+def metadata(
+    data: Path,
+    /,
+    *,
+    bounds: tuple[float, ...] | None = None,
+    periodic: bool = False,
+    radius: float | None = None,
+    frame_time: float = 1.0,
+    force: tuple[float, ...] | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Computes metadata.json for your own trajectories, from train.h5 alone.
+
+    Args:
+        data: The folder that holds train.h5.
+        bounds: The low and the high end of each axis in turn. By default the particles' extent.
+        periodic: Whether a particle that leaves on one side enters on the other.
+        radius: Particles nearer than this are neighbours. By default 1.45 times their spacing.
+        frame_time: The time between frames.
+        force: A constant external force.
+        overwrite: Replace a metadata.json that is there.
+    """
+    if (path := data / "metadata.json").exists() and not overwrite:
+        raise et.InputError(f"{path} exists already. Add --overwrite to replace it.")
+    trajectories = read_trajectories(data / "train.h5")
+    dim = trajectories[0].position.shape[2]
+    if any(x.position.shape[2] != dim for x in trajectories):
+        raise et.InputError(f"The trajectories in {data / 'train.h5'} differ in their axes.")
+    pairs = bounds and list(zip(bounds[::2], bounds[1::2], strict=False))
+    if bounds is not None and not (len(bounds) == 2 * dim and all(a < b for a, b in pairs or ())):
+        raise et.InputError(f"--bounds takes a low and a high end for each of the {dim} axes.")
+    options = {"periodic": periodic, "radius": radius, "frame_time": frame_time}
+    content = compute_metadata(trajectories, bounds=pairs or None, **options)
+    content |= {"force": list(force)} if force else {}
+    settle_scene(SceneConfig(), content, "these options")
+    _write_json(path, content)
+    print(f"Wrote {path}, with the radius {content['default_connectivity_radius']}.")
+
+
+def example(folder: Path, /) -> None:
+    """Writes the built-in trajectories, as an example of the format.
+
+    Args:
+        folder: The folder to make.
+    """
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise et.InputError(f"{folder} exists already. Choose a new folder.")
+    for split in ("train", "valid", "test"):
+        write_trajectories(folder / f"{split}.h5", vortex.vortices(split))
+    _write_json(folder / "metadata.json", metadata_of(None))
+    print(f"Wrote {folder}")
+
+
+VERBS = rollout, simulate, metadata, example
+
+
+def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], Any]:
+    """What `eqtrain export` writes: one frame further, in float32, for the data's particle count.
+
+    It takes `position` and `types`. Kinematic particles stay where they are. `complete` is false
+    where there were over twice as many neighbours as in the training data.
+    """
+    model, config = load(run_dir, weights)
+    if config.scene.uses_force_file:
+        raise et.InputError(f"The force of {run_dir} is code, so export it with `et.export`.")
+    case = make_case(dataclasses.replace(config, float64=False))
+    starts = Pieces(open_split(config.data, "train", case), case.features.history, 0, count=8)
+    capacity = measure_capacity(case, starts, spare=1.0)
+
+    def advance(row: dict[str, Array]) -> dict[str, Array]:
+        history = row["position"]
+        history, needed = case.advance(model, history, row["types"], history[-1], capacity)
+        fits = (needed.edges <= capacity.edges) & (needed.candidates <= capacity.candidates)
+        return {"position": history, "complete": fits}
+
+    start = next(iter(starts))
+    batch = {"position": start["position"][None].astype(np.float32), "types": start["types"][None]}
+    return jax.vmap(advance), batch
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    run_dir: Path
+    data: Path | None
+    weights: et.Weights
+    run_force_file: bool
+    output: Path
+
+    def run(
+        self, options: RolloutConfig, split: str, *, frames: int, beyond: int, count: int | None
+    ) -> dict[str, np.ndarray]:
+        et.output_path(self.output / "rollouts.h5", inputs=[self.data])
+        et.output_path(self.output / "summary.json", inputs=[])
+        model, config = load(self.run_dir, self.weights)
+        config = dataclasses.replace(config, run_force_file=self.run_force_file)
+        if self.data is not None and not self.data.is_file():
+            config = _moved_to(self.data, config)
+        with float_width(config):
+            case = make_case(config)
+            trajectories = open_split(self.data or config.data, split, case)
+            pieces = Pieces(trajectories, case.features.history, frames, count)
+            roller = Roller(case, pieces.sample(), options.batch_size)
+            rollouts = roller(*et.for_inference(model), pieces, beyond=beyond)
+            results = (
+                (rollout, measure(case, rollout, options.metrics, options.stride))
+                for rollout in tqdm(rollouts, total=len(pieces), leave=False, disable=None)
+            )
+            return summarize(write_rollouts(self.output, options.save, case, results))
+
+
+def _moved_to(data: Path, config: Config) -> Config:
+    """`config` in the box of other data. The radius and the statistics are the model's own."""
+    scene = dataclasses.replace(config.scene, low=None, high=None, periodic=None)
+    scene = settle_scene(scene, metadata_of(data), data / "metadata.json")
+    if scene.periodic != config.scene.periodic:
+        raise et.InputError(f"Of {data} and the run's data, only one is periodic. Choose another.")
+    return dataclasses.replace(
+        config, data=data, scene=dataclasses.replace(scene, force=config.scene.force)
+    )
+
+
+def _write_json(path: Path, content: Any) -> None:
+    with et.replacing(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=2) + "\n")

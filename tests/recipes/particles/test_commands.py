@@ -1,0 +1,202 @@
+import dataclasses
+import json
+import pickle
+
+import h5py
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import eqtrain as et
+from eqtrain.recipes.particles import verbs
+from eqtrain.recipes.particles.config import Config, ModelConfig, PushforwardConfig, RolloutConfig
+from eqtrain.recipes.particles.data import make_case, settle
+from eqtrain.recipes.particles.train import train
+from tests import models
+from tests.recipes.commands import command, picture, refusal
+from tests.recipes.particles import scenes
+from tests.run.job import read_csv
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return scenes.write_folder(tmp_path_factory.mktemp("falling"))
+
+
+@pytest.fixture(scope="module")
+def run_dir(tmp_path_factory, data):
+    folder = tmp_path_factory.mktemp("particles") / "run"
+    flags = """--model.name linear --steps 300 --batch-size 4 --devices 1 --features.noise 0
+        --optimizer.learning-rate 0.1 --rollout.save h5 --scene.force 0 -1 --pushforward.after -1
+        --pushforward.unrolls 0 --pushforward.weights 1"""
+    command("particles train", flags, "--data", data, "--run-dir", folder)
+    return folder
+
+
+def test_validation_beats_its_baseline_and_leaves_rollouts(run_dir):
+    valid = json.loads((run_dir / "summary.json").read_text())["valid"]
+    assert valid["mse20"] == valid["loss"] < valid["mse20_baseline"] / 10
+    assert picture(run_dir / "samples" / "rollout_step0000300.png").std() > 0
+    with h5py.File(run_dir / "rollouts" / "step0000300" / "rollouts.h5") as file:
+        errors = [np.mean((x["position"][6:] - x["truth"][6:]) ** 2) for x in file.values()]
+    assert np.mean(errors) == pytest.approx(valid["loss"], 1e-3)
+
+
+def test_rollouts_are_written_in_every_format(run_dir, tmp_path):
+    flags = "--frames -1 --beyond 3 --save h5 vtk pkl gif --output", tmp_path
+    command("particles rollout", run_dir, *flags)
+    with h5py.File(tmp_path / "rollouts.h5") as file:
+        predicted, errors = file["00001/position"][:], [x["metrics/mse"][:] for x in file.values()]
+    assert predicted.shape == (33, 12, 2)
+    loss = json.loads((tmp_path / "summary.json").read_text())["loss"]
+    assert loss == pytest.approx({"mean": np.mean(errors), "std": np.mean(errors, 1).std()})
+
+    pickled = pickle.loads((tmp_path / "rollout_1.pkl").read_bytes())
+    np.testing.assert_array_equal(pickled["predicted_rollout"], predicted)
+    np.testing.assert_array_equal(pickled["ground_truth_rollout"], scenes.falling(3, count=12)[0])
+    metrics = pickle.loads((tmp_path / "metrics.pkl").read_bytes())["rollout_1"]
+    assert metrics["e_kin"].keys() == {"predicted", "target", "mse"}
+
+    content = (tmp_path / "rollout_1_32.vtk").read_bytes()
+    points = np.frombuffer(content.partition(b"POINTS 12 float\n")[2], ">f4", 36).reshape(12, 3)
+    np.testing.assert_array_equal(points, np.pad(predicted[32], [(0, 0), (0, 1)]))
+    tags = np.frombuffer(content.partition(b"LOOKUP_TABLE default\n")[2], ">i4", 12)
+    assert (tags.tolist(), len(list(tmp_path.glob("rollout_1_ref_*")))) == ([1, 2, 3] + [0] * 9, 30)
+    with Image.open(tmp_path / "rollout_0.gif") as animation:
+        assert animation.n_frames == 33
+
+
+def test_a_new_scene_falls_from_rest(run_dir, tmp_path):
+    np.savez(tmp_path / "scene.npz", position=(start := scenes.falling(5)[0][0]))
+    command("particles simulate", run_dir, tmp_path / "scene.npz", "--frames 5")
+    with h5py.File(run_dir / "rollouts" / "scene" / "rollouts.h5") as file:
+        moved = file["00000/position"][-1] - start
+    np.testing.assert_allclose(moved.mean(0), 15 * scenes.GRAVITY, atol=2e-3)
+
+
+def test_export_takes_one_step(run_dir):
+    command("export", run_dir)
+    exported = jax.export.deserialize(bytearray((run_dir / "model.jaxexport").read_bytes()))
+    path, types = scenes.falling(2)
+    result = exported.call({"position": path[None, :6], "types": types[None].astype("i4")})
+    np.testing.assert_allclose(result["position"][0, :, 2:], path[1:7, 2:], atol=1.5e-4)
+    assert result["complete"].all()
+
+
+@pytest.mark.endurance
+def test_neither_overflow_nor_devices_nor_a_pause_change_a_run(data, tmp_path):
+    config = Config(
+        data=data,
+        model=ModelConfig(depth=1, width=4, embedding=2),
+        pushforward=PushforwardConfig(after=(-1, 1), unrolls=(0, 2), weights=(1, 2)),
+        rollout=RolloutConfig(frames=3, count=4, batch_size=4),
+        optimizer=et.OptimizerConfig(name="sgd", learning_rate=0.01),
+        steps=6,
+        log_every=1,
+        batch_size=4,
+        devices=1,
+        quiet=True,
+    )
+
+    def run(name, **options):
+        return train(dataclasses.replace(config, run_dir=tmp_path / name, **options))
+
+    tight, ample = run("tight", spare_capacity=-0.5), run("ample", spare_capacity=1, devices=4)
+    models.assert_close(tight.state, ample.state, 1e-5)
+    assert tight.valid == pytest.approx(ample.valid, 1e-3)
+    logs = [read_csv(tmp_path / name / "train.csv") for name in ("tight", "ample")]
+    assert [row["edges"] for row in logs[0]] == [row["edges"] for row in logs[1]]
+    assert {row["unrolls"] for row in logs[0]} == {"0", "2"}
+    record = json.loads(next(tmp_path.glob("tight/checkpoints/6/record/metadata")).read_text())
+    assert record["progress"]["needs"].keys() == {"edges", "candidates"}
+
+    run("paused", spare_capacity=-0.5, stop_at=2)
+    command("resume", tmp_path / "paused")
+    models.assert_identical(verbs.load(tmp_path / "paused")[0], tight.state.model)
+
+
+def test_positions_can_be_float64_beside_a_float32_network(data, tmp_path):
+    flags = (
+        "--float64 --model.name linear --steps 2 --devices 1 --rollout.frames 2 --rollout.save h5"
+    )
+    command("particles train", flags, "--data", data, "--run-dir", tmp_path)
+    with h5py.File(next(tmp_path.glob("rollouts/*/rollouts.h5"))) as file:
+        assert file["00000/position"].dtype == "float64"
+    assert verbs.load(tmp_path)[0].dense.weight.dtype == "float32"
+    assert not jax.config.jax_enable_x64
+
+
+def test_the_force_file_runs_only_when_a_flag_allows_it_each_time(tmp_path, capsys):
+    data, marker = scenes.write_folder(tmp_path / "data"), tmp_path / "ran"
+    code = f"open({str(marker)!r}, 'w').close()\ndef force_fn(x):\n    return -x\n"
+    (data / "force.py").write_text(code)
+    flags = "--model.name linear --steps 0 --devices 1 --data", data, "--run-dir", tmp_path / "run"
+    assert "--run-force-file" in refusal(capsys, "particles train", *flags)
+    constant = dataclasses.replace(Config().scene, force=(0, -2))
+    assert make_case(settle(Config(data=data, scene=constant))).force(None).tolist() == [0, -2]
+    assert not marker.exists()
+    command("particles train", *flags, "--run-force-file")
+    marker.unlink()
+    for verb in ("resume", "particles rollout"):
+        assert "--run-force-file" in refusal(capsys, verb, tmp_path / "run")
+    assert not marker.exists()
+
+
+def test_metadata_comes_from_the_fluid_of_the_training_split(tmp_path, capsys):
+    paths = [scenes.falling(seed, frames=frames)[0] for seed, frames in [(0, 203), (1, 9)]]
+    paths = [1 + (path - 1) % 1 for path in paths]
+    scenes.write_split(tmp_path / "train.h5", [(path, scenes.TYPES) for path in paths])
+    (tmp_path / "valid.h5").write_text("It is never opened.")
+    assert "--periodic" in refusal(capsys, "particles metadata", tmp_path)
+    command("particles metadata", tmp_path, "--periodic --bounds 1 2 1 2 --force 0 -1")
+    assert "--overwrite" in refusal(capsys, "particles metadata", tmp_path)
+    scene = settle(Config(data=tmp_path)).scene
+    moves = [(np.diff(path[:, 3:].astype(float), axis=0) + 0.5) % 1 - 0.5 for path in paths]
+    velocities = np.concatenate(moves).reshape(-1, 2)
+    np.testing.assert_allclose(scene.velocity_mean, velocities.mean(0), 1e-6)
+    np.testing.assert_allclose(scene.velocity_std, velocities.std(0), 1e-6)
+    np.testing.assert_allclose(scene.acceleration_mean, scenes.GRAVITY, atol=1e-8)
+    assert (scene.periodic, scene.force) == (True, (0, -1))
+
+
+def test_the_example_folder_is_the_built_in_data(tmp_path):
+    command("particles example", tmp_path)
+    scene = settle(Config(data=tmp_path)).scene
+    assert scene == settle(Config()).scene
+    assert scene.spacing == pytest.approx(1 / 20, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"vel_std": None}, "lacks vel_std"),
+        ({"acc_std": [1, 0]}, "acceleration_std .* above 0"),
+        ({"vel_mean": [0, 0, 0]}, "one value for each of the 2 axes"),
+        ({"bounds": [[2, 1], [1, 2]]}, "The high from"),
+        ({"bounds": [[0, 1], [1]]}, "bounds in .* a list of pairs"),
+        ({"periodic_boundary_conditions": ["false"]}, "must be a list of numbers"),
+        ({"default_connectivity_radius": float("nan")}, "The radius from"),
+    ],
+)
+def test_bad_metadata_is_named(changes, message, tmp_path):
+    with pytest.raises(et.InputError, match=message):
+        settle(Config(data=scenes.write_folder(tmp_path, **changes)))
+
+
+@pytest.mark.parametrize(
+    ("position", "types", "message"),
+    [
+        (np.ones((9, 3, 2)), [0, 0], "particle_type of"),
+        (np.ones((9, 3, 2)), [0, 0, 9], "from -1 to 8"),
+        (np.ones((9, 3, 4)), [0, 0, 0], "must be (frames, particles, 2 or 3)"),
+        (np.ones((9, 3, 3)), [0, 0, 0], "has 3 axes"),
+        (np.ones((5, 3, 2)), [0, 0, 0], "A window has 8 frames"),
+        (np.full((9, 3, 2), np.nan), [0, 0, 0], "Frame 0 of"),
+    ],
+)
+def test_bad_trajectories_are_named(position, types, message, tmp_path, capsys):
+    scenes.write_split(scenes.write_folder(tmp_path) / "train.h5", [(position, types)])
+    printed = refusal(capsys, "particles train --data", tmp_path, "--run-dir", tmp_path / "run")
+    assert message in printed
+    assert "train.h5:00000" in printed
