@@ -8,10 +8,19 @@ from jaxtyping import PRNGKeyArray
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.typecheck import typechecked
-from eqtrain.vision.backbones import mixer, resnet, vit
+from eqtrain.vision.backbones import botnet, cait, ceit, cvt, mixer, resnet, tnt, vit
 from eqtrain.vision.model import Backbone, Classifier
 
-_FAMILIES = {resnet.ResNet: resnet.SIZES, vit.ViT: vit.SIZES, mixer.Mixer: mixer.SIZES}
+_FAMILIES = {
+    resnet.ResNet: resnet.SIZES,
+    vit.ViT: vit.SIZES,
+    mixer.Mixer: mixer.SIZES,
+    cait.CaiT: cait.SIZES,
+    ceit.CeiT: ceit.SIZES,
+    cvt.CvT: cvt.SIZES,
+    tnt.TNT: tnt.SIZES,
+    botnet.BoTNet: botnet.SIZES,
+}
 _BUILDERS = {
     name: functools.partial(family, **options)
     for family, sizes in _FAMILIES.items()

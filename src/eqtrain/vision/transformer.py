@@ -140,7 +140,7 @@ class Branch(eqx.Module):
 
 
 class Block(eqx.Module):
-    """A pre-norm transformer block. `use_bias` and `talking` go to its `Attention`."""
+    """A pre-norm transformer block. `use_bias`, `talking` and `scale` go to its `Attention`."""
 
     attention_norm: LayerNorm
     attention: Attention
@@ -156,6 +156,7 @@ class Block(eqx.Module):
         *,
         use_bias: bool = True,
         talking: bool = False,
+        scale: float | None = None,
         epsilon: float = 1e-6,
         dropout: float = 0.0,
         drop_path: float = 0.0,
@@ -163,7 +164,9 @@ class Block(eqx.Module):
         key: PRNGKeyArray,
     ) -> None:
         first, second = jax.random.split(key)
-        self.attention = Attention(width, heads, use_bias=use_bias, talking=talking, key=first)
+        self.attention = Attention(
+            width, heads, use_bias=use_bias, talking=talking, scale=scale, key=first
+        )
         self.mlp = MLP(width, 4 * width, key=second)
         self.attention_norm, self.mlp_norm = (LayerNorm(width, epsilon) for _ in range(2))
         self.attention_branch, self.mlp_branch = (
@@ -180,9 +183,19 @@ class Block(eqx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "tokens width"]:
         """Updates the tokens `x`, which attend to each other and to any `context`."""
-        first, second = split_key(key, 2)
         seen = self.attention_norm(x if context is None else jnp.concatenate([x, context]))
-        x += self.attention_branch(self.attention(seen[: len(x)], seen, seen), key=first)
+        return self.finish(x, self.attention(seen[: len(x)], seen, seen), key=key)
+
+    def finish(
+        self,
+        x: Float[Array, "tokens width"],
+        attended: Float[Array, "tokens width"],
+        *,
+        key: PRNGKeyArray | None,
+    ) -> Float[Array, "tokens width"]:
+        """The rest of the block, for a variant that feeds its attention in another way."""
+        first, second = split_key(key, 2)
+        x += self.attention_branch(attended, key=first)
         return x + self.mlp_branch(self.mlp(self.mlp_norm(x)), key=second)
 
 

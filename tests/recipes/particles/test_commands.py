@@ -103,7 +103,7 @@ def test_neither_overflow_nor_devices_nor_a_pause_change_a_run(data, tmp_path):
         return train(dataclasses.replace(config, run_dir=tmp_path / name, **options))
 
     tight, ample = run("tight", spare_capacity=-0.5), run("ample", spare_capacity=1, devices=4)
-    models.assert_close(tight.state, ample.state, 1e-5)
+    models.assert_close(tight.state.model, ample.state.model, 1e-5)
     assert tight.valid == pytest.approx(ample.valid, 1e-3)
     logs = [read_csv(tmp_path / name / "train.csv") for name in ("tight", "ample")]
     assert [row["edges"] for row in logs[0]] == [row["edges"] for row in logs[1]]
@@ -117,9 +117,7 @@ def test_neither_overflow_nor_devices_nor_a_pause_change_a_run(data, tmp_path):
 
 
 def test_positions_can_be_float64_beside_a_float32_network(data, tmp_path):
-    flags = (
-        "--float64 --model.name linear --steps 2 --devices 1 --rollout.frames 2 --rollout.save h5"
-    )
+    flags = "--float64 --model.name linear --steps 2 --rollout.frames 2 --rollout.save h5"
     command("particles train", flags, "--data", data, "--run-dir", tmp_path)
     with h5py.File(next(tmp_path.glob("rollouts/*/rollouts.h5"))) as file:
         assert file["00000/position"].dtype == "float64"

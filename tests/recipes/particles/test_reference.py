@@ -18,7 +18,7 @@ from eqtrain.recipes.particles.models.gns import GNS
 from eqtrain.recipes.particles.models.linear import Linear
 from eqtrain.recipes.particles.neighbours import Sizes
 from eqtrain.recipes.particles.rollout import Roller
-from eqtrain.recipes.particles.trajectories import Pieces, Windows
+from eqtrain.recipes.particles.trajectories import Pieces, Windows, padded
 from tests.models import KEY
 
 pytestmark = pytest.mark.reference
@@ -98,7 +98,8 @@ def test_particles_windows_features_and_models(stored):
     known, real = case.features.history, stored.real
     length = known + 1 + settings["train_extra_frames"]
     windows = Windows(open_split(stored.folder, "train", case), length)
-    example = windows[settings["train_window_index"]]
+    # The original pads to the metadata's count, and we only to the largest that occurs.
+    example = padded(*windows[settings["train_window_index"]].values(), len(real))
     assert len(windows) == settings["train_windows"]
     np.testing.assert_array_equal(example["position"], window)
     np.testing.assert_array_equal(example["types"], types)
@@ -169,7 +170,8 @@ def test_particles_rollout(stored):
     valid = open_split(stored.folder, "valid", case)
     pieces = list(Pieces(valid, case.features.history, settings["rollout_steps"], None))
     assert len(pieces) == settings["valid_chunks"]
-    piece, real = pieces[settings["valid_chunk_index"]], arrays["rollout.particle_type"] != -1
+    real = arrays["rollout.particle_type"] != -1
+    piece = padded(*pieces[settings["valid_chunk_index"]].values(), len(real))
     np.testing.assert_array_equal(piece["position"], arrays["rollout.truth"])
     np.testing.assert_array_equal(piece["types"], arrays["rollout.particle_type"])
     (rollout,) = Roller(case, [piece], 1)(*et.for_inference(stored.gns()), [piece])

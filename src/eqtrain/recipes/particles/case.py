@@ -35,6 +35,12 @@ def length(vectors: Float[Array, "*places dim"]) -> Float[Array, "*places"]:
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
+def direction(vectors: Float[Array, "*places dim"]) -> Float[Array, "*places dim"]:
+    """Unit vectors, or 0 for 0."""
+    lengths = length(vectors)[..., None]
+    return vectors / jnp.where(lengths == 0, 1, lengths)
+
+
 @dataclasses.dataclass(frozen=True)
 class Scale:
     mean: Vector
@@ -82,6 +88,21 @@ class Graph(eqx.Module):
     @property
     def edge_features(self) -> Float[Array, "edges dim+1"]:
         return jnp.hstack([self.offsets, self.distances])
+
+    @property
+    def directions(self) -> Float[Array, "edges dim"]:
+        return direction(self.offsets)
+
+    @property
+    def node_vectors(self) -> Float[Array, "particles dim vectors"]:
+        """The features that turn with the scene."""
+        parts = self.velocities, self.walls, None if self.force is None else self.force[:, None]
+        return jnp.concatenate([x for x in parts if x is not None], axis=1).mT
+
+    def node_scalars(self, *, speeds: bool) -> Float[Array, "particles scalars"]:
+        """The features that do not: the type, one-hot, after the speeds if those are wanted."""
+        types = jax.nn.one_hot(self.types, NUM_TYPES, dtype=self.velocities.dtype)
+        return jnp.hstack([length(self.velocities), types]) if speeds else types
 
     def at_senders(self, x: Float[Array, "particles *rest"]) -> Float[Array, "edges *rest"]:
         return x.take(self.senders, 0, mode="clip")

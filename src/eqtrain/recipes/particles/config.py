@@ -70,7 +70,7 @@ class FeatureConfig:
 class ModelConfig:
     """The network."""
 
-    name: Literal["gns", "linear"] = "gns"
+    name: Literal["gns", "segnn", "egnn", "painn", "linear"] = "gns"
     """The architecture."""
     depth: int = 10
     """Its rounds of message passing."""
@@ -80,6 +80,10 @@ class ModelConfig:
     """The dense layers in each MLP of GNS."""
     embedding: int = 16
     """The features by which GNS knows a particle's type."""
+    steer_by: Literal["mean", "newest"] = "mean"
+    """The velocity by which SEGNN orients each particle."""
+    instance_norm: bool = False
+    """Whether SEGNN normalises its features over the particles after each round."""
 
     def __post_init__(self) -> None:
         _require_at_least(1, self, "depth", "width", "mlp_layers", "embedding")
@@ -177,7 +181,7 @@ class Config(et.TrainConfig):
     spare_capacity: float = 0.05
     """The share of spare room that the list of neighbours starts with. It grows as needed."""
 
-    steps: int | str | None = 6000
+    steps: int | str | None = 4000
     run_dir: Path | None = Path("runs/particles")
     log_every: int = 500
     eval_every: int | str | None = 2000
@@ -213,4 +217,17 @@ def _published(model: ModelConfig, rate: float, **options: Any) -> Config:
     )
 
 
-PRESETS = {"original": _published(ModelConfig(), 5e-4)}
+_ISOTROPIC = FeatureConfig(isotropic=True)
+_WITH_SPEEDS = FeatureConfig(isotropic=True, magnitudes=True)
+
+PRESETS = {
+    "original": _published(ModelConfig(), 5e-4),
+    "segnn": _published(ModelConfig(name="segnn", width=64), 5e-4, features=_ISOTROPIC),
+    "painn": _published(ModelConfig(name="painn", depth=5), 1e-4, features=_WITH_SPEEDS),
+    "egnn": _published(
+        ModelConfig(name="egnn", depth=5),
+        1e-4,
+        features=_WITH_SPEEDS,
+        loss=LossConfig(acceleration=0, position=1),
+    ),
+}

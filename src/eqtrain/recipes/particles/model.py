@@ -9,10 +9,13 @@ import eqtrain as et
 from eqtrain.recipes.particles.case import Case
 from eqtrain.recipes.particles.config import Config
 from eqtrain.recipes.particles.models.base import Simulator
+from eqtrain.recipes.particles.models.egnn import EGNN
 from eqtrain.recipes.particles.models.gns import GNS
 from eqtrain.recipes.particles.models.linear import Linear
+from eqtrain.recipes.particles.models.painn import PaiNN
+from eqtrain.recipes.particles.models.segnn import SEGNN
 
-_MODELS = {"gns": GNS, "linear": Linear}
+_MODELS = {"gns": GNS, "segnn": SEGNN, "egnn": EGNN, "painn": PaiNN, "linear": Linear}
 
 
 def create_model(config: Config, case: Case, *, key: PRNGKeyArray) -> Simulator:

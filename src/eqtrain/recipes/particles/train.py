@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -46,7 +47,9 @@ def _fit(config: Config, case: Case) -> et.Result:
     capacity = measure_capacity(case, windows.sample(_MEASURED_WINDOWS), config.spare_capacity)
 
     def make_step(needs: Mapping[str, int]) -> et.Step:
-        return config.make_step(make_loss(config, case, grown(capacity, needs)), loader)
+        return _on_filled_devices(config).make_step(
+            make_loss(config, case, grown(capacity, needs)), loader
+        )
 
     step = make_step({})
     state = step.init_from(
@@ -57,6 +60,14 @@ def _fit(config: Config, case: Case) -> et.Result:
         valid = Validation(config, case, step, open_split(config.data, "valid", case))
     callbacks = [valid.draw] if valid and config.keeps_pictures else []
     return config.fit(step, state, loader, valid=valid, callbacks=callbacks, retry=make_step)
+
+
+def _on_filled_devices(config: Config) -> Config:
+    """Batches are often of one example, so by default only as many devices work as they fill."""
+    if config.devices is not None or config.model_axis > 1 or jax.process_count() > 1:
+        return config
+    devices = math.gcd(config.batch_size // config.accumulate, jax.device_count())
+    return dataclasses.replace(config, devices=devices)
 
 
 class Validation:

@@ -1,6 +1,6 @@
 """ResNet: v1 (He et al., 2015), and v2 with pre-activation (He et al., 2016)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import equinox as eqx
@@ -30,8 +30,12 @@ def _branch(
 
 
 class BlockV1(eqx.Module):
-    layers: list[NormedConv]
+    """Its `layers` take and return the layer state. A `gate` acts on what the last puts out."""
+
+    layers: list[Any]
+    gate: Callable[[Array], Array] | None
     shortcut: NormedConv | None
+    activation: Callable[[Array], Array] = eqx.field(static=True)
 
     def __init__(
         self,
@@ -41,8 +45,11 @@ class BlockV1(eqx.Module):
         *,
         bottleneck: bool,
         symmetric: bool,
+        gate: Callable[[Array], Array] | None = None,
+        activation: Callable[[Array], Array] = jax.nn.relu,
         key: PRNGKeyArray,
     ) -> None:
+        self.gate, self.activation = gate, activation
         first, second = jax.random.split(key)
         *inner, last = _branch(inputs, width, stride, bottleneck, symmetric, first)
         self.layers = [NormedConv(**layer) for layer in inner]
@@ -57,10 +64,10 @@ class BlockV1(eqx.Module):
     ) -> tuple[Float[Array, "new_h new_w width"], eqx.nn.State]:
         y, state = self.layers[0](x, state)
         for layer in self.layers[1:]:
-            y, state = layer(jax.nn.relu(y), state)
+            y, state = layer(self.activation(y), state)
         if self.shortcut is not None:
             x, state = self.shortcut(x, state)
-        return jax.nn.relu(x + y), state
+        return self.activation(x + (y if self.gate is None else self.gate(y))), state
 
 
 class BlockV2(eqx.Module):

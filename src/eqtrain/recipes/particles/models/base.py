@@ -1,12 +1,13 @@
 """What the simulators have in common."""
 
 import abc
-from typing import ClassVar
+import math
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
 from eqtrain.recipes.particles.case import Graph, Kind
@@ -26,6 +27,33 @@ class Simulator(eqx.Module):
 
     @abc.abstractmethod
     def forward(self, graph: Graph) -> Float[Array, "particles dim"]: ...
+
+
+def xavier_dense(
+    inputs: int, outputs: int, *, use_bias: bool = True, gain: float = 1.0, key: PRNGKeyArray
+) -> Dense:
+    """A dense layer with uniform weights, as Glorot and Bengio (2010) scale them."""
+    limit = gain * math.sqrt(6 / (inputs + outputs))
+    weight = jax.random.uniform(key, (inputs, outputs), minval=-limit, maxval=limit)
+    blank = Dense(inputs, outputs, use_bias=use_bias, gain=0, key=key)
+    return eqx.tree_at(lambda layer: layer.weight, blank, weight)
+
+
+class Perceptron(eqx.Module):
+    """Two of those with a SiLU between them. `options` go to the second."""
+
+    first: Dense
+    second: Dense
+
+    def __init__(
+        self, inputs: int, hidden: int, outputs: int, *, key: PRNGKeyArray, **options: Any
+    ) -> None:
+        keys = jax.random.split(key)
+        self.first = xavier_dense(inputs, hidden, key=keys[0])
+        self.second = xavier_dense(hidden, outputs, **options, key=keys[1])
+
+    def __call__(self, *parts: Float[Array, "rows _"]) -> Float[Array, "rows outputs"]:
+        return self.second(jax.nn.silu(self.first(jnp.hstack(parts))))
 
 
 def edge_dense(
