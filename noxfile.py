@@ -96,7 +96,6 @@ def soak(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Runs the benchmarks. Name some after `--`: loop, vae, loading."""
-    wants_torch = not session.posargs or "loading" in session.posargs
-    install(session, "-e", ".", *[TORCH] * wants_torch)
+    """Runs the benchmarks. `-- --help` lists the cases and the options."""
+    install(session, "-e", ".[plot]", TORCH, "flax", "keras")
     session.run("python", "-m", "benchmarks", *session.posargs)

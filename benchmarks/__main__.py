@@ -1,22 +1,55 @@
-import importlib
+"""Runs the benchmarks, each in a process of its own, and writes their table, JSON and chart."""
+
+import argparse
 import os
-import platform
-import sys
+from pathlib import Path
 
-import jax
+from benchmarks import reporting
+from benchmarks.measuring import Figure, in_new_process
 
-CASES = "loop", "vae", "randaugment", "heat_field", "particles", "loading"
+CASES = {
+    "small": "a small model in every loop and library",
+    "large": "an MLP, a ResNet and a ViT that are bound by their arithmetic",
+    "vae": "the VAE's step beside its literal form",
+    "randaugment": "RandAugment beside computing every operation",
+    "heat_field": "the heat field's decoder beside its literal form",
+    "particles": "GNS beside its literal form, and the neighbour search",
+    "loading": "reading images",
+    "checkpoints": "what saving costs",
+    "memory": "the peak beside the floor's",
+    "startup": "importing, and the time to the first step",
+    "scaling": "ten times the leaves or the steps",
+    "sharding": "bytes held and sent for each layout, on simulated devices",
+}
 
 
-def main(cases: list[str]) -> None:
-    if unknown := set(cases) - set(CASES):
-        sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(CASES)}.")
-    versions = f"Python {platform.python_version()}, jax {jax.__version__}"
-    print(f"{versions}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
-    for case in cases or CASES:
-        print()
-        importlib.import_module(f"benchmarks.{case}").main()
+def main() -> None:
+    listing = "\n".join(f"  {name:13}{summary}" for name, summary in CASES.items())
+    parser = argparse.ArgumentParser(
+        "nox -s bench --",
+        description=__doc__,
+        epilog=f"cases:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("cases", nargs="*", help="by default all")
+    parser.add_argument("--rounds", type=int, default=5, help="the turns of each contender")
+    parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="the folder")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"there is no case {min(unknown)!r}; choose from {', '.join(CASES)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    os.environ["EQTRAIN_BENCH_ROUNDS"] = str(options.rounds)
+    machine, figures = in_new_process(reporting.describe_machine), []
+    print(*(f"{name}: {value}" for name, value in machine.items()), sep="\n")
+    for case in options.cases or CASES:
+        found = [Figure(**fields) for fields in in_new_process(reporting.run_case, case)]
+        print(reporting.table(found), flush=True)
+        figures += found
+    reporting.write(options.output, machine, figures)
+    print(f"\nWrote results.json and results.png to {options.output}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

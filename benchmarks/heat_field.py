@@ -1,12 +1,14 @@
 """Decoding a heat field, beside the literal form: a hypernetwork and a sine per output pixel."""
 
+from collections.abc import Iterator
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from benchmarks.timing import race, report
+from benchmarks.measuring import Figure, race, ratios
 from eqtrain.recipes.superres.config import ModelConfig
 from eqtrain.recipes.superres.model import MEAN, STD, Thera, locate
 
@@ -29,7 +31,7 @@ def literal(model: Thera, source: Array, encoding: Array, cells: Array, offsets:
     return STD * values + MEAN + source[cells[..., 0], cells[..., 1]]
 
 
-def main() -> None:
+def figures() -> Iterator[Figure]:
     config, rng = ModelConfig(blocks=1, components=COMPONENTS), np.random.default_rng(0)
     model = eqx.filter_jit(Thera)(config, key=jax.random.key(0))
     inputs = [jnp.asarray(rng.random((SIDE, SIDE, n), np.float32)) for n in (3, config.width)]
@@ -40,4 +42,4 @@ def main() -> None:
         "literal": lambda: literal(model, *inputs, *queries),
     }
     np.testing.assert_allclose(*(run() for run in contenders.values()), atol=1e-3)
-    report(f"Heat field, N = {COMPONENTS}, {SIDE}² to {SIDE * SCALE}²", race(contenders), 1)
+    yield from ratios(f"Heat field, N = {COMPONENTS}, {SIDE}² to {SIDE * SCALE}²", race(contenders))

@@ -5,10 +5,9 @@ import functools
 import importlib.util
 import io
 import itertools
-import statistics
 import tempfile
 import tracemalloc
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,8 @@ import numpy as np
 from PIL import Image
 
 import eqtrain as et
-from benchmarks import timing
+from benchmarks import measuring
+from benchmarks.measuring import Figure, ratios
 from eqtrain.data.commands import pack
 
 BATCH_SIZE, BATCHES = 32, 32
@@ -86,10 +86,8 @@ def read_batches(loader: Iterable[Any]) -> None:
         next(batches)
 
 
-def race(loaders: Mapping[str, Iterable[Any]]) -> dict[str, float]:
-    """The median time per batch."""
-    seconds = timing.race({k: functools.partial(read_batches, x) for k, x in loaders.items()})
-    return {name: statistics.median(times) / BATCHES for name, times in seconds.items()}
+def race(loaders: Mapping[str, Iterable[Any]]) -> dict[str, list[float]]:
+    return measuring.race({name: functools.partial(read_batches, x) for name, x in loaders.items()})
 
 
 def bytes_kept(path: Path) -> int:
@@ -104,36 +102,30 @@ def bytes_kept(path: Path) -> int:
         tracemalloc.stop()
 
 
-def compare_speeds(scratch: Path, side: int) -> None:
+def compare_speeds(scratch: Path, side: int) -> Iterator[Figure]:
     folder, store = make_data(scratch / f"speed{side}", EXAMPLES, side)
-    loaders: dict[str, Any] = {"folder": eqtrain_loader(folder), "store": eqtrain_loader(store)}
-    workers = loaders["folder"].workers
+    ours = eqtrain_loader(folder)
+    loaders: dict[str, Any] = {"eqtrain folder": ours, "eqtrain store": eqtrain_loader(store)}
+    case = f"A batch of {BATCH_SIZE} JPEG files of {side}², {ours.workers} workers"
     if importlib.util.find_spec("torch"):
-        loaders["PyTorch"] = pytorch_loader(folder, workers)
-    times = race(loaders)
-    print(f"JPEG files of {side}×{side}, batches of {BATCH_SIZE}, {workers} workers")
-    for name, base in ("PyTorch", None), ("folder", "PyTorch"), ("store", "folder"):
-        if name not in times:
-            print(f"  {name:8} missing: pip install torch")
-            continue
-        ratio = f"  {times[base] / times[name]:5.2f}× as fast as {base}" if base in times else ""
-        print(f"  {name:8} {BATCH_SIZE / times[name]:9,.0f} images/s{ratio}")
+        loaders["PyTorch"] = pytorch_loader(folder, ours.workers)
+    yield from ratios(case, race(loaders), BATCHES)
+    if "PyTorch" not in loaders:
+        yield Figure(case, "PyTorch", [])
 
 
-def compare_sizes(scratch: Path) -> None:
+def compare_sizes(scratch: Path) -> Iterator[Figure]:
     small, large = (make_data(scratch / f"size{n}", n, 64) for n in (EXAMPLES, 10 * EXAMPLES))
-    print(f"From {EXAMPLES:,} to {10 * EXAMPLES:,} images of 64×64, which are 12,288 bytes each")
+    case = "Ten times the examples, of 12,288 bytes each"
     for name, few, many in zip(("folder", "store"), small, large, strict=True):
-        times = race({"few": eqtrain_loader(few), "many": eqtrain_loader(many)})
+        _, ratio = ratios(case, race({"few": eqtrain_loader(few), "many": eqtrain_loader(many)}))
+        yield Figure(case, f"{name}, time per batch", ratio.values, "times")
         growth = (bytes_kept(many) - bytes_kept(few)) / (9 * EXAMPLES)
-        print(
-            f"  {name:8} {times['many'] / times['few']:.2f}× the time per batch, "
-            f"{growth:.0f} bytes more memory per example"
-        )
+        yield Figure(case, f"{name}, memory per example", [growth], "bytes")
 
 
-def main() -> None:
+def figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as scratch:
         for side in 64, 256:
-            compare_speeds(Path(scratch), side)
-        compare_sizes(Path(scratch))
+            yield from compare_speeds(Path(scratch), side)
+        yield from compare_sizes(Path(scratch))

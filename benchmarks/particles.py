@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from benchmarks.timing import race, report
+from benchmarks.measuring import Figure, race, ratios
 from eqtrain.recipes.particles.case import Case, Graph, Scale
 from eqtrain.recipes.particles.config import PRESETS, FeatureConfig
 from eqtrain.recipes.particles.data import measure_capacity
@@ -52,7 +52,7 @@ def fluid(count: int, frames: int) -> tuple[Case, dict[str, np.ndarray]]:
     return case, {"position": path.astype("f4"), "types": np.zeros(side**2, "i4")}
 
 
-def simulators() -> None:
+def simulators() -> Iterator[Figure]:
     config = dataclasses.replace(PRESETS["original"], devices=1, float64=False)
     case, example = fluid(2500, frames=10)
     loader, key = config.make_loader([example]), jax.random.key(0)
@@ -78,10 +78,10 @@ def simulators() -> None:
     for task, steps, *pair in zip(("step", "rollout"), (1, FRAMES), ours, literal, strict=True):
         np.testing.assert_allclose(*(run() for run in pair), rtol=1e-3, atol=1e-6)
         contenders = dict(zip(("eqtrain", "literal"), pair, strict=True))
-        report(f"GNS-10-128 {task}, 2,500 particles", race(contenders), steps)
+        yield from ratios(f"GNS-10-128 {task}, 2,500 particles", race(contenders), steps)
 
 
-def neighbours() -> None:
+def neighbours() -> Iterator[Figure]:
     contenders = {}
     for count in (25_000, 250_000):
         case, example = fluid(count, frames=1)
@@ -91,9 +91,9 @@ def neighbours() -> None:
         )
         inputs = jax.device_put((example["position"][0], example["types"] == 0))
         contenders[f"{count:,} particles"] = functools.partial(search, *inputs)
-    report("Neighbour search", race(contenders), 1)
+    yield from ratios("Neighbour search", race(contenders))
 
 
-def main() -> None:
-    simulators()
-    neighbours()
+def figures() -> Iterator[Figure]:
+    yield from simulators()
+    yield from neighbours()

@@ -1,12 +1,13 @@
 """RandAugment, beside computing every operation and selecting one."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from benchmarks.timing import race, report
+from benchmarks.measuring import Figure, race, ratios
 from eqtrain.vision import RandAugment
 from eqtrain.vision.augment import edits
 from eqtrain.vision.augment.operations import IMAGENET, Given
@@ -28,7 +29,7 @@ class Selecting(RandAugment):
         return jax.lax.select_n(index, *results)
 
 
-def main() -> None:
+def figures() -> Iterator[Figure]:
     pixels = np.random.default_rng(0).integers(20, 220, (BATCH, SIDE, SIDE, 3), np.uint8)
     images, keys = jax.device_put(pixels), jax.random.split(jax.random.key(0), BATCH)
     ours, selecting = (jax.jit(jax.vmap(form(LAYERS))) for form in (RandAugment, Selecting))
@@ -37,4 +38,4 @@ def main() -> None:
         "all, then select": lambda: selecting(images, keys),
     }
     np.testing.assert_allclose(*(np.int16(run()) for run in contenders.values()), atol=1)
-    report(f"RandAugment, {LAYERS} layers, {BATCH} images of {SIDE}²", race(contenders), 1)
+    yield from ratios(f"RandAugment, {LAYERS} layers, {BATCH} images of {SIDE}²", race(contenders))

@@ -1,7 +1,7 @@
 """The VAE's step at the original's settings, beside the literal form of its decoder."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import equinox as eqx
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 import eqtrain as et
-from benchmarks.timing import race, report
+from benchmarks.measuring import Figure, race, ratios
 from eqtrain.recipes.vae.config import PRESETS
 from eqtrain.recipes.vae.layers import UpsamplingConv
 from eqtrain.recipes.vae.loss import make_loss
@@ -37,7 +37,7 @@ def literal(model: VAE) -> VAE:
     return jax.tree.map(replace, model, is_leaf=enlarges)
 
 
-def main() -> None:
+def figures() -> Iterator[Figure]:
     config, key = dataclasses.replace(PRESETS["original"], devices=1), jax.random.key(0)
     loader = config.make_loader(et.data.digits().resized(config.image_shape[:2]))
     batch, model = loader.batch(0), eqx.filter_jit(VAE)(config.model, config.image_shape, key=key)
@@ -57,4 +57,4 @@ def main() -> None:
     contenders = {"eqtrain": training(model), "literal": training(literal(model))}
     norms = [train() for train in contenders.values()]
     np.testing.assert_allclose(*norms, rtol=1e-3, err_msg="They compute different gradients.")
-    report(f"VAE, 16×16, batch {config.batch_size}", race(contenders), STEPS)
+    yield from ratios(f"VAE, 16×16, batch {config.batch_size}", race(contenders), STEPS)

@@ -48,7 +48,7 @@ def test_training_reports_accuracy_and_confusion(run_dir):
     assert (valid["top1"], valid["top5"], np.trace(valid["confusion"])) == (1, 1, 8)
     with (run_dir / "confusion.csv").open(encoding="utf-8-sig") as file:
         assert next(csv.reader(file))[1:] == ["'=red", "blå", "green"]
-    for name in ("inputs_step0000001", "confusion_step0000040"):
+    for name in ("inputs_step0000040", "confusion_step0000040"):
         assert picture(run_dir / "samples" / f"{name}.png").std() > 0
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import equinox as eqx
 import numpy as np
@@ -44,15 +44,18 @@ class Event:
         taken: Taken,
         valid: Mapping[str, Any] | None = None,
         notes: Notes | None = None,
+        *,
+        is_review: bool = False,
     ) -> None:
         self.step: int = taken.step
         self.epoch: int = loop.feed.epoch(taken.step - 1)
-        self.batch: Batch = taken.batch
+        self.batch: Batch = taken.batches[-1]
         self.metrics: Metrics = taken.metrics
         self.valid = valid
         self.stop_reason: str | None = None
         self._loop = loop
         self._notes = notes
+        self._is_review = is_review
 
     @functools.cached_property
     def state(self) -> TrainState:
@@ -88,8 +91,24 @@ class Event:
 Callback: TypeAlias = Callable[[Event], object]
 
 
+@dataclasses.dataclass(frozen=True)
+class Periodic:
+    """A callback that says when it acts, so that the steps between can be fused."""
+
+    period: int | None
+    callback: Callback
+
+    def __call__(self, event: Event) -> object:
+        is_due = event.step % self.period == 0 if self.period else event._is_review
+        return self.callback(event) if is_due else None
+
+
 @typechecked
-def every(n: int, callback: Callback) -> Callback:
-    """`callback`, but only on the steps that are multiples of `n`."""
-    require_at_least(1, n=n)
-    return lambda event: callback(event) if event.step % n == 0 else None
+def every(n: int | Literal["validation"], callback: Callback) -> Callback:
+    """`callback`, but only on the steps that are multiples of `n`.
+
+    With `"validation"`, on those at which `fit` validates, or would if it had the data.
+    """
+    if n != "validation":
+        require_at_least(1, n=n)
+    return Periodic(None if n == "validation" else n, callback)

@@ -10,13 +10,13 @@ import equinox as eqx
 import jax
 
 from eqtrain._base import trees
-from eqtrain._base.errors import InputError
+from eqtrain._base.errors import InputError, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.data.loader import Loader
 from eqtrain.run.config.fit import FitConfig
 from eqtrain.run.config.plain import recipe_of, to_plain
 from eqtrain.run.evaluate import evaluate
-from eqtrain.run.event import Callback
+from eqtrain.run.event import Callback, Periodic
 from eqtrain.run.feed import require_fit
 from eqtrain.run.identity import Identity
 from eqtrain.run.loggers.hub import Hub
@@ -79,6 +79,9 @@ def fit(
     ):
         raise InputError(f"metadata is a dataclass or a mapping, not a {type(metadata).__name__}.")
     require_fit(batches, step.rule)
+    callbacks = [*callbacks]
+    if config.fuse > 1:
+        _require_fusable(batches, callbacks)
     description, timetable = _describe(config, metadata), config.timetable(batches)
 
     with contextlib.ExitStack() as stack:
@@ -109,7 +112,8 @@ def fit(
         limit = 1 if config.debug and config.max_nonfinite else config.max_nonfinite
         progress = resumed.progress if resumed else Progress()
         options = {"max_nonfinite": limit, "retry": retry, "needs": progress.needs}
-        loop = Loop(step, state, batches, donate=owned, **options)
+        fuse = 1 if config.debug else config.fuse
+        loop = Loop(step, state, batches, donate=owned, fuse=fuse, **options)
         stack.callback(loop.close)
         if resumed is not None:
             loop.feed.restore(resumed.position)
@@ -119,8 +123,15 @@ def fit(
             stack.enter_context(jax.debug_nans(True))
         measure = _measurement(loop, valid, valid_fn, config)
         return Supervisor(
-            loop, config, timetable, progress, store, hub, signals, measure, [*callbacks]
+            loop, config, timetable, progress, store, hub, signals, measure, callbacks
         ).run()
+
+
+def _require_fusable(batches: Any, callbacks: Iterable[Callback]) -> None:
+    if not isinstance(batches, Loader):
+        raise InputError("fuse needs a Loader, whose batches all have one shape. Set it to 1.")
+    if not all(isinstance(callback, Periodic) for callback in callbacks):
+        warn("A callback runs after every step, so none are fused. Wrap it in `eqtrain.every`.")
 
 
 def _measurement(

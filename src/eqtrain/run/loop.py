@@ -3,9 +3,10 @@
 import collections
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool
 
 from eqtrain._base import trees
@@ -23,12 +24,15 @@ _STEPS_IN_FLIGHT = 2
 
 
 class Taken(NamedTuple):
-    """A step that was sent to the devices, and may still be running."""
+    """Steps that were sent to the devices in one call, and may still be running."""
 
     step: int
-    batch: Batch
+    """The last of them, to which `metrics` and `halted` belong."""
+    batches: list[Batch]
     metrics: Metrics
     halted: Bool[Array, ""]
+    rows: Metrics | None = None
+    """If steps are fused, the metrics of each, and some unused rows after them."""
 
 
 class Loop:
@@ -47,9 +51,11 @@ class Loop:
         max_nonfinite: int | None,
         retry: Retry | None,
         needs: dict[str, int],
+        fuse: int = 1,
     ) -> None:
         self._arrays, self._skeleton = trees.split(state)
         self._max_nonfinite, self._retry, self._needs = max_nonfinite, retry, needs
+        self._fuse = fuse
         self._use(retry(dict(needs)) if retry and needs else step)
         self.step = int(state.step)
         self.feed = open_feed(batches, self._program, self.step)
@@ -58,10 +64,13 @@ class Loop:
             self._arrays = self._program.place(self._arrays, donate=donate)
         self._shared = not donate
         self._next: Batch = None
+        self._failure: Exception | None = None
         self._in_flight: collections.deque[Taken] = collections.deque()
 
     def fetch(self) -> bool:
         """Gets the next batch ready, and says whether there is one."""
+        if self._failure is not None:
+            raise self._failure
         if self._next is None:
             start = time.perf_counter()
             self._next = next(self.feed.batches, None)
@@ -70,18 +79,21 @@ class Loop:
                 self.clock.seconds["waiting_for_data"] += time.perf_counter() - start
         return self._next is not None
 
-    def advance(self) -> Taken:
-        """Starts a step on the batch that `fetch` got."""
-        batch, self._next = self._next, None
-        metrics, halted = self._launch(batch)
-        # A step that may ask for a retry is waited for, so that no event is ever taken back.
-        while "retry" in metrics and (unmet := _take_unmet(metrics)):
-            self.enlarge(CapacityError(unmet))
-            metrics, halted = self._launch(batch)
-        self.clock.examples += len(jax.tree.leaves(batch)[0])
-        self.step += 1
-        taken = Taken(self.step, batch, metrics, halted)
-        self._in_flight.append(taken)
+    def advance(self, count: int = 1) -> Taken:
+        """Starts a step on the batch that `fetch` got; if steps are fused, up to `count`."""
+        batches = self._gather(count)
+        if self._fuse > 1:
+            spare = batches[-1:] * (self._fuse - len(batches))
+            outputs = self._launch(batches + spare, np.int32(len(batches)))
+        else:
+            outputs = self._launch(batches[0])
+            # A step that may ask for a retry is waited for, so that no event is ever taken back.
+            while "retry" in outputs[0] and (unmet := _take_unmet(outputs[0])):
+                self.enlarge(CapacityError(unmet))
+                outputs = self._launch(batches[0])
+        self.clock.examples += len(batches) * len(jax.tree.leaves(batches[0])[0])
+        self.step += len(batches)
+        self._in_flight.append(taken := Taken(self.step, batches, *outputs))
         self.wait(leave=_STEPS_IN_FLIGHT)
         return taken
 
@@ -95,8 +107,10 @@ class Loop:
             taken = self._in_flight.popleft()
             if taken.halted.item():
                 self._in_flight.clear()
-                indices = self.feed.indices(taken.step - 1)
-                raise NonFiniteError(examine(self.step_fn, self.state(), taken.batch, indices))
+                state = self.state()
+                back = taken.step - int(state.step)  # The latch has stopped the count.
+                batch, indices = taken.batches[-1 - back], self.feed.indices(int(state.step) - 1)
+                raise NonFiniteError(examine(self.step_fn, state, batch, indices))
 
     def state(self, *, keep: bool = True) -> TrainState:
         """The current state. Without `keep`, it is valid only until the next step."""
@@ -108,14 +122,26 @@ class Loop:
 
     def _use(self, step: Step) -> None:
         self.step_fn, self._program = step, step.program(self._arrays, self._skeleton)
-        self._advance = self._program.latched(self._max_nonfinite)
+        compiled = self._program.fused if self._fuse > 1 else self._program.latched
+        self._advance = compiled(self._max_nonfinite)
 
-    def _launch(self, batch: Batch) -> tuple[Metrics, Bool[Array, ""]]:
+    def _gather(self, count: int) -> list[Batch]:
+        """If a later batch cannot be read, the earlier are still taken, and `fetch` raises."""
+        batches, self._next = [self._next], None
+        try:
+            while len(batches) < count and self.fetch():
+                batches.append(self._next)
+                self._next = None
+        except Exception as error:
+            self._failure = error
+        return batches
+
+    def _launch(self, *inputs: Any) -> Any:
         traces, start = self._program.watch.traces, time.perf_counter()
         with self._program.layout.activate():
             if self._shared:
                 self._arrays, self._shared = self._program.copy(self._arrays), False
-            self._arrays, outputs = self._advance(self._arrays, batch)
+            self._arrays, outputs = self._advance(self._arrays, *inputs)
         if self._program.watch.traces != traces:
             self.clock.seconds["compiling"] += time.perf_counter() - start
         return outputs

@@ -46,26 +46,33 @@ class Window:
     applied: int = 0
 
     def __post_init__(self) -> None:
-        self._pending: list[Metrics] = []
+        self._pending: list[tuple[Metrics, int | None]] = []
 
-    def add(self, metrics: Metrics) -> None:
-        """Takes a step's metrics without waiting for them."""
-        self._pending.append(metrics)
+    def add(self, metrics: Metrics, rows: int | None = None) -> None:
+        """Takes a step's metrics, or the first `rows` of fused steps', without waiting for them."""
+        self._pending.append((metrics, rows))
         if len(self._pending) >= _MOST_PENDING:
             self.settle(_MOST_PENDING // 2)
 
     def settle(self, count: int | None = None) -> None:
-        """Moves the oldest `count` steps, or all, into the totals."""
-        for metrics in self._pending[:count]:
-            applied = not metrics["skipped"].item()
-            self.applied += applied
-            for name, value in metrics.items():
-                if value.ndim == 0:
-                    kind = name.rpartition("/")[2]
-                    before = 0.0 if kind in _LATEST else self.totals.get(name, 0.0)
-                    counts = applied or kind == "skipped" or kind in _LATEST
-                    self.totals[name] = before + value.item() if counts else before
+        """Moves the oldest `count` calls, or all, into the totals."""
+        for metrics, rows in self._pending[:count]:
+            if rows is None:
+                self._count({name: x.item() for name, x in metrics.items() if x.ndim == 0})
+            else:
+                columns = {name: x.tolist() for name, x in metrics.items() if x.ndim == 1}
+                for row in range(rows):
+                    self._count({name: column[row] for name, column in columns.items()})
         del self._pending[:count]
+
+    def _count(self, scalars: dict[str, float]) -> None:
+        applied = not scalars["skipped"]
+        self.applied += applied
+        for name, value in scalars.items():
+            kind = name.rpartition("/")[2]
+            before = 0.0 if kind in _LATEST else self.totals.get(name, 0.0)
+            counts = applied or kind == "skipped" or kind in _LATEST
+            self.totals[name] = before + value if counts else before
 
     def drain(self) -> dict[str, float]:
         """The window's means, with the loss first. A new window begins."""

@@ -13,7 +13,7 @@ from eqtrain._base.errors import warn
 from eqtrain.run import postmortem
 from eqtrain.run.checkpoints import load_state
 from eqtrain.run.config.fit import FitConfig, Timetable
-from eqtrain.run.event import Callback, Event, Notes
+from eqtrain.run.event import Callback, Event, Notes, Periodic
 from eqtrain.run.loggers.hub import Hub
 from eqtrain.run.loop import Loop
 from eqtrain.run.progress import Progress, on_host
@@ -82,15 +82,16 @@ class Supervisor:
     def _take_step(self) -> str | None:
         loop, config, progress = self.loop, self.config, self.progress
         self._profile()
-        taken = loop.advance()
-        progress.window.add(taken.metrics)
+        taken = loop.advance(self._steps_at_once())
+        progress.window.add(taken.rows or taken.metrics, len(taken.batches) if taken.rows else None)
         self.hub.console.tick(loop.step)
         position = loop.feed.position if self.store else None
         ended = self._limit_reached() or self._fetch()
 
-        valid = self._validate() if ended or self._is_due(self.timetable.eval_every) else None
-        notes = Notes()
-        ended = self._call_back(Event(loop, taken, valid, notes)) or ended or self._limit_reached()
+        is_review, notes = bool(ended) or self._is_due(self.timetable.eval_every), Notes()
+        valid = self._validate() if is_review else None
+        event = Event(loop, taken, valid, notes, is_review=is_review)
+        ended = self._call_back(event) or ended or self._limit_reached()
         if ended:
             progress.ended, progress.limits = ended, self._limits
             if valid is None:
@@ -102,6 +103,18 @@ class Supervisor:
         if due or stopped or progress.best_step == loop.step:
             self._save(position)
         return stopped
+
+    def _steps_at_once(self) -> int:
+        """As many as may be fused before anything else is due."""
+        config, step = self.config, self.loop.step
+        if config.fuse == 1 or config.debug:
+            return 1
+        periods = [config.log_every, self.timetable.eval_every, self.timetable.checkpoint_every]
+        periods += [x.period if isinstance(x, Periodic) else 1 for x in self.callbacks]
+        first, last = config.profile or (0, 0)
+        marks = self.timetable.steps, config.stop_at, first - 1, last
+        until = [period - step % period for period in periods if period]
+        return min(config.fuse, *until, *(mark - step for mark in marks if mark and mark > step))
 
     def _call_back(self, event: Event) -> str | None:
         # After a validation the devices are idle, so the time is the callbacks' own.

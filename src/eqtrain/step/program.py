@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, PyTree
 
 from eqtrain._base import trees
+from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.placement import place, place_batch
 from eqtrain.step.recompile import RecompileWatch
@@ -41,6 +42,7 @@ class Program:
         self.watch = watch
         self.copy = jax.jit(lambda arrays: [jnp.copy(x) for x in arrays], out_shardings=shardings)
         self.latched = functools.cache(self._latched)
+        self.fused = functools.cache(self._fused)
         self._step = {donate: self._compile(self._advance, donate) for donate in (False, True)}
         self._gradients = jax.jit(
             lambda arrays, batch: rule.gradients(skeleton.fill(arrays), batch),
@@ -85,10 +87,36 @@ class Program:
         return trees.split(state)[0], metrics
 
     def _latched(self, limit: int | None) -> Callable[..., tuple[Arrays, tuple[Metrics, Array]]]:
-        """The loop's step. It donates, takes placed arrays, and also says whether it has halted.
+        """The loop's step. It donates, takes placed arrays, and also says whether it has halted."""
+        return self._compile(self._latching(limit), donate=True)
 
-        After `limit` non-finite steps in a row, nothing changes any more. So the steps that are
-        still in flight cannot overwrite the evidence.
+    def _fused(self, limit: int | None) -> Callable[..., tuple[Arrays, tuple[Any, ...]]]:
+        """The same for the first `count` of a list of batches, with every step's metrics as rows.
+
+        One loop of a dynamic length gives the same bits wherever the calls begin and end.
+        """
+        one_step = jax.jit(self._latching(limit))
+
+        def train_steps(arrays: Arrays, batches: list[Batch], count: Array) -> tuple[Arrays, Any]:
+            stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
+
+            def advance(n: Array, carry: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
+                arrays, outputs = one_step(carry[0], jax.tree.map(lambda x: x[n], stacked))
+                return arrays, jax.tree.map(lambda rows, x: rows.at[n].set(x), carry[1], outputs)
+
+            shapes = one_step.eval_shape(arrays, batches[0])[1]
+            if "retry" in shapes[0]:
+                raise InputError("Steps with a Demand are waited for one by one. Set fuse to 1.")
+            blank = jax.tree.map(lambda x: jnp.zeros((len(batches), *x.shape), x.dtype), shapes)
+            arrays, rows = jax.lax.fori_loop(0, count, advance, (arrays, blank))
+            return arrays, (*jax.tree.map(lambda x: x[count - 1], rows), rows[0])
+
+        return self._compile(train_steps, True, self.layout.replicated)
+
+    def _latching(self, limit: int | None) -> Callable[..., tuple[Arrays, tuple[Metrics, Array]]]:
+        """After `limit` non-finite steps in a row, nothing changes any more.
+
+        So the steps that are still in flight cannot overwrite the evidence.
         """
 
         def halted(state: TrainState) -> Bool[Array, ""]:
@@ -99,17 +127,17 @@ class Program:
             state, metrics = self.rule.advance(state, batch, halted=halted(state))
             return trees.split(state)[0], (metrics, halted(state))
 
-        return self._compile(train_step, donate=True)
+        return train_step
 
     def _enter(self, arrays: Arrays, batch: Batch) -> TrainState:
         state = self.skeleton.fill(arrays)
         self.watch.see(state=state, batch=batch)
         return state
 
-    def _compile(self, fn: Callable[..., Any], donate: bool) -> Any:
+    def _compile(self, fn: Callable[..., Any], donate: bool, *more: NamedSharding) -> Any:
         return jax.jit(
             fn,
-            in_shardings=(self.shardings, self.layout.batch_sharding),
+            in_shardings=(self.shardings, self.layout.batch_sharding, *more),
             out_shardings=(self.shardings, self.layout.replicated),
             donate_argnums=0 if donate else (),
         )

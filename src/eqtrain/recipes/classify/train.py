@@ -31,23 +31,22 @@ def train(config: Config, data: Any = None) -> et.Result:
         loader,
         valid=valid_images and evaluation_loader(config, valid_images),
         valid_fn=make_measure(config),
-        callbacks=[_log_pictures(config, loader)] * config.keeps_pictures,
+        callbacks=[et.every("validation", _log_pictures(config, loader))] * config.keeps_pictures,
     )
     config.announce(f"Classify images with: eqtrain classify predict {config.run_dir} IMAGES")
     return result
 
 
 def _log_pictures(config: Config, loader: et.Loader) -> Callable[[et.Event], None]:
-    """A callback that draws the first batch as the model sees it, and each confusion matrix."""
+    """A callback that draws the latest batch, augmented, and the confusion matrix."""
     preprocessing, classes = config.model.preprocessing(config.image_shape), config.classes or ()
     augment = jax.jit(jax.vmap(make_augment(config), axis_name="batch"))
 
     def callback(event: et.Event) -> None:
-        if event.step == 1:
-            batch = jax.tree.map(lambda rows: rows[:_PICTURED], loader.batch(0))
-            keys = jax.random.split(jax.random.key(config.seed), len(batch["label"]))
-            inputs = jax.device_get(augment(batch, keys)[0])
-            event.log_image("inputs", et.image_grid(preprocessing.denormalize(inputs), columns=8))
+        batch = jax.tree.map(lambda rows: rows[:_PICTURED], loader.batch(event.step - 1))
+        keys = jax.random.split(jax.random.key(event.step), len(batch["label"]))
+        inputs = jax.device_get(augment(batch, keys)[0])
+        event.log_image("inputs", et.image_grid(preprocessing.denormalize(inputs), columns=8))
         if event.valid and (counts := event.valid.get("confusion")) is not None:
             event.log_image("confusion", draw_confusion(counts, classes))
             if config.run_dir and jax.process_index() == 0:

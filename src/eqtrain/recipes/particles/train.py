@@ -58,7 +58,7 @@ def _fit(config: Config, case: Case) -> et.Result:
     valid = None
     if config.data is None or (config.data / "valid.h5").exists():
         valid = Validation(config, case, step, open_split(config.data, "valid", case))
-    callbacks = [valid.draw] if valid and config.keeps_pictures else []
+    callbacks = [et.every("validation", valid.draw)] if valid and config.keeps_pictures else []
     return config.fit(step, state, loader, valid=valid, callbacks=callbacks, retry=make_step)
 
 
@@ -91,9 +91,8 @@ class Validation:
         return {name: float(values.mean()) for name, values in summarize(curves).items()}
 
     def draw(self, event: et.Event) -> None:
-        if event.valid:
-            (picture,) = draw_frames(self._case, self._first, [len(self._first.truth) - 1])
-            event.log_image("rollout", picture)
+        (picture,) = draw_frames(self._case, self._first, [len(self._first.truth) - 1])
+        event.log_image("rollout", picture)
 
     def _results(self, state: et.TrainState) -> Iterator[tuple[Rollout, Curves]]:
         options = self._config.rollout

@@ -25,7 +25,8 @@ def train(config: Config, data: Any = None) -> et.Result:
     key = jax.random.key(config.seed)
     state = config.model.init(step, config.image_shape, add_head, freeze=config.freeze, key=key)
     valid = Validation(config, step, train_images, valid_images) if valid_images else None
-    result = config.fit(step, state, loader, valid=valid, callbacks=[valid.plot] if valid else [])
+    callbacks = [et.every("validation", valid.plot)] if valid and config.keeps_pictures else []
+    result = config.fit(step, state, loader, valid=valid, callbacks=callbacks)
     config.announce(f"Apply it with: eqtrain regress predict {config.run_dir} IMAGES")
     return result
 
@@ -50,9 +51,8 @@ class Validation:
         return measured | {"gap": measured["rmse"] - on_train["rmse"]}
 
     def plot(self, event: et.Event) -> None:
-        if event.valid:
-            guesses, targets = self._latest
-            event.log_image("predictions", draw_scatter(targets, guesses))
+        guesses, targets = self._latest
+        event.log_image("predictions", draw_scatter(targets, guesses))
 
     def _compare(self, state: et.TrainState, images: ImageSource) -> tuple[np.ndarray, np.ndarray]:
         loader = make_loader(self._config, images)

@@ -31,14 +31,16 @@ def train(config: Config, data: Any = None) -> et.Result:
         state,
         loader,
         valid=valid_images and validation_loader(config, valid_images),
-        callbacks=[_log_pictures(config, step, pictured)] if pictured else [],
+        callbacks=[et.every("validation", _log_pictures(config, step, pictured))]
+        if pictured
+        else [],
     )
     config.announce(f"Enlarge images with: eqtrain superres upscale {config.run_dir} IMAGES")
     return result
 
 
 def _log_pictures(config: Config, step: et.Step, images: ImageSource) -> Callable[[et.Event], None]:
-    """A callback that draws rows of input, bicubic, ours and truth at each validation."""
+    """A callback that draws rows of input, bicubic, ours and truth."""
     side = _PICTURED_SIDE * _PICTURED_SCALE
     numbers = np.linspace(0, len(images) - 1, min(_PICTURED, len(images))).astype(int)
     truths = np.stack([_centre(images[number]["image"], side) for number in numbers])
@@ -51,12 +53,12 @@ def _log_pictures(config: Config, step: et.Step, images: ImageSource) -> Callabl
         return model.magnify(source / 255, _PICTURED_SCALE)
 
     def callback(event: et.Event) -> None:
-        if event.valid:
-            loader = config.make_loader(sources)
-            ours = et.predict(step, event.state, loader, magnify, ema=config.use_ema)
-            rows = np.stack([inputs / 255, bicubic / 255, ours, truths / 255], axis=1)
-            grid = et.image_grid(rows.reshape(-1, side, side, 3), columns=4)
-            event.log_image("input-bicubic-ours-truth", grid)
+        ours = et.predict(
+            step, event.state, config.make_loader(sources), magnify, ema=config.use_ema
+        )
+        rows = np.stack([inputs / 255, bicubic / 255, ours, truths / 255], axis=1)
+        grid = et.image_grid(rows.reshape(-1, side, side, 3), columns=4)
+        event.log_image("input-bicubic-ours-truth", grid)
 
     return callback
 

@@ -26,21 +26,19 @@ def train(config: Config, data: Any = None) -> et.Result:
     state = step.init_from(
         lambda key: VAE(config.model, config.image_shape, key=key), key=jax.random.key(config.seed)
     )
-    steps, eval_every, _ = config.timetable(loader)
+    draw = _log_pictures(config, step, valid_images or train_images)
     result = config.fit(
         step,
         state,
         loader,
         valid=valid_images and make_loader(config, valid_images),
-        callbacks=[_log_pictures(config, step, valid_images or train_images, steps, eval_every)],
+        callbacks=[et.every("validation", draw)] if config.keeps_pictures else [],
     )
     config.announce(f"Draw more with: eqtrain vae generate {config.run_dir}")
     return result
 
 
-def _log_pictures(
-    config: Config, step: et.Step, images: ImageSource, steps: int | None, every: int | None
-) -> Callable[[et.Event], None]:
+def _log_pictures(config: Config, step: et.Step, images: ImageSource) -> Callable[[et.Event], None]:
     """A callback that draws images beside their reconstructions, and samples from the prior."""
     indices = np.linspace(0, len(images) - 1, min(_PICTURED, len(images))).astype(int)
     loader = make_loader(config, images.select(indices))
@@ -52,11 +50,9 @@ def _log_pictures(
         return example["image"], to_pixels(reconstruction), to_pixels(model.generate(prior_key))
 
     def callback(event: et.Event) -> None:
-        due = event.step == steps or (every and event.step % every == 0)
-        if due and config.keeps_pictures:
-            *pair, samples = et.predict(step, event.state, loader, draw, ema=config.use_ema)
-            pairs = np.stack(pair, 1).reshape(-1, *config.image_shape)
-            event.log_image("reconstructions", et.image_grid(pairs, columns=8))
-            event.log_image("samples", et.image_grid(samples, columns=8))
+        *pair, samples = et.predict(step, event.state, loader, draw, ema=config.use_ema)
+        pairs = np.stack(pair, 1).reshape(-1, *config.image_shape)
+        event.log_image("reconstructions", et.image_grid(pairs, columns=8))
+        event.log_image("samples", et.image_grid(samples, columns=8))
 
     return callback

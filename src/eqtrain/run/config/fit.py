@@ -54,6 +54,8 @@ class FitConfig:
     """Start a new run from this weights file or run folder, with a fresh optimiser."""
     accept_changes: bool = False
     """Resume even though settings that alter the result have changed."""
+    fuse: int = 1
+    """Run up to so many steps in one call, which helps small models. Slow for CPU convolutions."""
     profile: tuple[int, int] | None = None
     """Record a profiler trace for TensorBoard, from the first of these steps to the second."""
     debug: bool = False
@@ -64,7 +66,7 @@ class FitConfig:
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
         stop_at eval_at_start patience max_nonfinite accept_changes profile debug
-        quiet""".split()  # noqa: SIM905
+        quiet fuse""".split()  # noqa: SIM905
     )
 
     launch_only: ClassVar[frozenset[str]] = frozenset(
@@ -78,7 +80,7 @@ class FitConfig:
         require_at_least(1, eval_every=eval_every, checkpoint_every=checkpoint_every)
         require_at_least(0, stop_at=self.stop_at)
         require_at_least(0, checkpoint_seconds=self.checkpoint_seconds)
-        counts = "log_every", "keep_checkpoints", "patience", "max_nonfinite"
+        counts = "log_every", "keep_checkpoints", "patience", "max_nonfinite", "fuse"
         require_at_least(1, **{name: getattr(self, name) for name in counts})
         if self.profile and not (self.run_dir and 1 <= self.profile[0] <= self.profile[1]):
             raise InputError(

@@ -1,0 +1,73 @@
+"""Timing contenders in turns, so that a busy machine slows them alike."""
+
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+ROUNDS = int(os.environ.get("EQTRAIN_BENCH_ROUNDS", "5"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """A measurement: one value for each round, or none if a peer is missing."""
+
+    case: str
+    name: str
+    values: Sequence[float]
+    unit: str = "×"
+    note: str = ""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+
+def sized(cpu: Any, accelerator: Any) -> Any:
+    """A size that suits this machine."""
+    return cpu if jax.default_backend() == "cpu" else accelerator
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = ROUNDS, *, warm: bool = False
+) -> dict[str, list[float]]:
+    """Each contender's seconds in each round. Unless `warm`, a first round is left out."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + (not warm)):
+        for name, run in contenders.items():
+            time.sleep(0.2)  # The turn before still frees memory, or spins, in the background.
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            seconds[name].append(time.perf_counter() - start)
+    return {name: times[-rounds:] for name, times in seconds.items()}
+
+
+def ratios(case: str, seconds: Mapping[str, Sequence[float]], steps: int = 1) -> Iterator[Figure]:
+    """Each contender's time over the first one's, round by round."""
+    baseline = next(iter(seconds.values()))
+    for name, times in seconds.items():
+        values = [own / base for own, base in zip(times, baseline, strict=True)]
+        yield Figure(case, name, values, note=f"{1000 * statistics.median(times) / steps:.3g} ms")
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:
+    """Calls a function of this package in a fresh interpreter. Arguments and result are JSON."""
+    call = f"{function.__name__}(*{arguments!r})"
+    script = f"import json; from {function.__module__} import *; print(json.dumps({call}))"
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[1],
+        # This process may hold most of an accelerator's memory.
+        env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | environment,
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return json.loads(done.stdout.splitlines()[-1])

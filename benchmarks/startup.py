@@ -1,0 +1,49 @@
+"""How long a user waits before anything happens."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+from benchmarks.measuring import ROUNDS, Figure, race
+
+IMPORTS = {
+    "equinox and optax": "import equinox, optax",
+    "import eqtrain": "import equinox, optax, eqtrain",
+    "and make_step, Loader and fit": "import equinox, optax; from eqtrain import make_step, Loader, fit",
+}
+
+
+def seconds_to_first_step(cache: str) -> float:
+    with tempfile.TemporaryDirectory() as run_dir:
+        command = f"-m eqtrain vae train --log-every 1 --run-dir {run_dir}".split()
+        environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+        environment["XDG_CACHE_HOME"], start = cache, time.perf_counter()
+        with subprocess.Popen(
+            [sys.executable, *command], env=environment, stderr=subprocess.PIPE
+        ) as run:
+            stepped = any(line.startswith(b"step 1/") for line in run.stderr)
+            seconds = time.perf_counter() - start
+            run.kill()
+    assert stepped, "The run failed."
+    return seconds
+
+
+def figures() -> Iterator[Figure]:
+    run = functools.partial(subprocess.run, check=True)
+    seconds = race(
+        {k: functools.partial(run, [sys.executable, "-c", v]) for k, v in IMPORTS.items()}
+    )
+    baseline = seconds.pop("equinox and optax")
+    for name, times in seconds.items():
+        extra = [own - base for own, base in zip(times, baseline, strict=True)]
+        yield Figure("Importing, beyond equinox and optax", name, extra, "s")
+    pairs = []
+    for _ in range(min(ROUNDS, 3)):
+        with tempfile.TemporaryDirectory() as cache:
+            pairs.append([seconds_to_first_step(cache) for _ in range(2)])
+    for name, times in zip(("first time", "on a repeat"), zip(*pairs, strict=True), strict=True):
+        yield Figure("From `eqtrain vae train` to its first step", name, times, "s")
