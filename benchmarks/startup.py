@@ -13,7 +13,7 @@ from benchmarks.measuring import ROUNDS, Figure, race
 IMPORTS = {
     "equinox and optax": "import equinox, optax",
     "import eqtrain": "import equinox, optax, eqtrain",
-    "and make_step, Loader and fit": "import equinox, optax; from eqtrain import make_step, Loader, fit",
+    "and make_step and fit": "import equinox, optax; from eqtrain import make_step, fit",
 }
 
 

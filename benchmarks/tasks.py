@@ -57,7 +57,7 @@ def make_mlp(width: int, layers: int, key: Array) -> eqx.nn.MLP:
 
 
 def mlp_loader(width: int, batch_size: int) -> et.Loader:
-    x = np.random.default_rng(0).standard_normal((16 * batch_size, width), np.float32)
+    x = np.random.default_rng(0).standard_normal((64 * batch_size, width), np.float32)
     return et.Loader({"x": x, "y": 1 + x[:, ::-1] / 4}, batch_size)
 
 

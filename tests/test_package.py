@@ -13,6 +13,9 @@ import pytest
 import eqtrain as et
 from eqtrain._base.errors import import_extra
 from eqtrain.cli import RECIPES, main
+from eqtrain.run import identity
+from eqtrain.run.config.plain import to_plain
+from eqtrain.run.config.yaml_file import dump_yaml
 from tests import processes
 
 MODULES = [
@@ -106,3 +109,13 @@ def test_shapes_are_checked_unless_that_is_turned_off(monkeypatch, checking):
 def test_a_missing_extra_gives_the_install_command():
     with pytest.raises(et.EqtrainError, match=r'needs no_such_module.*pip install -e ".*\[plot\]"'):
         import_extra("no_such_module", extra="plot")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_preset_comes_back_from_its_file_as_the_same_run(recipe, tmp_path):
+    module = importlib.import_module(f"eqtrain.recipes.{recipe}.config")
+    for config in [module.Config(), *module.PRESETS.values()]:
+        (tmp_path / "config.yaml").write_text(dump_yaml(to_plain(config)))
+        loaded = et.load_config(module.Config, tmp_path / "config.yaml")
+        before, after = (identity._spell(dict(identity._settings(x, ""))) for x in (config, loaded))
+        assert before == after

@@ -23,16 +23,16 @@ if TYPE_CHECKING:
     from eqtrain.run.checkpoints import load_state as load_state
     from eqtrain.run.config.backbone import BackboneConfig as BackboneConfig
     from eqtrain.run.config.fit import FitConfig as FitConfig
+    from eqtrain.run.config.groups import (
+        DistributedConfig as DistributedConfig,
+        ScalingConfig as ScalingConfig,
+        WandbConfig as WandbConfig,
+    )
     from eqtrain.run.config.images import ImageTrainConfig as ImageTrainConfig
     from eqtrain.run.config.optimizer import OptimizerConfig as OptimizerConfig
     from eqtrain.run.config.parse import load_config as load_config, parse_config as parse_config
     from eqtrain.run.config.reading import ReadConfig as ReadConfig
-    from eqtrain.run.config.training import (
-        DistributedConfig as DistributedConfig,
-        ScalingConfig as ScalingConfig,
-        TrainConfig as TrainConfig,
-        WandbConfig as WandbConfig,
-    )
+    from eqtrain.run.config.training import TrainConfig as TrainConfig
     from eqtrain.run.evaluate import (
         evaluate as evaluate,
         for_inference as for_inference,
@@ -77,11 +77,12 @@ _NAMES_BY_MODULE = {
     "run.checkpoints": "load_state",
     "run.config.backbone": "BackboneConfig",
     "run.config.fit": "FitConfig",
+    "run.config.groups": "DistributedConfig ScalingConfig WandbConfig",
     "run.config.images": "ImageTrainConfig",
     "run.config.optimizer": "OptimizerConfig",
     "run.config.parse": "load_config parse_config",
     "run.config.reading": "ReadConfig",
-    "run.config.training": "DistributedConfig ScalingConfig TrainConfig WandbConfig",
+    "run.config.training": "TrainConfig",
     "run.evaluate": "evaluate for_inference predict",
     "run.event": "Event every",
     "run.export": "export",

@@ -104,7 +104,7 @@ def _resume(args: list[str]) -> None:
     run_dir = Path(args[0])
     recipe = _recipe_of(run_dir)
     cls = _module(recipe, "config").Config
-    stored = cls.of_run(run_dir)
+    stored = cls.of_run(run_dir, as_given=True)
     config = et.parse_config(cls, args[1:], default=stored, prog=f"eqtrain resume {run_dir}")
     _module(recipe, "train").train(config.within_this_machine())
 

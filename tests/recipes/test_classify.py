@@ -10,7 +10,7 @@ import pytest
 import eqtrain as et
 from eqtrain.recipes.classify import verbs
 from eqtrain.recipes.classify.config import PRESETS, AugmentConfig, Config
-from eqtrain.recipes.classify.data import training_loader
+from eqtrain.recipes.classify.data import settle, training_loader
 from eqtrain.recipes.classify.loss import make_loss, scores
 from eqtrain.recipes.classify.train import train
 from tests import models
@@ -165,7 +165,8 @@ def test_the_original_schedule_scales_with_the_batch_and_spans_the_run():
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos, tmp_path):
     tensors = published.write_resnet18(tmp_path)
     flags = "--model.pretrained", tmp_path, "--freeze backbone --steps 3 --data", photos
-    command("classify train", TINY, *flags, "--run-dir", tmp_path / "run")
+    with pytest.warns(et.EqtrainWarning, match="resnet18, which is used in place of resnet4"):
+        command("classify train", TINY, *flags, "--run-dir", tmp_path / "run")
     (tmp_path / "model.safetensors").unlink()  # The run needs it no more.
     model, state, config = verbs.load(tmp_path / "run")
     assert (config.model.name, config.model.crop) == ("resnet18", "crop_resize_0.95")
@@ -178,7 +179,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos, tmp_path):
 def test_fine_tuning_in_bf16_moves_the_whole_model(photos, tmp_path):
     stored = published.write_vit(tmp_path)["vit.layernorm.weight"]
     flags = "--model.pretrained", tmp_path, "--precision bf16 --steps 4 --data", photos
-    command("classify train", TINY, *flags, "--run-dir", tmp_path / "run")
+    command("classify train", TINY, "--model.name resnet8", *flags, "--run-dir", tmp_path / "run")
     moved = np.abs(verbs.load(tmp_path / "run")[0].backbone.norm.weight - stored)
     assert 0 < moved.min() <= moved.max() < 0.1
 
@@ -199,6 +200,35 @@ def test_bad_options_are_named_before_anything_is_written(flags, message, photos
     run = "--data", photos, "--run-dir", tmp_path / "run"
     assert message in refusal(capsys, "classify train", TINY, flags, *run)
     assert not (tmp_path / "run").exists()
+
+
+def test_what_was_measured_follows_the_data_unless_weights_depend_on_it(run_dir, photos, tmp_path):
+    for number in range(12):
+        shape = (3, 40, 3) if number == 0 else (20, 24, 3)
+        et.save_image(tmp_path / ["blå", "green"][number % 2] / f"{number}.png", np.ones(shape))
+    images, stored = et.data.open_images(tmp_path).train, Config.of_run(run_dir)
+    given = et.parse_config(Config, ["--config", str(run_dir), "--image-size", "None"])
+    fresh = settle(given, images)
+    assert (fresh.image_size, fresh.model.mean, fresh.classes) == (
+        (20, 24),
+        (1, 1, 1),
+        images.classes,
+    )
+    tuned = dataclasses.replace(
+        given, init_weights=run_dir, run_dir=tmp_path / "run", data=tmp_path
+    )
+    train(dataclasses.replace(tuned, steps=0))
+    inherited = Config.of_run(tmp_path / "run")
+    assert (inherited.model, inherited.classes) == (stored.model, stored.classes)
+
+
+def test_evaluate_uses_no_other_data_for_the_runs_own(run_dir, photos, tmp_path, capsys):
+    given = dataclasses.replace(Config.of_run(run_dir, as_given=True), steps=0)
+    digits = {"x": np.zeros((20, 8, 8, 3), "u1"), "y": np.arange(20) % 10}
+    train(dataclasses.replace(given, data=None, run_dir=tmp_path / "a"), digits)
+    assert "was given in Python" in refusal(capsys, "classify evaluate", tmp_path / "a")
+    train(dataclasses.replace(given, valid_fraction=0, run_dir=tmp_path / "b"))
+    assert "held no data out" in refusal(capsys, "classify evaluate", tmp_path / "b")
 
 
 def test_images_without_labels_are_refused(photos, tmp_path, capsys):

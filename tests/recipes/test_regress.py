@@ -19,7 +19,7 @@ from tests.run.job import read_csv
 from tests.vision import definitions as define
 
 TINY = """--preset nih --model.name resnet4_v2 --image-size 8 --head-width 8 --batch-size 8
-    --devices 1 --optimizer.learning-rate 0.1 --optimizer.clip-norm 1 --valid-fraction 0.25
+    --devices 1 --optimizer.learning-rate 0.1 --valid-fraction 0.25
     --augment.operations flip --eval-every 30"""
 COUNTS = {
     4: (164_129, 164_129),

@@ -77,6 +77,31 @@ def test_the_ema_follows_its_recurrence_over_applied_updates(ema):
     assert_identical(state.inference_model(ema=False), state.model)
 
 
+def test_averaged_weights_are_evaluated_with_averaged_layer_state():
+    def loss_fn(model, batch, key, state):
+        moved = {"level": state["level"] + 2, "count": state["count"] + 1}
+        return models.squared_error(model, batch, key), {"level": state["level"]}, moved
+
+    step = one_device(loss_fn, ema=0.6)
+    state = step.init(linear(), key=KEY, model_state={"level": 0.0, "count": 0})
+    for _ in range(3):
+        state, _ = step(state, points())
+    levels = [
+        et.evaluate(step, state, et.Loader(points(), 16), ema=x)["level"] for x in (True, False)
+    ]
+    assert levels == pytest.approx([0.6 * (2 + 4) / 2 + 0.4 * 6, 6])
+    assert state.inference_state()["count"] == 3
+
+
+def test_skipping_needs_no_second_copy_of_the_optimisers_state():
+    step, model = (
+        one_device(optimizer=optax.adam(0.1), donate=True),
+        models.build(eqx.nn.MLP, 3, "scalar", 256, 4),
+    )
+    memory = step.lower(step.init(model, key=KEY), points()).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1.3 * 4 * models.count_parameters(model)
+
+
 def test_the_ema_of_bfloat16_weights_still_moves():
     def loss_fn(model, batch, key, *, context):
         return models.squared_error(model, context.cast(batch), key)

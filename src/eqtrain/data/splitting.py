@@ -68,7 +68,10 @@ def _hold_out(
     _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
         what = "example" if len(groups) == 1 else "group"
-        raise InputError(f"The data set has only one {what}, and a split needs at least two.")
+        raise InputError(
+            f"The data set has only one {what}, and a split needs at least two. "
+            "Hold nothing out, as with --valid-fraction 0."
+        )
     order = rng.permutation(len(sizes))
     totals = sizes[order].cumsum()[:-1]
     count = 1 + np.abs(totals - fraction * len(groups)).argmin()

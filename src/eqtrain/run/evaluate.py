@@ -138,7 +138,7 @@ def _compile(program: Program, function: _Function, ema: bool, task: str) -> Cal
 
     def run(arrays: Arrays, batch: Batch, start: Int[Array, ""]) -> PyTree:
         state: TrainState = program.skeleton.fill(arrays)
-        model = state.inference_model(ema=ema)
+        model, model_state = state.inference_model(ema=ema), state.inference_state(ema=ema)
         # The same draws at every step, so that a run's validations can be compared.
         key = reserved_key(state.key, 0)
         positions = start + jnp.arange(trees.leading_size(batch))
@@ -146,7 +146,7 @@ def _compile(program: Program, function: _Function, ema: bool, task: str) -> Cal
         for name, loss in losses.items():
             own_key = key if loss.is_per_example else jax.random.fold_in(key, start)
             call = Call(state.step, own_key, reserved_key(key, 0), positions, training=False)
-            results[name] = getattr(loss, task)(model, state.model_state, batch, call)
+            results[name] = getattr(loss, task)(model, model_state, batch, call)
         return results[""] if "" in results else merge(results)
 
     return jax.jit(run, out_shardings=program.layout.replicated)

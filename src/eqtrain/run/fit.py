@@ -58,7 +58,8 @@ def fit(
         state: Where a new run starts. It stays valid, unless the step has `donate=True`.
         batches: A `Loader`, or any iterable of global batches.
         config: When to log, validate, save and stop.
-        valid: A loader to `evaluate` on, or a function from the state to metrics.
+        valid: A loader to `evaluate` on, or a function from the state to metrics. If that has a
+            `fingerprint`, resuming compares it.
         valid_fn: What `evaluate` runs on that loader, if not the loss.
         callbacks: Functions of an `Event`. They run after each step on every process, after
             validation and before the checkpoint.
@@ -82,7 +83,7 @@ def fit(
     callbacks = [*callbacks]
     if config.fuse > 1:
         _require_fusable(batches, callbacks)
-    description, timetable = _describe(config, metadata), config.timetable(batches)
+    description, timetable = _describe(config, metadata, batches), config.timetable(batches)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(step.layout.activate())
@@ -152,12 +153,15 @@ def _measurement(
     return measure
 
 
-def _describe(config: FitConfig, metadata: Any) -> dict[str, Any]:
+def _describe(config: FitConfig, metadata: Any, batches: Any) -> dict[str, Any]:
     """The sections of `config.yaml`."""
+    given = getattr(metadata, "given", metadata) if isinstance(metadata, FitConfig) else metadata
     sections = {
         "recipe": recipe_of(type(metadata)),
         "config": metadata,
+        "given": None if given is metadata else given,
         "fit": None if metadata is config else config,
+        "data": batches.source.fingerprint if isinstance(batches, Loader) else None,
     }
     return {name: to_plain(value) for name, value in sections.items() if value is not None}
 

@@ -42,6 +42,8 @@ class Identity:
             facts |= {
                 f"valid.{name}": valid.identity()[name] for name in ("examples", "fingerprint")
             }
+        elif hasattr(valid, "fingerprint"):
+            facts["valid.fingerprint"] = valid.fingerprint
         for name, update in step.rule.updates.items():
             options = {
                 "precision": str(update.loss.precision),
@@ -105,6 +107,10 @@ def _name(leaf: Any) -> str:
 
 def _spell(settings: Mapping[str, Any]) -> dict[str, str]:
     def normal(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(normal, value))
+        if isinstance(value, dict):
+            return {key: normal(item) for key, item in value.items()}
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
     return {

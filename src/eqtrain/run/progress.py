@@ -120,9 +120,10 @@ class Progress:
                 f"best_metric is {name!r}, but validation reports no such scalar. "
                 + suggest(name, scalars)
             )
-        if self.criterion != (criterion := f"{config.best_mode} {name}"):
+        mode = config.best_mode if config.best_metric else "min"
+        if self.criterion != (criterion := f"{mode} {name}"):
             self.criterion, self.best_step, self.best_score, self.stale = criterion, None, None, 0
-        score, sign = valid[name], 1 if config.best_mode == "min" else -1
+        score, sign = valid[name], 1 if mode == "min" else -1
         if math.isnan(score) or (
             self.best_score is not None and sign * score >= sign * self.best_score
         ):

@@ -109,7 +109,7 @@ class Store:
         """What is due once `state` is saved: its weights files, and dropping old checkpoints."""
 
         def snapshot(ema: bool) -> Snapshot:
-            return Snapshot.of(state.inference_model(ema=ema), state.model_state)
+            return Snapshot.of(state.inference_model(ema=ema), state.inference_state(ema=ema))
 
         snapshots = {"model.h5": snapshot(self._config.use_ema)}
         if (best_step := progress.best_step) == int(state.step):

@@ -50,6 +50,7 @@ class Rule:
             model_state=model_state,
             opt_state=opt_state,
             ema_model=eqx.combine(*averaged, model) if averaged else None,
+            ema_state=_average_state(model_state, model_state, 1.0) if averaged else None,
             loss_scale=_pack([u.loss_scale and u.loss_scale.init() for u in updates]),
             key=key if trees.is_key(key) else jax.random.wrap_key_data(key),
             skipped=zero,
@@ -84,7 +85,9 @@ class Rule:
     ) -> tuple[TrainState, dict[str, Array]]:
         nonfinite = _any([report.nonfinite for report in reports])
         applied = _any([report.applied for report in reports])
-        metrics = merge({name: r.metrics for name, r in zip(self.updates, reports, strict=True)})
+        metrics: dict[str, Any] = merge(
+            {name: r.metrics for name, r in zip(self.updates, reports, strict=True)}
+        )
         learned = results[-1].model, results[-1].model_state, _pack([r.opt_state for r in results])
         if len(reports) > 1:
             # One non-finite update voids the others.
@@ -93,11 +96,15 @@ class Rule:
             metrics |= {"loss": sum(r.metrics["loss"] for r in reports), "skipped": ~applied}
         model, model_state, opt_state = learned
 
-        ema_model = state.ema_model
+        ema_model, ema_state = state.ema_model, state.ema_state
         if ema_model is not None:
             updates = [update for update in self.updates.values() if update.ema is not None]
-            averaged = [u.average(ema_model, model, state.step - state.skipped) for u in updates]
+            count = state.step - state.skipped
+            averaged = [u.average(ema_model, model, count) for u in updates]
             ema_model = select(applied, eqx.combine(*averaged, model), ema_model)
+            # Statistics may start at 0, so their average forgets its start at once.
+            weight = jnp.maximum(updates[0].ema_weight(count), 1 / (count + 1))
+            ema_state = select(applied, _average_state(ema_state, model_state, weight), ema_state)
 
         alarming = _any([report.nonfinite & ~report.probing for report in reports])
         state = TrainState(
@@ -106,6 +113,7 @@ class Rule:
             model_state=model_state,
             opt_state=opt_state,
             ema_model=ema_model,
+            ema_state=ema_state,
             loss_scale=_pack([result.loss_scale for result in results]),
             key=state.key,
             skipped=_count(state.skipped, ~(applied | halted)),
@@ -151,6 +159,18 @@ class Rule:
 
     def _unpack(self, packed: PyTree) -> Sequence[PyTree]:
         return packed if len(self.updates) > 1 else [packed]
+
+
+def _average_state(average: PyTree, model_state: PyTree, weight: Any) -> PyTree:
+    """Moves the floats of `average` towards the layer state. All else is the latest."""
+
+    def move(old: Any, new: Any) -> Any:
+        if not trees.is_float(new):
+            return new
+        moved = widen(old) + weight * (new - old)
+        return jnp.where(jnp.isfinite(moved), moved, new)
+
+    return jax.tree.map(move, average, model_state)
 
 
 def _pack(items: Sequence[PyTree]) -> PyTree:

@@ -22,6 +22,8 @@ class TrainState(eqx.Module):
     """The optimiser's state; under `alternate`, a tuple of them."""
     ema_model: PyTree
     """The model with averaged weights, or `None`."""
+    ema_state: PyTree
+    """The layer state that goes with those, averaged likewise, or `None`."""
     loss_scale: PyTree
     """Has the current scale as `value`, or is `None`; under `alternate`, a tuple of them."""
     key: PRNGKeyArray
@@ -46,6 +48,12 @@ class TrainState(eqx.Module):
             for state in trees.find(self.opt_state, optax.contrib.ScheduleFreeState):
                 model = _schedule_free_average(model, state)
         return eqx.nn.inference_mode(model)
+
+    def inference_state(self, *, ema: bool = True) -> PyTree:
+        """The layer state for that model. Averaged weights need averaged BatchNorm statistics."""
+        if ema and self.ema_state is not None:
+            return jax.tree.map(_like, self.ema_state, self.model_state)
+        return self.model_state
 
 
 def _like(average: Any, weight: Any) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -101,15 +102,35 @@ class Update:
             layout=layout,
         )
         loss, grad_norm = outcome.loss.value, _norm(grads)
-        updates, opt_state = self.optimizer.update(grads, old.opt_state, params, value=loss)
-        model = eqx.apply_updates(old.model, updates)
+        opt_arrays, opt_rest = eqx.partition(old.opt_state, eqx.is_array)
+
+        @jax.jit
+        def optimize(opt_arrays: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+            opt_state = eqx.combine(opt_arrays, opt_rest)
+            updates, opt_state = self.optimizer.update(grads, opt_state, params, value=loss)
+            return updates, eqx.filter(trees.map_numbers(jnp.asarray, opt_state), eqx.is_array)
+
+        # A schedule that fails spoils every leaf, so one tells. The compiler drops the others.
+        updates, opt_state = optimize(opt_arrays, params)
+        probe = _norm(min(jax.tree.leaves(updates), key=lambda update: update.size or math.inf))
 
         void = jnp.logical_or(outcome.loss.count == 0, halted)
         unmet = {k: x.unmet for k, x in outcome.metrics.items() if isinstance(x, Demand)}
         forward_finite = jnp.isfinite(loss) & _stays_finite(outcome.model_state, old.model_state)
-        nonfinite = ~void & ~(forward_finite & jnp.isfinite(grad_norm + _norm(updates)))
+        nonfinite = ~void & ~(forward_finite & jnp.isfinite(grad_norm + probe))
         applied = ~void & ~(nonfinite & self.skip_nonfinite)
-        new = select(applied, Variables(model, outcome.model_state, opt_state, old.loss_scale), old)
+
+        def descend(*before: PyTree) -> PyTree:
+            updates, opt_state = optimize(*before)
+            return jax.tree.map(
+                _typed_like, (opt_state, eqx.apply_updates(before[1], updates)), before
+            )
+
+        # Unlike a `select`, this needs no second copy of the weights and the optimiser's state.
+        opt_arrays, new_params = jax.lax.cond(applied, descend, lambda *x: x, opt_arrays, params)
+        model_state = select(applied, outcome.model_state, old.model_state)
+        model, new_opt_state = eqx.combine((new_params, opt_arrays), (frozen, opt_rest))
+        new = Variables(model, model_state, new_opt_state, old.loss_scale)
 
         own = {"loss": loss, "grad_norm": grad_norm, "skipped": ~applied}
         own |= _learning_rate(opt_state)
@@ -127,11 +148,14 @@ class Update:
         flags = applied, nonfinite, probing, unmet
         return new, Report(metrics | own, *flags, outcome, grads, updates)
 
-    def average(self, ema_model: PyTree, model: PyTree, count: Int[Array, ""]) -> PyTree:
-        """The EMA of the trainable arrays, with `count` updates before this one."""
+    def ema_weight(self, count: Int[Array, ""]) -> Any:
+        """The newest value's share of the average, with `count` updates before this one."""
         assert self.ema is not None
-        weight = 1 - (self.ema(count) if callable(self.ema) else self.ema)
-        params, _ = self.partition(model)
+        return 1 - (self.ema(count) if callable(self.ema) else self.ema)
+
+    def average(self, ema_model: PyTree, model: PyTree, count: Int[Array, ""]) -> PyTree:
+        """The EMA of the trainable arrays."""
+        weight, (params, _) = self.ema_weight(count), self.partition(model)
         return jax.tree.map(
             lambda new, old: None if new is None else old + weight * (new - old),
             params,
@@ -146,9 +170,13 @@ def select(condition: Bool[Array, ""], new: PyTree, old: PyTree) -> PyTree:
     def choose(new: Any, old: Any) -> Any:
         if new is old or not trees.is_array(old):
             return old
-        return jnp.where(condition, new if trees.is_key(old) else jnp.astype(new, old.dtype), old)
+        return jnp.where(condition, _typed_like(new, old), old)
 
     return jax.tree.map(choose, new, old)
+
+
+def _typed_like(new: Any, old: Array) -> Array:
+    return new if trees.is_key(old) else jnp.astype(new, old.dtype)
 
 
 def _norm(tree: PyTree) -> Float[Array, ""]:

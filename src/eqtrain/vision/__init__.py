@@ -15,7 +15,7 @@ from eqtrain.vision.backbones.vit import ViT
 from eqtrain.vision.catalogue import MODEL_NAMES, create_backbone, create_model
 from eqtrain.vision.layers import TRUNCATED_STD, BatchNorm, Conv, Dense, LayerNorm, split_key
 from eqtrain.vision.model import Backbone, Classifier, freeze_statistics
-from eqtrain.vision.preprocessing import Preprocessing
+from eqtrain.vision.preprocessing import Preprocessing, usual_size
 from eqtrain.vision.pretrained.loading import Pretrained
 from eqtrain.vision.transformer import MLP, Attention, Branch
 
@@ -54,4 +54,5 @@ __all__ = [
     "random_erase",
     "random_flip",
     "split_key",
+    "usual_size",
 ]

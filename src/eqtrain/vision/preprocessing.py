@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import statistics
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -95,6 +96,13 @@ class Preprocessing:
             )
         share = float(match[3]) if match[3] else min(self.size) / (min(self.size) + 32)
         return match[2] == "resize_crop", share
+
+
+def usual_size(images: ImageSource) -> tuple[int, int]:
+    """The median height and width of up to 101 evenly spaced images."""
+    sizes = [images[index]["image"].shape[:2] for index in spread(len(images), 101)]
+    height, width = map(statistics.median_high, zip(*sizes, strict=True))
+    return height, width
 
 
 def pixel_statistics(images: ImageSource) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import pickle
+from pathlib import Path
 
 import h5py
 import jax
@@ -70,9 +71,27 @@ def test_rollouts_are_written_in_every_format(run_dir, tmp_path):
 def test_a_new_scene_falls_from_rest(run_dir, tmp_path):
     np.savez(tmp_path / "scene.npz", position=(start := scenes.falling(5)[0][0]))
     command("particles simulate", run_dir, tmp_path / "scene.npz", "--frames 5")
-    with h5py.File(run_dir / "rollouts" / "scene" / "rollouts.h5") as file:
+    with h5py.File(run_dir / "simulations" / "scene" / "rollouts.h5") as file:
         moved = file["00000/position"][-1] - start
     np.testing.assert_allclose(moved.mean(0), 15 * scenes.GRAVITY, atol=2e-3)
+
+
+def test_other_data_brings_its_own_force_and_spoils_no_results(run_dir, tmp_path, capsys):
+    def loss(*args):
+        command("particles rollout", run_dir, *args)
+        folder = capsys.readouterr().out.split("Wrote ")[1].strip()
+        return json.loads(Path(folder, "summary.json").read_text())["loss"]["mean"]
+
+    own = loss("--save h5 pkl")
+    assert loss(scenes.write_folder(tmp_path / "sideways", force=[5, 0])) > 10 * own
+    assert len(list(run_dir.glob("rollouts/valid/*.pkl"))) == 3
+    loss("--count 1")
+    assert {x.name for x in run_dir.glob("rollouts/valid/*")} == {"rollouts.h5", "summary.json"}
+    again = "--output", run_dir / "rollouts" / "valid"
+    assert "--overwrite" in refusal(capsys, "particles rollout", run_dir, *again)
+    np.savez(tmp_path / "far.npz", position=10 * scenes.falling(5)[0][:2])
+    with pytest.warns(et.EqtrainWarning, match="100% of the particles start outside"):
+        command("particles simulate", run_dir, tmp_path / "far.npz", "--frames 5 --save h5")
 
 
 def test_export_takes_one_step(run_dir):
@@ -139,6 +158,11 @@ def test_the_force_file_runs_only_when_a_flag_allows_it_each_time(tmp_path, caps
     for verb in ("resume", "particles rollout"):
         assert "--run-force-file" in refusal(capsys, verb, tmp_path / "run")
     assert not marker.exists()
+    (data / "force.py").write_text(code.replace("-x", "x"))
+    scenes.write_split(data / "valid.h5", [scenes.falling(9)])
+    changes = refusal(capsys, "resume", tmp_path / "run", "--run-force-file")
+    assert "scene.force_file" in changes
+    assert "valid.fingerprint" in changes
 
 
 def test_metadata_comes_from_the_fluid_of_the_training_split(tmp_path, capsys):

@@ -96,6 +96,15 @@ def test_upscaling_keeps_grey_alpha_and_the_folders_layout(run_dir, tmp_path):
     assert picture(run_dir / "upscaled" / "a.png").shape == (36, 54)
 
 
+def test_what_is_transparent_does_not_tint_the_edge(run_dir, tmp_path):
+    logo = np.zeros((12, 18, 4), np.uint8)
+    logo[4:8, 5:12] = 200, 200, 200, 255
+    et.save_image(tmp_path / "logo.png", logo)
+    command("superres upscale", run_dir, tmp_path / "logo.png", "--scale 2.5")
+    result = picture(run_dir / "upscaled" / "logo.png")
+    assert result[result[..., 3] > 0, :3].min() > 170
+
+
 def test_upscaling_overwrites_no_input_and_no_other_result(run_dir, tmp_path, capsys):
     for name in ("a.png", "b.png"):
         et.save_image(tmp_path / "in" / name, tiny.pixels(12, 18, 3))
@@ -111,6 +120,11 @@ def test_upscaling_overwrites_no_input_and_no_other_result(run_dir, tmp_path, ca
         )
     np.testing.assert_array_equal(picture(source), before)
     et.save_image(tmp_path / "in" / "a.jpg", before)
+    twin = source.with_suffix(".jpg"), "--output", source.parent
+    assert "--overwrite" in refusal(capsys, "superres upscale", run_dir, *twin)
+    for flags in [("--pictures", source.parent), ("--scales 1 --output", source)]:
+        refusal(capsys, "superres evaluate", run_dir, source.parent, *flags)
+    np.testing.assert_array_equal(picture(source), before)
     command("superres upscale", run_dir, source.parent, "--scale 2.5 --output", tmp_path / "out")
     assert len(list((tmp_path / "out").iterdir())) == 3
     for flags in ("--scale 0", "--scale 2 --size 4 4", "--scale 1e6", "--size 0 4"):
@@ -159,6 +173,8 @@ def test_an_import_is_a_run_that_can_be_trained_further(photos, tmp_path, capsys
     assert model.field.amplitudes.bias.tolist() == [0, 3, 1, 4, 2, 5]
     assert model.field.phases.bias.tolist() == [6, 7]
     assert "exists already" in refusal(capsys, "superres import", path, tmp_path / "run")
+    given = et.parse_config(Config, ["--config", str(tmp_path / "run")])
+    assert (given.best_metric, given.devices, given.model) == ("psnr", None, config.model)
     tuned = config_for(photos, model=config.model, init_weights=tmp_path / "run", steps=1)
     models.assert_close(train(tuned).state.model, model, 1e-6)  # The warm-up starts at 0.
 

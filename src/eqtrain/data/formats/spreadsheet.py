@@ -36,6 +36,8 @@ def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any
         header: The names of the columns.
         rows: One value for each column, row by row.
     """
+    if Path(path).suffix.lower() not in ("", ".csv", ".txt"):
+        raise InputError(f"{path} is no name for a table. End it in .csv.")
     buffer = io.StringIO()
     writer = csv.writer(buffer)
     for number, row in enumerate([header, *rows], 1):

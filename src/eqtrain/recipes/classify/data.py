@@ -9,6 +9,7 @@ import numpy as np
 import eqtrain as et
 from eqtrain.data import ImageSource, digits, resize
 from eqtrain.recipes.classify.config import Config
+from eqtrain.vision import usual_size
 
 
 def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
@@ -34,7 +35,8 @@ def with_classes(images: ImageSource, classes: Sequence[str] | None, origin: Any
     if labels.min() < 0:
         unknown = images.classes[images.labels[labels.argmin()]]
         raise et.InputError(
-            f"The model has no class {unknown!r}, which {origin} has. Rename or remove it."
+            f"The model has no class {unknown!r}, which {origin} has. Rename or remove it, "
+            "or train a model for these classes from scratch."
         )
     return dataclasses.replace(images, labels=labels, classes=tuple(classes))
 
@@ -42,8 +44,8 @@ def with_classes(images: ImageSource, classes: Sequence[str] | None, origin: Any
 def settle(config: Config, images: ImageSource) -> Config:
     """`config` with all that it left to the data, or to pretrained weights."""
     model, shape = config.model.settle(images, config.size)
-    return dataclasses.replace(
-        config, model=model, image_size=shape[:2], channels=shape[2], classes=images.classes
+    return config.settle(
+        model=model, image_size=shape[:2], channels=shape[2], classes=images.classes
     )
 
 
@@ -57,8 +59,8 @@ def training_loader(config: Config, images: ImageSource) -> et.Loader:
     """For random crops, whole images are stretched to one size, and come with their `aspect`."""
     if config.augment.crop_area is None:
         return evaluation_loader(config, images)
-    own = max(images[index]["image"].shape[:2] for index in range(min(len(images), 16)))
-    usual = [min(max(own), round(1.5 * side)) for side in config.image_shape[:2]]
+    own = max(usual_size(images))
+    usual = [min(own, round(1.5 * side)) for side in config.image_shape[:2]]
     canvas = [config.augment.canvas or side for side in usual]
 
     def stretch(example: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:

@@ -18,6 +18,7 @@ _PICTURED = 64
 
 def train(config: Config, data: Any = None) -> et.Result:
     """Trains, or resumes. `data`, anything that `open_images` takes, replaces `config.data`."""
+    config = config.inherit("classes", *config.model.learned_with)
     train_images, valid_images = open_data(config, data)
     config = settle(config, train_images)
     loader = training_loader(config, train_images)

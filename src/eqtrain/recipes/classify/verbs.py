@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, UInt8
 
 import eqtrain as et
-from eqtrain.data import open_images, write_csv
+from eqtrain.data import write_csv
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import evaluation_loader, open_data, with_classes
 from eqtrain.recipes.classify.loss import logits_of, make_measure
@@ -53,7 +53,7 @@ def predict(
         raise et.InputError(f"--top must be at least 1, but is {top}.")
     output = et.output_path(output or run_dir / "predictions.csv", inputs=images)
     model, state, config = load(run_dir, weights)
-    source, classes = open_images(images, channels=config.channels).train, config.classes or ()
+    source, classes = config.open_unlabelled(images), config.classes or ()
     probabilities, top = _probabilities(config), min(top, len(classes))
 
     def likeliest(model: Classifier, batch: dict[str, Array], key: Any, state: Any) -> Any:
@@ -89,8 +89,7 @@ def evaluate(
     """
     model, state, config = load(run_dir, weights)
     if data is None:
-        train, valid = open_data(config)
-        images = valid or train
+        images = config.own_validation(*open_data(config))
     else:
         images = config.open_test_data(data, label_column=config.label_column)
         images = with_classes(images, config.classes, data)

@@ -32,8 +32,8 @@ class SceneConfig:
     """Particles nearer than this are neighbours."""
     force: Vector | None = None
     """A constant external force. It takes the place of the data's force.py."""
-    uses_force_file: bool | None = None
-    """Whether the data's force.py gives the force."""
+    force_file: str | None = None
+    """The checksum of the data's force.py, if that gives the force. It is always computed."""
     velocity_mean: Vector | None = None
     """The mean velocity, for each axis."""
     velocity_std: Vector | None = None

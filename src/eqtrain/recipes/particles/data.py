@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from eqtrain.recipes.particles.config import Config
 from eqtrain.recipes.particles.metadata import compute_metadata, read_metadata, settle_scene
 from eqtrain.recipes.particles.neighbours import Sizes, find_edges, grown
 from eqtrain.recipes.particles.trajectories import Trajectory, read_trajectories
+
+LEARNED_WITH = "radius", "velocity_mean", "velocity_std", "acceleration_mean", "acceleration_std"
+"""The parts of a scene that belong to a model's weights, rather than to the data at hand."""
 
 _find_edges = jax.jit(find_edges, static_argnums=(2, 3, 4))
 
@@ -40,7 +44,8 @@ def metadata_of(data: Path | None) -> dict[str, Any]:
         options = {"radius": vortex.RADIUS, "frame_time": vortex.FRAME_TIME, "periodic": True}
         return compute_metadata(vortex.vortices("train"), bounds=vortex.BOUNDS, **options)
     if not data.is_dir():
-        raise et.InputError(f"{data} is no folder. Give the one that holds train.h5.")
+        fault = "is no folder" if data.exists() else "does not exist"
+        raise et.InputError(f"{data} {fault}. Check the path: a data folder holds train.h5.")
     return read_metadata(data / "metadata.json")
 
 
@@ -48,15 +53,15 @@ def settle(config: Config) -> Config:
     """`config` with all that it left to the data's metadata."""
     origin = (config.data or Path()) / "metadata.json"
     scene = settle_scene(config.scene, metadata_of(config.data), origin)
-    if scene.uses_force_file is None or scene.force is not None:
-        has_file = config.data is not None and (config.data / "force.py").exists()
-        scene = dataclasses.replace(scene, uses_force_file=has_file and scene.force is None)
-    return dataclasses.replace(config, scene=scene)
+    path = config.data and config.data / "force.py"
+    uses_file = path and path.exists() and scene.force is None
+    checksum = f"crc32:{zlib.crc32(path.read_bytes()):08x}" if path and uses_file else None
+    return config.settle(scene=dataclasses.replace(scene, force_file=checksum))
 
 
 def make_case(config: Config) -> Case:
     """The case of a settled configuration. It runs the data's `force.py`, if that is allowed."""
-    if not config.scene.uses_force_file:
+    if not config.scene.force_file:
         return Case.of(config)
     path = (config.data or Path()) / "force.py"
     if not config.run_force_file:

@@ -81,7 +81,7 @@ def _check(scene: Any, origin: Any) -> None:
         flag = f"--scene.{name.replace('_', '-')}"
         if value is None and name in _KEYS:
             raise et.InputError(f"{origin} lacks {_KEYS[name]}. Add it, or give {flag}.")
-        if value is None or isinstance(value, bool):
+        if value is None or isinstance(value, bool | str):
             continue
         least = scene.low if name == "high" else -math.inf
         least = 0 if name.endswith(("std", "radius", "spacing", "time")) else least

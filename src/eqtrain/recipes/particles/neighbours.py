@@ -81,9 +81,9 @@ def find_edges(
     chosen = (
         jnp.full(capacity.edges, capacity.candidates, jnp.int32).at[slots].set(places, mode="drop")
     )
-    pairs = (x.take(chosen, fill_value=count) for x in (receivers, senders))
+    receivers, senders = (x.take(chosen, fill_value=count) for x in (receivers, senders))
     wrapped_round = ends.min() < 0
-    return Edges(*pairs, Sizes(ranks[-1], jnp.where(wrapped_round, _LARGEST, ends[-1])))
+    return Edges(receivers, senders, Sizes(ranks[-1], jnp.where(wrapped_round, _LARGEST, ends[-1])))
 
 
 def _nearby_runs(

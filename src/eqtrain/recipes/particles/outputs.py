@@ -1,6 +1,7 @@
 """Rollouts as files."""
 
 import pickle
+import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,18 @@ from eqtrain.recipes.particles.scoring import Curves
 
 FORMAT = 1
 _MOST_ANIMATED = 400
+_WRITTEN = re.compile(
+    r"rollout_\d+((_ref)?_\d+\.vtk|\.pkl|\.gif)|rollouts\.h5|metrics\.pkl|summary\.json"
+)
+
+
+def clear_rollouts(folder: Path, *, overwrite: bool) -> None:
+    """Removes earlier results, which would be taken for a part of the new ones."""
+    for path in sorted(folder.glob("*")):
+        if _WRITTEN.fullmatch(path.name):
+            if not overwrite:
+                raise et.InputError(f"{path} exists. Choose another --output, or add --overwrite.")
+            path.unlink()
 
 
 def write_rollouts(

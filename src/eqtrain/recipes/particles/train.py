@@ -12,6 +12,7 @@ import eqtrain as et
 from eqtrain.recipes.particles.case import Case
 from eqtrain.recipes.particles.config import Config
 from eqtrain.recipes.particles.data import (
+    LEARNED_WITH,
     float_width,
     make_case,
     measure_capacity,
@@ -25,14 +26,15 @@ from eqtrain.recipes.particles.outputs import write_rollouts
 from eqtrain.recipes.particles.pictures import draw_frames
 from eqtrain.recipes.particles.rollout import Roller, Rollout
 from eqtrain.recipes.particles.scoring import Curves, measure, sinkhorn_divergence, summarize
-from eqtrain.recipes.particles.trajectories import Pieces, Trajectory, Windows
+from eqtrain.recipes.particles.trajectories import Pieces, Trajectory, Windows, fingerprint
 
 _MEASURED_WINDOWS = 32
 
 
 def train(config: Config, data: str | Path | None = None) -> et.Result:
     """Trains, or resumes. The folder `data` replaces `config.data`."""
-    config = settle(dataclasses.replace(config, data=data or config.data))
+    config = dataclasses.replace(config, data=data or config.data)
+    config = settle(config.inherit(*(f"scene.{name}" for name in LEARNED_WITH)))
     config.make_layout()
     with float_width(config):
         result = _fit(config, make_case(config))
@@ -78,6 +80,7 @@ class Validation:
     ) -> None:
         self._config, self._case, options = config, case, config.rollout
         self._pieces = Pieces(trajectories, case.features.history, options.frames, options.count)
+        self.fingerprint = fingerprint(self._pieces.sample())
         roller = Roller(case, self._pieces.sample(), options.batch_size)
         self._roll = functools.partial(roller, step, ema=config.use_ema)
         if "sinkhorn" in options.metrics:  # A missing extra should stop the run at its start.

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +50,15 @@ def read_trajectories(path: Path) -> list[Trajectory]:
             raise et.InputError(
                 f"The position of {name} is {shape}, but must be (frames, particles, 2 or 3)."
             )
-        given = arrays.get(f"{group}particle_type")
+        given = arrays.get(f"{group}particle_type", arrays.get(f"{group}types"))
         types = np.zeros(shape[1]) if given is None or not given.shape else given[:]
         if (given and not given.shape) or types.shape != shape[1:2] or not _are_types(types):
             raise et.InputError(
                 f"The particle_type of {name} must have one whole number from {PADDING} to "
                 f"{NUM_TYPES - 1} for each of its {shape[1]:,} particles."
             )
+        if (types == PADDING).all():
+            raise et.InputError(f"Every particle of {name} is padding. Check its particle_type.")
         found.append(Trajectory(name, position, types.astype(np.int32)))
     if not found:
         raise et.InputError(
@@ -86,6 +88,11 @@ def padded(frames: np.ndarray, types: np.ndarray, particles: int) -> dict[str, n
         "position": np.pad(frames, [(0, 0), (0, missing), (0, 0)]),
         "types": np.pad(types, (0, missing), constant_values=PADDING),
     }
+
+
+def fingerprint(examples: Iterable[dict[str, np.ndarray]]) -> str:
+    arrays = (x.tobytes() for example in examples for x in example.values())
+    return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
 
 
 class Windows:
@@ -121,15 +128,14 @@ class Windows:
 
     @property
     def fingerprint(self) -> str:
-        arrays = (x.tobytes() for window in self.sample(8) for x in window.values())
-        return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
+        return fingerprint(self.sample(8))
 
 
 class Pieces:
     """The first `count` examples to roll out: disjoint windows of a history and `frames` more.
 
-    With `frames` at -1 each is a whole trajectory. With 0 it is just the start of one, and a start
-    that is too short is continued backwards, at the velocity of its first frames or at rest.
+    With `frames` at -1 each is a whole trajectory. With 0 it is just the last history of one, and
+    a shorter one is continued backwards, at the velocity of its first frames or at rest.
     """
 
     def __init__(
@@ -157,7 +163,9 @@ class Pieces:
         if self._windows and self._frames > 0:
             return self._windows[index]
         trajectory = self._trajectories[index]
-        frames = trajectory.frames(0, len(trajectory) if self._frames else self._history)
+        frames = trajectory.frames(
+            0 if self._frames else max(len(trajectory) - self._history, 0), len(trajectory)
+        )
         if missing := max(self._history - len(frames), 0):
             velocity = frames[min(1, len(frames) - 1)] - frames[0]
             before = frames[0] - np.arange(missing, 0, -1)[:, None, None] * velocity

@@ -6,40 +6,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from tqdm import tqdm
 
 import eqtrain as et
 from eqtrain.recipes.particles import vortex
-from eqtrain.recipes.particles.case import Case
-from eqtrain.recipes.particles.config import Config, Format, Measure, RolloutConfig, SceneConfig
+from eqtrain.recipes.particles.config import Format, Measure, RolloutConfig, SceneConfig
 from eqtrain.recipes.particles.data import (
-    float_width,
     make_case,
     measure_capacity,
     metadata_of,
     open_split,
 )
+from eqtrain.recipes.particles.job import Job, load
 from eqtrain.recipes.particles.metadata import compute_metadata, settle_scene
-from eqtrain.recipes.particles.model import create_model
-from eqtrain.recipes.particles.models.base import Simulator
-from eqtrain.recipes.particles.outputs import write_rollouts
-from eqtrain.recipes.particles.rollout import Roller
-from eqtrain.recipes.particles.scoring import measure, summarize
 from eqtrain.recipes.particles.trajectories import Pieces, read_trajectories, write_trajectories
-
-
-def load(run_dir: str | Path, weights: et.Weights = "best") -> tuple[Simulator, Config]:
-    """A run's model, and its configuration. This runs no `force.py`."""
-    config = Config.of_run(run_dir)
-    case = Case.of(config, jnp.zeros_like if config.scene.uses_force_file else None)
-    with float_width(config):
-        like = eqx.filter_eval_shape(create_model, config, case, key=jax.random.key(0))
-        return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), config
 
 
 def rollout(
@@ -58,13 +40,14 @@ def rollout(
     run_force_file: bool = False,
     weights: et.Weights = "best",
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Simulates pieces of known trajectories, and prints the errors' means and deviations.
 
     Args:
         run_dir: The run folder.
-        data: A data folder, whose box is then used, or one file of trajectories. By default the
-            run's own data.
+        data: A data folder, whose box and force are then used, or one file of trajectories.
+            By default the run's own data.
         split: The part of a data folder to use.
         frames: The frames to predict and score, or -1 for whole trajectories.
         beyond: Frames to go on for after those, unscored. Walls then stand still.
@@ -75,14 +58,19 @@ def rollout(
         save: The formats to write: HDF5, VTK for ParaView, LagrangeBench's pickles, animations.
         run_force_file: Allow the data's force.py to run. It can do whatever you can.
         weights: The best weights by validation, the latest, or the latest without their EMA.
-        output: The folder to write to. By default rollouts/SPLIT in the run folder.
+        output: The folder to write to. By default one in the run folder's rollouts.
+        overwrite: Replace the rollouts that are in --output already.
     """
     options = RolloutConfig(
         frames=frames, batch_size=batch_size, metrics=metrics, stride=stride, save=save
     )
     if beyond < 0 or (count is not None and count < 1):
         raise et.InputError("--beyond must be at least 0, and --count at least 1.")
-    job = _Job(run_dir, data, weights, run_force_file, output or run_dir / "rollouts" / split)
+    name = (
+        split if data is None else data.name if data.is_file() else f"{data.resolve().name}-{split}"
+    )
+    folder = output or run_dir / "rollouts" / name
+    job = Job(run_dir, data, weights, run_force_file, folder, overwrite=overwrite or not output)
     means = job.run(options, split, frames=frames, beyond=beyond, count=count)
     summary = {name: {"mean": x.mean(), "std": x.std()} for name, x in sorted(means.items())}
     _write_json(job.output / "summary.json", summary)
@@ -102,22 +90,25 @@ def simulate(
     run_force_file: bool = False,
     weights: et.Weights = "best",
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Simulates a new scene. Its walls stand still.
 
     Args:
         run_dir: The run folder.
-        scene: An HDF5 or .npz file with position, one frame or a few, and perhaps particle_type.
-            Or a data folder, whose box and test split are then used.
+        scene: An HDF5 or .npz file with position, whose last frames are continued, and perhaps
+            particle_type. Or a data folder, whose box, force and test split are then used.
         frames: The frames to predict.
         save: The formats to write: HDF5, VTK for ParaView, LagrangeBench's pickles, animations.
         run_force_file: Allow the data's force.py to run. It can do whatever you can.
         weights: The best weights by validation, the latest, or the latest without their EMA.
-        output: The folder to write to. By default rollouts/NAME in the run folder.
+        output: The folder to write to. By default one in the run folder's simulations.
+        overwrite: Replace the rollouts that are in --output already.
     """
     if frames < 1:
         raise et.InputError(f"--frames must be at least 1, but is {frames}.")
-    job = _Job(run_dir, scene, weights, run_force_file, output or run_dir / "rollouts" / scene.stem)
+    folder = output or run_dir / "simulations" / scene.resolve().stem
+    job = Job(run_dir, scene, weights, run_force_file, folder, overwrite=overwrite or not output)
     job.run(RolloutConfig(save=save), "test", frames=0, beyond=frames, count=None)
     print(f"Wrote {job.output}")
 
@@ -150,8 +141,8 @@ def metadata(
     dim = trajectories[0].position.shape[2]
     if any(x.position.shape[2] != dim for x in trajectories):
         raise et.InputError(f"The trajectories in {data / 'train.h5'} differ in their axes.")
-    pairs = bounds and list(zip(bounds[::2], bounds[1::2], strict=False))
-    if bounds is not None and not (len(bounds) == 2 * dim and all(a < b for a, b in pairs or ())):
+    pairs = list(zip(bounds[::2], bounds[1::2], strict=False)) if bounds else []
+    if bounds is not None and not (len(bounds) == 2 * dim and all(a < b for a, b in pairs)):
         raise et.InputError(f"--bounds takes a low and a high end for each of the {dim} axes.")
     options = {"periodic": periodic, "radius": radius, "frame_time": frame_time}
     content = compute_metadata(trajectories, bounds=pairs or None, **options)
@@ -185,7 +176,7 @@ def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], Any
     where there were over twice as many neighbours as in the training data.
     """
     model, config = load(run_dir, weights)
-    if config.scene.uses_force_file:
+    if config.scene.force_file:
         raise et.InputError(f"The force of {run_dir} is code, so export it with `et.export`.")
     case = make_case(dataclasses.replace(config, float64=False))
     starts = Pieces(open_split(config.data, "train", case), case.features.history, 0, count=8)
@@ -200,47 +191,6 @@ def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], Any
     start = next(iter(starts))
     batch = {"position": start["position"][None].astype(np.float32), "types": start["types"][None]}
     return jax.vmap(advance), batch
-
-
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    run_dir: Path
-    data: Path | None
-    weights: et.Weights
-    run_force_file: bool
-    output: Path
-
-    def run(
-        self, options: RolloutConfig, split: str, *, frames: int, beyond: int, count: int | None
-    ) -> dict[str, np.ndarray]:
-        et.output_path(self.output / "rollouts.h5", inputs=[self.data])
-        et.output_path(self.output / "summary.json", inputs=[])
-        model, config = load(self.run_dir, self.weights)
-        config = dataclasses.replace(config, run_force_file=self.run_force_file)
-        if self.data is not None and not self.data.is_file():
-            config = _moved_to(self.data, config)
-        with float_width(config):
-            case = make_case(config)
-            trajectories = open_split(self.data or config.data, split, case)
-            pieces = Pieces(trajectories, case.features.history, frames, count)
-            roller = Roller(case, pieces.sample(), options.batch_size)
-            rollouts = roller(*et.for_inference(model), pieces, beyond=beyond)
-            results = (
-                (rollout, measure(case, rollout, options.metrics, options.stride))
-                for rollout in tqdm(rollouts, total=len(pieces), leave=False, disable=None)
-            )
-            return summarize(write_rollouts(self.output, options.save, case, results))
-
-
-def _moved_to(data: Path, config: Config) -> Config:
-    """`config` in the box of other data. The radius and the statistics are the model's own."""
-    scene = dataclasses.replace(config.scene, low=None, high=None, periodic=None)
-    scene = settle_scene(scene, metadata_of(data), data / "metadata.json")
-    if scene.periodic != config.scene.periodic:
-        raise et.InputError(f"Of {data} and the run's data, only one is periodic. Choose another.")
-    return dataclasses.replace(
-        config, data=data, scene=dataclasses.replace(scene, force=config.scene.force)
-    )
 
 
 def _write_json(path: Path, content: Any) -> None:

@@ -70,11 +70,18 @@ class Config(et.ImageTrainConfig):
             raise et.InputError(f"target_mean must be finite, but is {self.target_mean}.")
         if self.target_std is not None and not 0 < self.target_std < math.inf:
             raise et.InputError(f"target_std must be positive, but is {self.target_std}.")
+        if self.batch_size < 2 * self.accumulate:
+            raise et.InputError(
+                "The head's BatchNorm needs two examples a microbatch. Raise batch_size."
+            )
         if self.head_width < 1:
             raise et.InputError(f"head_width must be positive, but is {self.head_width}.")
         if not 0 <= self.head_dropout < 1:
             raise et.InputError(f"head_dropout must lie in [0, 1), but is {self.head_dropout}.")
 
+
+# The original's rate and penalty are for a loss in years², which is larger by this factor.
+_AGE_VARIANCE = 16.6**2
 
 PRESETS = {
     "nih": Config(
@@ -96,10 +103,10 @@ PRESETS = {
         seed=42,
         optimizer=dataclasses.replace(
             Config.optimizer,
-            learning_rate=1e-4,
+            learning_rate=1e-4 * _AGE_VARIANCE,
+            weight_decay=4e-5 / _AGE_VARIANCE,
             reference_batch_size=256,
             warmup="5ep",
-            clip_norm=None,
         ),
     )
 }

@@ -1,6 +1,5 @@
 """Images with a number each."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -57,8 +56,7 @@ def settle(config: Config, images: ImageSource) -> Config:
     targets = targets_of(images, "the data")
     if config.target_std is None and np.ptp(targets) == 0:
         raise et.InputError(f"Every training target is {targets[0]:g}. Check --target-column.")
-    return dataclasses.replace(
-        config,
+    return config.settle(
         model=model,
         image_size=shape[:2],
         channels=shape[2],

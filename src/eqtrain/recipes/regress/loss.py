@@ -75,7 +75,7 @@ def make_predict(config: Config) -> Callable[..., Any]:
 def scores(
     config: Config, guesses: Float[np.ndarray, " size"], targets: Float[np.ndarray, " size"]
 ) -> dict[str, float]:
-    """`rmse_baseline` is the error of always answering with the training mean."""
+    """`rmse_baseline` is the error of always answering with `target_mean`."""
     errors = guesses.astype(np.float64) - targets
     rmse = float(np.sqrt(np.mean(errors**2)))
     return {

@@ -17,6 +17,7 @@ from eqtrain.recipes.regress.pictures import draw_scatter
 
 def train(config: Config, data: Any = None) -> et.Result:
     """Trains, or resumes. `data`, anything that `open_images` takes, replaces `config.data`."""
+    config = config.inherit("target_mean", "target_std", *config.model.learned_with)
     train_images, valid_images = open_data(config, data)
     config = settle(config, train_images)
     loader = make_loader(config, train_images)
@@ -43,6 +44,7 @@ class Validation:
         sample = np.random.default_rng(config.seed).permutation(len(train))[: len(valid)]
         self._train, self._valid = train.select(np.sort(sample)), valid
         self._config, self._step, self._predict = config, step, make_predict(config)
+        self.fingerprint = valid.fingerprint
 
     def __call__(self, state: et.TrainState) -> dict[str, float]:
         self._latest = self._compare(state, self._valid)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import eqtrain as et
-from eqtrain.data import ImageSource, open_images, write_csv
+from eqtrain.data import ImageSource, write_csv
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import make_loader, open_data, targets_of
 from eqtrain.recipes.regress.loss import estimate, make_predict, scores
@@ -48,7 +48,7 @@ def predict(
     """
     output = et.output_path(output or run_dir / "predictions.csv", inputs=images)
     model, state, config = load(run_dir, weights)
-    source = open_images(images, channels=config.channels).train
+    source = config.open_unlabelled(images)
     guesses = _guess(model, state, config, source)
     write_csv(
         output,
@@ -77,8 +77,7 @@ def evaluate(
     """
     model, state, config = load(run_dir, weights)
     if data is None:
-        train, valid = open_data(config)
-        images = valid or train
+        images = config.own_validation(*open_data(config))
     else:
         columns = {"target_column": config.target_column, "target_range": config.target_range}
         images = config.open_test_data(data, **columns)

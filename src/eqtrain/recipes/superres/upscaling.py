@@ -53,8 +53,8 @@ class Upscaler:
     """
 
     def __init__(self, model: Thera, *, megabytes: float = 512, ensemble: bool = True) -> None:
-        if not megabytes > 0:
-            raise et.InputError(f"The memory budget must be positive, but is {megabytes}.")
+        if not 0 < megabytes < math.inf:
+            raise et.InputError(f"The memory budget must be a positive number, but is {megabytes}.")
         self._model, self._budget, self._turns = model, megabytes * 2**20, 4 if ensemble else 1
         self._tile_side = self._largest_tile()
 

@@ -14,9 +14,10 @@ from jaxtyping import Array, UInt8
 from tqdm import tqdm
 
 import eqtrain as et
-from eqtrain.data import find_images, open_images, read_image, resize, write_csv
+from eqtrain.data import open_images, read_image, write_csv
 from eqtrain.recipes.superres.config import PRESETS, Config
 from eqtrain.recipes.superres.data import open_data
+from eqtrain.recipes.superres.files import destinations, enlarge
 from eqtrain.recipes.superres.loss import make_loss
 from eqtrain.recipes.superres.model import Thera
 from eqtrain.recipes.superres.original import convert
@@ -46,6 +47,7 @@ def upscale(
     megabytes: float = 512,
     weights: et.Weights = "best",
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Enlarges an image, or all in a folder. Grey stays grey, and transparency is kept.
 
@@ -58,16 +60,19 @@ def upscale(
         megabytes: The memory for the work on one tile.
         weights: The best weights by validation, the latest, or the latest without their EMA.
         output: The file or the folder to write. By default upscaled in the run folder.
+        overwrite: Replace files that are in --output already. An input is never replaced.
     """
     if scale is not None and (size is not None or not 0 < scale < math.inf):
         raise et.InputError("Give either a positive --scale or a --size.")
-    jobs = _destinations(images, output or run_dir / "upscaled")
+    jobs = destinations(images, output or run_dir / "upscaled")
+    if output and not overwrite and (taken := next(filter(Path.exists, jobs.values()), None)):
+        raise et.InputError(f"{taken} exists already. Choose another --output, or add --overwrite.")
     upscaler = Upscaler(load(run_dir, weights)[0], megabytes=megabytes, ensemble=ensemble)
     with _progress(len(jobs)) as bar:
         for source, destination in jobs.items():
             image = read_image(source, None, keep_alpha=True)
             height, width = size or (round((scale or 2) * side) for side in image.shape[:2])
-            et.save_image(destination, _enlarge(upscaler, image, (height, width), bar.update))
+            et.save_image(destination, enlarge(upscaler, image, (height, width), bar.update))
             bar.write(f"Wrote {destination}")
 
 
@@ -102,8 +107,14 @@ def evaluate(
         raise et.InputError(f"--scales must be positive, but is {scales}.")
     output = et.output_path(output or run_dir / "evaluation.csv", inputs=[data])
     model, config = load(run_dir, weights)
-    train, valid = open_data(config) if data is None else open_images([data], channels=3)[:2]
-    images, upscaler = valid or train, Upscaler(model, megabytes=megabytes, ensemble=ensemble)
+    source = data or config.valid_data or config.data
+    if pictures and source and pictures.resolve().is_relative_to(source.resolve()):
+        raise et.InputError(f"Pictures in {pictures} would join the data. Choose another folder.")
+    if data is None:
+        images = config.own_validation(*open_data(config))
+    else:
+        images = open_images([data], channels=3).train
+    upscaler = Upscaler(model, megabytes=megabytes, ensemble=ensemble)
     luma, rows = protocol == "luma", []
     print(f"{'scale':>5}{'images':>8}", *(f"{name:>13}" for name in _SCORES))
     for scale in scales:
@@ -118,6 +129,8 @@ def evaluate(
                     et.save_image(pictures / name, result[1])
         means = (f"{mean:13.4f}" for mean in map(np.mean, zip(*measured, strict=True)))
         print(f"{scale:5}{len(measured):8}", *means if measured else ["(all are too small)"])
+    if not rows:
+        raise et.InputError("Every image is too small to score. Lower --scales.")
     write_csv(output, ["image", "scale", *_SCORES], rows)
 
 
@@ -131,8 +144,8 @@ def import_(checkpoint: Path, run_dir: Path, /) -> None:
     if run_dir.exists() and (run_dir.is_file() or any(run_dir.iterdir())):
         raise et.InputError(f"{run_dir} exists already. Choose a new folder.")
     model, sizes = convert(read_parameters(checkpoint), checkpoint)
-    settings = {"steps": 0, "devices": 1, "best_metric": None, "quiet": True}
-    config = dataclasses.replace(PRESETS["original"], model=sizes, run_dir=run_dir, **settings)
+    config = dataclasses.replace(PRESETS["original"], model=sizes, run_dir=run_dir)
+    config = config.settle(steps=0, devices=1, quiet=True)
     no_data = config.make_loader(np.zeros(config.batch_size))
     step = config.make_step(make_loss(config.loss, config.tv_weight), no_data)
     config.fit(step, step.init(model, key=jax.random.key(config.seed)), [])
@@ -151,47 +164,6 @@ def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], np.
         return jax.tree.map(lambda x: jnp.rint(255 * x.clip(0, 1)).astype(jnp.uint8), larger)
 
     return jax.vmap(magnify), np.zeros((1, config.patch.size, config.patch.size, 3), np.uint8)
-
-
-def _enlarge(
-    upscaler: Upscaler,
-    image: UInt8[np.ndarray, "h w channels"],
-    size: tuple[int, int],
-    progress: Callable[[float], Any],
-) -> UInt8[np.ndarray, "height width channels"]:
-    colour, alpha = np.split(image, [1 if image.shape[-1] < 3 else 3], axis=-1)
-    result = upscaler(np.broadcast_to(colour, (*image.shape[:2], 3)), size, progress)
-    if colour.shape[-1] == 1:
-        result = result.mean(-1, keepdims=True)
-    result *= 255
-    # Unlike the model, interpolation leaves what is opaque exactly opaque.
-    alphas = [resize(alpha, *size, "bicubic")] if alpha.size else []
-    return np.concatenate([result.round(out=result).astype(np.uint8), *alphas], axis=-1)
-
-
-def _destinations(images: Path, output: Path) -> dict[Path, Path]:
-    """Each input with its output. None takes the place of an input, or of another output."""
-    if images.is_file():
-        is_folder = output.is_dir() or not output.suffix
-        jobs = {images: output / f"{images.stem}.png" if is_folder else output}
-    elif names := images.is_dir() and find_images(images):
-        stems = [name.rpartition(".")[0] for name in names]
-        if len({stem.casefold() for stem in stems}) < len(stems):  # As for a.jpg beside a.png.
-            stems = names
-        jobs = {images / a: output / f"{b}.png" for a, b in zip(names, stems, strict=True)}
-    else:
-        raise et.InputError(f"There are no images at {images}. Check the path.")
-    inputs = {_identity(path) for path in jobs}
-    for path in filter(Path.exists, jobs.values()):
-        if _identity(path) in inputs:
-            raise et.InputError(f"The output {path} is also an input. Choose another --output.")
-    return jobs
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    """What two names of one file share, even through links or in another letter case."""
-    status = path.stat()
-    return status.st_dev, status.st_ino
 
 
 def _progress(images: int) -> tqdm:

@@ -1,6 +1,5 @@
 """The images that the VAE trains on, and their conversion to and from its range."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jaxtyping import Array, Float, UInt8
 import eqtrain as et
 from eqtrain.data import ImageSource, digits
 from eqtrain.recipes.vae.config import Config
+from eqtrain.vision import usual_size
 
 _LARGEST_DEFAULT_SIDE = 64
 
@@ -23,11 +23,11 @@ def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSourc
 
 def settle_shape(config: Config, images: ImageSource) -> Config:
     """`config` with the image size and the channels that it left to the data."""
-    sides, stride = images[0]["image"].shape[:2], config.model.stride
+    sides, stride = usual_size(images), config.model.stride
     scale = min(1, _LARGEST_DEFAULT_SIDE / max(sides))
     nearest = tuple(max(1, int(side * scale / stride + 0.5)) * stride for side in sides)
     size = config.image_size or nearest
-    return dataclasses.replace(config, image_size=size, channels=images.channels)
+    return config.settle(image_size=size, channels=images.channels)
 
 
 def make_loader(config: Config, images: ImageSource) -> et.Loader:

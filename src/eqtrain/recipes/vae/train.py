@@ -19,6 +19,7 @@ _PICTURED = 64
 
 def train(config: Config, data: Any = None) -> et.Result:
     """Trains, or resumes. `data`, anything that `open_images` takes, replaces `config.data`."""
+    config = config.inherit("image_size", "channels")
     train_images, valid_images = open_data(config, data)
     config = settle_shape(config, train_images)
     loader = make_loader(config, train_images)

@@ -142,12 +142,10 @@ def _choose(
         raise et.InputError("Give image files or one data set, not several data sets or a mixture.")
     else:
         if paths:
-            # The run's own reading options describe its own data.
-            read = config.read if paths[0].absolute() == config.data else et.ReadConfig()
-            train, valid, _ = read.open(paths[0], channels=channels, images_only=True)
+            source = config.open_test_data(paths[0], images_only=True)
         else:
             train, valid = open_data(config)
-        source = valid or train
+            source = config.own_validation(train.resized((height, width)), valid or train)
         drawn = np.random.default_rng(seed).permutation(len(source))[:count]
         images = [source[int(index)]["image"] for index in drawn]
     return np.stack([resize_and_crop(image, (height, width)) for image in images])

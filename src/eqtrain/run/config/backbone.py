@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
-from eqtrain._base.errors import InputError, require_at_least
+from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain.run.config.plain import check_fields
 
 if TYPE_CHECKING:
@@ -59,8 +60,16 @@ class BackboneConfig:
     interpolation: Literal["bicubic", "bilinear"] | None = None
     """How that part is resized."""
 
+    # What an image model's weights would not fit without, for `TrainConfig.inherit`.
+    learned_with: ClassVar[tuple[str, ...]] = (
+        *("image_size", "channels"),
+        *(f"model.{name}" for name in (*_INPUT_OPTIONS, "stem_stride", "symmetric_padding")),
+    )
+
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.pretrained is not None and (path := Path(self.pretrained).expanduser()).exists():
+            object.__setattr__(self, "pretrained", str(path.absolute()))
         require_at_least(1, width=self.width, depth=self.depth, heads=self.heads)
         require_at_least(1, patch_size=self.patch_size)
         require_at_least(0, epsilon=self.epsilon)
@@ -74,25 +83,42 @@ class BackboneConfig:
         """This with what it left to the weights or to `images`, and the model's image shape."""
         from eqtrain.vision import Pretrained
         from eqtrain.vision.catalogue import options_of
-        from eqtrain.vision.preprocessing import pixel_statistics
+        from eqtrain.vision.preprocessing import pixel_statistics, usual_size
 
         found: dict[str, Any]
         if self.pretrained is not None:
             source = Pretrained(self.pretrained)
             found = {name: getattr(source.preprocessing, name) for name in _INPUT_OPTIONS}
             found |= source.options
+            self._warn_of_misfit(source.name, found, images.channels)
             name, size, channels = source.name, size or source.preprocessing.size, 3
         else:
-            height, width, channels = images[0]["image"].shape
-            is_small = max(height, width) <= max(_USUAL_SIZE)
-            name, size = self.name, size or ((height, width) if is_small else _USUAL_SIZE)
+            name, channels = self.name, images.channels
+            if size is None:
+                own = usual_size(images)
+                size = own if max(own) <= max(_USUAL_SIZE) else _USUAL_SIZE
             found = {"crop": "crop_resize_1", "interpolation": "bicubic"}
             if self.mean is None or self.std is None:
                 found["mean"], found["std"] = pixel_statistics(images)
             if "stem_stride" in options_of(name):
                 found["stem_stride"] = 1 if min(size) <= 16 else 2 if min(size) <= 64 else 4
         unset = {option: value for option, value in found.items() if getattr(self, option) is None}
-        return dataclasses.replace(self, name=name, **unset), (*size, channels)
+        return dataclasses.replace(self, name=name, **unset), (size[0], size[1], channels)
+
+    def _warn_of_misfit(self, name: str, own: dict[str, Any], channels: int) -> None:
+        """Warns of options that differ from the pretrained weights' `own`."""
+        if channels != 3:
+            raise InputError(
+                f"{self.pretrained} takes 3 channels. Leave channels out: grey is repeated."
+            )
+        if self.name != name and not self.name.startswith(BackboneConfig.name):
+            warn(f"{self.pretrained} is a {name}, which is used in place of {self.name}.")
+        for option in ("mean", "std", "stem_stride", "symmetric_padding"):
+            if (given := getattr(self, option)) not in (None, own.get(option)):
+                warn(
+                    f"{option} is {given}, but {self.pretrained} had {own.get(option)}. "
+                    "Set it to None."
+                )
 
     def preprocessing(self, image_shape: Shape) -> "Preprocessing":
         from eqtrain.vision import Preprocessing

@@ -43,7 +43,7 @@ class FitConfig:
     best_metric: str | None = None
     """The validation metric that picks the best checkpoint. By default the loss."""
     best_mode: Literal["min", "max"] = "min"
-    """Whether the lowest or the highest value of that metric is best."""
+    """Whether the lowest or the highest value of best_metric is best."""
     patience: int | None = None
     """Stop after so many validations in a row without a new best."""
     use_ema: bool = True

@@ -1,6 +1,7 @@
 """The options of programs that train on a data set of images."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -61,8 +62,16 @@ class ImageTrainConfig(TrainConfig):
 
     def open_test_data(self, data: Path, **options: Any) -> "ImageSource":
         """Other data, read like the run's own: the last of its splits that has the answers."""
-        read = self.read
-        if data.absolute() != self.data:
-            read = dataclasses.replace(read, image_folder=None, group_column=None)
-        train, *others = read.open(data, channels=self.channels, **options)
+        train, *others = self._reading([data]).open(data, channels=self.channels, **options)
         return [train, *(x for x in others if x and x.columns.keys() >= train.columns.keys())][-1]
+
+    def open_unlabelled(self, paths: Sequence[Path]) -> "ImageSource":
+        """All images in these files, folders and data sets, read like the run's own."""
+        return self._reading(paths).open(list(paths), channels=self.channels).train
+
+    def _reading(self, paths: Sequence[Path]) -> ReadConfig:
+        """A replacement would be scored or named as the image that it stands for."""
+        is_own = any(path.absolute() == self.data for path in paths)
+        folder = self.read.image_folder if is_own else None
+        changes = {"image_folder": folder, "group_column": None, "replace_unreadable": False}
+        return dataclasses.replace(self.read, **changes)

@@ -73,20 +73,25 @@ def parse_config(
         raise SystemExit(2) from None
 
 
-def load_config(cls: type[T], path: str | os.PathLike[str]) -> T:
-    """The dataclass `cls` from a YAML file, or from the `metadata` stored in a run folder."""
+def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = False) -> T:
+    """The dataclass `cls` from a YAML file, or from the `metadata` stored in a run folder.
+
+    With `as_given`, a run's options are as they were before `TrainConfig.settle`.
+    """
     drafter = Drafter(cls, dataclasses.MISSING)
-    return drafter.finish(_draft(drafter, None, Path(path)))
+    return drafter.finish(_draft(drafter, None, Path(path), as_given=as_given))
 
 
-def _draft(drafter: Drafter, default: Any, file: Path | None = None) -> Any:
+def _draft(
+    drafter: Drafter, default: Any, file: Path | None = None, *, as_given: bool = True
+) -> Any:
     values = {}
     if file is not None:
         values = folder.read_config(file) if file.is_dir() else read_yaml(file)
     if folder.FORMAT_KEY in values:
         if (recipe := recipe_of(drafter.root)) not in (None, values.get("recipe")):
             raise InputError(f"{file} is not a run of the recipe {recipe}.")
-        values = values.get("config") or values["fit"]
+        values = (as_given and values.get("given")) or values.get("config") or values["fit"]
     try:
         return drafter.draft(drafter.root, default, values)
     except InputError as error:

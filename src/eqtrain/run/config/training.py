@@ -2,14 +2,19 @@
 
 import dataclasses
 import math
+import operator
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from eqtrain._base.errors import InputError, require_at_least
+from eqtrain._base.files import is_run
 from eqtrain.run.config.fit import FitConfig
+from eqtrain.run.config.groups import DistributedConfig, ScalingConfig, WandbConfig
 from eqtrain.run.config.optimizer import OptimizerConfig
+from eqtrain.run.config.plain import recipe_of
+from eqtrain.run.folder import read_config
 
 if TYPE_CHECKING:
     from eqtrain.data.loader import Loader
@@ -18,65 +23,7 @@ if TYPE_CHECKING:
     from eqtrain.step.state import TrainState
     from eqtrain.step.step import Step
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ScalingConfig:
-    """Loss scaling, which keeps small float16 gradients from vanishing."""
-
-    mode: Literal["auto", "none", "static", "dynamic"] = "auto"
-    """Auto is dynamic for float16, and otherwise none."""
-    initial: float = 2.0**15
-    """The scale at the start."""
-    period: int = 2000
-    """A dynamic scale doubles after so many finite steps in a row."""
-    minimum: float = 1.0
-    """A dynamic scale halves after a non-finite step, but not to less than this."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DistributedConfig:
-    """Several processes. Each runs the same command, and none starts this unasked."""
-
-    auto: bool = False
-    """Join the other processes of a SLURM, Open MPI or TPU job."""
-    coordinator: str | None = None
-    """Otherwise, the HOST:PORT on which process 0 listens."""
-    num_processes: int | None = None
-    """The number of processes."""
-    process_id: int | None = None
-    """This process's number, from 0."""
-    local_devices: tuple[int, ...] | None = None
-    """The GPUs of its machine that this process uses."""
-
-    def start(self) -> None:
-        import jax
-
-        from eqtrain.sharding.processes import init_distributed
-
-        explicit = self.coordinator, self.num_processes, self.process_id
-        if not self.auto and 0 < explicit.count(None) < 3:
-            raise InputError(
-                "Several processes need --distributed.coordinator, --distributed.num-processes "
-                "and --distributed.process-id together, or else --distributed.auto."
-            )
-        if (self.auto or self.coordinator) and not jax.distributed.is_initialized():
-            init_distributed(*explicit, local_device_ids=self.local_devices)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class WandbConfig:
-    """Weights & Biases, which needs the extra `wandb`."""
-
-    project: str | None = None
-    """Log to this project. Without one, nothing is sent."""
-    entity: str | None = None
-    """The team or user."""
-    name: str | None = None
-    """The run's display name."""
-    folder: Path | None = None
-    """Where wandb keeps its files. By default the run folder."""
-    mode: Literal["online", "offline"] | None = None
-    """By default, wandb's own setting."""
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,13 +79,65 @@ class TrainConfig(FitConfig):
         require_at_least(1, devices=self.devices, model_axis=self.model_axis)
 
     @classmethod
-    def of_run(cls, run_dir: str | os.PathLike[str]) -> Self:
-        """The configuration that a run was trained with."""
+    def of_run(cls, run_dir: str | os.PathLike[str], *, as_given: bool = False) -> Self:
+        """The configuration that a run was trained with, or the one that it was `given`."""
         from eqtrain.run.config.parse import load_config
 
         if not Path(run_dir).is_dir():
             raise InputError(f"{run_dir} is no run folder. Give the --run-dir of a training run.")
-        return dataclasses.replace(load_config(cls, run_dir), run_dir=Path(run_dir))
+        config = load_config(cls, run_dir, as_given=as_given)
+        return dataclasses.replace(config, run_dir=Path(run_dir))
+
+    @property
+    def given(self) -> Self:
+        """These options as the user gave them, before any `settle`."""
+        return getattr(self, "_given", self)
+
+    def settle(self, **found: Any) -> Self:
+        """A copy with values that follow from the data, such as its size or its statistics.
+
+        A run stores both. Its verbs read the settled options, and `--config RUN` the given ones,
+        so that other data is measured anew.
+        """
+        settled = dataclasses.replace(self, **found)
+        object.__setattr__(settled, "_given", self.given)
+        return settled
+
+    def inherit(self, *names: str) -> Self:
+        """Settles those of these options that are None as in the run that `init_weights` is of.
+
+        Name, as `size` or `model.mean`, what the weights would not fit without.
+        """
+        path = self.init_weights
+        folder = path.parent if path and path.is_file() else path
+        if not (
+            folder and is_run(folder) and read_config(folder).get("recipe") == recipe_of(type(self))
+        ):
+            return self
+        source, config = self.of_run(folder), self
+        for name in names:
+            if operator.attrgetter(name)(config) is None:
+                (group, _, leaf), value = name.rpartition("."), operator.attrgetter(name)(source)
+                if group:
+                    leaf, value = (
+                        group,
+                        dataclasses.replace(getattr(config, group), **{leaf: value}),
+                    )
+                config = config.settle(**{leaf: value})
+        return config
+
+    def own_validation(self, train: Any, valid: T | None) -> T:
+        """`valid`, once the source `train` that it was opened with is seen to be this run's own."""
+        if self.run_dir is None or train.fingerprint != read_config(self.run_dir).get("data"):
+            raise InputError(
+                f"The data that {self.run_dir} was trained on has changed since, or was given in "
+                "Python. Name the data to use."
+            )
+        if valid is None:
+            raise InputError(
+                f"{self.run_dir} held no data out for validation. Name the data to use."
+            )
+        return valid
 
     @property
     def keeps_pictures(self) -> bool:
@@ -186,8 +185,20 @@ class TrainConfig(FitConfig):
         from eqtrain.run.assemble import assemble_loggers
         from eqtrain.run.fit import fit
 
-        loggers = [*loggers, *assemble_loggers(self)]
-        return fit(step, state, loader, self, loggers=loggers, metadata=self, **options)
+        config, loggers, names = (
+            self,
+            [*loggers, *assemble_loggers(self)],
+            ("best_metric", "patience"),
+        )
+        # Only a way to judge validations that was asked for is an error without them.
+        if options.get("valid") is None:
+            usual = [name for name in names if getattr(self, name) == getattr(type(self), name)]
+            config = (
+                self.settle(**dict.fromkeys(usual))
+                if any(getattr(self, name) for name in usual)
+                else self
+            )
+        return fit(step, state, loader, config, loggers=loggers, metadata=config, **options)
 
     def within_this_machine(self) -> Self:
         """These settings, asking for no more devices than there are. For resuming elsewhere."""

@@ -46,11 +46,13 @@ class CaiT(Backbone):
         patch_key, position_key, *keys = jax.random.split(key, 4 + depth)
         self.patches = Patches(image_shape, patch_size, width, key=patch_key)
         self.positions = normal(position_key, (self.patches.count, width), 0.02)
-        rates = {"dropout": dropout, "drop_path": drop_path}
-        block = functools.partial(Block, width, heads, layer_scale=1e-5 if depth <= 24 else 1e-6)
-        self.blocks = [block(talking=True, **rates, key=key) for key in keys[2:]]
+        scale = 1e-5 if depth <= 24 else 1e-6
+        block = functools.partial(
+            Block, width, heads, dropout=dropout, drop_path=drop_path, layer_scale=scale
+        )
+        self.blocks = [block(talking=True, key=key) for key in keys[2:]]
         self.class_token = jnp.zeros((1, width))
-        self.class_blocks = [block(**rates, key=key) for key in keys[:2]]
+        self.class_blocks = [block(key=key) for key in keys[:2]]
         self.norm, self.features = LayerNorm(width), width
 
     @typechecked

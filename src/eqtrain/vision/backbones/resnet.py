@@ -155,7 +155,7 @@ class ResNet(Backbone):
         self.pool_padding = _padding(3, symmetric_padding) if stem_stride == 4 else None
         self.norm = BatchNorm(inputs if version == 1 else widths[-1])
         block = BlockV1 if version == 1 else BlockV2
-        options = {"bottleneck": bottleneck, "symmetric": symmetric_padding}
+        options: dict[str, Any] = {"bottleneck": bottleneck, "symmetric": symmetric_padding}
         self.stages = []
         for depth, width in zip(depths, widths, strict=True):
             first = block(inputs, width, 2 if self.stages else 1, **options, key=next(keys))

@@ -1,0 +1,67 @@
+"""Small groups of options within a `TrainConfig`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal
+
+from eqtrain._base.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScalingConfig:
+    """Loss scaling, which keeps small float16 gradients from vanishing."""
+
+    mode: Literal["auto", "none", "static", "dynamic"] = "auto"
+    """Auto is dynamic for float16, and otherwise none."""
+    initial: float = 2.0**15
+    """The scale at the start."""
+    period: int = 2000
+    """A dynamic scale doubles after so many finite steps in a row."""
+    minimum: float = 1.0
+    """A dynamic scale halves after a non-finite step, but not to less than this."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistributedConfig:
+    """Several processes. Each runs the same command, and none starts this unasked."""
+
+    auto: bool = False
+    """Join the other processes of a SLURM, Open MPI or TPU job."""
+    coordinator: str | None = None
+    """Otherwise, the HOST:PORT on which process 0 listens."""
+    num_processes: int | None = None
+    """The number of processes."""
+    process_id: int | None = None
+    """This process's number, from 0."""
+    local_devices: tuple[int, ...] | None = None
+    """The GPUs of its machine that this process uses."""
+
+    def start(self) -> None:
+        import jax
+
+        from eqtrain.sharding.processes import init_distributed
+
+        explicit = self.coordinator, self.num_processes, self.process_id
+        if not self.auto and 0 < explicit.count(None) < 3:
+            raise InputError(
+                "Several processes need --distributed.coordinator, --distributed.num-processes "
+                "and --distributed.process-id together, or else --distributed.auto."
+            )
+        if (self.auto or self.coordinator) and not jax.distributed.is_initialized():
+            init_distributed(*explicit, local_device_ids=self.local_devices)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WandbConfig:
+    """Weights & Biases, which needs the extra `wandb`."""
+
+    project: str | None = None
+    """Log to this project. Without one, nothing is sent."""
+    entity: str | None = None
+    """The team or user."""
+    name: str | None = None
+    """The run's display name."""
+    folder: Path | None = None
+    """Where wandb keeps its files. By default the run folder."""
+    mode: Literal["online", "offline"] | None = None
+    """By default, wandb's own setting."""
