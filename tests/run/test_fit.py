@@ -153,7 +153,7 @@ def test_a_new_run_can_start_from_old_weights(tmp_path):
     old = job.run(tmp_path / "old", steps=5).state
     new = job.run(tmp_path / "new", steps=0, init_weights=tmp_path / "old").state
     assert_identical(
-        (new.model, new.ema_model, new.model_state), (old.ema_model, old.ema_model, old.model_state)
+        (new.model, new.ema_model, new.model_state), (old.ema_model, old.ema_model, old.ema_state)
     )
     assert_identical(new.opt_state, job.first_state(job.make_step()).opt_state)
     assert not new.model.dropout.inference

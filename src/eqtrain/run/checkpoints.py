@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import json
 import logging
+import re
 import shutil
 import sys
 import time
@@ -31,6 +33,7 @@ from eqtrain.step.state import TrainState
 
 FORMAT = 1
 FOLDER = "checkpoints"
+_SECONDS_TO_FAIL = 0.25
 
 Record: TypeAlias = dict[str, Any]
 """JSON data that is saved with a state, in the same atomic write."""
@@ -72,12 +75,21 @@ class Checkpoints:
         require_same_arrays(path, record["arrays"], manifest(arrays))
         wanted = {_name(path): _target(array) for path, array in arrays.items() if array.size}
         how = ocp.checkpoint_utils.construct_restore_args(wanted)
-        try:
-            with _hushed(), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
-                items = ocp.args.Composite(state=ocp.args.PyTreeRestore(wanted, restore_args=how))
-                stored = reader.restore(path, args=items)["state"]
-        except Exception as error:
-            raise _unreadable(path, error) from error
+        stored, failure = {}, None
+        with _hushed():
+            try:
+                with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+                    items = ocp.args.Composite(
+                        state=ocp.args.PyTreeRestore(wanted, restore_args=how)
+                    )
+                    stored = reader.restore(path, args=items)["state"]
+            except Exception as error:
+                failure = _unreadable(path, error)
+            if failure is not None:
+                # The reads that were under way complain when they are collected, so do it here.
+                time.sleep(_SECONDS_TO_FAIL)
+                gc.collect()
+                raise failure
         if _checksum(stored) != record["checksum"]:
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged: wrong checksum.")
         restored = [_restored(stored.get(_name(path)), array) for path, array in arrays.items()]
@@ -194,7 +206,7 @@ def _hushed() -> Iterator[None]:
         return not record.exc_info
 
     def hook(unraisable: Any) -> None:
-        if "Event loop is closed" not in str(unraisable.exc_value):
+        if not re.search("Event loop is closed|TensorStore", str(unraisable.exc_value)):
             usual_hook(unraisable)
 
     logger.addFilter(has_no_traceback)
@@ -202,7 +214,7 @@ def _hushed() -> Iterator[None]:
     try:
         yield
     except Exception:
-        time.sleep(0.5)  # The reads or writes that were under way have yet to fail too.
+        time.sleep(2 * _SECONDS_TO_FAIL)  # The writes that were under way have yet to fail too.
         raise
     finally:
         sys.unraisablehook = usual_hook

@@ -111,7 +111,7 @@ def test_neither_overflow_nor_devices_nor_a_pause_change_a_run(data, tmp_path):
         pushforward=PushforwardConfig(after=(-1, 1), unrolls=(0, 2), weights=(1, 2)),
         rollout=RolloutConfig(frames=3, count=4, batch_size=4),
         optimizer=et.OptimizerConfig(name="sgd", learning_rate=0.01),
-        steps=6,
+        steps=9,
         log_every=1,
         batch_size=4,
         devices=1,
@@ -127,7 +127,7 @@ def test_neither_overflow_nor_devices_nor_a_pause_change_a_run(data, tmp_path):
     logs = [read_csv(tmp_path / name / "train.csv") for name in ("tight", "ample")]
     assert [row["edges"] for row in logs[0]] == [row["edges"] for row in logs[1]]
     assert {row["unrolls"] for row in logs[0]} == {"0", "2"}
-    record = json.loads(next(tmp_path.glob("tight/checkpoints/6/record/metadata")).read_text())
+    record = json.loads(next(tmp_path.glob("tight/checkpoints/9/record/metadata")).read_text())
     assert record["progress"]["needs"].keys() == {"edges", "candidates"}
 
     run("paused", spare_capacity=-0.5, stop_at=2)

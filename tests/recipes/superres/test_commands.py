@@ -13,7 +13,7 @@ import eqtrain as et
 from eqtrain.recipes.superres import verbs
 from eqtrain.recipes.superres.config import Config, PatchConfig
 from eqtrain.recipes.superres.data import open_data, training_loader, validation_loader
-from eqtrain.recipes.superres.train import train
+from eqtrain.recipes.superres.train import make_step, train
 from tests import models
 from tests.recipes.commands import command, picture, refusal
 from tests.recipes.superres import tiny
@@ -63,6 +63,13 @@ def test_the_pro_tail_trains_alike_on_any_devices_at_any_patch_size(photos):
     config = config_for(photos, valid_fraction=0, best_metric=None, loss="mse", **options)
     one, two = (train(dataclasses.replace(config, devices=n, accumulate=n)) for n in (1, 2))
     models.assert_close(one.state, two.state, 1e-4)
+
+
+def test_the_field_stays_float32_under_bf16():
+    config = config_for(None, precision="bf16")
+    step = make_step(config, config.make_loader(np.zeros(4)))
+    model = step.rule.first.loss.precision.for_compute(tiny.model())
+    assert (model.backbone.entry.weight.dtype, model.field.frequencies.dtype) == ("bfloat16", "f4")
 
 
 def test_an_image_below_a_patch_is_passed_over_by_name(tmp_path):

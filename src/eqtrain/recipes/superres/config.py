@@ -133,10 +133,6 @@ class Config(et.TrainConfig):
     optimizer: et.OptimizerConfig = et.OptimizerConfig(
         learning_rate=2e-3, schedule="cosine", warmup=50, clip_norm=10.0
     )
-    precision_overrides: dict[str, str] = dataclasses.field(
-        default_factory=lambda: {"field": "p=f32,c=f32,o=f32"}
-    )
-    """Pairs of a pattern over submodules and their precision. The field's phases need float32."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

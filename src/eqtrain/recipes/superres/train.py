@@ -1,5 +1,6 @@
 """Training the super-resolution model."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ def train(config: Config, data: Any = None) -> et.Result:
     """Trains, or resumes. `data`, anything that `open_images` takes, replaces `config.data`."""
     train_images, valid_images = open_data(config, data)
     loader = training_loader(config, train_images)
-    step = config.make_step(make_loss(config.loss, config.tv_weight), loader)
+    step = make_step(config, loader)
     state = step.init_from(
         lambda key: Thera(config.model, key=key), key=jax.random.key(config.seed)
     )
@@ -37,6 +38,13 @@ def train(config: Config, data: Any = None) -> et.Result:
     )
     config.announce(f"Enlarge images with: eqtrain superres upscale {config.run_dir} IMAGES")
     return result
+
+
+def make_step(config: Config, loader: et.Loader) -> et.Step:
+    """The field stays in float32, since half precision is too coarse for its phases."""
+    overrides = config.precision_overrides | {"field": "p=f32,c=f32,o=f32"}
+    config = dataclasses.replace(config, precision_overrides=overrides)
+    return config.make_step(make_loss(config.loss, config.tv_weight), loader)
 
 
 def _log_pictures(config: Config, step: et.Step, images: ImageSource) -> Callable[[et.Event], None]:

@@ -18,10 +18,10 @@ from eqtrain.data import open_images, read_image, write_csv
 from eqtrain.recipes.superres.config import PRESETS, Config
 from eqtrain.recipes.superres.data import open_data
 from eqtrain.recipes.superres.files import destinations, enlarge
-from eqtrain.recipes.superres.loss import make_loss
 from eqtrain.recipes.superres.model import Thera
 from eqtrain.recipes.superres.original import convert
 from eqtrain.recipes.superres.scoring import score
+from eqtrain.recipes.superres.train import make_step
 from eqtrain.recipes.superres.unpickling import read_parameters
 from eqtrain.recipes.superres.upscaling import Upscaler
 
@@ -146,8 +146,7 @@ def import_(checkpoint: Path, run_dir: Path, /) -> None:
     model, sizes = convert(read_parameters(checkpoint), checkpoint)
     config = dataclasses.replace(PRESETS["original"], model=sizes, run_dir=run_dir)
     config = config.settle(steps=0, devices=1, quiet=True)
-    no_data = config.make_loader(np.zeros(config.batch_size))
-    step = config.make_step(make_loss(config.loss, config.tv_weight), no_data)
+    step = make_step(config, config.make_loader(np.zeros(config.batch_size)))
     config.fit(step, step.init(model, key=jax.random.key(config.seed)), [])
     print(f"Wrote {run_dir}, with {sizes.backbone} and the {sizes.tail} tail.")
 
