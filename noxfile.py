@@ -11,7 +11,10 @@ nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_venv = "yes"
 
 PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"
-CORE_TESTS = "tests/step", "tests/sharding", "tests/run", "tests/data/test_loader.py"
+CORE_TESTS = (
+    *("tests/step", "tests/sharding", "tests/run", "tests/data/test_loader.py"),
+    "tests/recipes/particles/test_reference.py::test_particles_metrics",  # It rests on ott-jax.
+)
 TORCH = "torch==2.13.0"
 
 
@@ -66,7 +69,7 @@ def newest(session: nox.Session) -> None:
         session.skip(
             "The newest jax was NOT tested: it needs Python 3.12 or later, and none is installed."
         )
-    install(session, "--upgrade", "-e", ".[dev]", "jax")
+    install(session, "--upgrade", "-e", ".[dev,sinkhorn]", "jax")
     session.run("python", "-c", "import jax; print('jax', jax.__version__)")
     session.run(*PYTEST, "-m", "not endurance", *session.posargs or CORE_TESTS)
 

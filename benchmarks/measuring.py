@@ -55,7 +55,8 @@ def ratios(case: str, seconds: Mapping[str, Sequence[float]], steps: int = 1) ->
     baseline = next(iter(seconds.values()))
     for name, times in seconds.items():
         values = [own / base for own, base in zip(times, baseline, strict=True)]
-        yield Figure(case, name, values, note=f"{1000 * statistics.median(times) / steps:.3g} ms")
+        milliseconds = float(f"{1000 * statistics.median(times) / steps:.3g}")
+        yield Figure(case, name, values, note=f"{milliseconds:,g} ms")
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:

@@ -23,6 +23,9 @@ def test_a_convolution_is_its_definition(size, stride, padding, pad, depthwise):
     conv = models.build(Conv, 2, 2, size, stride=stride, padding=padding, depthwise=depthwise)
     expected = define.conv(conv, X, stride, pad, depthwise)
     np.testing.assert_allclose(define.run(conv, X), expected, atol=1e-5)
+    small = X[:2, :4]  # Smaller than the kernel.
+    expected = define.conv(conv, small, stride, pad, depthwise)
+    np.testing.assert_allclose(define.run(conv, small), expected, atol=1e-5)
 
 
 def test_pooling_ignores_its_padding():

@@ -96,8 +96,10 @@ class Conv(eqx.Module):
             # On CPU, shifted products are eight times as fast as XLA's grouped convolution.
             seen = taps(jnp.pad(x, [*margins, (0, 0)]), size, stride)
             y = sum(tap * w for tap, w in zip(seen, self.weight.reshape(size**2, -1), strict=True))
-        elif size == 1 and margins == [(0, 0)] * 2:
-            y = x[::stride, ::stride] @ self.weight[0, 0]
+        elif size == 1 or min(x.shape[:2]) <= (size - 1) * stride:
+            # On CPU, XLA is also slow where the result is smaller than the kernel.
+            seen = taps(jnp.pad(x, [*margins, (0, 0)]), size, stride)
+            y = jnp.concatenate(list(seen), axis=-1) @ self.weight.reshape(-1, self.weight.shape[3])
         else:
             axes = "NHWC", "HWIO", "NHWC"
             (y,) = jax.lax.conv_general_dilated(

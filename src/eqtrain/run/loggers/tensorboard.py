@@ -3,16 +3,23 @@
 import contextlib
 import os
 import struct
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import RecordWriter, summary
-from tensorboardX.proto import event_pb2
-
 from eqtrain._base import files
 from eqtrain.run.pictures import Pixels
+
+# If PyTorch is installed, tensorboardX takes seconds to import it, for the sake of a type hint.
+_hides_torch = sys.modules.setdefault("torch", None) is None  # pyright: ignore[reportArgumentType]
+try:
+    from tensorboardX import RecordWriter, summary
+    from tensorboardX.proto import event_pb2
+finally:
+    if _hides_torch:
+        del sys.modules["torch"]
 
 _Event: Any = event_pb2.Event  # pyright: ignore[reportAttributeAccessIssue]
 
