@@ -36,7 +36,9 @@ NEWER_PYTHON = newer_python()
 
 
 def install(session: nox.Session, *requirements: str) -> None:
-    session.install("--no-compile", *requirements)  # Most of what is installed is never imported.
+    # Most of what is installed is never imported. The rest must be compiled once, not each time.
+    session.install("--no-compile", *requirements)
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
 
 
 @nox.session

@@ -43,7 +43,7 @@ def table(figures: Sequence[Figure]) -> str:
             value = f"{x.median:9.3g} {x.unit}" if x.values else "  missing"
             varies = len(set(x.values)) > 1
             spread = f"({min(x.values):.3g} to {max(x.values):.3g})" if varies else ""
-            lines.append(f"  {x.name:34}{value:16}{spread:22}{x.note}".rstrip())
+            lines.append(f"  {x.name:36}{value:16}{spread:22}{x.note}".rstrip())
     return "\n".join(lines)
 
 

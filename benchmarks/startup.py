@@ -1,6 +1,5 @@
 """How long a user waits before anything happens."""
 
-import functools
 import os
 import subprocess
 import sys
@@ -8,13 +7,15 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from benchmarks.measuring import ROUNDS, Figure, race
+from benchmarks.measuring import ROUNDS, Figure
 
-IMPORTS = {
-    "equinox and optax": "import equinox, optax",
-    "import eqtrain": "import equinox, optax, eqtrain",
-    "and make_step and fit": "import equinox, optax; from eqtrain import make_step, fit",
-}
+IMPORTS = "import eqtrain", "from eqtrain import make_step, fit"
+
+
+def seconds_to_import(statement: str) -> float:
+    timed = f"t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    script = f"import time, equinox, optax; {timed}"
+    return float(subprocess.check_output([sys.executable, "-c", script]))
 
 
 def seconds_to_first_step(cache: str) -> float:
@@ -33,14 +34,9 @@ def seconds_to_first_step(cache: str) -> float:
 
 
 def figures() -> Iterator[Figure]:
-    run = functools.partial(subprocess.run, check=True)
-    seconds = race(
-        {k: functools.partial(run, [sys.executable, "-c", v]) for k, v in IMPORTS.items()}
-    )
-    baseline = seconds.pop("equinox and optax")
-    for name, times in seconds.items():
-        extra = [own - base for own, base in zip(times, baseline, strict=True)]
-        yield Figure("Importing, beyond equinox and optax", name, extra, "s")
+    for statement in IMPORTS:
+        seconds = [seconds_to_import(statement) for _ in range(1 + ROUNDS)][1:]
+        yield Figure("After equinox and optax", statement, seconds, "s")
     pairs = []
     for _ in range(min(ROUNDS, 3)):
         with tempfile.TemporaryDirectory() as cache:
