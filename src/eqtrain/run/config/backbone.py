@@ -21,7 +21,7 @@ AddHead: TypeAlias = Callable[..., Any]
 """`add_head(backbone, key=key)` makes the whole model."""
 
 _INPUT_OPTIONS = "mean", "std", "crop", "interpolation"
-_USUAL_SIZE = 224, 224
+_LARGEST_DEFAULT_SIDE = 224
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,19 +91,19 @@ class BackboneConfig:
             found = {name: getattr(source.preprocessing, name) for name in _INPUT_OPTIONS}
             found |= source.options
             self._warn_of_misfit(source.name, found, images.channels)
-            name, size, channels = source.name, size or source.preprocessing.size, 3
+            name, (height, width) = source.name, size or source.preprocessing.size
         else:
-            name, channels = self.name, images.channels
-            if size is None:
-                own = usual_size(images)
-                size = own if max(own) <= max(_USUAL_SIZE) else _USUAL_SIZE
+            name, (height, width) = self.name, size or usual_size(images)
+            if size is None and max(height, width) > _LARGEST_DEFAULT_SIDE:
+                height = width = _LARGEST_DEFAULT_SIDE
             found = {"crop": "crop_resize_1", "interpolation": "bicubic"}
             if self.mean is None or self.std is None:
                 found["mean"], found["std"] = pixel_statistics(images)
             if "stem_stride" in options_of(name):
-                found["stem_stride"] = 1 if min(size) <= 16 else 2 if min(size) <= 64 else 4
+                side = min(height, width)
+                found["stem_stride"] = 1 if side <= 16 else 2 if side <= 64 else 4
         unset = {option: value for option, value in found.items() if getattr(self, option) is None}
-        return dataclasses.replace(self, name=name, **unset), (size[0], size[1], channels)
+        return dataclasses.replace(self, name=name, **unset), (height, width, images.channels)
 
     def _warn_of_misfit(self, name: str, own: dict[str, Any], channels: int) -> None:
         """Warns of options that differ from the pretrained weights' `own`."""
