@@ -89,7 +89,8 @@ class Checkpoints:
                 # The reads that were under way complain when they are collected, so do it here.
                 time.sleep(_SECONDS_TO_FAIL)
                 gc.collect()
-                raise failure
+        if failure is not None:
+            raise failure
         if _checksum(stored) != record["checksum"]:
             raise DamagedCheckpointError(f"The checkpoint {path} is damaged: wrong checksum.")
         restored = [_restored(stored.get(_name(path)), array) for path, array in arrays.items()]

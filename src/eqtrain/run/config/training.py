@@ -116,14 +116,12 @@ class TrainConfig(FitConfig):
             return self
         source, config = self.of_run(folder), self
         for name in names:
-            if operator.attrgetter(name)(config) is None:
-                (group, _, leaf), value = name.rpartition("."), operator.attrgetter(name)(source)
+            get, (group, _, leaf) = operator.attrgetter(name), name.rpartition(".")
+            if get(config) is None:
+                found = {leaf: get(source)}
                 if group:
-                    leaf, value = (
-                        group,
-                        dataclasses.replace(getattr(config, group), **{leaf: value}),
-                    )
-                config = config.settle(**{leaf: value})
+                    found = {group: dataclasses.replace(getattr(config, group), **found)}
+                config = config.settle(**found)
         return config
 
     def own_validation(self, train: Any, valid: T | None) -> T:
@@ -185,20 +183,17 @@ class TrainConfig(FitConfig):
         from eqtrain.run.assemble import assemble_loggers
         from eqtrain.run.fit import fit
 
-        config, loggers, names = (
-            self,
-            [*loggers, *assemble_loggers(self)],
-            ("best_metric", "patience"),
-        )
-        # Only a way to judge validations that was asked for is an error without them.
-        if options.get("valid") is None:
-            usual = [name for name in names if getattr(self, name) == getattr(type(self), name)]
-            config = (
-                self.settle(**dict.fromkeys(usual))
-                if any(getattr(self, name) for name in usual)
-                else self
-            )
+        config = self._without_default_judging() if options.get("valid") is None else self
+        loggers = [*loggers, *assemble_loggers(self)]
         return fit(step, state, loader, config, loggers=loggers, metadata=config, **options)
+
+    def _without_default_judging(self) -> Self:
+        """Without validations, only a way to judge them that the user asked for is an error."""
+        defaults = {name: getattr(type(self), name) for name in ("best_metric", "patience")}
+        unasked = [
+            name for name, usual in defaults.items() if usual and getattr(self, name) == usual
+        ]
+        return self.settle(**dict.fromkeys(unasked)) if unasked else self
 
     def within_this_machine(self) -> Self:
         """These settings, asking for no more devices than there are. For resuming elsewhere."""
