@@ -1,5 +1,6 @@
 """Layers for one example with its channels last, be it an image or a sequence of tokens."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -100,22 +101,47 @@ class Conv(eqx.Module):
             # On CPU, XLA is also slow where the result is smaller than the kernel.
             seen = taps(jnp.pad(x, [*margins, (0, 0)]), size, stride)
             y = jnp.concatenate(list(seen), axis=-1) @ self.weight.reshape(-1, self.weight.shape[3])
+        elif stride > 1 and x.shape[2] <= 4:
+            # With as few channels as a photograph has, XLA's vector units would stand idle.
+            x = jnp.pad(x, [*margins, (0, 0)])
+            height, width = ((side - size) // stride + 1 for side in x.shape[:2])
+            y = _convolve(_fold(x, stride), _fold(self.weight, stride), 1)[:height, :width]
         else:
-            axes = "NHWC", "HWIO", "NHWC"
-            (y,) = jax.lax.conv_general_dilated(
-                x[None], self.weight, (stride, stride), margins, dimension_numbers=axes
-            )
+            y = _convolve(x, self.weight, stride, margins)
         return _add_bias(y, self.bias)
+
+
+def _convolve(x: Array, weight: Array, stride: int, margins: Any = "VALID") -> Array:
+    axes = "NHWC", "HWIO", "NHWC"
+    return jax.lax.conv_general_dilated(
+        x[None], weight, (stride, stride), margins, dimension_numbers=axes
+    )[0]
+
+
+def _fold(x: Array, size: int) -> Array:
+    """Moves each square of `size` pixels into the channels, after padding with zeros to fit."""
+    x = jnp.pad(x, [(0, -side % size) for side in x.shape[:2]] + [(0, 0)] * (x.ndim - 2))
+    height, width = len(x) // size, x.shape[1] // size
+    squares = x.reshape(height, size, width, size, *x.shape[2:]).swapaxes(1, 2)
+    return squares.reshape(height, width, -1, *x.shape[3:])
 
 
 @typechecked
 def max_pool(
     x: Float[Array, "h w channels"], size: int, stride: int, padding: Padding = "same"
 ) -> Float[Array, "new_h new_w channels"]:
-    margins = [*_margins(x, size, stride, padding), (0, 0)]
-    return jax.lax.reduce_window(
-        x, -math.inf, jax.lax.max, (size, size, 1), (stride, stride, 1), margins
-    )
+    """The maximum of each window. Of equal values, the first gets the gradient."""
+
+    def larger(first: Array, second: Array) -> Array:
+        return jnp.where((first >= second) | jnp.isnan(first), first, second)
+
+    # On CPU, the gradient of `reduce_window` takes over ten times as long as this.
+    x = jnp.pad(x, [*_margins(x, size, stride, padding), (0, 0)], constant_values=-math.inf)
+    for axis in (1, 0):
+        span = x.shape[axis] - size + 1
+        shifts = (jax.lax.slice_in_dim(x, n, n + span, stride, axis) for n in range(size))
+        x = functools.reduce(larger, shifts)
+    return x
 
 
 class LayerNorm(eqx.Module):
