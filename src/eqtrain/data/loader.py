@@ -1,5 +1,6 @@
 """Batches as a pure function of the seed and the step."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Generator
@@ -25,6 +26,8 @@ Indices: TypeAlias = Int[np.ndarray, " batch"]
 
 # Independent random streams under one seed.
 _SHUFFLE, _TRAIN, _EVALUATE = range(3)
+
+_RUN, _SMALL_BATCH_BYTES = 16, 2**16
 
 
 class Loader:
@@ -66,9 +69,10 @@ class Loader:
         self.source = as_source(source)
         self.shuffle = shuffle
         self.transform = transform
+        in_memory = isinstance(self.source, Columns) and self.source.in_memory
+        self._is_plain = in_memory and transform is None
         if workers is None:
-            in_memory = isinstance(self.source, Columns) and self.source.in_memory
-            workers = 0 if in_memory and transform is None else default_workers()
+            workers = 0 if self._is_plain else default_workers()
         self.workers = workers
 
     @property
@@ -103,12 +107,18 @@ class Loader:
     def stream(self, layout: Layout, start: int = 0) -> Generator[Batch, None, None]:
         """The batches from `start` on, on the devices. Each process reads only its share."""
         rows = placement.local_rows(layout.batch_sharding, self.batch_size)
+        run = self._batches_at_once()
 
-        def load(n: int) -> Batch:
-            local = self._read(self.indices(n)[rows], (_TRAIN, n // self.steps_per_epoch))
+        def read(n: int) -> Batch:
+            return self._read(self.indices(n)[rows], (_TRAIN, n // self.steps_per_epoch))
+
+        def load(first: int) -> list[Batch]:
+            local = [read(n) for n in range(first, first + run)]
             return placement.from_local_rows(local, layout.batch_sharding, self.batch_size)
 
-        return map_ahead(load, itertools.count(start), self.workers)
+        with contextlib.closing(map_ahead(load, itertools.count(start, run), self.workers)) as runs:
+            for batches in runs:
+                yield from batches
 
     def sweep(self, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
         """Every example once, in order: batches on the devices, each with its first index.
@@ -126,7 +136,7 @@ class Loader:
             sharding: NamedSharding = layout.batch_sharding if stop <= even else layout.replicated
             indices = start + placement.local_rows(sharding, stop - start)
             local = self._read(indices, (_EVALUATE, 0))
-            return start, placement.from_local_rows(local, sharding, stop - start)
+            return start, placement.from_local_rows([local], sharding, stop - start)[0]
 
         return map_ahead(load, itertools.pairwise(edges), self.workers)
 
@@ -139,6 +149,14 @@ class Loader:
             "shuffle": self.shuffle,
             "seed": self.seed,
         }
+
+    def _batches_at_once(self) -> int:
+        """Drawing small batches one by one would add a quarter to a small model's step."""
+        if not self._is_plain:
+            return 1
+        example = jax.tree.leaves(self.source.take(np.zeros(1, int)))
+        size = self.batch_size * sum(column.nbytes for column in example)
+        return _RUN if size <= _SMALL_BATCH_BYTES else 1
 
     def _read(self, indices: Indices, stream: tuple[int, int]) -> Batch:
         if self.transform is None:

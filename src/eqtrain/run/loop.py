@@ -105,7 +105,7 @@ class Loop:
         """Waits for all but the last `leave` steps, and raises if one of them halted."""
         while len(self._in_flight) > leave:
             taken = self._in_flight.popleft()
-            if taken.halted.item():
+            if np.asarray(taken.halted):
                 self._in_flight.clear()
                 state = self.state()
                 back = taken.step - int(state.step)  # The latch has stopped the count.

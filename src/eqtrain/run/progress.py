@@ -58,7 +58,8 @@ class Window:
         """Moves the oldest `count` calls, or all, into the totals."""
         for metrics, rows in self._pending[:count]:
             if rows is None:
-                self._count({name: x.item() for name, x in metrics.items() if x.ndim == 0})
+                values = zip(metrics, map(np.asarray, metrics.values()), strict=True)
+                self._count({name: x.item() for name, x in values if x.ndim == 0})
             else:
                 columns = {name: x.tolist() for name, x in metrics.items() if x.ndim == 1}
                 for row in range(rows):

@@ -40,9 +40,9 @@ def local_rows(sharding: NamedSharding, size: int) -> Int[np.ndarray, " rows"]:
     return np.unique(np.concatenate([rows[index] for index in indices]))
 
 
-def from_local_rows(local: Batch, sharding: NamedSharding, size: int) -> Batch:
-    """The global batch of `size` examples, from the rows that `local_rows` names."""
-    require_numbers(local)
+def from_local_rows(local: list[Batch], sharding: NamedSharding, size: int) -> list[Batch]:
+    """Global batches of one kind and `size` examples each, from the rows of `local_rows`."""
+    require_numbers(local[0])
     if sharding.is_fully_addressable:
         return _put(local, sharding)
     return jax.tree.map(
