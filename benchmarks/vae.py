@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 import eqtrain as et
-from benchmarks.measuring import Figure, race, ratios
+from benchmarks.measuring import Figure, in_new_process, race, ratios
+from eqtrain._base import process
 from eqtrain.recipes.vae.config import PRESETS
 from eqtrain.recipes.vae.layers import UpsamplingConv
 from eqtrain.recipes.vae.loss import make_loss
@@ -37,7 +38,9 @@ def literal(model: VAE) -> VAE:
     return jax.tree.map(replace, model, is_leaf=enlarges)
 
 
-def figures() -> Iterator[Figure]:
+def seconds(keep_memory: bool) -> dict[str, list[float]]:
+    if keep_memory:
+        process.keep_freed_memory()
     config, key = dataclasses.replace(PRESETS["original"], devices=1), jax.random.key(0)
     loader = config.make_loader(et.data.digits().resized(config.image_shape[:2]))
     batch, model = loader.batch(0), eqx.filter_jit(VAE)(config.model, config.image_shape, key=key)
@@ -57,4 +60,9 @@ def figures() -> Iterator[Figure]:
     contenders = {"eqtrain": training(model), "literal": training(literal(model))}
     norms = [train() for train in contenders.values()]
     np.testing.assert_allclose(*norms, rtol=1e-3, err_msg="They compute different gradients.")
-    yield from ratios(f"VAE, 16×16, batch {config.batch_size}", race(contenders), STEPS)
+    return race(contenders)
+
+
+def figures() -> Iterator[Figure]:
+    for malloc, keep_memory in {"as `eqtrain` sets it": True, "as it comes": False}.items():
+        yield from ratios(f"VAE step, malloc {malloc}", in_new_process(seconds, keep_memory), STEPS)
