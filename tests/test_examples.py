@@ -1,0 +1,175 @@
+import dataclasses
+import runpy
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import eqtrain as et
+from examples import gan, language_model as lm
+
+QUICKSTART = Path(__file__).parents[1] / "examples/quickstart.py"
+KEY = jax.random.key(0)
+
+
+def test_the_quickstart_is_short():
+    assert len(QUICKSTART.read_text().splitlines()) < 40
+
+
+def test_the_quickstart_prints_its_accuracy_on_held_out_digits(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(QUICKSTART))
+    model = et.load_weights("runs/quickstart", like=names["Classifier"](KEY))
+    images = np.stack([example["image"] for example in names["valid"]])
+    accuracy = np.mean(np.argmax(jax.jit(jax.vmap(model))(images), -1) == names["valid"].labels)
+    assert accuracy > 0.95
+    assert capsys.readouterr().out.endswith(f"Accuracy: {accuracy:.1%}\n")
+
+
+def lm_config(flags):
+    tiny = "--width 16 --depth 1 --heads 2 --length 16 --steps 120 --log-every 2 --quiet"
+    return et.parse_config(lm.Config, [*tiny.split(), *map(str, flags)])
+
+
+def losses(result):
+    return np.genfromtxt(result.run_dir / "train.csv", delimiter=",", names=True)["loss"]
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_bytes(lm.read_text(None)[:30_000])
+    return path
+
+
+@pytest.fixture(scope="module")
+def on_one_device(text, tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("one")
+    return lm.train(lm_config(["--text", text, "--run-dir", run_dir, "--devices", 1]))
+
+
+@pytest.fixture(scope="module")
+def on_a_mesh(text, tmp_path_factory):
+    flags = ["--model-axis", 2, "--accumulate", 2, "--stop-at", 20]
+    return lm.train(lm_config(["--text", text, "--run-dir", tmp_path_factory.mktemp("8"), *flags]))
+
+
+def test_a_mesh_with_accumulation_gives_the_losses_of_one_device(on_one_device, on_a_mesh):
+    np.testing.assert_allclose(losses(on_a_mesh), losses(on_one_device)[:10], rtol=1e-5)
+
+
+def test_a_mesh_splits_the_weights(on_a_mesh):
+    (block,) = on_a_mesh.state.model.blocks
+    for layer, shape in [
+        (block.attention.query_proj, (8, 16)),
+        (block.attention.output_proj, (16, 8)),
+        (block.up, (32, 16)),
+        (block.down, (16, 32)),
+    ]:
+        assert [shard.data.shape for shard in layer.weight.addressable_shards] == [shape] * 8
+
+
+def test_the_language_model_beats_the_frequencies_of_bytes(on_one_device, text):
+    _, counts = np.unique(np.frombuffer(text.read_bytes(), np.uint8), return_counts=True)
+    entropy = -np.sum(counts / counts.sum() * np.log2(counts / counts.sum()))
+    assert on_one_device.valid["bits_per_byte"] < entropy - 0.4
+    assert on_one_device.valid["bits_per_byte"] == pytest.approx(
+        on_one_device.valid["loss"] / np.log(2)
+    )
+
+
+def test_the_language_model_is_causal(on_one_device):
+    model = eqx.filter_jit(on_one_device.state.model)
+    one, other = (
+        np.asarray(model(np.array(list(line), np.int32)))
+        for line in [b"the first object", b"the firm objects"]
+    )
+    np.testing.assert_array_equal(one[:7], other[:7])
+    assert (one[7:] != other[7:]).any(-1).all()
+
+
+def test_the_loss_ignores_padding(on_one_device):
+    loss_fn = eqx.filter_jit(lm.loss_fn)
+    tight, padded = (lm.encode(b"a line\nand more", length) for length in [9, 16])
+    for name in ["inputs", "targets"]:
+        padded[name] = np.where(padded["mask"], padded[name], ord("x"))
+    (a, _), (b, _) = (loss_fn(on_one_device.state.model, rows, KEY) for rows in [tight, padded])
+    assert a.count == b.count == len(b"a line\nand more\n")
+    assert float(a.total) == pytest.approx(float(b.total), rel=1e-5)
+
+
+def test_each_byte_of_each_distinct_line_is_predicted_once():
+    rows = lm.encode("a long líne\r\n\nabc\nabc\nabcd".encode(), length=4)
+    assert bytes(rows["targets"][rows["mask"]].tolist()) == "a long líne\nabc\nabcd\n".encode()
+    assert bytes(rows["inputs"][rows["mask"]].tolist()) == "\na long líne\nabc\nabcd".encode()
+
+
+def test_stored_weights_sample_the_likeliest_bytes_when_cold(on_one_device):
+    config = lm.Config.of_run(on_one_device.run_dir)
+    like = eqx.filter_eval_shape(lm.Transformer, config, KEY)
+    model = et.load_weights(on_one_device.run_dir, like=like)
+    drawn = np.asarray(lm.sample(model, config.length, KEY, temperature=1e-6))
+    logits = eqx.filter_jit(on_one_device.state.model)(np.array([10, *drawn[:-1]], np.int32))
+    np.testing.assert_array_equal(drawn, np.argmax(logits, -1))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "Cannot read .*book.txt"), (b"", "too short"), (b"again\n" * 1000, "too short")],
+    ids=["missing", "empty", "one line repeated"],
+)
+def test_unusable_text_is_refused(tmp_path, content, message):
+    path = tmp_path / "book.txt"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(et.InputError, match=message):
+        lm.train(lm_config(["--text", path, "--run-dir", tmp_path / "run"]))
+
+
+@pytest.mark.parametrize("heads", [0, 3, 16])
+def test_heads_must_fit_the_width(heads):
+    with pytest.raises(et.InputError, match="--heads"):
+        dataclasses.replace(lm_config([]), heads=heads)
+
+
+@pytest.fixture(scope="module")
+def gan_run(tmp_path_factory):
+    flags = "--width 32 --batch-size 32 --steps 400 --eval-every 200 --ema 0.98 --quiet"
+    rates = "--generator-rate 3e-3 --critic-rate 3e-3"
+    run_dir = str(tmp_path_factory.mktemp("gan"))
+    config = et.parse_config(gan.Config, [*flags.split(), *rates.split(), "--run-dir", run_dir])
+    start = eqx.filter_jit(gan.GAN)(config, jax.random.key(config.seed))
+    return start, gan.train(config)
+
+
+def moved(one, other):
+    pairs = zip(one.layers, other.layers, strict=True)
+    return [not np.allclose(a.weight, b.weight, atol=1e-5) for a, b in pairs]
+
+
+def test_both_parts_of_the_gan_train_and_only_the_generator_is_averaged(gan_run):
+    start, result = gan_run
+    latest, average = result.state.model, result.state.inference_model()
+    assert all(moved(start.generator, latest.generator))
+    assert all(moved(start.critic, latest.critic))
+    assert all(moved(latest.generator, average.generator))
+    assert not any(moved(latest.critic, average.critic))
+
+
+def test_the_gans_samples_approach_the_digits(gan_run):
+    start, result = gan_run
+    digits = np.stack([example["image"] for example in et.data.digits()]) / 255
+    trained = et.load_weights(result.run_dir, like=start)
+    before, after = (np.asarray(gan.sample(model, 500)) for model in [start, trained])
+    for statistic in [np.mean, np.std]:
+        old, new = (abs(statistic(x, 0) - statistic(digits, 0)).mean() for x in [before, after])
+        assert new < old / 2
+
+
+def test_the_gan_leaves_pictures(gan_run):
+    _, result = gan_run
+    first, last = map(et.data.read_image, sorted((result.run_dir / "samples").iterdir()))
+    assert first.shape == last.shape
+    assert (first != last).any()
