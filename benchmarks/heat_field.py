@@ -32,7 +32,7 @@ def literal(model: Thera, source: Array, encoding: Array, cells: Array, offsets:
 
 
 def figures() -> Iterator[Figure]:
-    config, rng = ModelConfig(blocks=1, components=COMPONENTS), np.random.default_rng(0)
+    config, rng = ModelConfig(depth=1, components=COMPONENTS), np.random.default_rng(0)
     model = eqx.filter_jit(Thera)(config, key=jax.random.key(0))
     inputs = [jnp.asarray(rng.random((SIDE, SIDE, n), np.float32)) for n in (3, config.width)]
     pixels = np.moveaxis(np.indices((SIDE * SCALE,) * 2), 0, -1)

@@ -19,7 +19,7 @@ BATCH, SIDE, LAYERS = 32, 224, 4
 class Selecting(RandAugment):
     """What `vmap` makes of a `switch`, except that its branches share one histogram."""
 
-    def apply(self, index: Array, planes: Array, key: PRNGKeyArray) -> Array:
+    def _apply(self, index: Array, planes: Array, key: PRNGKeyArray) -> Array:
         uniform = jax.random.uniform(key, (4,))
         given = Given(
             planes.shape[1:], jax.vmap(edits.histogram)(planes), self.magnitude / 10, uniform

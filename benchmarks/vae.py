@@ -46,7 +46,7 @@ def seconds(keep_memory: bool) -> dict[str, list[float]]:
     batch, model = loader.batch(0), eqx.filter_jit(VAE)(config.model, config.image_shape, key=key)
 
     def training(model: VAE) -> Callable[[], Array]:
-        step = config.make_step(make_loss(config.alpha), loader, donate=False)
+        step = config.make_step(make_loss(config), loader, donate=False)
         first_state = step.init(model, key=key)
 
         def train() -> Array:

@@ -2,12 +2,11 @@
 
     python examples/gan.py    # Pictures appear in runs/gan/samples.
 
-The generator and the critic are one model. Each has a step that freezes the other, and
+The generator and the critic are one model. Each has a step that trains it alone, and
 `et.alternate` joins the two steps into one.
 """
 
 import dataclasses
-import sys
 from pathlib import Path
 
 import equinox as eqx
@@ -92,18 +91,16 @@ def train(config: Config) -> et.Result:
     critic_optimizer = optax.adam(config.critic_rate, b1=0.5)
     generator_optimizer = optax.adam(config.generator_rate, b1=0.5)
     step = et.alternate(
-        et.make_step(critic_loss, critic_optimizer, freeze=["generator"]),
-        et.make_step(generator_loss, generator_optimizer, freeze=["critic"], ema=config.ema),
+        et.make_step(critic_loss, critic_optimizer, trainable=["critic"]),
+        et.make_step(generator_loss, generator_optimizer, trainable=["generator"], ema=config.ema),
         names=["critic", "generator"],
     )
     state = step.init_from(lambda key: GAN(config, key), key=jax.random.key(config.seed))
     loader = et.Loader(et.data.digits(), config.batch_size, seed=config.seed)
     callbacks = [et.every("validation", log_samples)]
-    return et.fit(step, state, loader, config, callbacks=callbacks, metadata=config)
+    return et.fit(step, state, loader, config, callbacks=callbacks)
 
 
 if __name__ == "__main__":
-    try:
+    with et.kit.exit_on_error():
         train(et.parse_config(Config))
-    except et.InputError as error:
-        sys.exit(f"error: {error}")

@@ -6,11 +6,10 @@ r"""Trains a small transformer to continue lines of text, byte by byte.
 A 4 × 2 mesh of simulated devices, with accumulation, gives the same losses as one device:
 
     JAX_NUM_CPU_DEVICES=8 python examples/language_model.py \
-        --model-axis 2 --accumulate 2 --run-dir runs/mesh
+        --model-axis-size 2 --accumulate 2 --run-dir runs/mesh
 """
 
 import dataclasses
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -190,7 +189,5 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with et.kit.exit_on_error():
         main(et.parse_config(Config))
-    except et.InputError as error:
-        sys.exit(f"error: {error}")

@@ -52,7 +52,7 @@ def on_one_device(text, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_a_mesh(text, tmp_path_factory):
-    flags = ["--model-axis", 2, "--accumulate", 2, "--stop-at", 20]
+    flags = ["--model-axis-size", 2, "--accumulate", 2, "--stop-at", 20]
     return lm.train(lm_config(["--text", text, "--run-dir", tmp_path_factory.mktemp("8"), *flags]))
 
 

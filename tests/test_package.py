@@ -29,7 +29,7 @@ def test_type_checkers_see_the_names_that_are_exported():
         node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname
     }
     assert declared == set(et.__all__)
-    assert all(getattr(et, name).__doc__ for name in et.__all__ if name != "Weights")
+    assert all(getattr(et, name).__doc__ for name in et.__all__)
 
 
 def test_importing_starts_no_device_and_changes_no_setting():
@@ -107,7 +107,7 @@ def test_shapes_are_checked_unless_that_is_turned_off(monkeypatch, checking):
 
 
 def test_a_missing_extra_gives_the_install_command():
-    with pytest.raises(et.EqtrainError, match=r'needs no_such_module.*pip install -e ".*\[plot\]"'):
+    with pytest.raises(et.EqtrainError, match=r'needs no_such_module.*install "eqtrain\[plot\]"'):
         import_extra("no_such_module", extra="plot")
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from benchmarks.tasks import DECAY, EPSILON, RATE, Contender, Task
 from eqtrain import vision
+from eqtrain.vision.backbones.resnet import ResNet
 
 
 def contend(task: Task) -> Contender:
@@ -19,7 +20,7 @@ def contend(task: Task) -> Contender:
         model, criterion = nn.Sequential(*layers[:-1]), nn.MSELoss()
     else:
         backbone, head = task.model.backbone, task.model.head
-        backbone = (_resnet if isinstance(backbone, vision.ResNet) else ViT)(backbone)
+        backbone = (_resnet if isinstance(backbone, ResNet) else ViT)(backbone)
         model, criterion = nn.Sequential(backbone, _dense(head)), nn.CrossEntropyLoss()
     model.to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(

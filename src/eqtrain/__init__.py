@@ -1,37 +1,26 @@
 """Training for Equinox: the same result on any devices, through any interruption.
 
-The names here, in `eqtrain.data` and in `eqtrain.vision` are the public ones. Each is imported on
-first use.
+The public names are those here, and in `eqtrain.data`, `eqtrain.vision` and `eqtrain.kit`. Each is
+imported on first use.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from eqtrain import data as data, vision as vision
+    from eqtrain import data as data, kit as kit, vision as vision
     from eqtrain._base.errors import (
         EqtrainError as EqtrainError,
         EqtrainWarning as EqtrainWarning,
         InputError as InputError,
         StorageError as StorageError,
-        import_extra as import_extra,
     )
-    from eqtrain._base.files import output_path as output_path, replacing as replacing
     from eqtrain._base.typecheck import typechecked as typechecked
-    from eqtrain._base.types import Weights as Weights
     from eqtrain.data.loader import Loader as Loader
     from eqtrain.run.checkpoints import load_state as load_state
-    from eqtrain.run.config.backbone import BackboneConfig as BackboneConfig
     from eqtrain.run.config.fit import FitConfig as FitConfig
-    from eqtrain.run.config.groups import (
-        DistributedConfig as DistributedConfig,
-        ScalingConfig as ScalingConfig,
-        WandbConfig as WandbConfig,
-    )
-    from eqtrain.run.config.images import ImageTrainConfig as ImageTrainConfig
     from eqtrain.run.config.optimizer import OptimizerConfig as OptimizerConfig
     from eqtrain.run.config.parse import load_config as load_config, parse_config as parse_config
-    from eqtrain.run.config.reading import ReadConfig as ReadConfig
     from eqtrain.run.config.training import TrainConfig as TrainConfig
     from eqtrain.run.evaluate import (
         evaluate as evaluate,
@@ -68,20 +57,15 @@ if TYPE_CHECKING:
     from eqtrain.step.state import TrainState as TrainState
     from eqtrain.step.step import Step as Step, alternate as alternate, make_step as make_step
 
+_SUBPACKAGES = "data", "kit", "vision"
 _NAMES_BY_MODULE = {
-    "_base.errors": "EqtrainError EqtrainWarning InputError StorageError import_extra",
-    "_base.files": "output_path replacing",
+    "_base.errors": "EqtrainError EqtrainWarning InputError StorageError",
     "_base.typecheck": "typechecked",
-    "_base.types": "Weights",
     "data.loader": "Loader",
     "run.checkpoints": "load_state",
-    "run.config.backbone": "BackboneConfig",
     "run.config.fit": "FitConfig",
-    "run.config.groups": "DistributedConfig ScalingConfig WandbConfig",
-    "run.config.images": "ImageTrainConfig",
     "run.config.optimizer": "OptimizerConfig",
     "run.config.parse": "load_config parse_config",
-    "run.config.reading": "ReadConfig",
     "run.config.training": "TrainConfig",
     "run.evaluate": "evaluate for_inference predict",
     "run.event": "Event every",
@@ -108,11 +92,11 @@ _NAMES_BY_MODULE = {
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
-__all__ = ["data", "vision", *sorted(_MODULE_OF)]  # pyright: ignore[reportUnsupportedDunderAll]
+__all__ = [*_SUBPACKAGES, *sorted(_MODULE_OF)]  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("data", "vision"):
+    if name in _SUBPACKAGES:
         return importlib.import_module(f"eqtrain.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("eqtrain")

@@ -4,15 +4,16 @@ A recipe is a package with three modules: `config` has `Config` and `PRESETS`, `
 `train(config)`, and `verbs` has `VERBS` and `serving(run_dir, weights)`.
 """
 
+import dataclasses
 import importlib
-import os
+import math
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain._base import process
 from eqtrain._base.errors import suggest
 from eqtrain.run.folder import read_config
@@ -35,26 +36,8 @@ TOOLS = {
 
 def main(args: Sequence[str] | None = None) -> None:
     """Runs a command. A problem that the user can mend is one message, without a traceback."""
-    usual_format = warnings.formatwarning
-
-    def format_warning(message: Warning | str, category: type[Warning], *where: Any) -> str:
-        ours = issubclass(category, et.EqtrainWarning)
-        return f"warning: {message}\n" if ours else usual_format(message, category, *where)
-
-    warnings.formatwarning = format_warning
-    try:
+    with kit.exit_on_error():
         _dispatch(list(sys.argv[1:] if args is None else args))
-    except et.EqtrainError as error:
-        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        raise SystemExit(1) from None
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        raise SystemExit(130) from None
-    except BrokenPipeError:  # As after `| head`. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(141) from None
-    finally:
-        warnings.formatwarning = usual_format
 
 
 def _dispatch(args: list[str]) -> None:
@@ -106,7 +89,18 @@ def _resume(args: list[str]) -> None:
     cls = _module(recipe, "config").Config
     stored = cls.of_run(run_dir, as_given=True)
     config = et.parse_config(cls, args[1:], default=stored, prog=f"eqtrain resume {run_dir}")
-    _module(recipe, "train").train(config.within_this_machine())
+    _module(recipe, "train").train(_within_this_machine(config))
+
+
+def _within_this_machine(config: et.TrainConfig) -> et.TrainConfig:
+    """`config`, asking for no more devices than there are, so that a run resumes anywhere."""
+    import jax
+
+    config.distributed.start()
+    usable = range(jax.process_count(), jax.device_count() + 1, jax.process_count())
+    devices = config.devices if config.devices in usable else None
+    model_axis_size = math.gcd(config.model_axis_size, devices or jax.device_count())
+    return dataclasses.replace(config, devices=devices, model_axis_size=model_axis_size)
 
 
 def export(
@@ -114,14 +108,14 @@ def export(
     /,
     *,
     output: Path | None = None,
-    weights: Literal["best", "model", "raw"] = "best",
+    weights: kit.Weights = "best",
 ) -> None:
     """Writes a recipe's trained model as a jax.export artefact that takes batches of any size.
 
     Args:
         run_dir: The run folder.
         output: The file to write. By default model.jaxexport in the run folder.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
     """
     output = output or run_dir / "model.jaxexport"
     if output.is_file() and output.suffix != ".jaxexport":

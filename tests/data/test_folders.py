@@ -209,6 +209,6 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(make_images, monkeyp
     source = open_images("here").train
     monkeypatch.chdir(root / "here")
     moved = shutil.copytree(root / "here", root / "there")
-    assert Loader(open_images(moved).train, 1).identity()["fingerprint"] == source.fingerprint
+    assert Loader(open_images(moved).train, 1)._identity()["fingerprint"] == source.fingerprint
     Image.fromarray(np.eye(5, 6, dtype=np.uint8)).save(moved / "a/0.png")
     assert open_images(moved).train.fingerprint != source.fingerprint

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from eqtrain.recipes.classify import verbs
+from eqtrain import kit
 from eqtrain.recipes.classify.config import PRESETS, AugmentConfig, Config
 from eqtrain.recipes.classify.data import settle, training_loader
 from eqtrain.recipes.classify.loss import make_loss, scores
+from eqtrain.recipes.classify.model import load
 from eqtrain.recipes.classify.train import train
 from tests import models
 from tests.recipes.commands import command, picture, refusal
@@ -89,7 +90,7 @@ def test_a_packed_store_and_a_paused_run_give_the_same_weights(run_dir, photos, 
     flags = "--steps 10ep --stop-at 7", TINY, "--data", store, "--run-dir", tmp_path / "run"
     command("classify train", *flags)
     command("resume", tmp_path / "run")
-    models.assert_identical(*(verbs.load(x, "model")[:2] for x in (run_dir, tmp_path / "run")))
+    models.assert_identical(*(load(x, "last")[:2] for x in (run_dir, tmp_path / "run")))
 
 
 def test_devices_do_not_change_an_augmented_run(photos):
@@ -104,7 +105,7 @@ def test_devices_do_not_change_an_augmented_run(photos):
         valid_fraction=0,
         best_metric=None,
         augment=augment,
-        model=et.BackboneConfig(name="resnet4"),
+        model=kit.BackboneConfig(name="resnet4"),
         optimizer=et.OptimizerConfig(name="sgd", learning_rate=0.1),
     )
     one, four = (train(dataclasses.replace(config, devices=n)).state for n in (1, 4))
@@ -168,7 +169,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos, tmp_path):
     with pytest.warns(et.EqtrainWarning, match="resnet18, which is used in place of resnet4"):
         command("classify train", TINY, *flags, "--run-dir", tmp_path / "run")
     (tmp_path / "model.safetensors").unlink()  # The run needs it no more.
-    model, state, config = verbs.load(tmp_path / "run")
+    model, state, config = load(tmp_path / "run")
     assert (config.model.name, config.model.crop) == ("resnet18", "crop_resize_0.95")
     running = state.get(model.backbone.norm.statistics)
     np.testing.assert_array_equal(running["mean"], tensors["bn1.running_mean"])
@@ -180,7 +181,7 @@ def test_fine_tuning_in_bf16_moves_the_whole_model(photos, tmp_path):
     stored = published.write_vit(tmp_path)["vit.layernorm.weight"]
     flags = "--model.pretrained", tmp_path, "--precision bf16 --steps 4 --data", photos
     command("classify train", TINY, "--model.name resnet8", *flags, "--run-dir", tmp_path / "run")
-    moved = np.abs(verbs.load(tmp_path / "run")[0].backbone.norm.weight - stored)
+    moved = np.abs(load(tmp_path / "run")[0].backbone.norm.weight - stored)
     assert 0 < moved.min() <= moved.max() < 0.1
 
 

@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from eqtrain.recipes.regress import verbs
+from eqtrain import kit
 from eqtrain.recipes.regress.config import PRESETS, Config
 from eqtrain.recipes.regress.data import open_data, settle, turned_digits
-from eqtrain.recipes.regress.model import Head, Regressor
+from eqtrain.recipes.regress.model import Head, Regressor, load
 from eqtrain.run.optimizer import decay_mask
 from tests import models
 from tests.recipes.commands import command, picture, refusal
 from tests.run.job import read_csv
 from tests.vision import definitions as define
 
-TINY = """--preset nih --model.name resnet4_v2 --image-size 8 --head-width 8 --batch-size 8
+TINY = """--preset original --model.name resnet4_v2 --image-size 8 --head-width 8 --batch-size 8
     --devices 1 --optimizer.learning-rate 0.1 --valid-fraction 0.25
     --augment.operations flip --eval-every 30"""
 COUNTS = {
@@ -36,7 +36,7 @@ COUNTS = {
 
 
 def outline(name):
-    return et.BackboneConfig(name=name).outline((256, 256, 3), Regressor)[0]
+    return kit.BackboneConfig(name=name).outline((256, 256, 3), Regressor)[0]
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +79,14 @@ def test_the_head_is_its_definition():
 
 def test_the_penalty_spares_every_batch_norm_and_nothing_else():
     model = eqx.filter(outline("resnet6_v2"), lambda leaf: hasattr(leaf, "shape"))
-    mask = jax.tree.leaves_with_path(decay_mask(model, PRESETS["nih"].optimizer.spare))
+    mask = jax.tree.leaves_with_path(decay_mask(model, PRESETS["original"].optimizer.no_decay))
     decays = {jax.tree_util.keystr(path): value for path, value in mask}
     assert decays == {path: "norm" not in path for path in decays}
     assert ".head.norm.weight" in decays
 
 
 def test_metrics_are_in_years_and_are_those_of_the_predictions(run_dir, table):
-    command("regress predict", run_dir, table.parent, "--weights model")
+    command("regress predict", run_dir, table.parent, "--weights last")
     with (run_dir / "predictions.csv").open() as file:
         guesses = {row["image"]: float(row["prediction"]) for row in csv.DictReader(file)}
     train, valid = open_data(Config.of_run(run_dir))
@@ -109,7 +109,7 @@ def test_evaluate_and_export_use_the_best_weights(run_dir, capsys):
     assert json.loads(capsys.readouterr().out)["rmse"] == pytest.approx(best, 1e-4)
     command("export", run_dir)
     exported = jax.export.deserialize(bytearray((run_dir / "model.jaxexport").read_bytes()))
-    _, valid = open_data(config := verbs.load(run_dir)[2])
+    _, valid = open_data(config := load(run_dir)[2])
     images = np.stack([config.model.preprocessing((8, 8, 3)).cut(x["image"]) for x in valid])
     assert np.sqrt(np.mean((exported.call(images) - valid.targets) ** 2)) == pytest.approx(
         best, 1e-3

@@ -118,7 +118,7 @@ def test_the_loss_weighs_error_against_annealed_divergence(step, training, annea
     model = models.build(VAE, TINY, (4, 4, 1))
     images = np.random.default_rng(0).integers(256, size=(3, 4, 4, 1), dtype=np.uint8)
     context = et.Context(jnp.int32(step), KEY, training, None)
-    loss, metrics = eqx.filter_jit(make_loss(0.8, 10))(
+    loss, metrics = eqx.filter_jit(make_loss(Config(alpha=0.8, kl_warmup=10)))(
         model, {"image": images}, KEY, context=context
     )
 

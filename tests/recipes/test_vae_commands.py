@@ -13,8 +13,8 @@ from PIL import Image
 
 import eqtrain as et
 from eqtrain.cli import main
-from eqtrain.recipes.vae import verbs
 from eqtrain.recipes.vae.config import Config
+from eqtrain.recipes.vae.model import load
 from tests import models, processes
 from tests.recipes.commands import command, picture
 from tests.run.job import read_csv, read_tensorboard
@@ -64,7 +64,7 @@ def test_two_processes_started_by_flags_train_the_same_model(run_dir, tmp_path):
     pair = [processes.start(script, *flags, "--distributed.process-id", n) for n in range(2)]
     first, second = processes.finish(*pair)
     assert ("pictures in" in first, "pictures in" in second) == (True, False)
-    models.assert_close(verbs.load(tmp_path)[0], verbs.load(run_dir)[0], 1e-4)
+    models.assert_close(load(tmp_path)[0], load(run_dir)[0], 1e-4)
     # Resuming needs no flags, and does not wait for a second process.
     command("resume", tmp_path, "--steps", 20)
     assert "Resuming after step 20" in (tmp_path / "log.txt").read_text()
@@ -96,9 +96,7 @@ def test_generate_decodes_draws_from_the_prior(run_dir, tmp_path):
     latents = jax.vmap(lambda key: jax.random.normal(key, (4, 4, 2)))(
         jax.random.split(jax.random.key(3), 4)
     )
-    expected = (
-        127.5 * eqx.filter_jit(eqx.filter_vmap(verbs.load(run_dir)[0].decode))(latents) + 127.5
-    )
+    expected = 127.5 * eqx.filter_jit(eqx.filter_vmap(load(run_dir)[0].decode))(latents) + 127.5
     np.testing.assert_allclose(tiles(tmp_path / "a.png", 2), expected[..., 0], atol=0.501)
 
 
@@ -111,7 +109,7 @@ def test_reconstruct_and_interpolate_take_files_of_any_size_and_colour(run_dir, 
     assert [np.unique(tile).tolist() for tile in originals] == [[200], [10]]
 
     command("vae", "interpolate", run_dir, *files, "--frames", 3)
-    model, _ = verbs.load(run_dir)
+    model, _, _ = load(run_dir)
 
     @eqx.filter_jit
     def walk(model):
@@ -158,7 +156,7 @@ images = np.load("images.npy")
 np.save("latents.npy", np.concatenate([model.call(x)["latent"] for x in (images[:2], images[2:])]))
 """
     processes.run("-c", script, cwd=tmp_path)
-    expected, _ = eqx.filter_jit(eqx.filter_vmap(verbs.load(run_dir)[0].encode))(
+    expected, _ = eqx.filter_jit(eqx.filter_vmap(load(run_dir)[0].encode))(
         np.float32(images / 127.5 - 1)
     )
     np.testing.assert_allclose(np.load(tmp_path / "latents.npy"), expected, atol=1e-5)
@@ -263,3 +261,12 @@ def test_bad_input_gets_one_message_and_leaves_nothing(
         main(args.split())
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_resumes_after_the_weights_that_it_began_from_are_gone(tmp_path):
+    train_tiny(tmp_path / "source", "--image-size", 4, "--steps", 0)
+    train_tiny(tmp_path / "run", "--init-weights", tmp_path / "source", "--stop-at", 1)
+    shutil.rmtree(tmp_path / "source")
+    command("resume", tmp_path / "run", "--stop-at", 2)
+    assert "Resuming after step 1" in (tmp_path / "run" / "log.txt").read_text()
+    assert load(tmp_path / "run")[0].image_shape == (4, 4, 1)

@@ -175,8 +175,10 @@ def test_a_runs_stored_configuration_is_a_configuration_file(tmp_path):
 def test_every_option_of_the_step_and_the_layout_is_a_flag():
     flags = """--steps 5 --batch-size 32 --accumulate 2 --precision f16
         --precision-overrides down f32
-        --loss-scale.initial 8 --loss-scale.period 1 --ema 0.5 --freeze embedding.* --layer-norms
-        --devices 4 --layout fsdp --model-axis 2 --sharding-rules up.weight model,None --quiet"""
+        --loss-scale.initial 8 --loss-scale.period 1 --ema 0.5 --freeze embedding.*
+        --per-layer-norms
+        --devices 4 --layout fsdp
+        --model-axis-size 2 --sharding-rules up.weight model,None --quiet"""
     config = et.parse_config(et.TrainConfig, flags.split())
     loader = config.make_loader(models.sentences())
     step = config.make_step(models.token_loss, loader)
@@ -186,8 +188,26 @@ def test_every_option_of_the_step_and_the_layout_is_a_flag():
     assert result.state.loss_scale.value == 8 * 2**5
     assert "grad_norm/up" in result.train
     models.assert_identical(result.state.model.embedding, models.TokenModel().embedding)
-    update = step.rule.first
+    update = step._rule.first
     assert (update.accumulate, str(update.loss.precision)) == (
         2,
         "p=f32,c=f16,n=f32; down: p=f32,c=f32,n=f32",
     )
+
+
+def test_a_mapping_is_one_flag_whatever_its_default():
+    @dataclasses.dataclass(frozen=True)
+    class Ruled:
+        rules: dict[str, str] = dataclasses.field(default_factory=lambda: {"a.b": "c"})
+
+    assert et.parse_config(Ruled, []).rules == {"a.b": "c"}
+    assert et.parse_config(Ruled, ["--rules", "x", "y,z"]).rules == {"x": "y,z"}
+    with pytest.raises(SystemExit, match="2"):
+        et.parse_config(Ruled, ["--rules", "x"])
+
+
+def test_a_new_default_without_an_annotation_is_refused():
+    with pytest.raises(et.InputError, match=r"Mine\.batch_size has no annotation"):
+
+        class Mine(et.TrainConfig):
+            batch_size = 32

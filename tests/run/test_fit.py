@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import io
 import json
 import math
@@ -256,7 +258,10 @@ def test_memory_is_flat(tmp_path):
     ("options", "message"),
     [
         ({"patience": 2}, "needs `valid`"),
-        ({"best_metric": "scor", "fit": {"valid": scripted([0] * 10)}}, "Did you mean 'score'"),
+        (
+            {"best_mode": "max", "best_metric": "scor", "fit": {"valid": scripted([0] * 10)}},
+            "Did you mean 'score'",
+        ),
         ({"fit": {"valid": lambda state: 0.5}}, "must return a dict of metrics"),
         ({"fit": {"valid": lambda state: {"a": {"b": 1}}}}, "'a' must be a number or an array"),
         ({"fit": {"callbacks": [lambda event: event.log(a="x")]}}, "Only scalars can be logged"),
@@ -270,3 +275,34 @@ def test_memory_is_flat(tmp_path):
 def test_bad_options_are_explained(options, message):
     with pytest.raises(et.InputError, match=message):
         small_fit(**options)
+
+
+@pytest.mark.parametrize(("name", "best"), [("valid/top1_accuracy", 20), ("rmse", 10)])
+def test_a_usual_metric_is_judged_in_its_own_direction(name, best):
+    valid = {"valid": lambda state: {name: state.step}}
+    assert small_fit(20, eval_every=10, best_metric=name, fit=valid).best_step == best
+
+
+@pytest.mark.parametrize("name", ["score", "accuracy_loss"])
+def test_the_direction_of_any_other_metric_is_never_guessed(name):
+    with pytest.raises(et.InputError, match=f"{name}.*Set best_mode"):
+        et.FitConfig(1, best_metric=name)
+
+
+def test_a_run_that_has_ended_says_that_nothing_was_trained(tmp_path):
+    for steps, count in [(2, 0), (2, 1), (3, 1)]:
+        small_fit(steps, tmp_path)
+        assert (tmp_path / "log.txt").read_text().count("Nothing was trained") == count
+
+
+def test_a_configuration_of_ones_own_is_stored_and_compared(tmp_path):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Config(et.FitConfig):
+        rate: float
+
+    step = models.one_device()
+    run = functools.partial(et.fit, step, step.init(models.linear(), key=models.KEY), [points()])
+    run(Config(1, tmp_path, rate=0.1))
+    assert Config.of_run(tmp_path).rate == 0.1
+    with pytest.raises(et.InputError, match=r"rate: stored 0\.1, given 0\.2"):
+        run(Config(1, tmp_path, rate=0.2))

@@ -71,7 +71,7 @@ def test_updates_follow_their_definitions(name):
 
 
 @pytest.mark.parametrize(
-    ("spare", "decayed"),
+    ("no_decay", "decayed"),
     [
         ((), [True, True, True, True]),
         (("norms",), [True, True, False, False]),
@@ -79,10 +79,10 @@ def test_updates_follow_their_definitions(name):
         (("norms", "biases"), [True, False, False, False]),
     ],
 )
-def test_decay_can_spare_norms_and_biases(spare, decayed):
+def test_decay_can_spare_norms_and_biases(no_decay, decayed):
     model = eqx.nn.Sequential([models.build(eqx.nn.Conv2d, 2, 2, 1), eqx.nn.LayerNorm((2, 4, 4))])
     params = jax.tree.map(jnp.ones_like, model)
-    optimizer = et.OptimizerConfig(weight_decay=1, spare=spare).build()
+    optimizer = et.OptimizerConfig(weight_decay=1, no_decay=no_decay).build()
     updates, _ = optimizer.update(
         jax.tree.map(jnp.zeros_like, params), optimizer.init(params), params
     )

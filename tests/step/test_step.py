@@ -174,7 +174,7 @@ def test_an_old_style_key_is_accepted():
 
 
 def test_layer_norms_are_reported_on_request():
-    step = one_device(layer_norms=True)
+    step = one_device(per_layer_norms=True)
     state = step.init(mlp(), key=KEY)
     _, metrics = step(state, points())
     for name, tree in [("grad_norm", step.gradients(state, points())), ("weight_norm", mlp())]:

@@ -34,7 +34,7 @@ PICTURE = Image.fromarray(PIXELS)
 
 @functools.cache
 def applier(style, magnitude):
-    return jax.jit(jax.vmap(RandAugment(1, magnitude, style).apply, (None, None, 0)))
+    return jax.jit(jax.vmap(RandAugment(1, magnitude, style)._apply, (None, None, 0)))
 
 
 def results(style, name, magnitude=5, image=PIXELS):
@@ -143,7 +143,7 @@ def test_a_constant_image_has_no_range_to_stretch(style, name):
 def test_every_operation_is_drawn_equally_often(style, skipped):
     augment = RandAugment(style=style)
     count = len(augment.operations)
-    drawn = np.bincount(jax.vmap(augment.draw)(jax.random.split(KEY, 40_000)), minlength=count + 1)
+    drawn = np.bincount(jax.vmap(augment._draw)(jax.random.split(KEY, 40_000)), minlength=count + 1)
     np.testing.assert_allclose(drawn / 40_000, [(1 - skipped) / count] * count + [skipped], 0.08)
 
 

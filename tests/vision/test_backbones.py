@@ -9,7 +9,8 @@ import optax
 import pytest
 
 import eqtrain as et
-from eqtrain.vision import Classifier, ResNet, create_backbone, create_model
+from eqtrain.vision import Classifier, create_backbone, create_model
+from eqtrain.vision.backbones.resnet import ResNet
 from tests import models
 from tests.models import KEY
 from tests.vision import definitions as define
@@ -279,6 +280,8 @@ def test_every_parameter_learns_in_bf16_and_is_saved(name, tmp_path):
     # Adam's second moment is 0 only where every gradient was.
     squares = jax.tree.leaves_with_path(state.opt_state[0].nu)
     idle = [jax.tree_util.keystr(path) for path, x in squares if not np.any(x)]
+    # A softmax ignores what all its logits share, so a key's bias gets only rounding errors.
+    idle = [path for path in idle if not path.endswith("key.bias")]
     assert [path for path in idle if not re.search(UNREAD.get(name, "^$"), path)] == []
     et.save_weights(tmp_path / "model.h5", (state.model, state.model_state))
     loaded = et.load_weights(tmp_path / "model.h5", like)

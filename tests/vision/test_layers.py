@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import eqtrain as et
+from eqtrain.step.casting import for_compute
 from eqtrain.vision import BatchNorm, Branch, Conv, Dense, LayerNorm
 from eqtrain.vision.layers import max_pool
 from tests import models
@@ -85,7 +86,7 @@ def test_any_norm_computes_in_float32_but_a_wrapper_of_that_name_does_not():
         layer: Dense
 
     model = [PreNorm(LayerNorm(2), models.build(Dense, 2, 2)), define.build(BatchNorm, 2)[0]]
-    cast, stateful = et.Precision(compute="bf16").for_compute(model)
+    cast, stateful = for_compute(et.Precision(compute="bf16"), model)
     assert (cast.norm.weight.dtype, cast.layer.weight.dtype) == ("float32", "bfloat16")
     assert stateful.weight.dtype == "float32"
     assert cast.norm(jnp.ones(2, jnp.bfloat16)).dtype == "bfloat16"

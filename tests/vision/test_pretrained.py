@@ -79,7 +79,7 @@ def test_published_models_know_a_cat_and_a_coffee(name):
 
     pretrained = Pretrained(name)
     for image, label in [(skimage.data.chelsea(), 285), (skimage.data.coffee(), 967)]:
-        whole = et.data.resize(image, 224, 224, "bicubic")
+        whole = et.data.resize(image, (224, 224), "bicubic")
         guesses = logits(pretrained, pretrained.preprocessing.normalize(whole))
         assert define.softmax(guesses)[label] > 0.95
         own = pretrained.preprocessing.normalize(pretrained.preprocessing.cut(image))

@@ -1,11 +1,15 @@
 """The exceptions that eqtrain raises on purpose. Each message names a culprit and a fix."""
 
+import contextlib
 import difflib
 import importlib
+import math
+import os
+import sys
 import warnings
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from types import ModuleType
+from typing import Any
 
 
 class EqtrainError(Exception):
@@ -45,19 +49,48 @@ def abridge(items: Iterable[object], *, limit: int = 8, separator: str = ", ") -
 
 
 def require_at_least(minimum: float, **values: float | None) -> None:
-    """Refuses, by its name, any value below `minimum`. `None` passes; NaN does not."""
+    """Refuses, by its name, any value below `minimum`. `None` passes; NaN and ∞ do not."""
     for name, value in values.items():
         if value is not None and not value >= minimum:
             raise InputError(f"{name} must be at least {minimum}, but is {value}.")
+        if value == math.inf:
+            raise InputError(f"{name} must be finite, but is {value}.")
 
 
 def import_extra(module: str, *, extra: str) -> ModuleType:
-    """Imports an optional dependency, or says how to install it."""
+    """Imports a dependency of one of eqtrain's extras, or says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        checkout = Path(__file__).parents[3]
-        where = checkout if (checkout / "pyproject.toml").exists() else "<eqtrain's checkout>"
         raise EqtrainError(
-            f'This needs {error.name}, which is not installed: pip install -e "{where}[{extra}]"'
+            f'This needs {error.name}, which is not installed: pip install "eqtrain[{extra}]"'
         ) from error
+
+
+@contextlib.contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Gives a program the manners of the `eqtrain` command. Put its whole `main` under this.
+
+    An `EqtrainError` becomes one message and the exit status 1, and Ctrl-C the status 130, both
+    without a traceback. An `EqtrainWarning` is one line.
+    """
+    usual_format = warnings.formatwarning
+
+    def format_warning(message: Warning | str, category: type[Warning], *where: Any) -> str:
+        ours = issubclass(category, EqtrainWarning)
+        return f"warning: {message}\n" if ours else usual_format(message, category, *where)
+
+    warnings.formatwarning = format_warning
+    try:
+        yield
+    except EqtrainError as error:
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise SystemExit(130) from None
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
+    finally:
+        warnings.formatwarning = usual_format

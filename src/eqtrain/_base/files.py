@@ -5,8 +5,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal, TypeAlias
 
 from eqtrain._base.errors import InputError, StorageError
+
+Weights: TypeAlias = Literal["best", "last", "raw"]
+"""Which of a run's weights: the best by validation, the last, or the last without their EMA."""
 
 PARTIAL_SUFFIX = ".partial"
 RUN_CONFIG, RUN_FORMAT_KEY = "config.yaml", "eqtrain_run"
@@ -36,7 +40,10 @@ def storage_error(path: Path, cause: object) -> StorageError:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which takes the place of `path` only once it is complete."""
+    """Yields a scratch path, which takes the place of `path` only once it is complete.
+
+    So a kill or a full disk never leaves half a file. The latter raises a `StorageError`.
+    """
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")

@@ -1,12 +1,25 @@
 """Run-time checks of annotations, array shapes included."""
 
 import functools
+import inspect
 import os
+import re
+import textwrap
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from eqtrain._base.errors import InputError
+
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_MISMATCH = re.compile(
+    r"Type-check error whilst checking the parameters of (?P<function>\S+)\.\n"
+    r".*?parameter '(?P<name>\w+)'\.\nActual value: (?P<value>.*?)\n"
+    r"Expected type: (?P<hint>.*?)\.\n"
+    r".*\nParameter annotations: [^\n]*(?P<rest>.*)",
+    re.DOTALL,
+)
 
 
 def typechecked(fn: Callable[P, R]) -> Callable[P, R]:
@@ -39,6 +52,38 @@ def typechecked(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        return checked()(*args, **kwargs)
+        try:
+            return checked()(*args, **kwargs)
+        except TypeError as error:
+            if found := _MISMATCH.match(str(error)):
+                raise _mismatch_error()(_condense(**found.groupdict())) from None
+            if not _binds(fn, args, kwargs):
+                return fn(*args, **kwargs)  # Python's own complaint names the function.
+            raise
 
     return wrapper
+
+
+def _binds(fn: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(fn).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _condense(function: str, name: str, value: str, hint: str, rest: str) -> str:
+    """jaxtyping's report, without the other arguments, which can take hundreds of lines."""
+    value = textwrap.shorten(value, 100, placeholder=" ...")
+    hint = re.sub(r"\b(?:[a-z_]\w*\.)+(?=[A-Z])|<class '|'>", "", hint)
+    sizes = ", ".join(re.findall(r"(?m)^\S+=[\d(].*", rest))
+    function = ".".join(re.findall(r"(?:[A-Z]\w*\.)?\w+$", function))
+    message = f"The parameter {name!r} of {function} must be {hint}, but is {value}."
+    return f"{message} The sizes so far: {sizes}." if sizes else message
+
+
+@functools.cache
+def _mismatch_error() -> type[Exception]:
+    from jaxtyping import TypeCheckError
+
+    return type("TypeCheckError", (InputError, TypeCheckError), {"__module__": "jaxtyping"})

@@ -11,11 +11,13 @@ from eqtrain._base.types import Batch
 from eqtrain.data.formats.stored import take_rows
 from eqtrain.data.source import Source, digest, spread
 
+_HASHED_WHOLE = 2**24
+
 
 class Columns(Source):
     """Arrays with one row per example, from which a whole batch is taken at once."""
 
-    reads_batches = True
+    _reads_batches = True
 
     def __init__(self, arrays: PyTree) -> None:
         self._size = trees.leading_size(arrays, "source")
@@ -40,8 +42,11 @@ class Columns(Source):
 
     @property
     def fingerprint(self) -> str:
-        """A digest of evenly spaced rows: enough to tell data sets apart, at any size."""
-        sample = trees.named_leaves(self.take(np.array(spread(len(self), 64))))
+        """A digest of small arrays, and otherwise of evenly spaced rows."""
+        columns = jax.tree.leaves(self._arrays)
+        is_small = self.in_memory and sum(x.nbytes for x in columns) <= _HASHED_WHOLE
+        rows = np.arange(len(self)) if is_small else np.array(spread(len(self), 64))
+        sample = trees.named_leaves(self.take(rows))
         return digest(len(self), *(part for named in sample for part in named))
 
 

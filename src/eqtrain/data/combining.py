@@ -69,7 +69,7 @@ class Subset(Source):
 
     def __init__(self, source: Source, indices: Int[np.ndarray, " size"]) -> None:
         self.source, self.indices = source, indices
-        self.reads_batches = source.reads_batches
+        self._reads_batches = source._reads_batches
 
     def __len__(self) -> int:
         return len(self.indices)

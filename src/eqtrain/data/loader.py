@@ -77,6 +77,7 @@ class Loader:
 
     @property
     def num_examples(self) -> int:
+        """The length of the source."""
         return len(self.source)
 
     @property
@@ -120,7 +121,7 @@ class Loader:
             for batches in runs:
                 yield from batches
 
-    def sweep(self, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
+    def _sweep(self, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
         """Every example once, in order: batches on the devices, each with its first index.
 
         Nothing is padded. The last few examples, too few to go round, are replicated.
@@ -140,7 +141,7 @@ class Loader:
 
         return map_ahead(load, itertools.pairwise(edges), self.workers)
 
-    def identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, Any]:
         """What determines the batches, as far as that can be seen. Resuming compares it."""
         return {
             "examples": self.num_examples,

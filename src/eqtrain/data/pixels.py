@@ -41,7 +41,7 @@ def cover(
     scale = max(height / image.shape[0], width / image.shape[1])
     covering = max(height, round(image.shape[0] * scale)), max(width, round(image.shape[1] * scale))
     top, left = (covering[0] - height) // 2, (covering[1] - width) // 2
-    return resize(image, *covering)[top : top + height, left : left + width]
+    return resize(image, covering)[top : top + height, left : left + width]
 
 
 def shrink(
@@ -50,22 +50,22 @@ def shrink(
     """Scales `image` down until its shorter side is no longer than `shorter_side`."""
     height, width, _ = image.shape
     scale = shorter_side / min(height, width)
-    return resize(image, round(height * scale), round(width * scale)) if scale < 1 else image
+    return resize(image, (round(height * scale), round(width * scale))) if scale < 1 else image
 
 
 def resize(
     image: UInt8[np.ndarray, "height width channels"],
-    height: int,
-    width: int,
+    size: tuple[int, int],
     method: Literal["bilinear", "bicubic"] = "bilinear",
 ) -> UInt8[np.ndarray, "new_height new_width channels"]:
-    """Stretches a grey or RGB image to this size, with Pillow's antialiased filters.
+    """Stretches a grey or RGB image to this height and width, with Pillow's antialiased filters.
 
-    >>> resize(np.zeros((300, 400, 3), np.uint8), 64, 32).shape
+    >>> resize(np.zeros((300, 400, 3), np.uint8), (64, 32)).shape
     (64, 32, 3)
     """
     from PIL import Image
 
+    height, width = size
     if image.shape[:2] == (height, width):
         return image
     if image.shape[-1] not in (1, 3):

@@ -21,7 +21,7 @@ class Source(abc.ABC):
     A `Loader` asks only for `__len__` and `__getitem__`, so users need not subclass this.
     """
 
-    reads_batches = False
+    _reads_batches = False
     """Whether `take` does better than reading one example after another."""
 
     @abc.abstractmethod

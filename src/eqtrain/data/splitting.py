@@ -117,9 +117,9 @@ def _concatenate_images(parts: Sequence[ImageSource]) -> ImageSource:
         joined |= {"classes": classes, "labels": np.concatenate(labels)}
     return dataclasses.replace(
         parts[0],
-        pixels=Concatenation([part.pixels for part in parts]),
+        _pixels=Concatenation([part._pixels for part in parts]),
         replace_unreadable=any(part.replace_unreadable for part in parts),
-        warn_of_colour=any(part.warn_of_colour for part in parts),
+        _warn_of_colour=any(part._warn_of_colour for part in parts),
         replaced={},
         **joined,
     )

@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,6 +27,7 @@ from eqtrain._base import files, trees
 from eqtrain._base.errors import EqtrainError, InputError, abridge, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
+from eqtrain.run import folder
 from eqtrain.run.manifest import by_path, manifest, require_same_arrays
 from eqtrain.sharding import processes
 from eqtrain.sharding.layout import data_parallel
@@ -216,6 +218,8 @@ def _hushed() -> Iterator[None]:
         yield
     except Exception:
         time.sleep(2 * _SECONDS_TO_FAIL)  # The writes that were under way have yet to fail too.
+        # Those that never began complain whenever they are collected.
+        warnings.filterwarnings("ignore", "coroutine 'async_serialize", RuntimeWarning)
         raise
     finally:
         sys.unraisablehook = usual_hook
@@ -227,6 +231,7 @@ def load_state(
     run_dir: PathLike, like: TrainState, *, step: int | Literal["last", "best"] = "last"
 ) -> TrainState:
     """A checkpoint of a run, on the devices of `like`, whichever devices it was saved from."""
+    folder.refuse_newer(Path(run_dir))
     checkpoints = Checkpoints(Path(run_dir))
     if not (steps := checkpoints.steps()):
         raise InputError(f"{run_dir} holds no checkpoints. Give the `run_dir` of a call of `fit`.")

@@ -19,6 +19,7 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader
 from eqtrain.run.retry import CapacityError
+from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.loss import Call, Loss, reserved_key
 from eqtrain.step.metrics import Demand, Mean, Metric, merge
 from eqtrain.step.program import Arrays, Program
@@ -54,8 +55,8 @@ def evaluate(
     if unmet := {name: int(demand.unmet) for name, demand in demands.items() if demand.unmet}:
         raise CapacityError(unmet)
     results = {name: _finish(metric) for name, metric in totals.items()}
-    if fn is None and len(step.rule.updates) > 1:
-        results["loss"] = sum(results[f"{name}/loss"] for name in step.rule.updates)
+    if fn is None and len(step._rule.updates) > 1:
+        results["loss"] = sum(results[f"{name}/loss"] for name in step._rule.updates)
     return results
 
 
@@ -99,15 +100,14 @@ def _sweep(
     task: Literal["measure", "predict"],
 ) -> Iterator[tuple[int, PyTree]]:
     """Each batch's size and its results on the host. The devices stay one batch ahead."""
-    arrays, skeleton = trees.split(state)
-    program = step.program(arrays, skeleton)
+    program, arrays = step._flatten(state)
     run = _compile(program, _Function(fn), ema, task)
     pending = None
-    with step.layout.activate():
+    with outside_any_mesh():
         arrays = program.place(arrays)
-    with contextlib.closing(loader.sweep(step.layout)) as batches:
+    with contextlib.closing(loader._sweep(step.layout)) as batches:
         for start, batch in batches:
-            with step.layout.activate():
+            with outside_any_mesh():
                 started = trees.leading_size(batch), run(arrays, batch, np.int32(start))
             if pending is not None:
                 yield jax.device_get(pending)

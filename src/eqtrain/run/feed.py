@@ -10,6 +10,7 @@ import numpy as np
 from eqtrain._base.errors import InputError, warn
 from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader
+from eqtrain.data.source import Source
 from eqtrain.step.program import Program
 from eqtrain.step.rule import Rule
 
@@ -108,7 +109,7 @@ def open_feed(batches: Iterable[Batch], program: Program, start: int) -> LoaderF
 
 def _is_data_set(source: Any) -> bool:
     columns = source if isinstance(source, tuple) and source else [source]
-    return isinstance(source, dict) or all(hasattr(column, "shape") for column in columns)
+    return isinstance(source, dict | Source) or all(hasattr(column, "shape") for column in columns)
 
 
 def _is_iterable(source: Any) -> bool:

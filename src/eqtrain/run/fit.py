@@ -13,7 +13,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.data.loader import Loader
-from eqtrain.run.config.fit import FitConfig
+from eqtrain.run.config.fit import FitConfig, Timetable
 from eqtrain.run.config.plain import recipe_of, to_plain
 from eqtrain.run.evaluate import evaluate
 from eqtrain.run.event import Callback, Periodic
@@ -30,6 +30,7 @@ from eqtrain.run.store import Store
 from eqtrain.run.supervisor import Supervisor
 from eqtrain.run.weights import load_weights
 from eqtrain.sharding import processes
+from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
 
@@ -65,7 +66,8 @@ def fit(
             validation and before the checkpoint.
         loggers: `Logger`s besides the console and the run folder's own.
         metadata: A dataclass or a mapping with the settings that eqtrain cannot see, such as
-            the learning rate. It is stored, and a resumed run must have the same.
+            the learning rate. It is stored, and a resumed run must have the same. By default
+            `config`, if that is of a subclass of `FitConfig`.
         retry: Makes a larger step when a `Demand` exceeds its capacity; the same batch then runs
             again. It gets the largest need, by name, of each that has overflowed so far. Those
             are stored, so a resumed run goes on with the same step.
@@ -79,14 +81,17 @@ def fit(
         metadata is None or isinstance(metadata, Mapping) or dataclasses.is_dataclass(metadata)
     ):
         raise InputError(f"metadata is a dataclass or a mapping, not a {type(metadata).__name__}.")
-    require_fit(batches, step.rule)
+    if metadata is None and type(config) is not FitConfig:
+        metadata = config
+    require_fit(batches, step._rule)
     callbacks = [*callbacks]
     if config.fuse > 1:
         _require_fusable(batches, callbacks)
-    description, timetable = _describe(config, metadata, batches), config.timetable(batches)
+    description = _describe(config, metadata, batches)
+    timetable = Timetable.of(config, getattr(batches, "steps_per_epoch", None))
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(step.layout.activate())
+        stack.enter_context(outside_any_mesh())
         signals = stack.enter_context(Signals(quiet=config.quiet or not processes.is_first()))
         store = resumed = None
         if config.run_dir is not None:
@@ -107,7 +112,8 @@ def fit(
         if store is not None:
             store.begin(description, resumed, timetable.steps)
         hub.open(resumed and int(state.step), description)
-        hub.console.say(overview(step, state))
+        if store is not None or not config.quiet:
+            hub.console.say(overview(step, state))
 
         owned = step.donate or state is not given
         limit = 1 if config.debug and config.max_nonfinite else config.max_nonfinite
@@ -167,13 +173,13 @@ def _describe(config: FitConfig, metadata: Any, batches: Any) -> dict[str, Any]:
 
 
 def _placed(step: Step, state: TrainState) -> TrainState:
-    arrays, skeleton = trees.split(state)
-    return skeleton.fill(step.program(arrays, skeleton).place(arrays))
+    program, arrays = step._flatten(state)
+    return program.skeleton.fill(program.place(arrays))
 
 
 def _start_from(path: Path, step: Step, state: TrainState) -> TrainState:
     """A first state with the arrays of a weights file, or of a run folder's `model.h5`."""
     like = state.model, state.model_state
-    loaded = load_weights(path, like, which="model")
+    loaded = load_weights(path, like, which="last")
     model, model_state = eqx.combine(eqx.filter(loaded, eqx.is_array), like)
     return step.init(model, key=state.key, model_state=model_state)

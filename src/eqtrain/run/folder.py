@@ -27,7 +27,7 @@ def claim(run_dir: Path) -> Iterator[TextIO]:
     The lock is the operating system's, so it ends with the process, however that ends.
     """
     if files.is_run(run_dir):
-        read_config(run_dir)  # Refuses a newer format.
+        refuse_newer(run_dir)
     elif run_dir.exists() and not run_dir.is_dir():
         raise InputError(f"The run folder {run_dir} is a file. Choose another run_dir.")
     elif contents := sorted(p.name for p in run_dir.glob("*") if not _is_litter(p)):
@@ -67,6 +67,12 @@ def read_config(run_dir: Path) -> dict[str, Any]:
     stored = unspell(read_yaml(run_dir / CONFIG))
     files.require_format(run_dir / CONFIG, stored[FORMAT_KEY], FORMAT)
     return stored
+
+
+def refuse_newer(folder: Path) -> None:
+    """Refuses a run of a later format, whose files may no longer mean the same."""
+    if files.is_run(folder):
+        read_config(folder)
 
 
 def write_config(run_dir: Path, sections: Mapping[str, Any]) -> None:

@@ -37,14 +37,14 @@ class Identity:
         facts = {"key (the seed)": processes.to_host(state.key).tolist()}
         facts |= {name: getattr(config, name) for name in _FIT_SETTINGS}
         if isinstance(batches, Loader):
-            facts |= {f"loader.{name}": value for name, value in batches.identity().items()}
+            facts |= {f"loader.{name}": value for name, value in batches._identity().items()}
         if isinstance(valid, Loader):
             facts |= {
-                f"valid.{name}": valid.identity()[name] for name in ("examples", "fingerprint")
+                f"valid.{name}": valid._identity()[name] for name in ("examples", "fingerprint")
             }
         elif hasattr(valid, "fingerprint"):
             facts["valid.fingerprint"] = valid.fingerprint
-        for name, update in step.rule.updates.items():
+        for name, update in step._rule.updates.items():
             options = {
                 "precision": str(update.loss.precision),
                 "loss_scale": update.loss_scale,
@@ -70,9 +70,11 @@ class Identity:
             {name: self.facts[name] for name in shared},
         )
         if reshaped := differences(record["arrays"], self.arrays):
+            own = [line for line in reshaped if line.startswith("model.")]
+            hint = "" if own else " To start it from these weights, set --init-weights."
             raise InputError(
-                f"{run_dir} holds a run with other arrays:{listing(changes + reshaped)}"
-                "Choose a new run_dir. To start it from these weights, set --init-weights."
+                f"{run_dir} holds a run with other arrays:{listing(changes + (own or reshaped))}"
+                f"Choose a new run_dir.{hint}"
             )
         if changes and not accept:
             raise InputError(

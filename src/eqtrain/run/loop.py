@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool
 
-from eqtrain._base import trees
 from eqtrain._base.types import Batch
 from eqtrain.run.clock import Clock
 from eqtrain.run.feed import open_feed
 from eqtrain.run.postmortem import NonFiniteError, examine
 from eqtrain.run.retry import CapacityError, Retry, enlarge
+from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.program import Metrics
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
@@ -53,14 +53,13 @@ class Loop:
         needs: dict[str, int],
         fuse: int = 1,
     ) -> None:
-        self._arrays, self._skeleton = trees.split(state)
         self._max_nonfinite, self._retry, self._needs = max_nonfinite, retry, needs
         self._fuse = fuse
-        self._use(retry(dict(needs)) if retry and needs else step)
+        self._use(retry(dict(needs)) if retry and needs else step, state)
         self.step = int(state.step)
         self.feed = open_feed(batches, self._program, self.step)
         self.clock = Clock()
-        with step.layout.activate():
+        with outside_any_mesh():
             self._arrays = self._program.place(self._arrays, donate=donate)
         self._shared = not donate
         self._next: Batch = None
@@ -99,7 +98,7 @@ class Loop:
 
     def enlarge(self, overflow: CapacityError) -> None:
         """Goes on with a step that has room for what overflowed, or raises `overflow`."""
-        self._use(enlarge(self._retry, self._needs, overflow))
+        self._use(enlarge(self._retry, self._needs, overflow), self.state(keep=False))
 
     def wait(self, leave: int = 0) -> None:
         """Waits for all but the last `leave` steps, and raises if one of them halted."""
@@ -115,13 +114,13 @@ class Loop:
     def state(self, *, keep: bool = True) -> TrainState:
         """The current state. Without `keep`, it is valid only until the next step."""
         self._shared |= keep
-        return self._skeleton.fill(self._arrays)
+        return self._program.skeleton.fill(self._arrays)
 
     def close(self) -> None:
         self.feed.batches.close()
 
-    def _use(self, step: Step) -> None:
-        self.step_fn, self._program = step, step.program(self._arrays, self._skeleton)
+    def _use(self, step: Step, state: TrainState) -> None:
+        self.step_fn, (self._program, self._arrays) = step, step._flatten(state)
         compiled = self._program.fused if self._fuse > 1 else self._program.latched
         self._advance = compiled(self._max_nonfinite)
 
@@ -138,7 +137,7 @@ class Loop:
 
     def _launch(self, *inputs: Any) -> Any:
         traces, start = self._program.watch.traces, time.perf_counter()
-        with self._program.layout.activate():
+        with outside_any_mesh():
             if self._shared:
                 self._arrays, self._shared = self._program.copy(self._arrays), False
             self._arrays, outputs = self._advance(self._arrays, *inputs)

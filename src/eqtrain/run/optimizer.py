@@ -61,7 +61,7 @@ def build_optimizer(
         if config.clip_norm is None
         else optax.clip_by_global_norm(config.clip_norm)
     )
-    mask = functools.partial(decay_mask, spare=config.spare)
+    mask = functools.partial(decay_mask, no_decay=config.no_decay)
     decay = optax.add_decayed_weights(config.weight_decay, mask)
     if config.name == "adamw":
         parts = optax.scale_by_adam(config.momentum, config.beta2, config.epsilon), decay
@@ -74,14 +74,14 @@ def build_optimizer(
     return optax.inject_hyperparams(optimizer, hyperparam_dtype=jnp.float32)(schedule)
 
 
-def decay_mask(params: PyTree, spare: Collection[str]) -> PyTree:
+def decay_mask(params: PyTree, no_decay: Collection[str]) -> PyTree:
     """Which parameters decay. Names decide, since a convolution's bias has three axes too."""
     is_norm = trees.is_named_as_norm(params)
 
     def decays(key_path: Any, child: Any) -> Any:
         if isinstance(child, eqx.Module):
-            return decay_mask(child, spare)
+            return decay_mask(child, no_decay)
         is_bias = "bias" in trees.dotted(key_path[-1:]).split("_")
-        return not ((is_norm and "norms" in spare) or (is_bias and "biases" in spare))
+        return not ((is_norm and "norms" in no_decay) or (is_bias and "biases" in no_decay))
 
     return jax.tree.map_with_path(decays, params, is_leaf=trees.is_submodule_of(params))

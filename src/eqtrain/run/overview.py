@@ -13,7 +13,7 @@ from eqtrain.step.step import Step
 
 def overview(step: Step, state: TrainState) -> str:
     """The parameters, the devices, the layout and the memory that the state takes."""
-    updates = step.rule.updates.values()
+    updates = step._rule.updates.values()
     weights = {path: x.size for path, x in trees.named_arrays(state.model) if trees.is_float(x)}
     trained = {
         path: x.size for u in updates for path, x in trees.named_arrays(u.partition(state.model)[0])

@@ -23,7 +23,7 @@ def as_pixels(image: Image) -> Pixels:
     if pixels.ndim != 3 or pixels.shape[-1] not in (1, 2, 3, 4):
         raise InputError(
             f"An image is (height, width) or (height, width, 1 to 4), not {np.shape(image)}. "
-            "Move the channels to the end."
+            "Move the channels to the end, or tile several images with `image_grid`."
         )
     if pixels.dtype.kind not in "iu":
         pixels = np.rint(255 * np.nan_to_num(pixels.astype(np.float32)).clip(0, 1))
@@ -37,7 +37,7 @@ def image_grid(
     *,
     min_height: int = 32,
 ) -> Pixels:
-    """Tiles `images` row by row. Tiny ones are enlarged by a whole factor, to `min_height`.
+    """Tiles `images`, uint8 or in [0, 1], row by row. Tiny ones are enlarged to `min_height`.
 
     >>> image_grid(np.zeros((6, 8, 8)), columns=3, min_height=16).shape
     (38, 56, 1)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, import_extra, suggest
+from eqtrain.run.folder import refuse_newer
 from eqtrain.run.loggers.tables import read_log
 
 _STYLES = {"train": "-", "valid": "o--"}
@@ -23,6 +24,8 @@ def plot(
     figures = import_extra("matplotlib.figure", extra="plot")
     if not runs:
         raise InputError("Name at least one run folder.")
+    for run in runs:
+        refuse_newer(run)
     logs = {run: {split: read_log(run / f"{split}.csv") for split in _STYLES} for run in runs}
     for run, splits in logs.items():
         if not any(splits.values()):

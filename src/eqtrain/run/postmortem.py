@@ -19,6 +19,7 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch, PathLike
 from eqtrain.run.weights import load_weights, save_weights
 from eqtrain.sharding import processes
+from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
 
@@ -67,18 +68,6 @@ class PostMortem:
             lines.append(f"Non-finite {'examples' if known else 'rows'}: {abridge(culprits)}.")
         return "\n".join([*lines, _ADVICE[self.stage]])
 
-    def save(self, run_dir: Path) -> None:
-        folder = run_dir / FOLDER
-        save_weights(folder / "state.h5", self.state)
-        save_weights(folder / "batch.h5", self.batch)
-        record = {
-            "format": FORMAT,
-            "report": str(self),
-            "indices": None if self.indices is None else self.indices.tolist(),
-            "batch": _outline(self.batch),
-        }
-        processes.on_first(lambda: files.replace_text(folder / "report.json", json.dumps(record)))
-
 
 class NonFiniteError(EqtrainError, FloatingPointError):
     """Too many steps in a row were non-finite. `report` is the last one's `PostMortem`."""
@@ -91,6 +80,19 @@ class NonFiniteError(EqtrainError, FloatingPointError):
         streak = int(self.report.state.nonfinite_streak) + 1
         steps = "A step was" if streak == 1 else f"{streak} steps in a row were"
         return f"{steps} non-finite. {self.report}"
+
+
+def save(report: PostMortem, run_dir: Path) -> None:
+    folder = run_dir / FOLDER
+    save_weights(folder / "state.h5", report.state)
+    save_weights(folder / "batch.h5", report.batch)
+    record = {
+        "format": FORMAT,
+        "report": str(report),
+        "indices": None if report.indices is None else report.indices.tolist(),
+        "batch": _outline(report.batch),
+    }
+    processes.on_first(lambda: files.replace_text(folder / "report.json", json.dumps(record)))
 
 
 def examine(step: Step, halted: TrainState, batch: Batch, indices: np.ndarray | None) -> PostMortem:
@@ -125,7 +127,7 @@ def _diagnose(
     @eqx.filter_jit
     def check(state: TrainState, batch: Batch) -> list[tuple[str, dict[str, Array]]]:
         stages = [("batch", _bad(batch, "batch")), ("model", _bad(state.model))]
-        for _, report in step.rule.turns(state, batch):
+        for _, report in step._rule.turns(state, batch):
             outcome = report.outcome
             bad_loss = ~jnp.isfinite(outcome.loss.value)
             terms = _bad(
@@ -140,10 +142,9 @@ def _diagnose(
             ]
         return stages
 
-    arrays, skeleton = trees.split(state)
-    program = step.program(arrays, skeleton)
-    with step.layout.activate():
-        state, batch = skeleton.fill(program.place(arrays)), program.place_batch(batch)
+    program, arrays = step._flatten(state)
+    with outside_any_mesh():
+        state, batch = program.skeleton.fill(program.place(arrays)), program.place_batch(batch)
         stages = processes.to_host(check(state, batch))
     stage, flags = next(((s, flags) for s, flags in stages if any(flags.values())), (None, {}))
     rows = set()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from eqtrain._base.errors import InputError, suggest
-from eqtrain.run.config.fit import FitConfig
+from eqtrain.run.config.fit import FitConfig, best_mode
 from eqtrain.sharding import processes
 from eqtrain.step.metrics import Metric
 from eqtrain.step.program import Metrics
@@ -121,7 +121,7 @@ class Progress:
                 f"best_metric is {name!r}, but validation reports no such scalar. "
                 + suggest(name, scalars)
             )
-        mode = config.best_mode if config.best_metric else "min"
+        mode = best_mode(config)
         if self.criterion != (criterion := f"{mode} {name}"):
             self.criterion, self.best_step, self.best_score, self.stale = criterion, None, None, 0
         score, sign = valid[name], 1 if mode == "min" else -1

@@ -14,7 +14,9 @@ class Result:
     """How a run ended."""
 
     state: TrainState = dataclasses.field(repr=False)
+    """The last state."""
     step: int
+    """The steps taken, those before resuming included."""
     stopped: str
     """`"completed"`, `"stop_at"`, `"early stopping"`, `"data ended"` or a callback's reason."""
     train: dict[str, float]
@@ -22,15 +24,14 @@ class Result:
     valid: dict[str, Any]
     """The validation metrics of `state`; empty without `valid`."""
     best_step: int | None
+    """The step whose validation was best."""
     best_score: float | None
+    """Its value of `best_metric`."""
     run_dir: Path | None
+    """Where the run is stored, if it is."""
     _load_best: Callable[[], TrainState | None] = dataclasses.field(repr=False)
 
     @functools.cached_property
     def best_state(self) -> TrainState | None:
         """The state that scored best. Without a run folder, set `best_metric` or `patience`."""
         return self.state if self.best_step == self.step else self._load_best()
-
-    def summary(self) -> dict[str, Any]:
-        names = ("step", "stopped", "train", "valid", "best_step", "best_score")
-        return {name: getattr(self, name) for name in names}

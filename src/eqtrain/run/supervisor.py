@@ -22,6 +22,8 @@ from eqtrain.run.signals import Agreement, Signals, Verdict
 from eqtrain.run.store import Store
 from eqtrain.step.state import TrainState
 
+_SUMMARY = "step", "stopped", "train", "valid", "best_step", "best_score"
+
 
 @dataclasses.dataclass
 class Supervisor:
@@ -57,6 +59,11 @@ class Supervisor:
         except postmortem.NonFiniteError as error:
             self._keep_evidence(error)
             raise
+        if self.loop.step and not self.loop.clock.examples and self.progress.ended:
+            self.hub.console.say(
+                f"Nothing was trained: {self.config.run_dir} had ended already. "
+                "Raise steps to go on, or choose a new run_dir to start again."
+            )
         result = self._finish(stopped)
         if self._unreadable is not None:
             raise self._unreadable
@@ -239,7 +246,7 @@ class Supervisor:
     def _keep_evidence(self, error: postmortem.NonFiniteError) -> None:
         if self.store is not None:
             run_dir = self.store.run_dir
-            error.report.save(run_dir)
+            postmortem.save(error.report, run_dir)
             error.add_note(
                 f"The state and the batch are in {run_dir / postmortem.FOLDER}. "
                 f"eqtrain.replay(step, {str(run_dir)!r}, state) takes that step again."
@@ -272,6 +279,6 @@ class Supervisor:
         if store is not None:
             with loop.clock.timing("saving"):
                 store.writer.wait()
-            store.write_summary(result.summary())
+            store.write_summary({name: getattr(result, name) for name in _SUMMARY})
         self.hub.console.say(f"Stopped after step {loop.step} ({stopped}): {loop.clock}")
         return result

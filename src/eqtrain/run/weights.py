@@ -14,8 +14,9 @@ from jaxtyping import PyTree
 from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
-from eqtrain._base.types import PathLike, Weights
+from eqtrain._base.types import PathLike
 from eqtrain.data.formats import hdf5
+from eqtrain.run.folder import refuse_newer
 from eqtrain.run.manifest import by_path, manifest, require_same_arrays
 from eqtrain.sharding import placement, processes
 
@@ -61,21 +62,22 @@ def save_weights(path: PathLike, tree: PyTree) -> None:
 
 
 @typechecked
-def load_weights(path: PathLike, like: PyTree, *, which: Weights = "best") -> PyTree:
+def load_weights(path: PathLike, like: PyTree, *, which: files.Weights = "best") -> PyTree:
     """`like` with the stored values, matched by path. Any mismatch is an error that names it.
 
     `like` may come from `eqx.filter_eval_shape`; it keeps its shardings, and its modules their
     settings, such as `inference` and dropout rates. For a model with layer state, pass
     `(model, model_state)` to get both.
 
-    If `path` is a run folder, `which` picks the best weights by validation (the latest, if the
-    run has no best), the latest (`"model"`), or the latest without their EMA (`"raw"`).
+    If `path` is a run folder, `which` picks the best weights by validation (the last, if the
+    run has no best), the last (`"last"`), or the last without their EMA (`"raw"`).
     """
     import h5py
 
     path = Path(path)
     if path.is_dir():
-        # A run has these only if they can differ from the latest.
+        refuse_newer(path)
+        # A run has these only if they can differ from the last.
         path = next(filter(Path.exists, [path / f"{which}.h5"]), path / "model.h5")
     if not path.is_file():
         raise InputError(f"There is no weights file {path}. A run keeps its own in model.h5.")

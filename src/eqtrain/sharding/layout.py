@@ -1,6 +1,5 @@
 """Which devices hold which part of each array."""
 
-import contextlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -100,18 +99,12 @@ class Layout:
         a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(f"{w:<{a}}  {x:<{b}}  {y:<{c}}  {z:>{d}}" for w, x, y, z in rows)
 
-    def activate(self) -> contextlib.AbstractContextManager[Any]:
-        """Shields a computation on this layout from a mesh that the caller has set."""
-        if jax.sharding.get_abstract_mesh().empty:
-            return contextlib.nullcontext()
-        return jax.set_mesh(None)
-
     def __repr__(self) -> str:
         parts = [" × ".join(f"{name} {size}" for name, size in self.mesh.shape.items())]
         if self.fsdp_min_size is not None:
             parts.append("FSDP")
         parts += [f"{pattern}: {_spell(spec)}" for pattern, spec in self.rules.items()]
-        return f"Layout({', '.join(parts)})"
+        return f"Layout({abridge(parts, limit=3)})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and vars(self) == vars(other)

@@ -1,5 +1,6 @@
 """Moving arrays to where a sharding wants them, in one process or several."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,13 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding import processes
+
+
+def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Shields a computation on a layout from a mesh that the caller has set."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.set_mesh(None)
 
 
 def place(array: Any, sharding: NamedSharding) -> Array:

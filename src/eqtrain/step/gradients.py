@@ -17,6 +17,7 @@ from eqtrain.sharding.layout import Layout
 from eqtrain.step.loss import Call, Loss, Outcome
 from eqtrain.step.metrics import widen
 from eqtrain.step.per_example import over_batch
+from eqtrain.step.precision import half_types
 
 _Carry: TypeAlias = tuple[PyTree, PyTree]
 """The gradients so far, and the layer state."""
@@ -121,7 +122,7 @@ def _products(jaxpr: Any) -> Iterator[Any]:
 
 
 def _warn_if_half_is_unused(loss: Loss, products: list[Any]) -> None:
-    half = loss.precision.half_types
+    half = half_types(loss.precision)
     if half and not any(all(x.aval.dtype in half for x in op.invars) for op in products):
         warn(
             f"The precision is {loss.precision}, but no matrix product or convolution runs in "

@@ -13,9 +13,10 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
+from eqtrain.step.casting import CASTING, cast_inputs, for_compute
 from eqtrain.step.metrics import Mean, Metric, as_metric
 from eqtrain.step.per_example import PerExample, over_batch
-from eqtrain.step.precision import CASTING, Precision
+from eqtrain.step.precision import Precision, half_types
 from eqtrain.step.stateful import call_with_state
 
 _HALF_PRECISION_ADVICE = {
@@ -111,9 +112,10 @@ class Loss:
     def _run(
         self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
     ) -> tuple[Any, PyTree]:
-        arguments = self.precision.for_compute(model), batch, call.key
+        arguments = for_compute(self.precision, model), batch, call.key
         plain = self.fn.fn if isinstance(self.fn, PerExample) else self.fn
-        context = Context(call.step, call.shared_key, call.training, self.precision.cast)
+        cast = functools.partial(cast_inputs, self.precision)
+        context = Context(call.step, call.shared_key, call.training, cast)
         options = _options_for(plain, context, stateful=model_state is not None)
         try:
             if isinstance(self.fn, PerExample):
@@ -121,7 +123,7 @@ class Loss:
             return call_with_state(self.fn, arguments, model_state, options)
         except (TypeError, ValueError) as error:
             for symptom, advice in _HALF_PRECISION_ADVICE.items():
-                if self.precision.half_types and symptom in str(error):
+                if half_types(self.precision) and symptom in str(error):
                     error.add_note(advice)
             raise
 

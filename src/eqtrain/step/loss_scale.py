@@ -9,12 +9,6 @@ from jaxtyping import Array, Bool, Float, Int
 from eqtrain._base.errors import InputError, require_at_least, suggest
 
 
-class LossScaleState(eqx.Module):
-    value: Float[Array, ""]
-    finite_steps: Int[Array, ""]
-    """Finite steps in a row since `value` last changed."""
-
-
 @dataclasses.dataclass(frozen=True)
 class LossScale:
     """The factor by which the loss is multiplied, and its gradients are divided.
@@ -38,20 +32,27 @@ class LossScale:
                 f"and {self.initial}."
             )
 
-    def init(self) -> LossScaleState:
-        return LossScaleState(jnp.float32(self.initial), jnp.int32(0))
 
-    def adjust(self, state: LossScaleState, finite: Bool[Array, ""]) -> LossScaleState:
-        if self.period is None:
-            return state
-        steps = jnp.where(finite, state.finite_steps + 1, 0)
-        grow = (steps >= self.period) & jnp.isfinite(2 * state.value)
-        value = jnp.where(grow, 2 * state.value, state.value)
-        value = jnp.where(finite, value, jnp.maximum(value / 2, self.minimum))
-        return LossScaleState(value, steps % self.period)
+class LossScaleState(eqx.Module):
+    value: Float[Array, ""]
+    finite_steps: Int[Array, ""]
+    """Finite steps in a row since `value` last changed."""
 
-    def can_shrink(self, state: LossScaleState) -> Bool[Array, ""]:
-        return (state.value > self.minimum) & (self.period is not None)
+    @staticmethod
+    def first(policy: LossScale) -> "LossScaleState":
+        return LossScaleState(jnp.float32(policy.initial), jnp.int32(0))
+
+    def adjusted(self, policy: LossScale, finite: Bool[Array, ""]) -> "LossScaleState":
+        if policy.period is None:
+            return self
+        steps = jnp.where(finite, self.finite_steps + 1, 0)
+        grow = (steps >= policy.period) & jnp.isfinite(2 * self.value)
+        value = jnp.where(grow, 2 * self.value, self.value)
+        value = jnp.where(finite, value, jnp.maximum(value / 2, policy.minimum))
+        return LossScaleState(value, steps % policy.period)
+
+    def can_shrink(self, policy: LossScale) -> Bool[Array, ""]:
+        return (self.value > policy.minimum) & (policy.period is not None)
 
 
 def as_loss_scale(choice: LossScale | float | str | None, *, float16: bool) -> LossScale | None:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.sharding.placement import place, place_batch
+from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
 from eqtrain.step.recompile import RecompileWatch
 from eqtrain.step.rule import Rule
 from eqtrain.step.state import TrainState
@@ -54,18 +54,18 @@ class Program:
         if _traced(arrays, batch):
             specs = [sharding.spec for sharding in self.shardings], PartitionSpec()
             return self._under_trace(self._step[False], arrays, batch, specs)
-        with self.layout.activate():
+        with outside_any_mesh():
             batch = self.place_batch(batch)
             return self._step[donate](self.place(arrays, donate=donate), batch)
 
     def gradients(self, arrays: Arrays, batch: Batch) -> PyTree:
         if _traced(arrays, batch):
             return self._under_trace(self._gradients, arrays, batch, PartitionSpec())
-        with self.layout.activate():
+        with outside_any_mesh():
             return self._gradients(self.place(arrays), self.place_batch(batch))
 
     def lower(self, arrays: Arrays, batch: Batch, *, donate: bool) -> jax.stages.Lowered:
-        with self.layout.activate():
+        with outside_any_mesh():
             return self._step[donate].lower(self.place(arrays), self.place_batch(batch))
 
     def place(self, arrays: Arrays, *, donate: bool = False) -> Arrays:

@@ -13,7 +13,9 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout
+from eqtrain.step.casting import for_storage
 from eqtrain.step.loss import Call, reserved_key
+from eqtrain.step.loss_scale import LossScaleState
 from eqtrain.step.metrics import merge, widen
 from eqtrain.step.state import TrainState
 from eqtrain.step.update import Report, Update, Variables, select
@@ -35,7 +37,7 @@ class Rule:
         for update in updates:
             update.require_fit(model)
         model = trees.map_arrays(_strongly_typed, model)
-        model = self.first.loss.precision.for_storage(model)
+        model = for_storage(self.first.loss.precision, model)
         # In half precision, an average with a decay near 1 would never move.
         averaged = [
             jax.tree.map(widen, u.partition(model)[0]) for u in updates if u.ema is not None
@@ -51,7 +53,9 @@ class Rule:
             opt_state=opt_state,
             ema_model=eqx.combine(*averaged, model) if averaged else None,
             ema_state=_average_state(model_state, model_state, 1.0) if averaged else None,
-            loss_scale=_pack([u.loss_scale and u.loss_scale.init() for u in updates]),
+            loss_scale=_pack(
+                [u.loss_scale and LossScaleState.first(u.loss_scale) for u in updates]
+            ),
             key=key if trees.is_key(key) else jax.random.wrap_key_data(key),
             skipped=zero,
             nonfinite=zero,

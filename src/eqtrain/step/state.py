@@ -16,6 +16,7 @@ class TrainState(eqx.Module):
     step: Int[Array, ""]
     """The batches taken so far, skipped ones included."""
     model: PyTree
+    """The model as it is being trained."""
     model_state: PyTree
     """The state of layers such as BatchNorm, or `None`."""
     opt_state: PyTree

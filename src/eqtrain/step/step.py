@@ -16,10 +16,10 @@ from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout, data_parallel
-from eqtrain.sharding.placement import place
+from eqtrain.sharding.placement import outside_any_mesh, place
 from eqtrain.step.loss import Loss
 from eqtrain.step.loss_scale import LossScale, as_loss_scale
-from eqtrain.step.precision import Precision
+from eqtrain.step.precision import Precision, uses_float16
 from eqtrain.step.program import Program
 from eqtrain.step.recompile import RecompileWatch
 from eqtrain.step.rule import Rule
@@ -31,17 +31,21 @@ class Step:
     """A pure function from a state and a batch to the next state and its metrics.
 
     `make_step` and `alternate` make one.
+
+    Attributes:
+        donate: Whether it may reuse the memory of the state that it gets.
     """
 
     def __init__(self, rule: Rule, *, donate: bool) -> None:
-        self.rule = rule
+        self._rule = rule
         self.donate = donate
         self._watch = RecompileWatch()
         self._program = functools.lru_cache(maxsize=16)(self._new_program)
 
     @property
     def layout(self) -> Layout:
-        return self.rule.layout
+        """Where its arrays live."""
+        return self._rule.layout
 
     @typechecked
     def init(self, model: PyTree, *, key: PRNGKeyArray, model_state: PyTree = None) -> TrainState:
@@ -55,11 +59,11 @@ class Step:
                 "Call it as init(model, key=key, model_state=model_state)."
             )
         arrays, skeleton = trees.split((model, model_state, key))
-        with self.layout.activate():
+        with outside_any_mesh():
             shardings = self.layout.shardings(model)
             shardings += [self.layout.replicated] * (len(arrays) - len(shardings))
             arrays = list(map(place, arrays, shardings))
-        return self._create(lambda arrays: self.rule.initial_state(*skeleton.fill(arrays)), arrays)
+        return self._create(lambda arrays: self._rule.initial_state(*skeleton.fill(arrays)), arrays)
 
     @typechecked
     def init_from(self, build: Callable[..., PyTree], *, key: PRNGKeyArray) -> TrainState:
@@ -72,34 +76,34 @@ class Step:
             built = build(key)
             stateful = isinstance(built, tuple) and trees.is_layer_state(built[-1])
             model, model_state = built if stateful else (built, None)
-            return self.rule.initial_state(model, model_state, key)
+            return self._rule.initial_state(model, model_state, key)
 
-        with self.layout.activate():
+        with outside_any_mesh():
             return self._create(create, place(key, self.layout.replicated))
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
         """Takes one step. `state` stays valid, unless the step was made with `donate=True`."""
-        arrays, skeleton = trees.split(state)
-        program = self.program(arrays, skeleton)
+        program, arrays = self._flatten(state)
         arrays, metrics = program.step(arrays, batch, donate=self.donate)
-        return skeleton.fill(arrays), metrics
+        return program.skeleton.fill(arrays), metrics
 
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
         """The unscaled gradient that the optimiser would get, with `None` for frozen leaves.
 
         Under `alternate`, a tuple of them. Nothing is updated or donated.
         """
-        arrays, skeleton = trees.split(state)
-        return self.program(arrays, skeleton).gradients(arrays, batch)
+        program, arrays = self._flatten(state)
+        return program.gradients(arrays, batch)
 
     def lower(self, state: TrainState, batch: Batch) -> jax.stages.Lowered:
         """The step as JAX lowers it, to look at its collectives, its cost or its memory."""
-        arrays, skeleton = trees.split(state)
-        return self.program(arrays, skeleton).lower(arrays, batch, donate=self.donate)
+        program, arrays = self._flatten(state)
+        return program.lower(arrays, batch, donate=self.donate)
 
-    def program(self, arrays: list[Array], skeleton: trees.Skeleton) -> Program:
-        """The compiled functions for states like the one that `trees.split` took apart."""
-        return self._program(skeleton, tuple([array.shape for array in arrays]))
+    def _flatten(self, state: TrainState) -> tuple[Program, list[Array]]:
+        """The compiled functions for states like this one, and its arrays as they take them."""
+        arrays, skeleton = trees.split(state)
+        return self._program(skeleton, tuple([array.shape for array in arrays])), arrays
 
     def _new_program(
         self, skeleton: trees.Skeleton, shapes: tuple[tuple[int, ...], ...]
@@ -110,11 +114,11 @@ class Step:
                 f"Expected a TrainState, not a {type(outline).__name__}. "
                 "Make one with step.init(model, key=key)."
             )
-        return Program(self.rule, skeleton, self.layout.shardings(outline), self._watch)
+        return Program(self._rule, skeleton, self.layout.shardings(outline), self._watch)
 
     def _create(self, create: Callable[[Any], TrainState], argument: Any) -> TrainState:
         self._watch.reset()
-        with self.layout.activate():
+        with outside_any_mesh():
             outline = eqx.filter_eval_shape(create, argument)
             flat = jax.jit(
                 lambda argument: trees.split(create(argument))[0],
@@ -137,7 +141,7 @@ def make_step(
     skip_nonfinite: bool = True,
     donate: bool = False,
     freeze: Sequence[str] = (),
-    layer_norms: bool = False,
+    per_layer_norms: bool = False,
 ) -> Step:
     """Makes a training step whose result depends on neither `layout` nor `accumulate`.
 
@@ -147,7 +151,8 @@ def make_step(
             With layer state, `loss_fn(model, batch, key, model_state)` returns
             `(loss, metrics, model_state)`. A keyword-only `context` receives a `Context`.
         optimizer: An Optax optimiser. It gets the parameters, and the loss as `value`.
-        trainable: An Equinox filter spec. Other leaves get no gradient, state or decay.
+        trainable: An Equinox filter spec, or patterns over paths, such as `["head"]`. Other leaves
+            get no gradient, optimiser state or weight decay.
         layout: Where the arrays live. By default, data parallel on all devices.
         accumulate: Runs the batch as so many microbatches, with the memory of one.
         precision: `"f32"`, `"bf16"`, `"f16"`, a policy like `"p=f32,c=f16,o=f32"`, or a
@@ -159,7 +164,7 @@ def make_step(
             the model, the layer state, the optimiser state and the EMA unchanged.
         donate: Whether the step, `train` and `fit` may reuse the memory of the state they get.
         freeze: Patterns over paths, such as `"encoder"`, to take out of `trainable`.
-        layer_norms: Whether to report `grad_norm/LAYER` and `weight_norm/LAYER`.
+        per_layer_norms: Whether to report `grad_norm/LAYER` and `weight_norm/LAYER`.
 
     >>> def loss_fn(model, batch, key):
     ...     return ((jax.vmap(model)(batch["x"]) - batch["y"]) ** 2).mean()
@@ -174,7 +179,7 @@ def make_step(
     if ema is not None and not callable(ema) and not 0 <= ema < 1:
         raise InputError(f"ema is a decay in [0, 1), such as 0.999, but is {ema}.")
     policy = Precision.parse(precision)
-    scaling = as_loss_scale(loss_scale, float16=policy.uses_float16)
+    scaling = as_loss_scale(loss_scale, float16=uses_float16(policy))
     if scaling is not None and scaling.period is not None and not skip_nonfinite:
         raise InputError(
             "A dynamic loss scale overflows on purpose, so it needs skip_nonfinite=True. "
@@ -182,16 +187,19 @@ def make_step(
         )
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optimizer.gradient_transformation()
+    leaves = jax.tree.leaves(trainable)
+    only = tuple(leaves) if all(isinstance(leaf, str) for leaf in leaves) else ()
     update = Update(
         loss=Loss(loss_fn, policy),
         optimizer=optax.with_extra_args_support(optimizer),
-        trainable=trainable,
-        freeze=(freeze,) if isinstance(freeze, str) else tuple(freeze),
+        trainable=eqx.is_inexact_array if only else trainable,
+        only=only,
+        freeze=tuple(jax.tree.leaves(freeze)),
         accumulate=accumulate,
         loss_scale=scaling,
         ema=ema,
         skip_nonfinite=skip_nonfinite,
-        layer_norms=layer_norms,
+        per_layer_norms=per_layer_norms,
     )
     return Step(Rule({"": update}, layout or data_parallel()), donate=donate)
 
@@ -204,7 +212,7 @@ def alternate(*steps: Step, names: Sequence[str] | None = None) -> Step:
     that the one before left. If one is non-finite, all are skipped. A metric that several report
     is prefixed with its step's name (by default `a`, `b`, ...), as in `a/loss`; `loss` is the sum.
     """
-    updates = [update for step in steps for update in step.rule.updates.values()]
+    updates = [update for step in steps for update in step._rule.updates.values()]
     names = names or [chr(ord("a") + turn) for turn in range(len(updates))]
     if len(steps) < 2 or len(set(names)) != len(updates):
         raise InputError("`alternate` needs two or more steps, and a different name for each.")

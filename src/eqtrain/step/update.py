@@ -18,6 +18,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout
+from eqtrain.step import casting
 from eqtrain.step.gradients import gradients
 from eqtrain.step.loss import Call, Loss, Outcome
 from eqtrain.step.loss_scale import LossScale, LossScaleState
@@ -53,24 +54,27 @@ class Update:
     loss: Loss
     optimizer: optax.GradientTransformationExtraArgs
     trainable: PyTree
+    only: tuple[str, ...]
     freeze: tuple[str, ...]
     accumulate: int
     loss_scale: LossScale | None
     ema: float | Callable[[Int[Array, ""]], Any] | None
     skip_nonfinite: bool
-    layer_norms: bool
+    per_layer_norms: bool
 
     def require_fit(self, model: PyTree) -> None:
         """Refuses a pattern that selects nothing in `model`."""
+        trees.require_matches(self.only, model, "The trainable pattern", trees.covers)
         trees.require_matches(self.freeze, model, "The freeze pattern", trees.covers)
-        self.loss.precision.require_fit(model)
+        casting.require_fit(self.loss.precision, model)
 
     def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
         """The arrays to train, and the rest of the model."""
 
         def is_trained(key_path: Any, leaf: Any) -> bool:
-            frozen = any(trees.covers(trees.dotted(key_path), pattern) for pattern in self.freeze)
-            return eqx.is_inexact_array(leaf) and not frozen
+            covers = functools.partial(trees.covers, trees.dotted(key_path))
+            is_chosen = not self.only or any(map(covers, self.only))
+            return eqx.is_inexact_array(leaf) and is_chosen and not any(map(covers, self.freeze))
 
         chosen, frozen = eqx.partition(model, self.trainable)
         params, untrainable = eqx.partition(chosen, jax.tree.map_with_path(is_trained, chosen))
@@ -134,13 +138,13 @@ class Update:
 
         own = {"loss": loss, "grad_norm": grad_norm, "skipped": ~applied}
         own |= _learning_rate(opt_state)
-        if self.layer_norms:
+        if self.per_layer_norms:
             own |= _layer_norms("grad_norm", grads) | _layer_norms("weight_norm", params)
         probing = jnp.array(False)
         if self.loss_scale is not None and old.loss_scale is not None:
             own["loss_scale"] = old.loss_scale.value
-            probing = forward_finite & self.loss_scale.can_shrink(old.loss_scale)
-            adjusted = self.loss_scale.adjust(old.loss_scale, ~nonfinite)
+            probing = forward_finite & old.loss_scale.can_shrink(self.loss_scale)
+            adjusted = old.loss_scale.adjusted(self.loss_scale, ~nonfinite)
             new = new._replace(loss_scale=select(void, old.loss_scale, adjusted))
         if taken := sorted({*own, "retry"} & outcome.metrics.keys()):
             raise InputError(f"The step itself reports {taken[0]!r}. Rename or drop that metric.")

@@ -4,45 +4,29 @@ from eqtrain.vision.augment.mixing import cutmix, mixup, partner
 from eqtrain.vision.augment.pipeline import Augmentation
 from eqtrain.vision.augment.randaugment import RandAugment
 from eqtrain.vision.augment.regions import color_jitter, random_crop, random_erase, random_flip
-from eqtrain.vision.backbones.botnet import BoTNet
-from eqtrain.vision.backbones.cait import CaiT
-from eqtrain.vision.backbones.ceit import CeiT
-from eqtrain.vision.backbones.cvt import CvT
-from eqtrain.vision.backbones.mixer import Mixer
-from eqtrain.vision.backbones.resnet import ResNet
-from eqtrain.vision.backbones.tnt import TNT
-from eqtrain.vision.backbones.vit import ViT
 from eqtrain.vision.catalogue import MODEL_NAMES, create_backbone, create_model
 from eqtrain.vision.layers import TRUNCATED_STD, BatchNorm, Conv, Dense, LayerNorm, split_key
 from eqtrain.vision.model import Backbone, Classifier, freeze_statistics
-from eqtrain.vision.preprocessing import Preprocessing, usual_size
+from eqtrain.vision.preprocessing import Preprocessing
 from eqtrain.vision.pretrained.loading import Pretrained
 from eqtrain.vision.transformer import MLP, Attention, Branch
 
 __all__ = [
     "MLP",
     "MODEL_NAMES",
-    "TNT",
     "TRUNCATED_STD",
     "Attention",
     "Augmentation",
     "Backbone",
     "BatchNorm",
-    "BoTNet",
     "Branch",
-    "CaiT",
-    "CeiT",
     "Classifier",
     "Conv",
-    "CvT",
     "Dense",
     "LayerNorm",
-    "Mixer",
     "Preprocessing",
     "Pretrained",
     "RandAugment",
-    "ResNet",
-    "ViT",
     "color_jitter",
     "create_backbone",
     "create_model",
@@ -54,5 +38,4 @@ __all__ = [
     "random_erase",
     "random_flip",
     "split_key",
-    "usual_size",
 ]

@@ -28,6 +28,7 @@ _BUILDERS = {
 }
 
 MODEL_NAMES = tuple(_BUILDERS)
+"""Every name that `create_model` takes."""
 
 
 def options_of(name: str) -> list[str]:

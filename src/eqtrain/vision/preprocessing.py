@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import re
-import statistics
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import AnyArray
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.pixels import resize
-from eqtrain.data.source import spread
 
 _CROP = re.compile(r"(crop_resize)|(crop_resize|resize_crop)_(\d+\.?\d*|\.\d+)")
 
@@ -50,7 +48,7 @@ class Preprocessing:
         if not (np.isfinite([*self.mean, *self.std]).all() and min(self.std, default=0) > 0):
             raise InputError(f"mean {self.mean} must be finite, and std {self.std} positive.")
 
-    def require_channels(self, channels: int) -> None:
+    def _require_channels(self, channels: int) -> None:
         if not {len(self.mean), len(self.std)} <= {1, channels}:
             raise InputError(
                 f"mean is {self.mean} and std is {self.std}, but channels is {channels}. "
@@ -64,10 +62,10 @@ class Preprocessing:
         (stretches, amount), size = self._parse_crop(), self.size
         if stretches:
             height, width = (round(side + amount if amount > 1 else side / amount) for side in size)
-            return _centre(resize(image, height, width, self.interpolation), size)
+            return _centre(resize(image, (height, width), self.interpolation), size)
         zoom = amount * min(image.shape[0] / size[0], image.shape[1] / size[1])
         box = [max(1, round(side * zoom)) for side in size]
-        return resize(_centre(image, box), *size, self.interpolation)
+        return resize(_centre(image, box), size, self.interpolation)
 
     def transform(self, example: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         """`cut` as a `Loader`'s transform."""
@@ -98,18 +96,11 @@ class Preprocessing:
         return match[2] == "resize_crop", share
 
 
-def usual_size(images: ImageSource) -> tuple[int, int]:
-    """The median height and width of up to 101 evenly spaced images."""
-    sizes = [images[index]["image"].shape[:2] for index in spread(len(images), 101)]
-    height, width = map(statistics.median_high, zip(*sizes, strict=True))
-    return height, width
-
-
 def pixel_statistics(images: ImageSource) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Each channel's mean and deviation in [0, 1], over up to 500 evenly spaced images."""
     moments = []
-    for index in spread(len(images), 500):
-        image = images[index]["image"]
+    for example in images.sample(500):
+        image = example["image"]
         every = math.ceil(max(image.shape) / 128)
         pixels = image[::every, ::every] / 255
         moments.append([pixels.mean((0, 1)), (pixels**2).mean((0, 1))])

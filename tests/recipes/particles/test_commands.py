@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 import eqtrain as et
-from eqtrain.recipes.particles import verbs
 from eqtrain.recipes.particles.config import Config, ModelConfig, PushforwardConfig, RolloutConfig
 from eqtrain.recipes.particles.data import make_case, settle
+from eqtrain.recipes.particles.model import load
 from eqtrain.recipes.particles.train import train
 from tests import models
 from tests.recipes.commands import command, picture, refusal
@@ -132,7 +132,7 @@ def test_neither_overflow_nor_devices_nor_a_pause_change_a_run(data, tmp_path):
 
     run("paused", spare_capacity=-0.5, stop_at=2)
     command("resume", tmp_path / "paused")
-    models.assert_identical(verbs.load(tmp_path / "paused")[0], tight.state.model)
+    models.assert_identical(load(tmp_path / "paused")[0], tight.state.model)
 
 
 def test_positions_can_be_float64_beside_a_float32_network(data, tmp_path):
@@ -140,7 +140,7 @@ def test_positions_can_be_float64_beside_a_float32_network(data, tmp_path):
     command("particles train", flags, "--data", data, "--run-dir", tmp_path)
     with h5py.File(next(tmp_path.glob("rollouts/*/rollouts.h5"))) as file:
         assert file["00000/position"].dtype == "float64"
-    assert verbs.load(tmp_path)[0].dense.weight.dtype == "float32"
+    assert load(tmp_path)[0].dense.weight.dtype == "float32"
     assert not jax.config.jax_enable_x64
 
 

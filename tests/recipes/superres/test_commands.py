@@ -10,10 +10,11 @@ import pytest
 from PIL import Image
 
 import eqtrain as et
-from eqtrain.recipes.superres import verbs
 from eqtrain.recipes.superres.config import Config, PatchConfig
-from eqtrain.recipes.superres.data import open_data, training_loader, validation_loader
+from eqtrain.recipes.superres.data import evaluation_loader, open_data, training_loader
+from eqtrain.recipes.superres.model import load
 from eqtrain.recipes.superres.train import make_step, train
+from eqtrain.step.casting import for_compute
 from tests import models
 from tests.recipes.commands import command, picture, refusal
 from tests.recipes.superres import tiny
@@ -44,8 +45,8 @@ def run_dir(tmp_path_factory, photos):
 
 def test_validation_reports_the_gain_over_bicubic_and_draws(run_dir):
     config = Config.of_run(run_dir)
-    loader = validation_loader(config, open_data(config)[1])
-    ((_, batch),) = jax.device_get(list(loader.sweep(et.data_parallel(1))))
+    loader = evaluation_loader(config, open_data(config)[1])
+    ((_, batch),) = jax.device_get(list(loader._sweep(et.data_parallel(1))))
     bicubic = -10 * np.log10(np.mean((batch["bicubic"] / 255 - batch["target"] / 255) ** 2))
     valid = json.loads((run_dir / "summary.json").read_text())["valid"]
     assert valid["psnr"] == pytest.approx(-10 * np.log10(valid["mse"]), abs=1e-4)
@@ -68,7 +69,7 @@ def test_the_pro_tail_trains_alike_on_any_devices_at_any_patch_size(photos):
 def test_the_field_stays_float32_under_bf16():
     config = config_for(None, precision="bf16")
     step = make_step(config, config.make_loader(np.zeros(4)))
-    model = step.rule.first.loss.precision.for_compute(tiny.model())
+    model = for_compute(step._rule.first.loss.precision, tiny.model())
     assert (model.backbone.entry.weight.dtype, model.field.frequencies.dtype) == ("bfloat16", "f4")
 
 
@@ -155,7 +156,7 @@ def test_export_enlarges_patches(run_dir):
     command("export", run_dir)
     exported = jax.export.deserialize(bytearray((run_dir / "model.jaxexport").read_bytes()))
     patches = tiny.pixels(2, 8, 8, 3)
-    expected = tiny.enlarged(verbs.load(run_dir)[0], patches[1], (24, 24)) - tiny.MEAN
+    expected = tiny.enlarged(load(run_dir)[0], patches[1], (24, 24)) - tiny.MEAN
     np.testing.assert_allclose(exported.call(patches)["x3"][1], 255 * expected.clip(0, 1), atol=0.6)
 
 
@@ -174,7 +175,7 @@ def checkpoint():
 def test_an_import_is_a_run_that_can_be_trained_further(photos, tmp_path, capsys):
     (path := tmp_path / "model.pkl").write_bytes(pickle.dumps(content := checkpoint(), 4))
     command("superres import", path, tmp_path / "run")
-    model, config = verbs.load(tmp_path / "run")
+    model, _, config = load(tmp_path / "run")
     kernel = content["model"]["params"]["encoder"]["head"]["layers_0"]["kernel"]
     np.testing.assert_array_equal(model.backbone.entry.weight, kernel)
     assert model.field.amplitudes.bias.tolist() == [0, 3, 1, 4, 2, 5]

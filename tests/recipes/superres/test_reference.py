@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eqtrain.recipes.superres import scoring, verbs
-from eqtrain.recipes.superres.config import ModelConfig
+from eqtrain.recipes.superres import scoring
+from eqtrain.recipes.superres.config import Config, ModelConfig
 from eqtrain.recipes.superres.loss import make_loss
 from eqtrain.recipes.superres.matlab import imresize
+from eqtrain.recipes.superres.model import load
 from eqtrain.recipes.superres.original import convert
 from eqtrain.recipes.superres.upscaling import Upscaler
 from tests import models
@@ -98,7 +99,9 @@ def test_superres_loss_and_gradients(stored):
     target = arrays["target"].reshape(len(source), -1, 3)
     batch = {"source": 255 * source, "cells": cells, "offsets": offsets, "time": time}
     batch = jax.tree.map(jnp.asarray, batch | {"target": 255 * target})
-    gradient = eqx.filter_jit(eqx.filter_value_and_grad(make_loss("mae", 1e-4), has_aux=True))
+    gradient = eqx.filter_jit(
+        eqx.filter_value_and_grad(make_loss(Config(loss="mae", tv_weight=1e-4)), has_aux=True)
+    )
     (loss, _), grads = gradient(model_of(arrays), batch, models.KEY)
     assert_near(loss, arrays["loss"], 1e-5)
     expected = jax.tree.leaves(eqx.filter(model_of(arrays, "grad/params/"), eqx.is_array))
@@ -122,7 +125,7 @@ def test_superres_imports_a_checkpoint(stored, name, tmp_path):
     arrays = stored("thera_edsr_air")
     (tmp_path / "model.pkl").write_bytes(arrays[name].tobytes())
     command("superres import", tmp_path / "model.pkl", tmp_path / "run")
-    models.assert_identical(verbs.load(tmp_path / "run")[0], model_of(arrays))
+    models.assert_identical(load(tmp_path / "run")[0], model_of(arrays))
 
 
 @pytest.mark.parametrize("tail", ["air", "plus", "pro"])

@@ -10,10 +10,10 @@ from eqtrain.recipes.superres.config import ModelConfig
 from eqtrain.recipes.superres.model import Thera
 from tests import models
 
-AIR = ModelConfig(width=4, blocks=1, components=6)
+AIR = ModelConfig(width=4, depth=1, components=6)
 CONFIGS = {
     "air": AIR,
-    "rdn": dataclasses.replace(AIR, backbone="rdn", blocks=2, dense_layers=2, growth=2),
+    "rdn": dataclasses.replace(AIR, backbone="rdn", depth=2, dense_layers=2, growth=2),
     "plus": dataclasses.replace(AIR, tail="plus", convnext_widths=(4, 6)),
     "pro": dataclasses.replace(
         AIR, tail="pro", swin_width=4, swin_depths=(2,), swin_heads=2, swin_window=4, swin_outputs=4

@@ -10,8 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from eqtrain._base import files
 from eqtrain._base.errors import InputError
 from eqtrain.data.formats import stored
+
+NEWEST = {"eqtrain.images": 1, "eqtrain.rollouts": 1}
+"""The `format_version` of each `format` of data that eqtrain writes."""
 
 
 def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
@@ -19,6 +23,9 @@ def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
     import h5py
 
     with h5py.File(path, "r") as file:
+        kind, version = _attributes(file, "format", "format_version")
+        if isinstance(kind, str) and kind in NEWEST:
+            files.require_format(path, version, NEWEST[kind])
         links = {}
         file.visititems_links(links.__setitem__)
         for name, link in links.items():
@@ -37,7 +44,11 @@ def read_attributes(path: Path, *names: str) -> list[Any]:
     import h5py
 
     with stored.reading(path), h5py.File(path, "r") as file:
-        return [np.asarray(file.attrs.get(name)).tolist() for name in names]
+        return _attributes(file, *names)
+
+
+def _attributes(file: Any, *names: str) -> list[Any]:
+    return [np.asarray(file.attrs.get(name)).tolist() for name in names]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Images with what is known about each, wherever their pixels lie."""
 
 import dataclasses
+import statistics
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain.data.combining import Subset
 from eqtrain.data.formats.decoding import UnreadableImage
 from eqtrain.data.pixels import cover, to_channels
-from eqtrain.data.source import Source, digest
+from eqtrain.data.source import Source, digest, spread
 
 _MAX_UNREADABLE_IN_A_ROW = 100
 
@@ -31,19 +32,19 @@ class ImageSource(Source):
         replaced: The unreadable images met so far under `replace_unreadable`, with the reasons.
     """
 
-    pixels: Source
+    _pixels: Source
     channels: int
     labels: Int32[np.ndarray, " size"] | None = None
     classes: tuple[str, ...] | None = None
     targets: Float32[np.ndarray, " size"] | None = None
     groups: Shaped[np.ndarray, " size"] | None = None
     replace_unreadable: bool = False
-    warn_of_colour: bool = False
+    _warn_of_colour: bool = False
     """Set where `channels` is 1 only because a sample of the images was grey."""
     replaced: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self.pixels)
+        return len(self._pixels)
 
     def __repr__(self) -> str:
         known = "".join(f", {name}s" for name in self.columns)
@@ -54,23 +55,33 @@ class ImageSource(Source):
         return {"image": image} | {name: x[index] for name, x in self.columns.items()}
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> dict[str, np.ndarray]:
-        if not self.pixels.reads_batches:
+        if not self._pixels._reads_batches:
             return super().take(indices)
-        images = to_channels(self.pixels.take(indices), self.channels)
+        images = to_channels(self._pixels.take(indices), self.channels)
         return {"image": images} | {name: x[indices] for name, x in self.columns.items()}
 
     def name(self, index: int) -> str:
-        return self.pixels.name(index)
+        return self._pixels.name(index)
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.pixels.fingerprint, self.channels, self.labels, self.targets)
+        return digest(self._pixels.fingerprint, self.channels, self.labels, self.targets)
 
     def select(self, indices: Int[np.ndarray, " subset"]) -> "ImageSource":
         """The examples at `indices`. A replacement comes from among them, so nothing leaks."""
         columns = {"labels": self.labels, "targets": self.targets, "groups": self.groups}
         selected = {name: x[indices] for name, x in columns.items() if x is not None}
-        return dataclasses.replace(self, pixels=Subset(self.pixels, indices), **selected)
+        return dataclasses.replace(self, _pixels=Subset(self._pixels, indices), **selected)
+
+    def sample(self, count: int) -> "ImageSource":
+        """Up to `count` evenly spaced examples."""
+        return self.select(np.array(spread(len(self), count)))
+
+    def usual_size(self) -> tuple[int, int]:
+        """The median height and width of up to 101 evenly spaced images."""
+        sizes = [example["image"].shape[:2] for example in self.sample(101)]
+        height, width = map(statistics.median_high, zip(*sizes, strict=True))
+        return height, width
 
     def resized(self, size: tuple[int, int]) -> "ImageSource":
         """The same examples after `resize_and_crop`.
@@ -83,12 +94,12 @@ class ImageSource(Source):
         """
         height, width = map(int, size)
         require_at_least(1, height=height, width=width)
-        return dataclasses.replace(self, pixels=_Resized(self.pixels, (height, width)))
+        return dataclasses.replace(self, _pixels=_Resized(self._pixels, (height, width)))
 
     def image(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
         """Image `index` itself, never a replacement."""
-        image = self.pixels.example(index)
-        if self.warn_of_colour and image.shape[-1] == 3 and (image != image[..., :1]).any():
+        image = self._pixels.example(index)
+        if self._warn_of_colour and image.shape[-1] == 3 and (image != image[..., :1]).any():
             warn(
                 f"{self.name(index)} is in colour, and is turned grey like the other images. "
                 "Set channels to 3 to keep its colour, or to 1 to confirm."
@@ -124,7 +135,7 @@ class ImageSource(Source):
 class _Resized(Source):
     def __init__(self, pixels: Source, size: tuple[int, int]) -> None:
         self._pixels, self._size = pixels, size
-        self.reads_batches = pixels.reads_batches
+        self._reads_batches = pixels._reads_batches
 
     def __len__(self) -> int:
         return len(self._pixels)
@@ -135,7 +146,7 @@ class _Resized(Source):
     def take(
         self, indices: Int[np.ndarray, " batch"]
     ) -> UInt8[np.ndarray, "batch height width channels"]:
-        if not self.reads_batches:
+        if not self._reads_batches:
             return super().take(indices)
         images = self._pixels.take(indices)
         if images.shape[1:3] == self._size:
@@ -159,6 +170,3 @@ class ImageSplits(NamedTuple):
     """The validation images. Where there are only test images, as in MNIST, it is those."""
     test: ImageSource | None = None
     """The test images, unless they serve as `valid`. They may lack labels."""
-
-    def present(self) -> dict[str, ImageSource]:
-        return {name: part for name, part in self._asdict().items() if part is not None}

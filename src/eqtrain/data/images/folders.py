@@ -61,7 +61,7 @@ def open_files(root: Path, names: Sequence[str], channels: int | None, found: in
     """Unlabelled files, as the `channels` asked for or else as those `found` by a sample."""
     assumed_grey = channels is None and found == 1
     files = ImageFiles(root, names, None if assumed_grey else found)
-    return ImageSource(files, found, warn_of_colour=assumed_grey)
+    return ImageSource(files, found, _warn_of_colour=assumed_grey)
 
 
 def open_folder(root: Path, names: list[str], options: Options) -> dict[str, ImageSource]:

@@ -65,7 +65,7 @@ def open_foreign(datasets: Mapping[str, Any], options: Options) -> dict[str, Ima
     known = labelling.interpret(columns, options)
     guessed = options.channels is None and found == 1
     return {
-        split: ImageSource(part, options.channels or found, warn_of_colour=guessed, **known[split])
+        split: ImageSource(part, options.channels or found, _warn_of_colour=guessed, **known[split])
         for split, part in images.items()
     }
 

@@ -96,7 +96,8 @@ def open_images(
 def digits() -> ImageSource:
     """The 1,797 handwritten digits of Alpaydin and Kaynak (UCI, CC BY 4.0), with their labels.
 
-    They come with eqtrain, so they work offline. The 17 grey levels are spread over 0 to 255.
+    They come with eqtrain, so they work offline. The 17 grey levels are spread over 0 to 255,
+    as uint8.
 
     >>> example = digits()[3]
     >>> example["image"].shape, int(example["label"])
@@ -165,7 +166,7 @@ def warn_of_shared_groups(sources: Mapping[str, ImageSource]) -> None:
 
 def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:
     if isinstance(data, ImageSplits):
-        data = data.present()
+        data = {name: part for name, part in data._asdict().items() if part is not None}
     elif isinstance(data, list | tuple) and data and all(map(_is_path, data)):
         return {"train": _open_all(data, options)}
     elif isinstance(data, tuple) and data and all(map(_is_array, data)):
@@ -183,7 +184,7 @@ def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:
         )
     if not all(isinstance(part, ImageSource) for part in splits.values()):
         return open_foreign(splits, options)
-    changes = {"channels": options.channels, "warn_of_colour": False} if options.channels else {}
+    changes = {"channels": options.channels, "_warn_of_colour": False} if options.channels else {}
     return {split: dataclasses.replace(part, **changes) for split, part in splits.items()}
 
 
@@ -199,7 +200,7 @@ def _open_all(paths: Sequence[PathLike], options: Options) -> ImageSource:
             parts.append(folders.open_files(root, names, found, found))
         else:
             parts += open_path(path, options).values()
-    pixels = Concatenation([part.pixels for part in parts])
+    pixels = Concatenation([part._pixels for part in parts])
     return ImageSource(pixels, max(part.channels for part in parts))
 
 

@@ -19,7 +19,7 @@ from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.options import Options
 from eqtrain.data.source import Source, digest, spread
 
-FORMAT, VERSION = "eqtrain.images", 1
+FORMAT = "eqtrain.images"
 
 _CHUNK = 2**20
 _ANNOTATIONS = ("labels", "targets", "groups")
@@ -36,7 +36,7 @@ class PackedImages(Source):
     ) -> None:
         self._pixels, self._shapes, self._names = pixels, shapes, names
         self._starts = np.concatenate([[0], shapes.prod(1, np.int64).cumsum()])
-        self.reads_batches = bool((shapes == shapes[0]).all())
+        self._reads_batches = bool((shapes == shapes[0]).all())
 
     def __len__(self) -> int:
         return len(self._shapes)
@@ -49,7 +49,7 @@ class PackedImages(Source):
     def take(
         self, indices: Int[np.ndarray, " batch"]
     ) -> UInt8[np.ndarray, "batch height width channels"]:
-        if not self.reads_batches:
+        if not self._reads_batches:
             return super().take(indices)
         batch = np.empty((len(indices), *self._shapes[0]), np.uint8)
         for row, index in enumerate(indices.tolist()):
@@ -79,8 +79,7 @@ def open_packed(
     path: Path, arrays: Mapping[str, StoredArray], options: Options
 ) -> dict[str, ImageSource]:
     """The splits of a store. It has one array for each role, so a column may have any name."""
-    version, channels = hdf5.read_attributes(path, "format_version", "channels")
-    files.require_format(path, version, VERSION)
+    (channels,) = hdf5.read_attributes(path, "channels")
     for role in options.columns:
         if f"train/{role}s" not in arrays:
             raise InputError(f"{path} holds no {role}s. Pack the data again, with {role}_column.")
@@ -127,7 +126,9 @@ def write_packed(
     """Stores and counts each split's images, with what its source knows. `None` leaves one out."""
     train, count = splits["train"][0], 0
     with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, check):
-        file.attrs.update(format=FORMAT, format_version=VERSION, channels=train.channels)
+        file.attrs.update(
+            format=FORMAT, format_version=hdf5.NEWEST[FORMAT], channels=train.channels
+        )
         if train.classes is not None:
             file["classes"] = _texts(train.classes)
         for split, (source, images) in splits.items():
@@ -146,11 +147,13 @@ def write_packed(
 def _write_pixels(
     group: Any, images: Iterable[np.ndarray | None], check: Callable[[], None]
 ) -> Int[np.ndarray, " kept"]:
-    pixels = group.create_dataset("pixels", (0,), np.uint8, maxshape=(None,), chunks=(_CHUNK,))
     pending, kept, sizes = bytearray(), array.array("q"), array.array("i")
 
     def flush(count: int) -> None:
-        start = len(pixels)
+        if "pixels" not in group:  # A chunk takes its whole size, however few pixels it holds.
+            chunk = min(max(count, 1), _CHUNK)
+            group.create_dataset("pixels", (0,), np.uint8, maxshape=(None,), chunks=(chunk,))
+        start = len(pixels := group["pixels"])
         pixels.resize((start + count,))
         pixels[start:] = np.frombuffer(pending[:count], np.uint8)
         del pending[:count]

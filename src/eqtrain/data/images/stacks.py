@@ -22,7 +22,7 @@ _SAMPLE_VALUES = 2**22
 class ImageArray(Source):
     """The pixels in an array with one row per image."""
 
-    reads_batches = True
+    _reads_batches = True
 
     def __init__(self, origin: str, array: Any, convention: conventions.Convention) -> None:
         self._origin, self._array, self._convention = origin, array, convention

@@ -2,9 +2,10 @@
 
 import dataclasses
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import eqtrain as et
+from eqtrain import kit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,12 +30,11 @@ class AugmentConfig:
     """Mix images before RandAugment, rather than after it."""
 
     def __post_init__(self) -> None:
-        if self.canvas is not None and self.canvas < 1:
-            raise et.InputError(f"canvas must be positive, but is {self.canvas}.")
+        kit.require_at_least(1, canvas=self.canvas)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(et.ImageTrainConfig):
+class Config(kit.ImageTrainConfig):
     """Trains an image classifier, by default on digits. Repeating the command resumes it."""
 
     recipe: ClassVar[str] = "classify"
@@ -43,7 +43,7 @@ class Config(et.ImageTrainConfig):
     """The column or array that gives each image's class, if it is not called label or class."""
     classes: tuple[str, ...] | None = None
     """The names of the model's outputs. By default the data's classes, which must be among them."""
-    model: et.BackboneConfig = et.BackboneConfig()
+    model: kit.BackboneConfig = kit.BackboneConfig()
     augment: AugmentConfig = AugmentConfig()
     label_smoothing: float = 0.1
     """The share of each target that is spread evenly over all classes."""
@@ -51,7 +51,6 @@ class Config(et.ImageTrainConfig):
     steps: int | str | None = 3000
     run_dir: Path | None = Path("runs/classify")
     best_metric: str | None = "top1"
-    best_mode: Literal["min", "max"] = "max"
     batch_size: int = 64
     optimizer: et.OptimizerConfig = et.OptimizerConfig(
         learning_rate=3e-3,
@@ -60,7 +59,7 @@ class Config(et.ImageTrainConfig):
         warmup=100,
         final_rate=1e-5,
         weight_decay=0.05,
-        spare=("norms", "biases"),
+        no_decay=("norms", "biases"),
     )
 
     def __post_init__(self) -> None:
@@ -77,7 +76,7 @@ class Config(et.ImageTrainConfig):
 
 PRESETS = {
     "finetune": Config(
-        model=et.BackboneConfig(pretrained="timm/resnet18.a1_in1k"),
+        model=kit.BackboneConfig(pretrained="timm/resnet18.a1_in1k"),
         augment=AugmentConfig(crop_area=(0.35, 1.0), flip=True),
         steps="10ep",
         eval_every="1ep",
@@ -87,7 +86,7 @@ PRESETS = {
     "original": Config(
         image_size=224,
         channels=3,
-        model=et.BackboneConfig(
+        model=kit.BackboneConfig(
             name="vit_b_patch16",
             mean=(0.485, 0.456, 0.406),
             std=(0.229, 0.224, 0.225),

@@ -9,7 +9,6 @@ import numpy as np
 import eqtrain as et
 from eqtrain.data import ImageSource, digits, resize
 from eqtrain.recipes.classify.config import Config
-from eqtrain.vision import usual_size
 
 
 def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
@@ -59,13 +58,13 @@ def training_loader(config: Config, images: ImageSource) -> et.Loader:
     """For random crops, whole images are stretched to one size, and come with their `aspect`."""
     if config.augment.crop_area is None:
         return evaluation_loader(config, images)
-    own = max(usual_size(images))
+    own = max(images.usual_size())
     usual = [min(own, round(1.5 * side)) for side in config.image_shape[:2]]
-    canvas = [config.augment.canvas or side for side in usual]
+    canvas = config.augment.canvas or usual[0], config.augment.canvas or usual[1]
 
     def stretch(example: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         height, width, _ = example["image"].shape
-        image = resize(example["image"], canvas[0], canvas[1], "bicubic")
+        image = resize(example["image"], canvas, "bicubic")
         return example | {"image": image, "aspect": np.float32(width / height)}
 
     return config.make_loader(images, transform=stretch)

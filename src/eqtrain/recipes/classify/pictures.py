@@ -1,16 +1,38 @@
-"""The confusion matrix, as a picture and as a table."""
+"""A batch as the model sees it, and the confusion matrix as a picture and as a table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import jax
 import numpy as np
 from jaxtyping import Int, UInt8
 from PIL import Image, ImageDraw
 
+import eqtrain as et
 from eqtrain.data import write_csv
+from eqtrain.recipes.classify.config import Config
+from eqtrain.recipes.classify.loss import make_augment
 
-_MOST_LABELLED = 30
+_PICTURED, _MOST_LABELLED = 64, 30
 _CELL, _MARGIN, _BLUE = 32, 96, np.array([8, 69, 148])
+
+
+def log_pictures(config: Config, loader: et.Loader) -> Callable[[et.Event], None]:
+    """A callback that draws the latest batch, augmented, and the confusion matrix."""
+    preprocessing, classes = config.model.preprocessing(config.image_shape), config.classes or ()
+    augment = jax.jit(jax.vmap(make_augment(config), axis_name="batch"))
+
+    def callback(event: et.Event) -> None:
+        batch = jax.tree.map(lambda rows: rows[:_PICTURED], loader.batch(event.step - 1))
+        keys = jax.random.split(jax.random.key(event.step), len(batch["label"]))
+        inputs = jax.device_get(augment(batch, keys)[0])
+        event.log_image("inputs", et.image_grid(preprocessing.denormalize(inputs), columns=8))
+        if event.valid and (counts := event.valid.get("confusion")) is not None:
+            event.log_image("confusion", draw_confusion(counts, classes))
+            if config.run_dir and jax.process_index() == 0:
+                write_confusion(config.run_dir / "confusion.csv", counts, classes)
+
+    return callback
 
 
 def draw_confusion(

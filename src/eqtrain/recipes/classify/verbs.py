@@ -12,23 +12,14 @@ import numpy as np
 from jaxtyping import Array, UInt8
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain.data import write_csv
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import evaluation_loader, open_data, with_classes
 from eqtrain.recipes.classify.loss import logits_of, make_measure
+from eqtrain.recipes.classify.model import load
 from eqtrain.recipes.classify.pictures import write_confusion
 from eqtrain.vision import Classifier
-
-
-def load(
-    run_dir: str | Path, weights: et.Weights = "best"
-) -> tuple[Classifier, eqx.nn.State, Config]:
-    """A run's model in inference mode, its layer state and its configuration."""
-    config = Config.of_run(run_dir)
-    add_head = functools.partial(Classifier, outputs=len(config.classes or ()))
-    like = config.model.outline(config.image_shape, add_head)
-    model, state = et.load_weights(run_dir, like, which=weights)
-    return eqx.nn.inference_mode(model), state, config
 
 
 def predict(
@@ -37,7 +28,7 @@ def predict(
     /,
     *,
     top: int = 5,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     output: Path | None = None,
 ) -> None:
     """Writes the likeliest classes of images, with their probabilities, as a table.
@@ -46,12 +37,11 @@ def predict(
         run_dir: The run folder.
         images: Image files, folders of images, or other data sets.
         top: How many classes to list for each image.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         output: The CSV file to write. By default predictions.csv in the run folder.
     """
-    if top < 1:
-        raise et.InputError(f"--top must be at least 1, but is {top}.")
-    output = et.output_path(output or run_dir / "predictions.csv", inputs=images)
+    kit.require_at_least(1, **{"--top": top})
+    output = kit.output_path(output or run_dir / "predictions.csv", inputs=images)
     model, state, config = load(run_dir, weights)
     source, classes = config.open_unlabelled(images), config.classes or ()
     probabilities, top = _probabilities(config), min(top, len(classes))
@@ -75,7 +65,7 @@ def evaluate(
     data: Path | None = None,
     /,
     *,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     confusion: Path | None = None,
 ) -> None:
     """Prints the loss, top1 and top5 on labelled images, as JSON.
@@ -84,7 +74,7 @@ def evaluate(
         run_dir: The run folder.
         data: A data set. If it has splits, the last labelled one of train, valid and test is
             used. By default the run's validation images.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         confusion: A CSV file to write the confusion matrix to.
     """
     model, state, config = load(run_dir, weights)
@@ -98,7 +88,7 @@ def evaluate(
         *et.for_inference(model, state), loader, make_measure(config)
     )
     if (counts := measured.pop("confusion", None)) is not None and confusion is not None:
-        path = et.output_path(confusion, inputs=[data])
+        path = kit.output_path(confusion, inputs=[data])
         write_confusion(path, counts, config.classes or ())
     print(json.dumps({"examples": len(images), **measured}))
 
@@ -106,7 +96,7 @@ def evaluate(
 VERBS = predict, evaluate
 
 
-def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], np.ndarray]:
+def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
     """What `eqtrain export` writes: from uint8 images of the model's shape to probabilities."""
     model, state, config = load(run_dir, weights)
     example = np.zeros((1, *config.image_shape), np.uint8)

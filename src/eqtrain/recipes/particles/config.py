@@ -6,16 +6,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import eqtrain as et
+from eqtrain import kit
 
 Vector: TypeAlias = tuple[float, ...]
 Measure: TypeAlias = Literal["mse", "mae", "e_kin", "sinkhorn"]
 Format: TypeAlias = Literal["h5", "vtk", "pkl", "gif"]
-
-
-def _require_at_least(least: float, config: Any, *names: str) -> None:
-    for name in names:
-        if (value := getattr(config, name)) is not None and not least <= value < math.inf:
-            raise et.InputError(f"{name} must be at least {least}, but is {value}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,8 +57,8 @@ class FeatureConfig:
     """Also show the speeds."""
 
     def __post_init__(self) -> None:
-        _require_at_least(2, self, "history")
-        _require_at_least(0, self, "noise")
+        kit.require_at_least(2, history=self.history)
+        kit.require_at_least(0, noise=self.noise)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +81,13 @@ class ModelConfig:
     """Whether SEGNN normalises its features over the particles after each round."""
 
     def __post_init__(self) -> None:
-        _require_at_least(1, self, "depth", "width", "mlp_layers", "embedding")
+        kit.require_at_least(
+            1,
+            depth=self.depth,
+            width=self.width,
+            mlp_layers=self.mlp_layers,
+            embedding=self.embedding,
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,7 @@ class LossConfig:
     """Of the position, in the data's own units."""
 
     def __post_init__(self) -> None:
-        _require_at_least(0, self, *vars(self))
+        kit.require_at_least(0, **vars(self))
         if not any(vars(self).values()):
             raise et.InputError("All weights of the loss are 0. Make one positive.")
 
@@ -148,7 +149,7 @@ class RolloutConfig:
     """The formats in which each validation writes its rollouts, to rollouts/ in the run folder."""
 
     def __post_init__(self) -> None:
-        _require_at_least(1, self, "count", "batch_size", "stride")
+        kit.require_at_least(1, count=self.count, batch_size=self.batch_size, stride=self.stride)
         if self.frames < 1 and self.frames != -1:
             raise et.InputError(f"frames must be positive or -1, but is {self.frames}.")
 

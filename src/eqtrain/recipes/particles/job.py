@@ -4,13 +4,11 @@ import dataclasses
 import warnings
 from pathlib import Path
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain.recipes.particles.case import PADDING, Case
 from eqtrain.recipes.particles.config import Config, RolloutConfig, SceneConfig
 from eqtrain.recipes.particles.data import (
@@ -21,28 +19,18 @@ from eqtrain.recipes.particles.data import (
     open_split,
     settle,
 )
-from eqtrain.recipes.particles.model import create_model
-from eqtrain.recipes.particles.models.base import Simulator
+from eqtrain.recipes.particles.model import load
 from eqtrain.recipes.particles.outputs import clear_rollouts, write_rollouts
 from eqtrain.recipes.particles.rollout import Roller
 from eqtrain.recipes.particles.scoring import measure, summarize
 from eqtrain.recipes.particles.trajectories import Pieces
 
 
-def load(run_dir: str | Path, weights: et.Weights = "best") -> tuple[Simulator, Config]:
-    """A run's model, and its configuration. This runs no `force.py`."""
-    config = Config.of_run(run_dir)
-    case = Case.of(config, jnp.zeros_like if config.scene.force_file else None)
-    with float_width(config):
-        like = eqx.filter_eval_shape(create_model, config, case, key=jax.random.key(0))
-        return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), config
-
-
 @dataclasses.dataclass(frozen=True)
 class Job:
     run_dir: Path
     data: Path | None
-    weights: et.Weights
+    weights: kit.Weights
     run_force_file: bool
     output: Path
     overwrite: bool
@@ -52,8 +40,8 @@ class Job:
     ) -> dict[str, np.ndarray]:
         """Writes the rollouts, and returns each one's mean errors."""
         for name in ("rollouts.h5", "summary.json"):
-            et.output_path(self.output / name, inputs=[self.data])
-        model, config = load(self.run_dir, self.weights)
+            kit.output_path(self.output / name, inputs=[self.data])
+        model, _, config = load(self.run_dir, self.weights)
         config = dataclasses.replace(config, run_force_file=self.run_force_file)
         if self.data is not None and not self.data.is_file():
             config = _moved_to(self.data, config)

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain.data import write_arrays
 from eqtrain.recipes.particles.case import Case
 from eqtrain.recipes.particles.config import Format
@@ -97,12 +98,12 @@ def _write_vtk(stem: Path, case: Case, rollout: Rollout) -> None:
 def _write_animation(stem: Path, case: Case, rollout: Rollout) -> None:
     frames = range(0, len(rollout.predicted), 1 + len(rollout.predicted) // _MOST_ANIMATED)
     first, *rest = map(Image.fromarray, draw_frames(case, rollout, frames))
-    with et.replacing(stem.with_suffix(".gif")) as scratch:
+    with kit.replacing(stem.with_suffix(".gif")) as scratch:
         first.save(scratch, "GIF", save_all=True, append_images=rest, duration=80, loop=0)
 
 
 def _write(path: Path, content: bytes) -> None:
-    with et.replacing(path) as scratch:
+    with kit.replacing(path) as scratch:
         scratch.write_bytes(content)
 
 

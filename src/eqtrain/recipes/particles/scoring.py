@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-import eqtrain as et
+from eqtrain import kit
 from eqtrain.recipes.particles.case import Case, is_kinematic
 from eqtrain.recipes.particles.config import Measure
 from eqtrain.recipes.particles.rollout import Rollout
@@ -80,7 +80,7 @@ def _kinetic_energy(case: Case, path: Path) -> Float[np.ndarray, " steps"]:
 @functools.cache
 def sinkhorn_divergence(box: Box) -> Callable[..., Any]:
     """For squared distances, with ε at 5% of their mean. It needs the extra `sinkhorn`."""
-    ott = et.import_extra("ott", extra="sinkhorn")
+    ott = kit.import_extra("ott", extra="sinkhorn")
 
     def divergence(a: Float[Array, "n dim"], b: Float[Array, "n dim"]) -> Float[Array, ""]:
         pairs = (a, b), (a, a), (b, b)

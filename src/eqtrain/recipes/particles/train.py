@@ -60,13 +60,13 @@ def _fit(config: Config, case: Case) -> et.Result:
     valid = None
     if config.data is None or (config.data / "valid.h5").exists():
         valid = Validation(config, case, step, open_split(config.data, "valid", case))
-    callbacks = [et.every("validation", valid.draw)] if valid and config.keeps_pictures else []
-    return config.fit(step, state, loader, valid=valid, callbacks=callbacks, retry=make_step)
+    draw = valid and valid.log_pictures
+    return config.fit(step, state, loader, valid=valid, pictures=draw, retry=make_step)
 
 
 def _on_filled_devices(config: Config) -> Config:
     """Batches are often of one example, so by default only as many devices work as they fill."""
-    if config.devices is not None or config.model_axis > 1 or jax.process_count() > 1:
+    if config.devices is not None or config.model_axis_size > 1 or jax.process_count() > 1:
         return config
     devices = math.gcd(config.batch_size // config.accumulate, jax.device_count())
     return dataclasses.replace(config, devices=devices)
@@ -93,7 +93,7 @@ class Validation:
         curves = write_rollouts(folder, formats, self._case, self._results(state))
         return {name: float(values.mean()) for name, values in summarize(curves).items()}
 
-    def draw(self, event: et.Event) -> None:
+    def log_pictures(self, event: et.Event) -> None:
         (picture,) = draw_frames(self._case, self._first, [len(self._first.truth) - 1])
         event.log_image("rollout", picture)
 

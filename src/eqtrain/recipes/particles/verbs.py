@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain.recipes.particles import vortex
 from eqtrain.recipes.particles.config import Format, Measure, RolloutConfig, SceneConfig
 from eqtrain.recipes.particles.data import (
@@ -19,8 +20,9 @@ from eqtrain.recipes.particles.data import (
     metadata_of,
     open_split,
 )
-from eqtrain.recipes.particles.job import Job, load
+from eqtrain.recipes.particles.job import Job
 from eqtrain.recipes.particles.metadata import compute_metadata, settle_scene
+from eqtrain.recipes.particles.model import load
 from eqtrain.recipes.particles.trajectories import Pieces, read_trajectories, write_trajectories
 
 
@@ -38,7 +40,7 @@ def rollout(
     stride: int = 1,
     save: tuple[Format, ...] = ("h5",),
     run_force_file: bool = False,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     output: Path | None = None,
     overwrite: bool = False,
 ) -> None:
@@ -57,15 +59,15 @@ def rollout(
         stride: The frames between those at which e_kin and sinkhorn are measured.
         save: The formats to write: HDF5, VTK for ParaView, LagrangeBench's pickles, animations.
         run_force_file: Allow the data's force.py to run. It can do whatever you can.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         output: The folder to write to. By default one in the run folder's rollouts.
         overwrite: Replace the rollouts that are in --output already.
     """
     options = RolloutConfig(
         frames=frames, batch_size=batch_size, metrics=metrics, stride=stride, save=save
     )
-    if beyond < 0 or (count is not None and count < 1):
-        raise et.InputError("--beyond must be at least 0, and --count at least 1.")
+    kit.require_at_least(0, **{"--beyond": beyond})
+    kit.require_at_least(1, **{"--count": count})
     name = (
         split if data is None else data.name if data.is_file() else f"{data.resolve().name}-{split}"
     )
@@ -88,7 +90,7 @@ def simulate(
     frames: int = 100,
     save: tuple[Format, ...] = ("h5", "gif"),
     run_force_file: bool = False,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     output: Path | None = None,
     overwrite: bool = False,
 ) -> None:
@@ -101,12 +103,11 @@ def simulate(
         frames: The frames to predict.
         save: The formats to write: HDF5, VTK for ParaView, LagrangeBench's pickles, animations.
         run_force_file: Allow the data's force.py to run. It can do whatever you can.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         output: The folder to write to. By default one in the run folder's simulations.
         overwrite: Replace the rollouts that are in --output already.
     """
-    if frames < 1:
-        raise et.InputError(f"--frames must be at least 1, but is {frames}.")
+    kit.require_at_least(1, **{"--frames": frames})
     folder = output or run_dir / "simulations" / scene.resolve().stem
     job = Job(run_dir, scene, weights, run_force_file, folder, overwrite=overwrite or not output)
     job.run(RolloutConfig(save=save), "test", frames=0, beyond=frames, count=None)
@@ -169,13 +170,13 @@ def example(folder: Path, /) -> None:
 VERBS = rollout, simulate, metadata, example
 
 
-def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], Any]:
+def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], Any]:
     """What `eqtrain export` writes: one frame further, in float32, for the data's particle count.
 
     It takes `position` and `types`. Kinematic particles stay where they are. `complete` is false
     where there were over twice as many neighbours as in the training data.
     """
-    model, config = load(run_dir, weights)
+    model, _, config = load(run_dir, weights)
     if config.scene.force_file:
         raise et.InputError(f"The force of {run_dir} is code, so export it with `et.export`.")
     case = make_case(dataclasses.replace(config, float64=False))
@@ -194,5 +195,5 @@ def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], Any
 
 
 def _write_json(path: Path, content: Any) -> None:
-    with et.replacing(path) as scratch:
+    with kit.replacing(path) as scratch:
         scratch.write_text(json.dumps(content, indent=2) + "\n")

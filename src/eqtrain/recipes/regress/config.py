@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import eqtrain as et
+from eqtrain import kit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,7 @@ class AugmentConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(et.ImageTrainConfig):
+class Config(kit.ImageTrainConfig):
     """Predicts a number from an image: by default, the angle by which a digit was turned.
 
     Repeating the command resumes it.
@@ -38,7 +39,7 @@ class Config(et.ImageTrainConfig):
     """The model learns targets less this. By default their mean in training."""
     target_std: float | None = None
     """They are then divided by this. By default their deviation in training."""
-    model: et.BackboneConfig = et.BackboneConfig(name="resnet8_v2")
+    model: kit.BackboneConfig = kit.BackboneConfig(name="resnet8_v2")
     head_width: int = 256
     """The width of the head's dense layers."""
     head_dropout: float = 0.25
@@ -58,7 +59,7 @@ class Config(et.ImageTrainConfig):
         schedule="cosine",
         warmup=100,
         weight_decay=4e-5,
-        spare=("norms",),
+        no_decay=("norms",),
         clip_norm=1.0,
     )
 
@@ -74,8 +75,7 @@ class Config(et.ImageTrainConfig):
             raise et.InputError(
                 "The head's BatchNorm needs two examples a microbatch. Raise batch_size."
             )
-        if self.head_width < 1:
-            raise et.InputError(f"head_width must be positive, but is {self.head_width}.")
+        kit.require_at_least(1, head_width=self.head_width)
         if not 0 <= self.head_dropout < 1:
             raise et.InputError(f"head_dropout must lie in [0, 1), but is {self.head_dropout}.")
 
@@ -84,15 +84,15 @@ class Config(et.ImageTrainConfig):
 _AGE_VARIANCE = 16.6**2
 
 PRESETS = {
-    "nih": Config(
+    "original": Config(
         target_column="Patient Age",
         target_range=(0, 120),
-        read=et.ReadConfig(
+        read=kit.ReadConfig(
             image_column="Image Index", group_column="Patient ID", skip_bad_rows=True
         ),
         image_size=256,
         channels=3,
-        model=et.BackboneConfig(
+        model=kit.BackboneConfig(
             name="resnet34_v2", mean=(126.52482573 / 255,), std=(42.48881573 / 255,)
         ),
         augment=AugmentConfig(layers=3),

@@ -39,7 +39,7 @@ def turned_digits() -> ImageSource:
     The copies of a digit are one group, so validation sees only unknown handwriting.
     """
     source = digits()
-    larger = [Image.fromarray(resize(x["image"], 16, 16)[..., 0]) for x in source]
+    larger = [Image.fromarray(resize(x["image"], (16, 16))[..., 0]) for x in source]
     groups = np.arange(len(source)).repeat(_TURNS_PER_DIGIT)
     angles = np.random.default_rng(0).uniform(-_LARGEST_ANGLE, _LARGEST_ANGLE, len(groups))
     images = [

@@ -1,10 +1,16 @@
 """A backbone with a residual head that puts out one number."""
 
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
 import equinox as eqx
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
+from eqtrain import kit
+from eqtrain.recipes.regress.config import Config
 from eqtrain.vision import Backbone, BatchNorm, Dense, split_key
 
 
@@ -55,3 +61,18 @@ class Regressor(eqx.Module):
         first, second = split_key(key, 2)
         features, state = self.backbone(image, state, key=first)
         return self.head(features, state, key=second)
+
+
+def make_head(config: Config) -> Callable[..., Regressor]:
+    """A function from a backbone and a key to the whole model."""
+    return functools.partial(Regressor, width=config.head_width, dropout=config.head_dropout)
+
+
+def load(
+    run_dir: str | Path, weights: kit.Weights = "best"
+) -> tuple[Regressor, eqx.nn.State, Config]:
+    """A run's model in inference mode, its layer state, and its configuration."""
+    config = Config.of_run(run_dir)
+    like = config.model.outline(config.image_shape, make_head(config))
+    model, state = et.load_weights(run_dir, like, which=weights)
+    return eqx.nn.inference_mode(model), state, config

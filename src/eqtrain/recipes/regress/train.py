@@ -1,6 +1,5 @@
 """Training a regressor."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from eqtrain.data import ImageSource
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import make_loader, open_data, settle, targets_of
 from eqtrain.recipes.regress.loss import make_loss, make_predict, scores
-from eqtrain.recipes.regress.model import Regressor
+from eqtrain.recipes.regress.model import make_head
 from eqtrain.recipes.regress.pictures import draw_scatter
 
 
@@ -22,12 +21,10 @@ def train(config: Config, data: Any = None) -> et.Result:
     config = settle(config, train_images)
     loader = make_loader(config, train_images)
     step = config.make_step(make_loss(config), loader)
-    add_head = functools.partial(Regressor, width=config.head_width, dropout=config.head_dropout)
-    key = jax.random.key(config.seed)
-    state = config.model.init(step, config.image_shape, add_head, freeze=config.freeze, key=key)
+    head, key = make_head(config), jax.random.key(config.seed)
+    state = config.model.init(step, config.image_shape, head, freeze=config.freeze, key=key)
     valid = Validation(config, step, train_images, valid_images) if valid_images else None
-    callbacks = [et.every("validation", valid.plot)] if valid and config.keeps_pictures else []
-    result = config.fit(step, state, loader, valid=valid, callbacks=callbacks)
+    result = config.fit(step, state, loader, valid=valid, pictures=valid and valid.log_pictures)
     config.announce(f"Apply it with: eqtrain regress predict {config.run_dir} IMAGES")
     return result
 
@@ -52,7 +49,7 @@ class Validation:
         on_train = scores(self._config, *self._compare(state, self._train))
         return measured | {"gap": measured["rmse"] - on_train["rmse"]}
 
-    def plot(self, event: et.Event) -> None:
+    def log_pictures(self, event: et.Event) -> None:
         guesses, targets = self._latest
         event.log_image("predictions", draw_scatter(targets, guesses))
 

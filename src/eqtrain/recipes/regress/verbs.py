@@ -1,6 +1,5 @@
 """Using a trained regressor, given only its run folder."""
 
-import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -11,23 +10,13 @@ import jax
 import numpy as np
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain.data import ImageSource, write_csv
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import make_loader, open_data, targets_of
 from eqtrain.recipes.regress.loss import estimate, make_predict, scores
-from eqtrain.recipes.regress.model import Regressor
+from eqtrain.recipes.regress.model import Regressor, load
 from eqtrain.recipes.regress.pictures import draw_scatter
-
-
-def load(
-    run_dir: str | Path, weights: et.Weights = "best"
-) -> tuple[Regressor, eqx.nn.State, Config]:
-    """A run's model in inference mode, its layer state and its configuration."""
-    config = Config.of_run(run_dir)
-    add_head = functools.partial(Regressor, width=config.head_width)
-    like = config.model.outline(config.image_shape, add_head)
-    model, state = et.load_weights(run_dir, like, which=weights)
-    return eqx.nn.inference_mode(model), state, config
 
 
 def predict(
@@ -35,7 +24,7 @@ def predict(
     images: tuple[Path, ...],
     /,
     *,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     output: Path | None = None,
 ) -> None:
     """Writes the number that the model sees in each image, as a table.
@@ -43,10 +32,10 @@ def predict(
     Args:
         run_dir: The run folder.
         images: Image files, folders of images, or other data sets.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         output: The CSV file to write. By default predictions.csv in the run folder.
     """
-    output = et.output_path(output or run_dir / "predictions.csv", inputs=images)
+    output = kit.output_path(output or run_dir / "predictions.csv", inputs=images)
     model, state, config = load(run_dir, weights)
     source = config.open_unlabelled(images)
     guesses = _guess(model, state, config, source)
@@ -63,7 +52,7 @@ def evaluate(
     data: Path | None = None,
     /,
     *,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     plot: Path | None = None,
 ) -> None:
     """Prints the rmse, the mae and the constant predictor's rmse, as JSON.
@@ -72,7 +61,7 @@ def evaluate(
         run_dir: The run folder.
         data: A data set with the run's columns. If it has splits, the last of train, valid and
             test that has targets is used. By default the run's validation images.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         plot: A picture to write, of predicted against true.
     """
     model, state, config = load(run_dir, weights)
@@ -90,7 +79,7 @@ def evaluate(
 VERBS = predict, evaluate
 
 
-def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], np.ndarray]:
+def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
     """What `eqtrain export` writes: from uint8 images of the model's shape to numbers."""
     model, state, config = load(run_dir, weights)
     example = np.zeros((1, *config.image_shape), np.uint8)

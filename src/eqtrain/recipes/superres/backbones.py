@@ -19,7 +19,7 @@ class EDSR(eqx.Module):
     exit: Conv
 
     def __init__(self, config: ModelConfig, *, key: PRNGKeyArray) -> None:
-        first, *keys = jax.random.split(key, 2 + 2 * config.blocks)
+        first, *keys = jax.random.split(key, 2 + 2 * config.depth)
         self.entry = Conv(3, config.width, 3, key=first)
         self.exit, *convs = (Conv(config.width, config.width, 3, key=key) for key in keys)
         self.blocks = list(zip(convs[::2], convs[1::2], strict=True))
@@ -63,10 +63,10 @@ class RDN(eqx.Module):
     exit: Conv
 
     def __init__(self, config: ModelConfig, *, key: PRNGKeyArray) -> None:
-        keys, width = jax.random.split(key, 4 + config.blocks), config.width
+        keys, width = jax.random.split(key, 4 + config.depth), config.width
         self.entry, self.second = Conv(3, width, 3, key=keys[0]), Conv(width, width, 3, key=keys[1])
         self.blocks = [DenseBlock(config, key=key) for key in keys[4:]]
-        self.fusion = Conv(config.blocks * width, width, 1, key=keys[2])
+        self.fusion = Conv(config.depth * width, width, 1, key=keys[2])
         self.exit = Conv(width, width, 3, key=keys[3])
 
     @property

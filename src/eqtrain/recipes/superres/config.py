@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 import eqtrain as et
+from eqtrain import kit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,7 +16,7 @@ class ModelConfig:
     """EDSR-baseline, or the Residual Dense Network."""
     width: int = 64
     """The backbone's channels."""
-    blocks: int = 16
+    depth: int = 16
     """Its residual or dense blocks."""
     dense_layers: int = 8
     """The convolutions in a dense block."""
@@ -108,7 +109,7 @@ class Config(et.TrainConfig):
     """A folder of images, or a packed store. By default scikit-image's photographs."""
     valid_data: Path | None = None
     """The validation images. By default the data's own, or a part of it."""
-    read: et.ReadConfig = et.ReadConfig()
+    read: kit.ReadConfig = kit.ReadConfig()
     valid_fraction: float = 0.1
     """The share held out for validation, if there are no other validation images."""
     valid_patches: int = 256
@@ -117,7 +118,7 @@ class Config(et.TrainConfig):
     """How much memory may keep images that have been decoded."""
     patch: PatchConfig = PatchConfig(size=24)
     model: ModelConfig = ModelConfig(
-        width=32, blocks=4, max_frequency=2.0, initial_amplitude=0.01, add_mean=False
+        width=32, depth=4, max_frequency=2.0, initial_amplitude=0.01, add_mean=False
     )
     loss: Literal["mae", "mse"] = "mae"
     """The error of a pixel."""
@@ -128,7 +129,6 @@ class Config(et.TrainConfig):
     run_dir: Path | None = Path("runs/superres")
     eval_every: int | str | None = 1000
     best_metric: str | None = "psnr"
-    best_mode: Literal["min", "max"] = "max"
     batch_size: int = 8
     optimizer: et.OptimizerConfig = et.OptimizerConfig(
         learning_rate=2e-3, schedule="cosine", warmup=50, clip_norm=10.0
@@ -138,9 +138,8 @@ class Config(et.TrainConfig):
         super().__post_init__()
         if not 0 <= self.valid_fraction < 1:
             raise et.InputError(f"valid_fraction must lie in [0, 1), but is {self.valid_fraction}.")
-        for name, least in {"valid_patches": 1, "cache_megabytes": 0, "tv_weight": 0}.items():
-            if not (value := getattr(self, name)) >= least:
-                raise et.InputError(f"{name} must be at least {least}, but is {value}.")
+        kit.require_at_least(1, valid_patches=self.valid_patches)
+        kit.require_at_least(0, cache_megabytes=self.cache_megabytes, tv_weight=self.tv_weight)
 
 
 PRESETS = {

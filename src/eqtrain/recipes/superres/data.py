@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain.data import ImageSource, open_images, resize, split
 from eqtrain.recipes.superres.config import Config, PatchConfig
 from eqtrain.recipes.superres.model import locate
@@ -36,7 +37,7 @@ def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSourc
 
 
 def photographs(names: str) -> ImageSource:
-    folder = Path(str(et.import_extra("skimage", extra="superres").__file__)).with_name("data")
+    folder = Path(str(kit.import_extra("skimage", extra="superres").__file__)).with_name("data")
     return open_images([folder / name for name in names.split()], channels=3).train
 
 
@@ -91,7 +92,7 @@ def training_loader(config: Config, images: ImageSource) -> et.Loader:
     return config.make_loader(source, transform=source.patch)
 
 
-def validation_loader(config: Config, images: ImageSource) -> et.Loader:
+def evaluation_loader(config: Config, images: ImageSource) -> et.Loader:
     """Its patches are neither flipped nor turned, and also have the `bicubic` answer."""
     source = Photographs(config, images, config.valid_patches, augment=False)
     return config.make_loader(source, transform=source.patch)
@@ -107,12 +108,12 @@ def draw_example(
     """A source patch, and some pixels of the target that it was shrunk from."""
     target = _draw_target(image, config, rng, augment=augment)
     size, side = config.size, len(target)
-    source, count = resize(target, size, size, "bicubic"), config.samples or size**2
+    source, count = resize(target, (size, size), "bicubic"), config.samples or size**2
     places = np.divmod(rng.choice(side**2, count, replace=count > side**2), side)
     cells, offsets = locate(np.column_stack(places), side, size)
     example = {"source": source, "cells": cells, "offsets": offsets, "target": target[places]}
     if not augment:
-        example["bicubic"] = resize(source, side, side, "bicubic")[places]
+        example["bicubic"] = resize(source, (side, side), "bicubic")[places]
     return example | {"time": np.array((size / side) ** 2, np.float32)}
 
 
@@ -130,7 +131,7 @@ def _draw_target(
     crop = round(config.size * scale * shrink)
     top, left = (rng.integers(extent - crop + 1) for extent in image.shape[:2])
     side = max(int(crop / shrink), config.size)
-    target = resize(image[top : top + crop, left : left + crop], side, side, "bicubic")
+    target = resize(image[top : top + crop, left : left + crop], (side, side), "bicubic")
     if augment:
         down, across = rng.choice([1, -1], 2)
         target = np.rot90(target[::down, ::across], int(rng.integers(4)))

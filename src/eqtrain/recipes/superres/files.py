@@ -29,7 +29,7 @@ def enlarge(
         result = result.mean(-1, keepdims=True)
     result *= 255
     # Unlike the model, interpolation leaves what is opaque exactly opaque.
-    alphas = [resize(alpha, *size, "bicubic")] if alpha.size else []
+    alphas = [resize(alpha, size, "bicubic")] if alpha.size else []
     return np.concatenate([result.round(out=result).astype(np.uint8), *alphas], axis=-1)
 
 

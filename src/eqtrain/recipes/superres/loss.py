@@ -1,16 +1,17 @@
 """The objective: the error of sampled pixels, and the field's total variation."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
+from eqtrain.recipes.superres.config import Config
 from eqtrain.recipes.superres.model import Thera
 
 
-def make_loss(kind: Literal["mae", "mse"], tv_weight: float) -> Callable[..., Any]:
+def make_loss(config: Config) -> Callable[..., Any]:
     """`psnr` and `psnr_gain` are those of all patches' pooled error, so a flat one cannot rule."""
 
     @et.per_example
@@ -22,10 +23,10 @@ def make_loss(kind: Literal["mae", "mse"], tv_weight: float) -> Callable[..., An
         target = example["target"] / 255
         mse = jnp.mean((prediction - target) ** 2)
         metrics = {"mae": jnp.abs(prediction - target).mean(), "mse": mse}
-        loss = metrics[kind]
-        if tv_weight:  # Otherwise the compiler drops the Jacobian.
+        loss = metrics[config.loss]
+        if config.tv_weight:  # Otherwise the compiler drops the Jacobian.
             metrics["tv"] = jnp.abs(jacobian).mean()
-            loss += tv_weight * metrics["tv"]
+            loss += config.tv_weight * metrics["tv"]
         ratios = {"psnr": et.Mean(mse, 1, _decibels)}
         if "bicubic" in example:
             baseline = jnp.mean((example["bicubic"] / 255 - target) ** 2)

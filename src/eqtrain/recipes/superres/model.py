@@ -1,5 +1,7 @@
 """The whole model. Images are RGB in [0, 1], and places are (row, column)."""
 
+from pathlib import Path
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain.recipes.superres.backbones import EDSR, RDN
-from eqtrain.recipes.superres.config import ModelConfig
+from eqtrain.recipes.superres.config import Config, ModelConfig
 from eqtrain.recipes.superres.convnext import ConvNeXt
 from eqtrain.recipes.superres.field import HeatField
 from eqtrain.recipes.superres.swin import SwinIR
@@ -122,3 +125,10 @@ class Thera(eqx.Module):
 
 def _pairs(rows: Float[Array, " h"], columns: Float[Array, " w"]) -> Float[Array, "h*w 2"]:
     return jnp.stack(jnp.meshgrid(rows, columns, indexing="ij"), axis=-1).reshape(-1, 2)
+
+
+def load(run_dir: str | Path, weights: kit.Weights = "best") -> tuple[Thera, None, Config]:
+    """A run's model in inference mode, its layer state, and its configuration."""
+    config = Config.of_run(run_dir)
+    like = eqx.filter_eval_shape(Thera, config.model, key=jax.random.key(0))
+    return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), None, config

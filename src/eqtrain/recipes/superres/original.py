@@ -106,7 +106,7 @@ def _sizes(arrays: Parameters) -> ModelConfig:
     def outputs(layer: str) -> int:
         return arrays[f"{layer}.weight"].shape[-1]
 
-    sizes: dict[str, Any] = {"width": outputs("backbone.entry"), "blocks": count("backbone.blocks")}
+    sizes: dict[str, Any] = {"width": outputs("backbone.entry"), "depth": count("backbone.blocks")}
     if layers := count("backbone.blocks.0.layers"):
         growth = outputs("backbone.blocks.0.layers.0")
         sizes |= {"backbone": "rdn", "dense_layers": layers, "growth": growth}

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +13,12 @@ from jaxtyping import Array, UInt8
 from tqdm import tqdm
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain.data import open_images, read_image, write_csv
-from eqtrain.recipes.superres.config import PRESETS, Config
+from eqtrain.recipes.superres.config import PRESETS
 from eqtrain.recipes.superres.data import open_data
 from eqtrain.recipes.superres.files import destinations, enlarge
-from eqtrain.recipes.superres.model import Thera
+from eqtrain.recipes.superres.model import load
 from eqtrain.recipes.superres.original import convert
 from eqtrain.recipes.superres.scoring import score
 from eqtrain.recipes.superres.train import make_step
@@ -27,13 +27,6 @@ from eqtrain.recipes.superres.upscaling import Upscaler
 
 _SCORES = "psnr", "psnr_bicubic", "ssim", "ssim_bicubic"
 _EXPORTED_SCALES = 2, 3, 4
-
-
-def load(run_dir: str | Path, weights: et.Weights = "best") -> tuple[Thera, Config]:
-    """A run's model, in inference mode, and its configuration."""
-    config = Config.of_run(run_dir)
-    like = eqx.filter_eval_shape(Thera, config.model, key=jax.random.key(0))
-    return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), config
 
 
 def upscale(
@@ -45,7 +38,7 @@ def upscale(
     size: tuple[int, int] | None = None,
     ensemble: bool = True,
     megabytes: float = 512,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     output: Path | None = None,
     overwrite: bool = False,
 ) -> None:
@@ -58,7 +51,7 @@ def upscale(
         size: The height and width of the result, instead of a factor.
         ensemble: Average over four rotations, which takes four times as long.
         megabytes: The memory for the work on one tile.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         output: The file or the folder to write. By default upscaled in the run folder.
         overwrite: Replace files that are in --output already. An input is never replaced.
     """
@@ -85,7 +78,7 @@ def evaluate(
     protocol: Literal["luma", "div2k"] = "luma",
     ensemble: bool = True,
     megabytes: float = 512,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     pictures: Path | None = None,
     output: Path | None = None,
 ) -> None:
@@ -99,14 +92,14 @@ def evaluate(
             scale. Or as for DIV2K: RGB, less six pixels more.
         ensemble: Average over four rotations, which takes four times as long.
         megabytes: The memory for the work on one tile.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         pictures: A folder to write the predictions to.
         output: The CSV file for each image's scores. By default evaluation.csv in the run folder.
     """
     if min(scales, default=0) < 1:
         raise et.InputError(f"--scales must be positive, but is {scales}.")
-    output = et.output_path(output or run_dir / "evaluation.csv", inputs=[data])
-    model, config = load(run_dir, weights)
+    output = kit.output_path(output or run_dir / "evaluation.csv", inputs=[data])
+    model, _, config = load(run_dir, weights)
     source = data or config.valid_data or config.data
     if pictures and source and pictures.resolve().is_relative_to(source.resolve()):
         raise et.InputError(f"Pictures in {pictures} would join the data. Choose another folder.")
@@ -154,9 +147,9 @@ def import_(checkpoint: Path, run_dir: Path, /) -> None:
 VERBS = upscale, evaluate, import_
 
 
-def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], np.ndarray]:
+def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
     """What `eqtrain export` writes: from uint8 patches to a dictionary of their enlargements."""
-    model, config = load(run_dir, weights)
+    model, _, config = load(run_dir, weights)
 
     def magnify(patch: UInt8[Array, "side side 3"]) -> dict[str, Array]:
         larger = {f"x{scale}": model.magnify(patch / 255, scale) for scale in _EXPORTED_SCALES}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import eqtrain as et
+from eqtrain import kit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,8 +39,7 @@ class ModelConfig:
                 f"The encoder shrinks images by {self.stride}, but the decoder enlarges them by "
                 f"{math.prod(self.decoder_strides)}. Give both equally many strides of 2."
             )
-        if self.latent_channels < 1:
-            raise et.InputError(f"latent_channels must be positive, but is {self.latent_channels}.")
+        kit.require_at_least(1, latent_channels=self.latent_channels)
         if not 0 <= self.dropout < 1:
             raise et.InputError(f"dropout must lie in [0, 1), but is {self.dropout}.")
 
@@ -62,7 +62,7 @@ class ModelConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(et.ImageTrainConfig):
+class Config(kit.ImageTrainConfig):
     """Trains a variational autoencoder on images. Repeating the command resumes it."""
 
     recipe: ClassVar[str] = "vae"
@@ -80,7 +80,7 @@ class Config(et.ImageTrainConfig):
     optimizer: et.OptimizerConfig = et.OptimizerConfig(
         learning_rate=3e-3, schedule="cosine", warmup=100, final_rate=3e-5, weight_decay=0.01
     )
-    loss_scale: et.ScalingConfig = et.ScalingConfig(period=100)
+    loss_scale: kit.LossScaleConfig = kit.LossScaleConfig(period=100)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,8 +88,7 @@ class Config(et.ImageTrainConfig):
             self.model.require_size(*self.size)
         if not 0 <= self.alpha <= 1:
             raise et.InputError(f"alpha must lie in [0, 1], but is {self.alpha}.")
-        if self.kl_warmup < 0:
-            raise et.InputError(f"kl_warmup must be at least 0, but is {self.kl_warmup}.")
+        kit.require_at_least(0, kl_warmup=self.kl_warmup)
 
 
 PRESETS = {

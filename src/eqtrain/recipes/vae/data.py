@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, UInt8
 import eqtrain as et
 from eqtrain.data import ImageSource, digits
 from eqtrain.recipes.vae.config import Config
-from eqtrain.vision import usual_size
 
 _LARGEST_DEFAULT_SIDE = 64
 
@@ -21,9 +20,9 @@ def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSourc
     return config.open_data(data, images_only=True)
 
 
-def settle_shape(config: Config, images: ImageSource) -> Config:
+def settle(config: Config, images: ImageSource) -> Config:
     """`config` with the image size and the channels that it left to the data."""
-    sides, stride = usual_size(images), config.model.stride
+    sides, stride = images.usual_size(), config.model.stride
     scale = min(1, _LARGEST_DEFAULT_SIDE / max(sides))
     nearest = tuple(max(1, int(side * scale / stride + 0.5)) * stride for side in sides)
     size = config.image_size or nearest

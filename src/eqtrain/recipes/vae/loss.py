@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
+from eqtrain.recipes.vae.config import Config
 from eqtrain.recipes.vae.data import to_signed
 from eqtrain.recipes.vae.model import VAE
 
@@ -19,8 +20,9 @@ def kl_divergence(
     return jnp.mean(mean**2 + jnp.exp(2 * log_std) - 1 - 2 * log_std) / 2
 
 
-def make_loss(alpha: float, kl_warmup: int = 0) -> Callable[..., Any]:
+def make_loss(config: Config) -> Callable[..., Any]:
     """The loss for batches of `{"image": uint8}`. Validation always has the full KL weight."""
+    alpha, kl_warmup = config.alpha, config.kl_warmup
 
     @et.per_example
     @et.typechecked

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
-from eqtrain.recipes.vae.config import ModelConfig
+from eqtrain import kit
+from eqtrain.recipes.vae.config import Config, ModelConfig
 from eqtrain.recipes.vae.layers import EPSILON, GAIN, Block
 from eqtrain.vision import Conv, LayerNorm
 
@@ -124,3 +126,10 @@ class VAE(eqx.Module):
     def generate(self, key: PRNGKeyArray) -> Float[Array, "height width channels"]:
         """The image of one draw from the prior."""
         return self.decode(jax.random.normal(key, self.latent_shape))
+
+
+def load(run_dir: str | Path, weights: kit.Weights = "best") -> tuple[VAE, None, Config]:
+    """A run's model in inference mode, its layer state, and its configuration."""
+    config = Config.of_run(run_dir)
+    like = eqx.filter_eval_shape(VAE, config.model, config.image_shape, key=jax.random.key(0))
+    return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), None, config

@@ -11,19 +11,10 @@ import numpy as np
 from jaxtyping import Array, UInt8
 
 import eqtrain as et
-from eqtrain.data import read_image, resize_and_crop
+from eqtrain import kit
 from eqtrain.recipes.vae.config import Config
 from eqtrain.recipes.vae.data import open_data, to_pixels, to_signed
-from eqtrain.recipes.vae.model import VAE
-
-_IMAGE_SUFFIXES = ".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"
-
-
-def load(run_dir: str | Path, weights: et.Weights = "best") -> tuple[VAE, Config]:
-    """A run's model, in inference mode, and its configuration."""
-    config = Config.of_run(run_dir)
-    like = eqx.filter_eval_shape(VAE, config.model, config.image_shape, key=jax.random.key(0))
-    return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), config
+from eqtrain.recipes.vae.model import VAE, load
 
 
 def generate(
@@ -32,7 +23,7 @@ def generate(
     *,
     count: int = 64,
     seed: int = 0,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     output: Path | None = None,
 ) -> None:
     """Draws new images.
@@ -41,11 +32,11 @@ def generate(
         run_dir: The run folder.
         count: How many.
         seed: Determines which.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         output: The picture to write. By default generated.png in the run's samples.
     """
     _check(seed, count=count)
-    model, _ = load(run_dir, weights)
+    model, _, _ = load(run_dir, weights)
     images = _for_each(VAE.generate, model, jax.random.split(jax.random.key(seed), count))
     _write(output or run_dir / "samples" / "generated.png", to_pixels(images), columns=None)
 
@@ -57,21 +48,21 @@ def reconstruct(
     *,
     count: int = 32,
     seed: int = 0,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     output: Path | None = None,
 ) -> None:
     """Shows images, each with its reconstruction on its right.
 
     Args:
         run_dir: The run folder.
-        images: Image files, or a data set to draw from. By default the run's validation images.
+        images: Image files, or data sets to draw from. By default the run's validation images.
         count: How many to draw from a data set.
         seed: Determines which, and the draw from each posterior.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         output: The picture to write. By default reconstructed.png in the run's samples.
     """
     _check(seed, count=count)
-    model, config = load(run_dir, weights)
+    model, _, config = load(run_dir, weights)
     originals = _choose(config, images, count, seed)
     keys = jax.random.split(jax.random.key(seed), len(originals))
     decoded = _for_each(lambda m, x, key: m(x, key=key)[0], model, to_signed(originals), keys)
@@ -88,22 +79,22 @@ def interpolate(
     count: int = 6,
     frames: int = 10,
     seed: int = 0,
-    weights: et.Weights = "best",
+    weights: kit.Weights = "best",
     output: Path | None = None,
 ) -> None:
     """Walks straight through the latent space from each image to the next, one row for each.
 
     Args:
         run_dir: The run folder.
-        images: Image files, or a data set to draw from. By default the run's validation images.
+        images: Image files, or data sets to draw from. By default the run's validation images.
         count: How many walks to draw from a data set.
         frames: The pictures in a row.
         seed: Determines which images are drawn.
-        weights: The best weights by validation, the latest, or the latest without their EMA.
+        weights: The best weights by validation, the last, or the last without their EMA.
         output: The picture to write. By default interpolated.png in the run's samples.
     """
     _check(seed, count=count, frames=frames)
-    model, config = load(run_dir, weights)
+    model, _, config = load(run_dir, weights)
     if len(stops := _choose(config, images, count + 1, seed)) < 2:
         raise et.InputError("Interpolating takes at least two images, but there is only one.")
     means, _ = _for_each(VAE.encode, model, to_signed(stops))
@@ -115,9 +106,9 @@ def interpolate(
 VERBS = generate, reconstruct, interpolate
 
 
-def serving(run_dir: Path, weights: et.Weights) -> tuple[Callable[..., Any], np.ndarray]:
+def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
     """What `eqtrain export` writes: from uint8 images to latent means and reconstructions."""
-    model, _ = load(run_dir, weights)
+    model, _, _ = load(run_dir, weights)
 
     def autoencode(image: UInt8[Array, "height width channels"]) -> dict[str, Array]:
         mean, _ = model.encode(to_signed(image))
@@ -134,21 +125,16 @@ def _for_each(fn: Callable[..., Any], model: VAE, *rows: Array) -> Any:
 def _choose(
     config: Config, paths: Sequence[Path], count: int, seed: int
 ) -> UInt8[np.ndarray, "count height width channels"]:
-    """The images in these files, or `count` from this data set, in the model's shape."""
-    height, width, channels = config.image_shape
-    if paths and all(path.suffix.lower() in _IMAGE_SUFFIXES for path in paths):
-        images = [read_image(path, channels) for path in paths]
-    elif len(paths) > 1:
-        raise et.InputError("Give image files or one data set, not several data sets or a mixture.")
+    """The images in these files, or `count` from these data sets, in the model's shape."""
+    size = config.image_shape[:2]
+    if paths:
+        source = config.open_unlabelled(paths)
     else:
-        if paths:
-            source = config.open_test_data(paths[0], images_only=True)
-        else:
-            train, valid = open_data(config)
-            source = config.own_validation(train.resized((height, width)), valid or train)
-        drawn = np.random.default_rng(seed).permutation(len(source))[:count]
-        images = [source[int(index)]["image"] for index in drawn]
-    return np.stack([resize_and_crop(image, (height, width)) for image in images])
+        train, valid = open_data(config)
+        source = config.own_validation(train.resized(size), valid or train)
+    if len(source) > len(paths):
+        source = source.select(np.random.default_rng(seed).permutation(len(source))[:count])
+    return np.stack([example["image"] for example in source.resized(size)])
 
 
 def _write(
@@ -158,13 +144,11 @@ def _write(
     columns: int | None,
     inputs: Sequence[Path] = (),
 ) -> None:
-    et.save_image(et.output_path(path, inputs=inputs), et.image_grid(images, columns))
+    et.save_image(kit.output_path(path, inputs=inputs), et.image_grid(images, columns))
     print(f"Wrote {path}")
 
 
 def _check(seed: int, **counts: int) -> None:
     if not 0 <= seed < 2**32:
         raise et.InputError(f"--seed must lie in [0, 2**32), but is {seed}.")
-    for name, value in counts.items():
-        if value < 1:
-            raise et.InputError(f"--{name} must be at least 1, but is {value}.")
+    kit.require_at_least(1, **{f"--{name}": value for name, value in counts.items()})

@@ -83,7 +83,7 @@ class BackboneConfig:
         """This with what it left to the weights or to `images`, and the model's image shape."""
         from eqtrain.vision import Pretrained
         from eqtrain.vision.catalogue import options_of
-        from eqtrain.vision.preprocessing import pixel_statistics, usual_size
+        from eqtrain.vision.preprocessing import pixel_statistics
 
         found: dict[str, Any]
         if self.pretrained is not None:
@@ -93,7 +93,7 @@ class BackboneConfig:
             self._warn_of_misfit(source.name, found, images.channels)
             name, (height, width) = source.name, size or source.preprocessing.size
         else:
-            name, (height, width) = self.name, size or usual_size(images)
+            name, (height, width) = self.name, size or images.usual_size()
             if size is None and max(height, width) > _LARGEST_DEFAULT_SIDE:
                 height = width = _LARGEST_DEFAULT_SIDE
             found = {"crop": "crop_resize_1", "interpolation": "bicubic"}
@@ -126,7 +126,7 @@ class BackboneConfig:
         options = {name: getattr(self, name) for name in _INPUT_OPTIONS}
         given = {name: value for name, value in options.items() if value is not None}
         preprocessing = Preprocessing(image_shape[:2], **given)
-        preprocessing.require_channels(image_shape[2])
+        preprocessing._require_channels(image_shape[2])
         return preprocessing
 
     def build(self, image_shape: Shape, *, key: "PRNGKeyArray") -> "Backbone":

@@ -1,12 +1,20 @@
 """The options of `fit`."""
 
 import dataclasses
+import inspect
+import os
+import re
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain.run.config.durations import in_steps
 from eqtrain.run.config.plain import check_fields
+
+_USUAL_MODES = {
+    "min": {"loss", "error", "mse", "rmse", "mae", "nll", "perplexity"},
+    "max": {"accuracy", "acc", "top1", "top5", "auc", "f1", "iou", "psnr", "ssim", "reward"},
+}
 
 
 class Timetable(NamedTuple):
@@ -15,6 +23,11 @@ class Timetable(NamedTuple):
     steps: int | None
     eval_every: int | None
     checkpoint_every: int | None
+
+    @staticmethod
+    def of(config: "FitConfig", steps_per_epoch: int | None) -> "Timetable":
+        names = Timetable._fields
+        return Timetable(*(in_steps(x, getattr(config, x), steps_per_epoch) for x in names))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +55,8 @@ class FitConfig:
     """Also validate before the first step."""
     best_metric: str | None = None
     """The validation metric that picks the best checkpoint. By default the loss."""
-    best_mode: Literal["min", "max"] = "min"
-    """Whether the lowest or the highest value of best_metric is best."""
+    best_mode: Literal["min", "max"] | None = None
+    """Whether its lowest or its highest value is best. Usual names, such as accuracy, need none."""
     patience: int | None = None
     """Stop after so many validations in a row without a new best."""
     use_ema: bool = True
@@ -68,15 +81,27 @@ class FitConfig:
         stop_at eval_at_start patience max_nonfinite accept_changes profile debug
         quiet fuse""".split()  # noqa: SIM905
     )
+    """The options that may differ when a run resumes. A subclass can add its own."""
 
     launch_only: ClassVar[frozenset[str]] = frozenset(
         {"stop_at", "accept_changes", "profile", "debug"}
     )
     """These are not stored, so that a later command does not inherit them."""
 
+    def __init_subclass__(cls) -> None:
+        """A dataclass takes no notice of a new default that has no annotation."""
+        inherited = {field.name for field in dataclasses.fields(cls)}
+        if bare := inherited & vars(cls).keys() - inspect.get_annotations(cls).keys():
+            name = min(bare)
+            raise InputError(
+                f"{cls.__name__}.{name} has no annotation, so its value would be ignored. "
+                f"Write it as `{name}: TYPE = {vars(cls)[name]!r}`."
+            )
+
     def __post_init__(self) -> None:
         check_fields(self)
-        _, eval_every, checkpoint_every = self._timetable(steps_per_epoch=1)
+        best_mode(self)
+        _, eval_every, checkpoint_every = Timetable.of(self, steps_per_epoch=1)
         require_at_least(1, eval_every=eval_every, checkpoint_every=checkpoint_every)
         require_at_least(0, stop_at=self.stop_at)
         require_at_least(0, checkpoint_seconds=self.checkpoint_seconds)
@@ -87,10 +112,26 @@ class FitConfig:
                 f"profile is {self.profile}, but needs a run_dir and steps with 1 <= first <= last."
             )
 
-    def timetable(self, batches: Any) -> Timetable:
-        """`steps`, `eval_every` and `checkpoint_every` in steps, for a run on these batches."""
-        return self._timetable(getattr(batches, "steps_per_epoch", None))
+    @classmethod
+    def of_run(cls, run_dir: str | os.PathLike[str], *, as_given: bool = False) -> Self:
+        """The configuration that a run was trained with, or the one that it was `given`."""
+        from eqtrain.run.config.parse import load_config
 
-    def _timetable(self, steps_per_epoch: int | None) -> Timetable:
-        names = Timetable._fields
-        return Timetable(*(in_steps(name, getattr(self, name), steps_per_epoch) for name in names))
+        if not Path(run_dir).is_dir():
+            raise InputError(f"{run_dir} is no run folder. Give the --run-dir of a training run.")
+        config = load_config(cls, run_dir, as_given=as_given)
+        return dataclasses.replace(config, run_dir=Path(run_dir))
+
+
+def best_mode(config: FitConfig) -> str:
+    """`"min"` or `"max"`. A guess in the wrong direction would keep the worst model."""
+    if config.best_metric is None:
+        return "min"
+    words = set(re.split(r"[\W_]+", config.best_metric.lower()))
+    modes = [mode for mode, usual in _USUAL_MODES.items() if words & usual]
+    if config.best_mode is None and len(modes) != 1:
+        raise InputError(
+            f"best_metric is {config.best_metric!r}. Set best_mode to min or max, "
+            "to say which end of it is best."
+        )
+    return config.best_mode or modes[0]

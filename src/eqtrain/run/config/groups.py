@@ -8,7 +8,7 @@ from eqtrain._base.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ScalingConfig:
+class LossScaleConfig:
     """Loss scaling, which keeps small float16 gradients from vanishing."""
 
     mode: Literal["auto", "none", "static", "dynamic"] = "auto"

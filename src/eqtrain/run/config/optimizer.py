@@ -33,7 +33,7 @@ class OptimizerConfig:
     """The factor by which an exponential schedule has fallen at the horizon."""
     weight_decay: float = 0.0
     """Decoupled decay for AdamW; for SGD, the factor of an L2 penalty of half the squares."""
-    spare: tuple[Literal["norms", "biases"], ...] = ()
+    no_decay: tuple[Literal["norms", "biases"], ...] = ()
     """The parameters that get no weight decay."""
     clip_norm: float | None = None
     """Scale the gradient down to at most this global norm."""

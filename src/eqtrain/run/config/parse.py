@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from eqtrain._base.errors import InputError
+from eqtrain._base.files import require_format
 from eqtrain.run import folder
 from eqtrain.run.config.drafts import Drafter
-from eqtrain.run.config.plain import field_types, recipe_of
+from eqtrain.run.config.plain import field_types, recipe_of, unspell
 from eqtrain.run.config.yaml_file import read_yaml
 
 T = TypeVar("T")
@@ -66,11 +67,32 @@ def parse_config(
         own = Annotated[cls, tyro.conf.arg(name="")]
         fields.append(("options", own, dataclasses.field(default_factory=lambda: draft)))
         command = dataclasses.make_dataclass("Command", fields)
-        parsed = tyro.cli(command, args=args, prog=prog, description=cls.__doc__)
+        parsed = tyro.cli(command, args=args, prog=prog, description=cls.__doc__, registry=_pairs())
         return drafter.finish(parsed.options)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def _pairs() -> Any:
+    """Makes a `dict[str, str]` one flag. With a default, tyro would make a flag of each key."""
+    from tyro import constructors
+
+    def parse(words: list[str]) -> dict[str, str]:
+        if len(words) % 2:
+            raise ValueError(f"it takes pairs, but {words[-1]!r} has no value")
+        return dict(zip(words[::2], words[1::2], strict=True))
+
+    pairs = constructors.PrimitiveConstructorSpec(
+        nargs="*",
+        metavar="[KEY VALUE ...]",
+        instance_from_str=parse,
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [word for pair in value.items() for word in pair],
+    )
+    registry = constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda info: pairs if info.type == dict[str, str] else None)
+    return registry
 
 
 def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = False) -> T:
@@ -88,7 +110,8 @@ def _draft(
     values = {}
     if file is not None:
         values = folder.read_config(file) if file.is_dir() else read_yaml(file)
-    if folder.FORMAT_KEY in values:
+    if file is not None and folder.FORMAT_KEY in values:
+        require_format(file, unspell(values[folder.FORMAT_KEY]), folder.FORMAT)
         if (recipe := recipe_of(drafter.root)) not in (None, values.get("recipe")):
             raise InputError(f"{file} is not a run of the recipe {recipe}.")
         values = (as_given and values.get("given")) or values.get("config") or values["fit"]

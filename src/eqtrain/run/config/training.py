@@ -1,23 +1,21 @@
 """The options that every training program shares."""
 
 import dataclasses
-import math
 import operator
-import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.files import is_run
 from eqtrain.run.config.fit import FitConfig
-from eqtrain.run.config.groups import DistributedConfig, ScalingConfig, WandbConfig
+from eqtrain.run.config.groups import DistributedConfig, LossScaleConfig, WandbConfig
 from eqtrain.run.config.optimizer import OptimizerConfig
 from eqtrain.run.config.plain import recipe_of
 from eqtrain.run.folder import read_config
 
 if TYPE_CHECKING:
     from eqtrain.data.loader import Loader
+    from eqtrain.run.event import Callback
     from eqtrain.run.result import Result
     from eqtrain.sharding.layout import Layout
     from eqtrain.step.state import TrainState
@@ -43,20 +41,20 @@ class TrainConfig(FitConfig):
     """f32, bf16, f16, or a policy such as p=f32,c=f16,o=f32."""
     precision_overrides: dict[str, str] = dataclasses.field(default_factory=dict)
     """Pairs of a pattern over the paths of submodules and their own precision."""
-    loss_scale: ScalingConfig = ScalingConfig()
+    loss_scale: LossScaleConfig = LossScaleConfig()
     ema: float | None = None
     """Keep an average of the weights with this decay, such as 0.999."""
     skip_nonfinite: bool = True
     """Leave everything unchanged in a step with a non-finite loss or gradient."""
     freeze: tuple[str, ...] = ()
     """Patterns over the paths of parameters that are not trained, such as encoder."""
-    layer_norms: bool = False
+    per_layer_norms: bool = False
     """Log the norms of each layer's gradients and weights."""
     devices: int | None = None
     """How many devices to use. By default all."""
     layout: Literal["data_parallel", "fsdp"] = "data_parallel"
     """Whether each device holds the whole state, or a part of it."""
-    model_axis: int = 1
+    model_axis_size: int = 1
     """The size of a second mesh axis, `model`, for tensor parallelism."""
     sharding_rules: dict[str, str] = dataclasses.field(default_factory=dict)
     """Pairs of a pattern over the paths of parameters and their mesh axes, such as None,model."""
@@ -64,8 +62,8 @@ class TrainConfig(FitConfig):
     wandb: WandbConfig = WandbConfig()
 
     free_on_resume: ClassVar[frozenset[str]] = FitConfig.free_on_resume.union(
-        ("workers", "accumulate", "layer_norms", "wandb"),
-        ("devices", "layout", "model_axis", "sharding_rules", "distributed"),
+        ("workers", "accumulate", "per_layer_norms", "wandb"),
+        ("devices", "layout", "model_axis_size", "sharding_rules", "distributed"),
     )
 
     launch_only: ClassVar[frozenset[str]] = FitConfig.launch_only | {"distributed"}
@@ -76,17 +74,7 @@ class TrainConfig(FitConfig):
             raise InputError(f"seed must be less than 2**32, but is {self.seed}.")
         require_at_least(0, seed=self.seed, workers=self.workers)
         require_at_least(1, batch_size=self.batch_size, accumulate=self.accumulate)
-        require_at_least(1, devices=self.devices, model_axis=self.model_axis)
-
-    @classmethod
-    def of_run(cls, run_dir: str | os.PathLike[str], *, as_given: bool = False) -> Self:
-        """The configuration that a run was trained with, or the one that it was `given`."""
-        from eqtrain.run.config.parse import load_config
-
-        if not Path(run_dir).is_dir():
-            raise InputError(f"{run_dir} is no run folder. Give the --run-dir of a training run.")
-        config = load_config(cls, run_dir, as_given=as_given)
-        return dataclasses.replace(config, run_dir=Path(run_dir))
+        require_at_least(1, devices=self.devices, model_axis_size=self.model_axis_size)
 
     @property
     def given(self) -> Self:
@@ -110,6 +98,8 @@ class TrainConfig(FitConfig):
         """
         path = self.init_weights
         folder = path.parent if path and path.is_file() else path
+        if path and not path.exists():  # A run that has begun needs its source no longer.
+            folder = self.run_dir
         if not (
             folder and is_run(folder) and read_config(folder).get("recipe") == recipe_of(type(self))
         ):
@@ -137,11 +127,6 @@ class TrainConfig(FitConfig):
             )
         return valid
 
-    @property
-    def keeps_pictures(self) -> bool:
-        """Whether a logged picture would end up anywhere."""
-        return self.run_dir is not None or self.wandb.project is not None
-
     def announce(self, next_step: str) -> None:
         """Says where the results are and what to do next, from the first process alone."""
         import jax
@@ -165,7 +150,11 @@ class TrainConfig(FitConfig):
         return assemble_layout(self)
 
     def make_step(self, loss_fn: Callable[..., Any], loader: "Loader", **options: Any) -> "Step":
-        """The donating step with these options. Call it before building the model."""
+        """The donating step with these options. Call it before building the model.
+
+        The loader turns epochs into steps. `options`, such as `optimizer` or `trainable`, go to
+        `eqtrain.make_step`, in the place of those that the configuration gives.
+        """
         from eqtrain.run.assemble import assemble_step
 
         return assemble_step(self, loss_fn, loader, **options)
@@ -176,16 +165,24 @@ class TrainConfig(FitConfig):
         state: "TrainState",
         loader: Any,
         *,
+        pictures: "Callback | None" = None,
+        callbacks: "Iterable[Callback]" = (),
         loggers: Iterable[Any] = (),
         **options: Any,
     ) -> "Result":
-        """Calls `fit` with this as its configuration and its metadata."""
+        """Calls `fit` with this as its configuration and its metadata, and with its loggers.
+
+        The callback `pictures` runs at each validation, if a picture would end up anywhere.
+        """
         from eqtrain.run.assemble import assemble_loggers
+        from eqtrain.run.event import every
         from eqtrain.run.fit import fit
 
         config = self._without_default_judging() if options.get("valid") is None else self
-        loggers = [*loggers, *assemble_loggers(self)]
-        return fit(step, state, loader, config, loggers=loggers, metadata=config, **options)
+        if pictures and (self.run_dir or self.wandb.project):
+            callbacks = [*callbacks, every("validation", pictures)]
+        options |= {"callbacks": callbacks, "loggers": [*loggers, *assemble_loggers(self)]}
+        return fit(step, state, loader, config, **options)
 
     def _without_default_judging(self) -> Self:
         """Without validations, only a way to judge them that the user asked for is an error."""
@@ -194,13 +191,3 @@ class TrainConfig(FitConfig):
             name for name, usual in defaults.items() if usual and getattr(self, name) == usual
         ]
         return self.settle(**dict.fromkeys(unasked)) if unasked else self
-
-    def within_this_machine(self) -> Self:
-        """These settings, asking for no more devices than there are. For resuming elsewhere."""
-        import jax
-
-        self.distributed.start()
-        usable = range(jax.process_count(), jax.device_count() + 1, jax.process_count())
-        devices = self.devices if self.devices in usable else None
-        model_axis = math.gcd(self.model_axis, devices or jax.device_count())
-        return dataclasses.replace(self, devices=devices, model_axis=model_axis)

@@ -61,7 +61,7 @@ class RandAugment:
     def __call__(self, image: UInt8[Array, "h w c"], key: PRNGKeyArray) -> UInt8[Array, "h w c"]:
         def layer(planes: Array, key: PRNGKeyArray) -> tuple[Array, None]:
             choice_key, key = jax.random.split(key)
-            return self.apply(self.draw(choice_key), planes, key), None
+            return self._apply(self._draw(choice_key), planes, key), None
 
         # As a loop it is compiled once, and XLA cannot fuse one layer into the next.
         planes, _ = jax.lax.scan(
@@ -69,13 +69,13 @@ class RandAugment:
         )
         return planes.transpose(1, 2, 0)
 
-    def draw(self, key: PRNGKeyArray) -> Int[Array, ""]:
+    def _draw(self, key: PRNGKeyArray) -> Int[Array, ""]:
         """An index into `operations`, or their number for a layer that is skipped."""
         count = len(self.operations)
         scaled = jax.random.uniform(key) / _STYLES[self.style].probability
         return jnp.minimum(scaled * count, count).astype(jnp.int32)
 
-    def apply(
+    def _apply(
         self, index: Int[Array, ""], planes: UInt8[Array, "c h w"], key: PRNGKeyArray
     ) -> UInt8[Array, "c h w"]:
         """Applies operation `index`, which may be traced, to an image with its channels first."""

@@ -8,16 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
-from eqtrain.vision.layers import (
-    LayerNorm,
-    normal,
-    split_key,
-)
+from eqtrain.vision.layers import LayerNorm, normal, split_key
 from eqtrain.vision.model import Backbone
-from eqtrain.vision.transformer import (
-    Block,
-    Patches,
-)
+from eqtrain.vision.transformer import Block, Patches
 
 
 class CaiT(Backbone):

@@ -8,16 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
-from eqtrain.vision.layers import (
-    Conv,
-    LayerNorm,
-    NormedConv,
-    split_key,
-)
+from eqtrain.vision.layers import Conv, LayerNorm, NormedConv, split_key
 from eqtrain.vision.model import Backbone
-from eqtrain.vision.transformer import (
-    Block,
-)
+from eqtrain.vision.transformer import Block
 
 
 class ConvBlock(eqx.Module):

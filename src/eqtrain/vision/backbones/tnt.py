@@ -9,19 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
-from eqtrain.vision.layers import (
-    Conv,
-    Dense,
-    LayerNorm,
-    normal,
-    split_key,
-)
+from eqtrain.vision.layers import Conv, Dense, LayerNorm, normal, split_key
 from eqtrain.vision.model import Backbone
-from eqtrain.vision.transformer import (
-    Block,
-    cut_patches,
-    patch_grid,
-)
+from eqtrain.vision.transformer import Block, cut_patches, patch_grid
 
 
 class Summary(eqx.Module):

@@ -1,0 +1,26 @@
+"""Parts for writing a complete program like the recipes: groups of options, and safe output.
+
+This imports no JAX, so that such a program's `--help` is quick.
+"""
+
+from eqtrain._base.errors import exit_on_error, import_extra, require_at_least
+from eqtrain._base.files import Weights, output_path, replacing
+from eqtrain.run.config.backbone import BackboneConfig
+from eqtrain.run.config.groups import DistributedConfig, LossScaleConfig, WandbConfig
+from eqtrain.run.config.images import ImageTrainConfig
+from eqtrain.run.config.reading import ReadConfig
+
+__all__ = [
+    "BackboneConfig",
+    "DistributedConfig",
+    "ImageTrainConfig",
+    "LossScaleConfig",
+    "ReadConfig",
+    "WandbConfig",
+    "Weights",
+    "exit_on_error",
+    "import_extra",
+    "output_path",
+    "replacing",
+    "require_at_least",
+]

@@ -1,0 +1,27 @@
+"""A backbone with a dense head that puts out one logit for each class."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import equinox as eqx
+
+import eqtrain as et
+from eqtrain import kit
+from eqtrain.recipes.classify.config import Config
+from eqtrain.vision import Classifier
+
+
+def make_head(config: Config) -> Callable[..., Classifier]:
+    """A function from a backbone and a key to the whole model."""
+    return functools.partial(Classifier, outputs=len(config.classes or ()))
+
+
+def load(
+    run_dir: str | Path, weights: kit.Weights = "best"
+) -> tuple[Classifier, eqx.nn.State, Config]:
+    """A run's model in inference mode, its layer state, and its configuration."""
+    config = Config.of_run(run_dir)
+    like = config.model.outline(config.image_shape, make_head(config))
+    model, state = et.load_weights(run_dir, like, which=weights)
+    return eqx.nn.inference_mode(model), state, config

@@ -1,0 +1,41 @@
+"""Enlargements beside the truth."""
+
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, UInt8
+
+import eqtrain as et
+from eqtrain.data import ImageSource, resize, resize_and_crop
+from eqtrain.recipes.superres.config import Config
+from eqtrain.recipes.superres.model import Thera
+
+_PICTURED, _PICTURED_SIDE, _PICTURED_SCALE = 4, 48, 3
+
+
+def log_pictures(config: Config, step: et.Step, images: ImageSource) -> Callable[[et.Event], None]:
+    """A callback that draws rows of input, bicubic, ours and truth."""
+    side = _PICTURED_SIDE * _PICTURED_SCALE
+    truths = np.stack([_centre(example["image"], side) for example in images.sample(_PICTURED)])
+    sources = np.stack([resize(x, (_PICTURED_SIDE, _PICTURED_SIDE), "bicubic") for x in truths])
+    inputs = sources.repeat(_PICTURED_SCALE, 1).repeat(_PICTURED_SCALE, 2)
+    bicubic = np.stack([resize(source, (side, side), "bicubic") for source in sources])
+
+    @et.per_example
+    def magnify(model: Thera, source: UInt8[Array, "h w 3"], key: PRNGKeyArray) -> Array:
+        return model.magnify(source / 255, _PICTURED_SCALE)
+
+    def callback(event: et.Event) -> None:
+        ours = et.predict(
+            step, event.state, config.make_loader(sources), magnify, ema=config.use_ema
+        )
+        rows = np.stack([inputs / 255, bicubic / 255, ours, truths / 255], axis=1)
+        grid = et.image_grid(rows.reshape(-1, side, side, 3), columns=4)
+        event.log_image("input-bicubic-ours-truth", grid)
+
+    return callback
+
+
+def _centre(image: UInt8[np.ndarray, "h w 3"], side: int) -> UInt8[np.ndarray, "side side 3"]:
+    top, left = (max(0, extent - side) // 2 for extent in image.shape[:2])
+    return resize_and_crop(image[top : top + side, left : left + side], (side, side))

@@ -1,0 +1,144 @@
+"""Casting a model, module by module, to the types that a `Precision` gives it."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError, suggest
+from eqtrain.step.precision import Precision
+
+CASTING = "Casting"
+"""The start of the names of the subclasses that cast."""
+
+_NORMS = eqx.nn.BatchNorm, eqx.nn.GroupNorm, eqx.nn.LayerNorm, eqx.nn.RMSNorm, eqx.nn.SpectralNorm
+
+# Plain "f32" casts nothing, so that a model in float64, or of mixed types, runs as it is.
+_UNTOUCHED = Precision()
+
+
+def require_fit(policy: Precision, model: PyTree) -> None:
+    if jax.dtypes.canonicalize_dtype(policy.param) != policy.param:
+        raise InputError('float64 needs jax.config.update("jax_enable_x64", True).')
+    modules = dict(_submodules(model, "")) if policy.overrides else {}
+    for target in policy.overrides:
+        if not any(_selects(target, path, module) for path, module in modules.items()):
+            raise InputError(
+                f"The precision override {target!r} matches no submodule of the model. "
+                + suggest(str(target), modules)
+            )
+
+
+def for_storage(policy: Precision, model: PyTree) -> PyTree:
+    """`model` with its weights in the types in which they are updated."""
+    return model if policy == _UNTOUCHED else _convert(policy, model, "param")
+
+
+def for_compute(policy: Precision, model: PyTree) -> PyTree:
+    """`model` as the loss sees it."""
+    if policy == _UNTOUCHED:
+        return model
+    output = _or(policy.output, jnp.promote_types(policy.param, "f4"))
+    # The model may be several modules in a tuple or a dict.
+    return jax.tree.map(
+        lambda module: _with_casts(module, None, output),
+        _convert(policy, model, "compute"),
+        is_leaf=lambda node: isinstance(node, eqx.Module),
+    )
+
+
+def cast_inputs(policy: Precision, tree: PyTree) -> PyTree:
+    """`tree` with its floating-point arrays in the compute type."""
+    return tree if policy == _UNTOUCHED else _cast(tree, policy.compute)
+
+
+def _convert(root: Precision, model: PyTree, role: Literal["param", "compute"]) -> PyTree:
+    def own_policy(module: eqx.Module, path: str, outer: Precision) -> Precision | None:
+        for target, policy in root.overrides.items():
+            if _selects(target, path, module):
+                return policy
+        if _is_norm(module):
+            return Precision(jnp.promote_types(outer.param, outer.norm), outer.norm)
+        return None
+
+    def children(node: PyTree, path: str, policy: Precision) -> PyTree:
+        return jax.tree.map_with_path(
+            lambda keys, child: convert(child, trees.join(path, trees.dotted(keys)), policy),
+            node,
+            is_leaf=trees.is_submodule_of(node),
+        )
+
+    def convert(node: Any, path: str, outer: Precision) -> Any:
+        if not isinstance(node, eqx.Module):
+            return _cast(node, getattr(outer, role))
+        own = own_policy(node, path, outer)
+        node = children(node, path, own or outer)
+        if own is None or role == "param":
+            return node
+        return _with_casts(node, own.compute, _or(own.output, outer.compute))
+
+    return children(model, "", root)
+
+
+def _or(dtype: np.dtype | None, default: np.dtype) -> np.dtype:
+    return default if dtype is None else dtype
+
+
+def _cast(tree: PyTree, dtype: np.dtype) -> PyTree:
+    def cast(leaf: Any) -> Any:
+        return leaf.astype(dtype) if trees.is_float(leaf) else leaf
+
+    return jax.tree.map(cast, tree, is_leaf=trees.is_layer_state)
+
+
+def _is_norm(module: Any) -> bool:
+    """Equinox's, or one of that name that wraps no other layer, as a `PreNorm` would."""
+    if isinstance(module, _NORMS):
+        return True
+    children = jax.tree.leaves(module, is_leaf=trees.is_submodule_of(module))
+    wraps = any(isinstance(child, eqx.Module) and callable(child) for child in children)
+    return trees.is_named_as_norm(module) and not wraps
+
+
+def _selects(target: str | type, path: str, module: Any) -> bool:
+    return trees.matches(path, target) if isinstance(target, str) else isinstance(module, target)
+
+
+def _submodules(node: PyTree, path: str) -> Iterator[tuple[str, eqx.Module]]:
+    for key_path, child in jax.tree.leaves_with_path(node, is_leaf=trees.is_submodule_of(node)):
+        if isinstance(child, eqx.Module):
+            child_path = trees.join(path, trees.dotted(key_path))
+            yield child_path, child
+            yield from _submodules(child, child_path)
+
+
+def _with_casts(module: Any, inputs: np.dtype | None, outputs: np.dtype) -> Any:
+    """`module`, casting what goes into and comes out of a call.
+
+    It becomes an instance of a subclass, because a wrapper would fail the `isinstance` checks
+    by which models tell their stateful layers from the others.
+    """
+    # Calling a `Shared` returns weights, which already have their types.
+    if not (isinstance(module, eqx.Module) and callable(module)) or isinstance(
+        module, eqx.nn.Shared
+    ):
+        return module
+    casting = object.__new__(_casting_subclass(type(module), inputs, outputs))
+    vars(casting).update(vars(module))
+    return casting
+
+
+@functools.cache
+def _casting_subclass(cls: Any, inputs: np.dtype | None, outputs: np.dtype) -> type:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if inputs is not None:
+            args, kwargs = _cast((args, kwargs), inputs)
+        return _cast(cls.__call__(self, *args, **kwargs), outputs)
+
+    return type(cls)(CASTING + cls.__name__, (cls,), {"__call__": call, "__module__": __name__})
