@@ -1,0 +1,130 @@
+eqtrain_run: 1
+recipe: superres
+config:
+  steps: 4
+  run_dir: /tmp/tmplqtbo36w/paused/superres
+  log_every: 1
+  eval_every: 2
+  checkpoint_every: null
+  checkpoint_seconds: 300.0
+  keep_checkpoints: 3
+  eval_at_start: false
+  best_metric: psnr
+  best_mode: null
+  patience: null
+  use_ema: true
+  max_nonfinite: 10
+  init_weights: null
+  fuse: 1
+  quiet: true
+  batch_size: 4
+  seed: 0
+  workers: 0
+  optimizer:
+    name: adamw
+    learning_rate: 0.05
+    reference_batch_size: null
+    schedule: cosine
+    warmup: 0
+    horizon: null
+    final_rate: 0.0
+    decay_factor: 0.1
+    weight_decay: 0.0
+    no_decay: []
+    clip_norm: 10.0
+    momentum: 0.9
+    beta2: 0.999
+    epsilon: 1.0e-08
+  accumulate: 1
+  precision: f32
+  precision_overrides: {}
+  loss_scale:
+    mode: auto
+    initial: 32768.0
+    period: 2000
+    minimum: 1.0
+  ema: null
+  skip_nonfinite: true
+  freeze: []
+  per_layer_norms: false
+  devices: 1
+  layout: data_parallel
+  model_axis_size: 1
+  sharding_rules: {}
+  wandb:
+    project: null
+    entity: null
+    name: null
+    folder: null
+    mode: null
+  data: /tmp/tmplqtbo36w/images.h5
+  valid_data: null
+  read:
+    image_column: null
+    image_folder: null
+    group_column: null
+    pixel_range: null
+    channels_first: null
+    decimal: null
+    skip_bad_rows: false
+    replace_unreadable: false
+  valid_fraction: 0.1
+  valid_patches: 4
+  cache_megabytes: 1024
+  patch:
+    size: 4
+    scales:
+    - 1.2
+    - 4.0
+    shrink_probability: 0.5
+    max_shrink: 2.0
+    samples: null
+  model:
+    backbone: edsr
+    width: 2
+    depth: 1
+    dense_layers: 8
+    growth: 64
+    tail: air
+    convnext_widths:
+    - 64
+    - 64
+    - 64
+    - 64
+    - 64
+    - 64
+    - 96
+    - 96
+    - 96
+    - 96
+    - 96
+    - 96
+    - 96
+    - 128
+    - 128
+    - 128
+    swin_width: 180
+    swin_depths:
+    - 7
+    - 6
+    swin_heads: 6
+    swin_window: 8
+    swin_mlp_ratio: 2
+    swin_outputs: 64
+    drop_path: 0.1
+    components: 2
+    max_frequency: 2.0
+    initial_amplitude: 0.01
+    add_mean: false
+  loss: mae
+  tv_weight: 0.0001
+data: 7d36400f64f14d57
+versions:
+  python: 3.11.7
+  eqtrain: 0.1.0
+  jax: 0.10.2
+  jaxlib: 0.10.2
+  equinox: 0.13.8
+  optax: 0.2.9
+  orbax-checkpoint: 0.12.13
+  numpy: 2.4.6

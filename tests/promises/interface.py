@@ -1,0 +1,155 @@
+"""The public interface as facts, such that a compatible change only adds some.
+
+`python -m tests.promises.interface` adds the new ones to `interface.yaml`. It removes none.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import io
+import re
+import typing
+from pathlib import Path
+
+import yaml
+
+import eqtrain as et
+from eqtrain import cli
+from eqtrain.data import commands
+from eqtrain.run.plot import plot
+from eqtrain.vision.catalogue import options_of
+
+SNAPSHOT = Path(__file__).with_name("interface.yaml")
+NAMESPACES = "eqtrain", "eqtrain.data", "eqtrain.vision", "eqtrain.kit"
+FAMILIES = "resnet18", "vit_s_patch16", "mixer_s_patch16", "cait_xxs_24", "ceit_t", "cvt-13"
+FAMILIES += "tnt_s_patch16", "botnet_t3"
+# Only eqtrain makes these, so their constructors are no promise.
+RETURNED = et.Step, et.Event, et.Result, et.Context, et.TrainState, et.PostMortem
+RETURNED += et.NonFiniteError, et.Interrupted, et.data.ImageSource
+
+
+def public_names():
+    for namespace in NAMESPACES:
+        module = importlib.import_module(namespace)
+        for name in module.__all__:
+            if not inspect.ismodule(value := getattr(module, name)):
+                yield f"{namespace}.{name}", value
+
+
+def spell(value):
+    if dataclasses.is_dataclass(value):
+        return type(value).__name__
+    return value.as_posix() if isinstance(value, Path) else getattr(value, "__name__", repr(value))
+
+
+def choices(hint):
+    if typing.get_origin(hint) is typing.Literal:
+        return list(typing.get_args(hint))
+    return [choice for part in typing.get_args(hint) for choice in choices(part)]
+
+
+def signature(fn):
+    """A new option with a default adds a fact. A new one without changes the first."""
+    parameters = inspect.signature(fn).parameters.values()
+    required = [x.name for x in parameters if x.default is x.empty and "VAR" not in x.kind.name]
+    facts = [f"needs {' '.join(required) or 'nothing'}"]
+    for place, x in enumerate(parameters):
+        form = {"POSITIONAL_ONLY": f"{place}/", "POSITIONAL_OR_KEYWORD": f"{place}."}
+        form |= {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**", "KEYWORD_ONLY": ""}
+        default = "" if x.default is x.empty else f"={spell(x.default)}"
+        facts.append(f"{form[x.kind.name]}{x.name}{default}")
+        facts += [f"{x.name} takes {choice}" for choice in choices(x.annotation)]
+    return facts
+
+
+def members(path, cls):
+    """A class's constructor, bases and attributes, and then each method that it defines."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("eqtrain")]
+    names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
+    with contextlib.suppress(AttributeError, TypeError, OSError):  # It has no `__init__` of ours.
+        names |= set(re.findall(r"self\.(\w+)(?=[,:]| =)", inspect.getsource(cls.__init__)))
+    facts = [f"has {name}" for name in sorted(names) if not name.startswith("_")]
+    if issubclass(cls, BaseException):
+        facts += [f"is {base.__name__}" for base in cls.__mro__[1:-2]]
+    if cls not in RETURNED and cls is not et.Logger and not inspect.isabstract(cls):
+        with contextlib.suppress(ValueError):  # A plain exception has no signature.
+            facts += signature(cls)
+    yield path, facts
+    for name in vars(cls):
+        method, is_public = getattr(cls, name, None), name == "__call__" or name[0] != "_"
+        if is_public and (inspect.isfunction(method) or inspect.ismethod(method)):
+            yield f"{path}.{name}", signature(method)
+
+
+def settings(config, prefix=""):
+    for field in dataclasses.fields(config):
+        name, value = prefix + field.name, getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from settings(value, f"{name}.")
+        else:
+            yield f"{name}={spell(value)}"
+            yield from (f"{name} takes {choice}" for choice in choices(field.type))
+
+
+def flags(command):
+    """Those that the command's help lists."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+        cli.main([*command.split(), "--help"])
+    entries = re.findall(r"(?m)^[│ ] (--[\w.-]+)(?:, (--[\w.-]+))?", printed.getvalue())
+    return [flag for entry in entries for flag in entry if flag]
+
+
+def recipe(name):
+    config, model, train, verbs = (
+        importlib.import_module(f"eqtrain.recipes.{name}.{module}")
+        for module in ("config", "model", "train", "verbs")
+    )
+    defaults = list(settings(config.Config()))
+    yield f"eqtrain {name} train", flags(f"{name} train") + defaults
+    for preset, values in config.PRESETS.items():
+        changes = [fact for fact in settings(values) if fact not in defaults]
+        yield f"eqtrain {name} train --preset {preset}", changes
+    for verb in verbs.VERBS:
+        command = f"{name} {verb.__name__.rstrip('_')}"
+        yield f"eqtrain {command}", flags(command) + signature(verb)
+    yield config.__name__, [x for x in vars(config) if x.endswith("Config") or x == "PRESETS"]
+    yield f"{model.__name__}.load", signature(model.load)
+    yield f"{train.__name__}.train", signature(train.train)
+
+
+def current():
+    found = {}
+    for path, value in public_names():
+        if inspect.isclass(value):
+            found.update(members(path, value))
+        else:
+            found[path] = signature(value) if inspect.isfunction(value) else choices(value)
+    found["eqtrain.vision.MODEL_NAMES"] = list(et.vision.MODEL_NAMES)
+    for family in FAMILIES:
+        found[f"eqtrain.vision.create_model({family})"] = options_of(family)
+    found["eqtrain"] = [*cli.RECIPES, *cli.TOOLS]
+    for tool in (cli.export, plot, commands.inspect, commands.pack):
+        found[f"eqtrain {tool.__name__}"] = flags(tool.__name__) + signature(tool)
+    for name in cli.RECIPES:
+        found.update(recipe(name))
+    return found
+
+
+def released():
+    return yaml.safe_load(SNAPSHOT.read_text(encoding="utf-8"))
+
+
+def lacking(facts, others):
+    """What is in `facts` and not in `others`."""
+    gone = [name for name in facts if name not in others]
+    kept = (name for name in facts if name in others)
+    return gone + [f"{name}: {x}" for name in kept for x in facts[name] if x not in others[name]]
+
+
+if __name__ == "__main__":
+    merged = released()
+    for name, facts in current().items():
+        merged[name] = list(dict.fromkeys(merged.get(name, []) + facts))
+    text = yaml.safe_dump(merged, default_flow_style=None, width=96, allow_unicode=True)
+    SNAPSHOT.write_text(text, encoding="utf-8")
