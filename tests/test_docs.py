@@ -1,0 +1,145 @@
+"""The manual's code runs, its commands parse, and its links lead somewhere."""
+
+import functools
+import json
+import operator
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tyro
+
+import eqtrain as et
+from eqtrain import cli
+from tests.processes import ROOT
+from tests.promises import interface
+from tests.vision import published
+
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"))
+
+
+def run(page):
+    """Runs a page's Python from top to bottom, and returns the names that it defines."""
+    names = {"__name__": "__main__"}
+    for number, block in enumerate(blocks(page, "python"), 1):
+        exec(compile(block, f"block {number} of {PAGES[page]}", "exec"), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_page_with_python_has_a_test_and_every_block_a_known_language():
+    for page, path in PAGES.items():
+        fences = re.findall(r"(?m)^```(.*)", path.read_text(encoding="utf-8"))
+        assert set(fences[::2]) <= {"python", "sh", "yaml", "text"}, page
+        assert "python" not in fences or f"test_{page.lower()}" in globals(), page
+
+
+def test_readme():
+    """Its only block is the quickstart, which has a test of its own."""
+    (block,) = blocks("README", "python")
+    assert (ROOT / "examples" / "quickstart.py").read_text().endswith(block)
+
+
+def test_step():
+    names = run("step")
+    assert names["logits"].shape == (len(names["data"]["x"]), 3)
+    assert names["measured"]["accuracy"] == np.mean(names["logits"].argmax(1) == names["data"]["y"])
+    assert {"critic/loss", "generator/loss"} <= names["both"].keys()
+
+
+def test_sharding():
+    weight = run("sharding")["state"].model.layers[0].weight
+    assert weight.sharding.shard_shape(weight.shape) == (len(weight) // 2, weight.shape[1])
+
+
+def test_data():
+    for number in range(150):
+        et.save_image(f"photos/{number % 2}/{number}.png", np.full((4, 6, 3), number, np.uint8))
+    rows = [(f"{number}.png", number, number // 3) for number in range(30)]
+    et.data.write_csv("Data_Entry_2017.csv", ["Image Index", "Patient Age", "Patient ID"], rows)
+    names = run("data")
+    assert names["loader"].batch(0)["image"].shape == (128, 64, 64, 3)
+    assert (len(names["train"]), len(names["valid"])) == (27, 3)
+
+
+def test_runs():
+    names = run("runs")
+    assert json.loads(Path("runs/a/summary.json").read_text())["valid"]["loss"] < 1e-3
+    assert list(Path("runs/b/samples").glob("weights_*.png"))
+    assert names["grown"].step == 20
+    np.testing.assert_allclose(names["outputs"], names["data"]["y"][:5], atol=0.1)
+
+
+def test_configuration(monkeypatch):
+    (text,) = blocks("configuration", "yaml")
+    Path("settings.yaml").write_text(text)
+    monkeypatch.setattr("sys.argv", shlex.split("x --config settings.yaml --steps 2 --width 8"))
+    names = run("configuration")
+    assert (names["config"].optimizer.learning_rate, names["result"].step) == (1e-4, 2)
+    assert names["result"].state.model.layers[0].out_features == 8
+
+
+def test_vision():
+    """A folder of the hub's name is read in the hub's place."""
+    (folder := Path("timm/resnet18.a1_in1k")).mkdir(parents=True)
+    published.write_resnet18(folder)
+    et.save_image("cat.jpg", np.zeros((40, 50, 3), np.uint8))
+    names = run("vision")
+    assert np.isfinite(names["logits"]).all()
+    assert (names["mine"].head.weight.shape[1], names["mine"].backbone.norm.inference) == (37, True)
+
+
+def test_porting():
+    names = run("porting")
+    before, after = (names["loss_fn"](names[x], names["data"], None) for x in ("trained", "ported"))
+    assert max(before, after) < 0.01 * names["data"]["y"].var()
+
+
+def commands():
+    for page in PAGES:
+        for block in blocks(page, "sh"):
+            lines = block.replace("\\\n", " ").replace("python examples/train_", "eqtrain ")
+            for line in re.findall(r"\beqtrain ([^\n\"#]*)", lines):
+                yield line.replace(".py", " train", 1).strip()
+
+
+@pytest.mark.parametrize("line", dict.fromkeys(commands()))
+def test_a_command_in_the_manual_is_understood(line, monkeypatch):
+    class Understood(Exception):
+        pass
+
+    def understand(*_, **__):
+        raise Understood
+
+    def parse(fn, name, args):
+        tyro.cli(functools.wraps(fn)(lambda *a, **k: understand()), args=args)
+
+    monkeypatch.setattr(cli, "_call", parse)
+    monkeypatch.setattr(cli.process, "keep_freed_memory", lambda: None)
+    for recipe in cli.RECIPES:
+        monkeypatch.setattr(f"eqtrain.recipes.{recipe}.train.train", understand)
+    Path("runs/thera").mkdir(parents=True)
+    Path("runs/thera/config.yaml").write_text("eqtrain_run: 1\nrecipe: superres\nconfig: {seed: 1}")
+    with pytest.raises(Understood):
+        cli.main(shlex.split(line))
+
+
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"(?m)^::: (\S+)", PAGES["api"].read_text())
+    assert sorted(listed) == sorted(name for name, _ in interface.public_names())
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_name_that_the_manual_mentions_exists(page):
+    for path in re.findall(r"\bet\.([\w.]*\w)", PAGES[page].read_text(encoding="utf-8")):
+        assert operator.attrgetter(path)(et) is not None
