@@ -1,21 +1,28 @@
 """`nox` lints, checks types and tests. `nox --list` shows the other sessions."""
 
+import functools
+import json
+import math
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import nox
 
+nox.needs_version = ">=2025.5.1"
 nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_venv = "yes"
 
 PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"
 CORE_TESTS = (
     *("tests/step", "tests/sharding", "tests/run", "tests/data/test_loader.py"),
+    "tests/promises",
     "tests/recipes/particles/test_reference.py::test_particles_metrics",  # It rests on ott-jax.
 )
 TORCH = "torch==2.13.0"
+RECIPES = "vae", "classify", "regress", "superres", "particles"
 
 
 def newer_python() -> str | None:
@@ -62,6 +69,44 @@ def tests(session: nox.Session) -> None:
     """Runs the tests. Arguments after `--` go to pytest."""
     install(session, "-e", ".[all,dev]")
     session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Builds the manual into `site`, and fails on a broken link. `-- serve` shows it instead."""
+    install(session, *nox.project.dependency_groups(nox.project.load_toml(), "docs"))
+    session.run("mkdocs", *session.posargs or ("build", "--strict"))
+
+
+@nox.session(name="install", reuse_venv=False)
+@nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
+def clean_install(session: nox.Session, source: str) -> None:
+    """Installs as a user does, and trains the defaults. Arguments after `--` go to each of them.
+
+    The wheel is built from the working tree. Git gives the last commit.
+    """
+    checkout = Path.cwd()
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        if source == "wheel":
+            session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", checkout)
+            url = next(Path(folder).glob("*.whl")).as_uri()
+        else:
+            url = f"git+{checkout.as_uri()}"
+        session.run("python", "-m", "venv", "env")
+        pip, eqtrain = (Path(folder, "env", "bin", name) for name in ("pip", "eqtrain"))
+        clean = dict.fromkeys(["PYTHONPATH", "PYTHONDONTWRITEBYTECODE"]) | {
+            "XDG_CACHE_HOME": folder
+        }
+        run = functools.partial(session.run, env=clean, external=True)
+        for extras, recipes in {"": ["vae"], "[all]": RECIPES}.items():
+            run(pip, "install", "--quiet", "--no-compile", f"eqtrain{extras} @ {url}")
+            for recipe in recipes:
+                run(eqtrain, recipe, "train", *session.posargs)
+                run_dir = Path("runs", recipe)
+                summary = json.loads((run_dir / "summary.json").read_text())
+                if not (math.isfinite(summary["valid"]["loss"]) and any(run_dir.glob("samples/*"))):
+                    session.error(f"{recipe} left no finite loss or no pictures: {summary}")
+                shutil.rmtree(run_dir)
 
 
 @nox.session(python=NEWER_PYTHON or False)

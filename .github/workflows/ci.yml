@@ -1,0 +1,37 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  nox:
+    name: ${{ matrix.sessions }} on Python ${{ matrix.python }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          # Python 3.11 gets jax 0.10.2, the oldest that is supported, and 3.13 gets the newest.
+          - { python: "3.11", sessions: lint types tests }
+          - { python: "3.13", sessions: lint types tests }
+          - { python: "3.11", sessions: docs peers pretrained }
+          - { python: "3.11", sessions: install }
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The session `install` clones this checkout.
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install nox
+      - run: nox --sessions ${{ matrix.sessions }}
