@@ -25,13 +25,15 @@ SLIPS = {
     "trainable pattern 'wieght'.* 'weight'": lambda: one_device(trainable=["wieght"]).init(
         linear(), key=KEY
     ),
+    "`trainable` is empty": lambda: one_device(trainable=[]),
+    "is a FitConfig. Pass it as `config`": lambda: fit(metadata=et.TrainConfig(1)),
     "with `image_grid`": lambda: et.save_image("a.png", np.zeros((2, 4, 4, 3))),
 }
 
 
 @pytest.mark.parametrize("message", SLIPS)
 def test_a_slip_is_named_in_a_few_lines(message):
-    with pytest.raises(et.InputError, match=message) as caught:
+    with pytest.raises(TypeError if message[0] == "'" else et.InputError, match=message) as caught:
         SLIPS[message]()
     assert len(str(caught.value)) < 400
 

@@ -8,9 +8,11 @@ import dataclasses
 import importlib
 import inspect
 import io
+import os
 import re
 import typing
 from pathlib import Path
+from unittest import mock
 
 import yaml
 
@@ -18,12 +20,19 @@ import eqtrain as et
 from eqtrain import cli
 from eqtrain.data import commands
 from eqtrain.run.plot import plot
-from eqtrain.vision.catalogue import options_of
+from eqtrain.vision.catalogue import _BUILDERS
 
 SNAPSHOT = Path(__file__).with_name("interface.yaml")
 NAMESPACES = "eqtrain", "eqtrain.data", "eqtrain.vision", "eqtrain.kit"
 FAMILIES = "resnet18", "vit_s_patch16", "mixer_s_patch16", "cait_xxs_24", "ceit_t", "cvt-13"
 FAMILIES += "tnt_s_patch16", "botnet_t3"
+OPERATORS = [f"__{name}__" for name in ("call", "len", "iter", "getitem", "neg", "truediv")]
+OPERATORS += [f"__{side}{name}__" for name in ("add", "sub", "mul") for side in ("", "r")]
+MODEL_METHODS = {
+    "vae": ("VAE", "__call__", "encode", "decode", "generate"),
+    "regress": ("Regressor", "__call__"),
+    "superres": ("Thera", "magnify"),
+}
 # Only eqtrain makes these, so their constructors are no promise.
 RETURNED = et.Step, et.Event, et.Result, et.Context, et.TrainState, et.PostMortem
 RETURNED += et.NonFiniteError, et.Interrupted, et.data.ImageSource
@@ -39,7 +48,7 @@ def public_names():
 
 def spell(value):
     if dataclasses.is_dataclass(value):
-        return type(value).__name__
+        return f"{type(value).__name__}()"
     return value.as_posix() if isinstance(value, Path) else getattr(value, "__name__", repr(value))
 
 
@@ -60,6 +69,8 @@ def signature(fn):
         default = "" if x.default is x.empty else f"={spell(x.default)}"
         facts.append(f"{form[x.kind.name]}{x.name}{default}")
         facts += [f"{x.name} takes {choice}" for choice in choices(x.annotation)]
+        if dataclasses.is_dataclass(x.default):
+            facts += settings(x.default, f"{x.name}.")
     return facts
 
 
@@ -69,7 +80,11 @@ def members(path, cls):
     names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
     with contextlib.suppress(AttributeError, TypeError, OSError):  # It has no `__init__` of ours.
         names |= set(re.findall(r"self\.(\w+)(?=[,:]| =)", inspect.getsource(cls.__init__)))
-    facts = [f"has {name}" for name in sorted(names) if not name.startswith("_")]
+    facts = [f"has {name}" for name in sorted(names) if name[0] != "_" or name in OPERATORS]
+    for name in ("free_on_resume", "launch_only"):
+        facts += [f"{name} has {option}" for option in sorted(getattr(cls, name, ()))]
+    if cls is et.Logger or issubclass(cls, tuple):  # Users implement or unpack all of these.
+        facts.append(f"only {' '.join(getattr(cls, '_fields', None) or sorted(facts))}")
     if issubclass(cls, BaseException):
         facts += [f"is {base.__name__}" for base in cls.__mro__[1:-2]]
     if cls not in RETURNED and cls is not et.Logger and not inspect.isabstract(cls):
@@ -94,9 +109,13 @@ def settings(config, prefix=""):
 
 def flags(command):
     """Those that the command's help lists."""
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+    with (
+        mock.patch.dict(os.environ, COLUMNS="80"),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        contextlib.suppress(SystemExit),
+    ):
         cli.main([*command.split(), "--help"])
-    entries = re.findall(r"(?m)^[│ ] (--[\w.-]+)(?:, (--[\w.-]+))?", printed.getvalue())
+    entries = re.findall(r"(?m)^[│ ] (--\w[\w.-]*)(?:, (--[\w.-]+))?", printed.getvalue())
     return [flag for entry in entries for flag in entry if flag]
 
 
@@ -108,13 +127,15 @@ def recipe(name):
     defaults = list(settings(config.Config()))
     yield f"eqtrain {name} train", flags(f"{name} train") + defaults
     for preset, values in config.PRESETS.items():
-        changes = [fact for fact in settings(values) if fact not in defaults]
-        yield f"eqtrain {name} train --preset {preset}", changes
+        yield f"eqtrain {name} train --preset {preset}", [x for x in settings(values) if "=" in x]
     for verb in verbs.VERBS:
         command = f"{name} {verb.__name__.rstrip('_')}"
         yield f"eqtrain {command}", flags(command) + signature(verb)
     yield config.__name__, [x for x in vars(config) if x.endswith("Config") or x == "PRESETS"]
     yield f"{model.__name__}.load", signature(model.load)
+    cls, *methods = MODEL_METHODS.get(name, [None])
+    for method in methods:
+        yield f"{model.__name__}.{cls}.{method}", signature(getattr(getattr(model, cls), method))
     yield f"{train.__name__}.train", signature(train.train)
 
 
@@ -123,11 +144,12 @@ def current():
     for path, value in public_names():
         if inspect.isclass(value):
             found.update(members(path, value))
+        elif isinstance(value, tuple | float):
+            found[path] = list(value) if isinstance(value, tuple) else [value]
         else:
-            found[path] = signature(value) if inspect.isfunction(value) else choices(value)
-    found["eqtrain.vision.MODEL_NAMES"] = list(et.vision.MODEL_NAMES)
+            found[path] = choices(value) or signature(value)
     for family in FAMILIES:
-        found[f"eqtrain.vision.create_model({family})"] = options_of(family)
+        found[f"eqtrain.vision.create_model({family})"] = signature(_BUILDERS[family])
     found["eqtrain"] = [*cli.RECIPES, *cli.TOOLS]
     for tool in (cli.export, plot, commands.inspect, commands.pack):
         found[f"eqtrain {tool.__name__}"] = flags(tool.__name__) + signature(tool)

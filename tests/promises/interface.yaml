@@ -10,9 +10,8 @@ eqtrain classify train: [--config, --preset, --steps, --run-dir, --log-every, --
   --seed, --workers, --accumulate, --precision, --precision-overrides, --ema, --skip-nonfinite, --no-skip-nonfinite,
   --freeze, --per-layer-norms, --no-per-layer-norms, --devices, --layout, --model-axis-size, --sharding-rules,
   --data, --valid-fraction, --image-size, --channels, --label-column, --classes, --label-smoothing,
-  '------------------------------------------------------------------------------', --optimizer.name,
-  --optimizer.learning-rate, --optimizer.reference-batch-size, --optimizer.schedule, --optimizer.warmup,
-  --optimizer.horizon, --optimizer.final-rate, --optimizer.decay-factor, --optimizer.weight-decay,
+  --optimizer.name, --optimizer.learning-rate, --optimizer.reference-batch-size, --optimizer.schedule,
+  --optimizer.warmup, --optimizer.horizon, --optimizer.final-rate, --optimizer.decay-factor, --optimizer.weight-decay,
   --optimizer.no-decay, --optimizer.clip-norm, --optimizer.momentum, --optimizer.beta2, --optimizer.epsilon,
   --loss-scale.mode, --loss-scale.initial, --loss-scale.period, --loss-scale.minimum, --distributed.auto,
   --distributed.no-auto, --distributed.coordinator, --distributed.num-processes, --distributed.process-id,
@@ -50,26 +49,65 @@ eqtrain classify train: [--config, --preset, --steps, --run-dir, --log-every, --
   model.std=None, model.crop=None, model.interpolation=None, model.interpolation takes bicubic, model.interpolation
     takes bilinear, augment.policy='none', augment.crop_area=None, augment.canvas=None, augment.flip=False,
   augment.jitter=0.0, augment.erase=0.0, augment.mix_first=False, label_smoothing=0.1]
-eqtrain classify train --preset finetune: [steps='10ep', eval_every='1ep', batch_size=32, optimizer.learning_rate=0.001,
-  optimizer.warmup='1ep', channels=3, model.pretrained='timm/resnet18.a1_in1k', 'augment.crop_area=(0.35,
-    1.0)', augment.flip=True]
-eqtrain classify train --preset original: [steps='300ep', eval_every='5ep', checkpoint_every='10ep',
-  batch_size=32, seed=42, optimizer.learning_rate=0.0005, optimizer.reference_batch_size=512, optimizer.warmup='5ep',
-  optimizer.weight_decay=0.0001, optimizer.no_decay=(), precision='bf16', 'image_size=(224, 224)',
-  channels=3, model.name='vit_b_patch16', 'model.mean=(0.485, 0.456, 0.406)', 'model.std=(0.229, 0.224,
-    0.225)', model.crop='crop_resize', augment.policy='cutmix_mixup_randaugment_405', 'augment.crop_area=(0.08,
-    1.0)', augment.flip=True]
+eqtrain classify train --preset finetune: [steps='10ep', run_dir=runs/classify, log_every=100, eval_every='1ep',
+  checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
+  best_metric='top1', best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=32, seed=0, workers=None,
+  optimizer.name='adamw', optimizer.learning_rate=0.001, optimizer.reference_batch_size=64, optimizer.schedule='cosine',
+  optimizer.warmup='1ep', optimizer.horizon=None, optimizer.final_rate=1e-05, optimizer.decay_factor=0.1,
+  optimizer.weight_decay=0.05, 'optimizer.no_decay=(''norms'', ''biases'')', optimizer.clip_norm=None,
+  optimizer.momentum=0.9, optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='f32',
+  'precision_overrides={}', loss_scale.mode='auto', loss_scale.initial=32768.0, loss_scale.period=2000,
+  loss_scale.minimum=1.0, ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None,
+  layout='data_parallel', model_axis_size=1, 'sharding_rules={}', distributed.auto=False, distributed.coordinator=None,
+  distributed.num_processes=None, distributed.process_id=None, distributed.local_devices=None, wandb.project=None,
+  wandb.entity=None, wandb.name=None, wandb.folder=None, wandb.mode=None, data=None, read.image_column=None,
+  read.image_folder=None, read.group_column=None, read.pixel_range=None, read.channels_first=None,
+  read.decimal=None, read.skip_bad_rows=False, read.replace_unreadable=False, valid_fraction=0.1,
+  image_size=None, channels=3, label_column=None, classes=None, model.name='resnet8', model.pretrained='timm/resnet18.a1_in1k',
+  model.width=None, model.depth=None, model.heads=None, model.patch_size=None, model.dropout=None,
+  model.drop_path=None, model.epsilon=None, model.stem_stride=None, model.symmetric_padding=None,
+  model.mean=None, model.std=None, model.crop=None, model.interpolation=None, augment.policy='none',
+  'augment.crop_area=(0.35, 1.0)', augment.canvas=None, augment.flip=True, augment.jitter=0.0, augment.erase=0.0,
+  augment.mix_first=False, label_smoothing=0.1]
+eqtrain classify train --preset original: [steps='300ep', run_dir=runs/classify, log_every=100, eval_every='5ep',
+  checkpoint_every='10ep', checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
+  best_metric='top1', best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=32, seed=42, workers=None,
+  optimizer.name='adamw', optimizer.learning_rate=0.0005, optimizer.reference_batch_size=512, optimizer.schedule='cosine',
+  optimizer.warmup='5ep', optimizer.horizon=None, optimizer.final_rate=1e-05, optimizer.decay_factor=0.1,
+  optimizer.weight_decay=0.0001, optimizer.no_decay=(), optimizer.clip_norm=None, optimizer.momentum=0.9,
+  optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='bf16', 'precision_overrides={}',
+  loss_scale.mode='auto', loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0,
+  ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel',
+  model_axis_size=1, 'sharding_rules={}', distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None,
+  distributed.process_id=None, distributed.local_devices=None, wandb.project=None, wandb.entity=None,
+  wandb.name=None, wandb.folder=None, wandb.mode=None, data=None, read.image_column=None, read.image_folder=None,
+  read.group_column=None, read.pixel_range=None, read.channels_first=None, read.decimal=None, read.skip_bad_rows=False,
+  read.replace_unreadable=False, valid_fraction=0.1, 'image_size=(224, 224)', channels=3, label_column=None,
+  classes=None, model.name='vit_b_patch16', model.pretrained=None, model.width=None, model.depth=None,
+  model.heads=None, model.patch_size=None, model.dropout=None, model.drop_path=None, model.epsilon=None,
+  model.stem_stride=None, model.symmetric_padding=None, 'model.mean=(0.485, 0.456, 0.406)', 'model.std=(0.229,
+    0.224, 0.225)', model.crop='crop_resize', model.interpolation=None, augment.policy='cutmix_mixup_randaugment_405',
+  'augment.crop_area=(0.08, 1.0)', augment.canvas=None, augment.flip=True, augment.jitter=0.0, augment.erase=0.0,
+  augment.mix_first=False, label_smoothing=0.1]
 eqtrain export: [--output, --weights, needs run_dir, 0/run_dir, output=None, weights='best', weights
     takes best, weights takes last, weights takes raw]
 eqtrain inspect: [--json, --no-json, --sheet, --sample, --strict, --no-strict, --channels, --image-column,
   --label-column, --target-column, --group-column, --images-only, --no-images-only, --image-folder,
   --target-range, --decimal, --skip-bad-rows, --no-skip-bad-rows, --pixel-range, --channels-first,
-  needs path, 0/path, json=False, sheet=None, sample=None, strict=False, reading=Options]
+  needs path, 0/path, json=False, sheet=None, sample=None, strict=False, reading=Options(), reading.channels=None,
+  reading.image_column=None, reading.label_column=None, reading.target_column=None, reading.group_column=None,
+  reading.images_only=False, reading.image_folder=None, reading.target_range=None, reading.decimal=None,
+  reading.skip_bad_rows=False, reading.pixel_range=None, reading.channels_first=None]
 eqtrain pack: [--size, --shorter-side, --skip-unreadable, --no-skip-unreadable, --overwrite, --no-overwrite,
   --channels, --image-column, --label-column, --target-column, --group-column, --images-only, --no-images-only,
   --image-folder, --target-range, --decimal, --skip-bad-rows, --no-skip-bad-rows, --pixel-range, --channels-first,
   needs source out, 0/source, 1/out, size=None, shorter_side=None, skip_unreadable=False, overwrite=False,
-  reading=Options]
+  reading=Options(), reading.channels=None, reading.image_column=None, reading.label_column=None,
+  reading.target_column=None, reading.group_column=None, reading.images_only=False, reading.image_folder=None,
+  reading.target_range=None, reading.decimal=None, reading.skip_bad_rows=False, reading.pixel_range=None,
+  reading.channels_first=None]
 eqtrain particles example: [needs folder, 0/folder]
 eqtrain particles metadata: [--bounds, --periodic, --no-periodic, --radius, --frame-time, --force,
   --overwrite, --no-overwrite, needs data, 0/data, bounds=None, periodic=False, radius=None, frame_time=1.0,
@@ -91,9 +129,9 @@ eqtrain particles train: [--config, --preset, --steps, --run-dir, --log-every, -
   --no-accept-changes, --fuse, --profile, --debug, --no-debug, --quiet, --no-quiet, --batch-size,
   --seed, --workers, --accumulate, --precision, --precision-overrides, --ema, --skip-nonfinite, --no-skip-nonfinite,
   --freeze, --per-layer-norms, --no-per-layer-norms, --devices, --layout, --model-axis-size, --sharding-rules,
-  --data, --run-force-file, --no-run-force-file, --float64, --no-float64, --spare-capacity, '------------------------------------------------------------------------------',
-  --optimizer.name, --optimizer.learning-rate, --optimizer.reference-batch-size, --optimizer.schedule,
-  --optimizer.warmup, --optimizer.horizon, --optimizer.final-rate, --optimizer.decay-factor, --optimizer.weight-decay,
+  --data, --run-force-file, --no-run-force-file, --float64, --no-float64, --spare-capacity, --optimizer.name,
+  --optimizer.learning-rate, --optimizer.reference-batch-size, --optimizer.schedule, --optimizer.warmup,
+  --optimizer.horizon, --optimizer.final-rate, --optimizer.decay-factor, --optimizer.weight-decay,
   --optimizer.no-decay, --optimizer.clip-norm, --optimizer.momentum, --optimizer.beta2, --optimizer.epsilon,
   --loss-scale.mode, --loss-scale.initial, --loss-scale.period, --loss-scale.minimum, --distributed.auto,
   --distributed.no-auto, --distributed.coordinator, --distributed.num-processes, --distributed.process-id,
@@ -135,28 +173,90 @@ eqtrain particles train: [--config, --preset, --steps, --run-dir, --log-every, -
     takes e_kin, rollout.metrics takes sinkhorn, rollout.stride=10, rollout.save=(), rollout.save
     takes h5, rollout.save takes vtk, rollout.save takes pkl, rollout.save takes gif, float64=False,
   spare_capacity=0.05]
-eqtrain particles train --preset egnn: [steps=500000, log_every=1000, eval_every=10000, checkpoint_every=10000,
-  optimizer.learning_rate=0.0001, optimizer.warmup=0, optimizer.horizon=100000, optimizer.final_rate=1e-06,
-  optimizer.decay_factor=0.1, optimizer.weight_decay=1e-08, optimizer.clip_norm=None, features.isotropic=True,
-  features.magnitudes=True, model.name='egnn', model.depth=5, model.width=128, loss.acceleration=0,
+eqtrain particles train --preset egnn: [steps=500000, run_dir=runs/particles, log_every=1000, eval_every=10000,
+  checkpoint_every=10000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
+  best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=1, seed=0, workers=None,
+  optimizer.name='adamw', optimizer.learning_rate=0.0001, optimizer.reference_batch_size=None, optimizer.schedule='exponential',
+  optimizer.warmup=0, optimizer.horizon=100000, optimizer.final_rate=1e-06, optimizer.decay_factor=0.1,
+  optimizer.weight_decay=1e-08, optimizer.no_decay=(), optimizer.clip_norm=None, optimizer.momentum=0.9,
+  optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='f32', 'precision_overrides={}',
+  loss_scale.mode='auto', loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0,
+  ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel',
+  model_axis_size=1, 'sharding_rules={}', distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None,
+  distributed.process_id=None, distributed.local_devices=None, wandb.project=None, wandb.entity=None,
+  wandb.name=None, wandb.folder=None, wandb.mode=None, data=None, run_force_file=False, scene.low=None,
+  scene.high=None, scene.periodic=None, scene.radius=None, scene.force=None, scene.force_file=None,
+  scene.velocity_mean=None, scene.velocity_std=None, scene.acceleration_mean=None, scene.acceleration_std=None,
+  scene.spacing=None, scene.frame_time=None, features.history=6, features.noise=0.0003, features.isotropic=True,
+  features.magnitudes=True, model.name='egnn', model.depth=5, model.width=128, model.mlp_layers=2,
+  model.embedding=16, model.steer_by='mean', model.instance_norm=False, loss.acceleration=0, loss.velocity=0.0,
   loss.position=1, 'pushforward.after=(-1, 20000, 300000, 400000)', 'pushforward.unrolls=(0, 1, 2,
-    3)', 'pushforward.weights=(18, 2, 1, 1)', float64=True]
-eqtrain particles train --preset original: [steps=500000, log_every=1000, eval_every=10000, checkpoint_every=10000,
-  optimizer.learning_rate=0.0005, optimizer.warmup=0, optimizer.horizon=100000, optimizer.final_rate=1e-06,
-  optimizer.decay_factor=0.1, optimizer.weight_decay=1e-08, optimizer.clip_norm=None, model.depth=10,
-  model.width=128, 'pushforward.after=(-1, 20000, 300000, 400000)', 'pushforward.unrolls=(0, 1, 2,
-    3)', 'pushforward.weights=(18, 2, 1, 1)', float64=True]
-eqtrain particles train --preset painn: [steps=500000, log_every=1000, eval_every=10000, checkpoint_every=10000,
-  optimizer.learning_rate=0.0001, optimizer.warmup=0, optimizer.horizon=100000, optimizer.final_rate=1e-06,
-  optimizer.decay_factor=0.1, optimizer.weight_decay=1e-08, optimizer.clip_norm=None, features.isotropic=True,
-  features.magnitudes=True, model.name='painn', model.depth=5, model.width=128, 'pushforward.after=(-1,
-    20000, 300000, 400000)', 'pushforward.unrolls=(0, 1, 2, 3)', 'pushforward.weights=(18, 2, 1, 1)',
-  float64=True]
-eqtrain particles train --preset segnn: [steps=500000, log_every=1000, eval_every=10000, checkpoint_every=10000,
-  optimizer.learning_rate=0.0005, optimizer.warmup=0, optimizer.horizon=100000, optimizer.final_rate=1e-06,
-  optimizer.decay_factor=0.1, optimizer.weight_decay=1e-08, optimizer.clip_norm=None, features.isotropic=True,
-  model.name='segnn', model.depth=10, model.width=64, 'pushforward.after=(-1, 20000, 300000, 400000)',
-  'pushforward.unrolls=(0, 1, 2, 3)', 'pushforward.weights=(18, 2, 1, 1)', float64=True]
+    3)', 'pushforward.weights=(18, 2, 1, 1)', rollout.frames=20, rollout.count=50, rollout.batch_size=None,
+  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05]
+eqtrain particles train --preset original: [steps=500000, run_dir=runs/particles, log_every=1000,
+  eval_every=10000, checkpoint_every=10000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None,
+  eval_at_start=False, best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10,
+  init_weights=None, accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=1,
+  seed=0, workers=None, optimizer.name='adamw', optimizer.learning_rate=0.0005, optimizer.reference_batch_size=None,
+  optimizer.schedule='exponential', optimizer.warmup=0, optimizer.horizon=100000, optimizer.final_rate=1e-06,
+  optimizer.decay_factor=0.1, optimizer.weight_decay=1e-08, optimizer.no_decay=(), optimizer.clip_norm=None,
+  optimizer.momentum=0.9, optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='f32',
+  'precision_overrides={}', loss_scale.mode='auto', loss_scale.initial=32768.0, loss_scale.period=2000,
+  loss_scale.minimum=1.0, ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None,
+  layout='data_parallel', model_axis_size=1, 'sharding_rules={}', distributed.auto=False, distributed.coordinator=None,
+  distributed.num_processes=None, distributed.process_id=None, distributed.local_devices=None, wandb.project=None,
+  wandb.entity=None, wandb.name=None, wandb.folder=None, wandb.mode=None, data=None, run_force_file=False,
+  scene.low=None, scene.high=None, scene.periodic=None, scene.radius=None, scene.force=None, scene.force_file=None,
+  scene.velocity_mean=None, scene.velocity_std=None, scene.acceleration_mean=None, scene.acceleration_std=None,
+  scene.spacing=None, scene.frame_time=None, features.history=6, features.noise=0.0003, features.isotropic=False,
+  features.magnitudes=False, model.name='gns', model.depth=10, model.width=128, model.mlp_layers=2,
+  model.embedding=16, model.steer_by='mean', model.instance_norm=False, loss.acceleration=1.0, loss.velocity=0.0,
+  loss.position=0.0, 'pushforward.after=(-1, 20000, 300000, 400000)', 'pushforward.unrolls=(0, 1,
+    2, 3)', 'pushforward.weights=(18, 2, 1, 1)', rollout.frames=20, rollout.count=50, rollout.batch_size=None,
+  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05]
+eqtrain particles train --preset painn: [steps=500000, run_dir=runs/particles, log_every=1000, eval_every=10000,
+  checkpoint_every=10000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
+  best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=1, seed=0, workers=None,
+  optimizer.name='adamw', optimizer.learning_rate=0.0001, optimizer.reference_batch_size=None, optimizer.schedule='exponential',
+  optimizer.warmup=0, optimizer.horizon=100000, optimizer.final_rate=1e-06, optimizer.decay_factor=0.1,
+  optimizer.weight_decay=1e-08, optimizer.no_decay=(), optimizer.clip_norm=None, optimizer.momentum=0.9,
+  optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='f32', 'precision_overrides={}',
+  loss_scale.mode='auto', loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0,
+  ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel',
+  model_axis_size=1, 'sharding_rules={}', distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None,
+  distributed.process_id=None, distributed.local_devices=None, wandb.project=None, wandb.entity=None,
+  wandb.name=None, wandb.folder=None, wandb.mode=None, data=None, run_force_file=False, scene.low=None,
+  scene.high=None, scene.periodic=None, scene.radius=None, scene.force=None, scene.force_file=None,
+  scene.velocity_mean=None, scene.velocity_std=None, scene.acceleration_mean=None, scene.acceleration_std=None,
+  scene.spacing=None, scene.frame_time=None, features.history=6, features.noise=0.0003, features.isotropic=True,
+  features.magnitudes=True, model.name='painn', model.depth=5, model.width=128, model.mlp_layers=2,
+  model.embedding=16, model.steer_by='mean', model.instance_norm=False, loss.acceleration=1.0, loss.velocity=0.0,
+  loss.position=0.0, 'pushforward.after=(-1, 20000, 300000, 400000)', 'pushforward.unrolls=(0, 1,
+    2, 3)', 'pushforward.weights=(18, 2, 1, 1)', rollout.frames=20, rollout.count=50, rollout.batch_size=None,
+  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05]
+eqtrain particles train --preset segnn: [steps=500000, run_dir=runs/particles, log_every=1000, eval_every=10000,
+  checkpoint_every=10000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
+  best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=1, seed=0, workers=None,
+  optimizer.name='adamw', optimizer.learning_rate=0.0005, optimizer.reference_batch_size=None, optimizer.schedule='exponential',
+  optimizer.warmup=0, optimizer.horizon=100000, optimizer.final_rate=1e-06, optimizer.decay_factor=0.1,
+  optimizer.weight_decay=1e-08, optimizer.no_decay=(), optimizer.clip_norm=None, optimizer.momentum=0.9,
+  optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='f32', 'precision_overrides={}',
+  loss_scale.mode='auto', loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0,
+  ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel',
+  model_axis_size=1, 'sharding_rules={}', distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None,
+  distributed.process_id=None, distributed.local_devices=None, wandb.project=None, wandb.entity=None,
+  wandb.name=None, wandb.folder=None, wandb.mode=None, data=None, run_force_file=False, scene.low=None,
+  scene.high=None, scene.periodic=None, scene.radius=None, scene.force=None, scene.force_file=None,
+  scene.velocity_mean=None, scene.velocity_std=None, scene.acceleration_mean=None, scene.acceleration_std=None,
+  scene.spacing=None, scene.frame_time=None, features.history=6, features.noise=0.0003, features.isotropic=True,
+  features.magnitudes=False, model.name='segnn', model.depth=10, model.width=64, model.mlp_layers=2,
+  model.embedding=16, model.steer_by='mean', model.instance_norm=False, loss.acceleration=1.0, loss.velocity=0.0,
+  loss.position=0.0, 'pushforward.after=(-1, 20000, 300000, 400000)', 'pushforward.unrolls=(0, 1,
+    2, 3)', 'pushforward.weights=(18, 2, 1, 1)', rollout.frames=20, rollout.count=50, rollout.batch_size=None,
+  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05]
 eqtrain plot: [--metrics, --output, needs runs, 0/runs, metrics=(), output=None]
 eqtrain regress evaluate: [--weights, --plot, needs run_dir, 0/run_dir, 1/data=None, weights='best',
   weights takes best, weights takes last, weights takes raw, plot=None]
@@ -169,17 +269,16 @@ eqtrain regress train: [--config, --preset, --steps, --run-dir, --log-every, --e
   --seed, --workers, --accumulate, --precision, --precision-overrides, --ema, --skip-nonfinite, --no-skip-nonfinite,
   --freeze, --per-layer-norms, --no-per-layer-norms, --devices, --layout, --model-axis-size, --sharding-rules,
   --data, --valid-fraction, --image-size, --channels, --target-column, --target-range, --target-mean,
-  --target-std, --head-width, --head-dropout, '------------------------------------------------------------------------------',
-  --optimizer.name, --optimizer.learning-rate, --optimizer.reference-batch-size, --optimizer.schedule,
-  --optimizer.warmup, --optimizer.horizon, --optimizer.final-rate, --optimizer.decay-factor, --optimizer.weight-decay,
-  --optimizer.no-decay, --optimizer.clip-norm, --optimizer.momentum, --optimizer.beta2, --optimizer.epsilon,
-  --loss-scale.mode, --loss-scale.initial, --loss-scale.period, --loss-scale.minimum, --distributed.auto,
-  --distributed.no-auto, --distributed.coordinator, --distributed.num-processes, --distributed.process-id,
-  --distributed.local-devices, --wandb.project, --wandb.entity, --wandb.name, --wandb.folder, --wandb.mode,
-  --read.image-column, --read.image-folder, --read.group-column, --read.pixel-range, --read.channels-first,
-  --read.decimal, --read.skip-bad-rows, --read.no-skip-bad-rows, --read.replace-unreadable, --read.no-replace-unreadable,
-  --model.name, --model.pretrained, --model.width, --model.depth, --model.heads, --model.patch-size,
-  --model.dropout, --model.drop-path, --model.epsilon, --model.stem-stride, --model.symmetric-padding,
+  --target-std, --head-width, --head-dropout, --optimizer.name, --optimizer.learning-rate, --optimizer.reference-batch-size,
+  --optimizer.schedule, --optimizer.warmup, --optimizer.horizon, --optimizer.final-rate, --optimizer.decay-factor,
+  --optimizer.weight-decay, --optimizer.no-decay, --optimizer.clip-norm, --optimizer.momentum, --optimizer.beta2,
+  --optimizer.epsilon, --loss-scale.mode, --loss-scale.initial, --loss-scale.period, --loss-scale.minimum,
+  --distributed.auto, --distributed.no-auto, --distributed.coordinator, --distributed.num-processes,
+  --distributed.process-id, --distributed.local-devices, --wandb.project, --wandb.entity, --wandb.name,
+  --wandb.folder, --wandb.mode, --read.image-column, --read.image-folder, --read.group-column, --read.pixel-range,
+  --read.channels-first, --read.decimal, --read.skip-bad-rows, --read.no-skip-bad-rows, --read.replace-unreadable,
+  --read.no-replace-unreadable, --model.name, --model.pretrained, --model.width, --model.depth, --model.heads,
+  --model.patch-size, --model.dropout, --model.drop-path, --model.epsilon, --model.stem-stride, --model.symmetric-padding,
   --model.mean, --model.std, --model.crop, --model.interpolation, --augment.layers, --augment.magnitude,
   --augment.operations, steps=1500, run_dir=runs/regress, log_every=100, eval_every=250, checkpoint_every=None,
   checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False, best_metric='rmse',
@@ -208,12 +307,27 @@ eqtrain regress train: [--config, --preset, --steps, --run-dir, --log-every, --e
     takes 4, model.symmetric_padding=None, model.mean=None, model.std=None, model.crop=None, model.interpolation=None,
   model.interpolation takes bicubic, model.interpolation takes bilinear, head_width=256, head_dropout=0.25,
   augment.layers=0, augment.magnitude=5.0, augment.operations=()]
-eqtrain regress train --preset original: [steps='1000ep', eval_every=500, patience=100, batch_size=188,
-  seed=42, optimizer.learning_rate=0.027556000000000008, optimizer.reference_batch_size=256, optimizer.warmup='5ep',
-  optimizer.weight_decay=1.4515894904920887e-07, read.image_column='Image Index', read.group_column='Patient
-    ID', read.skip_bad_rows=True, 'image_size=(256, 256)', channels=3, target_column='Patient Age',
-  'target_range=(0.0, 120.0)', model.name='resnet34_v2', 'model.mean=(0.4961757871764706,)', 'model.std=(0.1666228067843137,)',
-  augment.layers=3]
+eqtrain regress train --preset original: [steps='1000ep', run_dir=runs/regress, log_every=100, eval_every=500,
+  checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
+  best_metric='rmse', best_mode=None, patience=100, use_ema=True, max_nonfinite=10, init_weights=None,
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=188, seed=42, workers=None,
+  optimizer.name='sgd', optimizer.learning_rate=0.027556000000000008, optimizer.reference_batch_size=256,
+  optimizer.schedule='cosine', optimizer.warmup='5ep', optimizer.horizon=None, optimizer.final_rate=0.0,
+  optimizer.decay_factor=0.1, optimizer.weight_decay=1.4515894904920887e-07, 'optimizer.no_decay=(''norms'',)',
+  optimizer.clip_norm=1.0, optimizer.momentum=0.9, optimizer.beta2=0.999, optimizer.epsilon=1e-08,
+  accumulate=1, precision='f32', 'precision_overrides={}', loss_scale.mode='auto', loss_scale.initial=32768.0,
+  loss_scale.period=2000, loss_scale.minimum=1.0, ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False,
+  devices=None, layout='data_parallel', model_axis_size=1, 'sharding_rules={}', distributed.auto=False,
+  distributed.coordinator=None, distributed.num_processes=None, distributed.process_id=None, distributed.local_devices=None,
+  wandb.project=None, wandb.entity=None, wandb.name=None, wandb.folder=None, wandb.mode=None, data=None,
+  read.image_column='Image Index', read.image_folder=None, read.group_column='Patient ID', read.pixel_range=None,
+  read.channels_first=None, read.decimal=None, read.skip_bad_rows=True, read.replace_unreadable=False,
+  valid_fraction=0.1, 'image_size=(256, 256)', channels=3, target_column='Patient Age', 'target_range=(0.0,
+    120.0)', target_mean=None, target_std=None, model.name='resnet34_v2', model.pretrained=None, model.width=None,
+  model.depth=None, model.heads=None, model.patch_size=None, model.dropout=None, model.drop_path=None,
+  model.epsilon=None, model.stem_stride=None, model.symmetric_padding=None, 'model.mean=(0.4961757871764706,)',
+  'model.std=(0.1666228067843137,)', model.crop=None, model.interpolation=None, head_width=256, head_dropout=0.25,
+  augment.layers=3, augment.magnitude=5.0, augment.operations=()]
 eqtrain superres evaluate: [--scales, --protocol, --ensemble, --no-ensemble, --megabytes, --weights,
   --pictures, --output, needs run_dir, 0/run_dir, 1/data=None, 'scales=(2, 3, 4, 6, 12, 18, 24, 30)',
   protocol='luma', protocol takes luma, protocol takes div2k, ensemble=True, megabytes=512, weights='best',
@@ -226,9 +340,8 @@ eqtrain superres train: [--config, --preset, --steps, --run-dir, --log-every, --
   --seed, --workers, --accumulate, --precision, --precision-overrides, --ema, --skip-nonfinite, --no-skip-nonfinite,
   --freeze, --per-layer-norms, --no-per-layer-norms, --devices, --layout, --model-axis-size, --sharding-rules,
   --data, --valid-data, --valid-fraction, --valid-patches, --cache-megabytes, --loss, --tv-weight,
-  '------------------------------------------------------------------------------', --optimizer.name,
-  --optimizer.learning-rate, --optimizer.reference-batch-size, --optimizer.schedule, --optimizer.warmup,
-  --optimizer.horizon, --optimizer.final-rate, --optimizer.decay-factor, --optimizer.weight-decay,
+  --optimizer.name, --optimizer.learning-rate, --optimizer.reference-batch-size, --optimizer.schedule,
+  --optimizer.warmup, --optimizer.horizon, --optimizer.final-rate, --optimizer.decay-factor, --optimizer.weight-decay,
   --optimizer.no-decay, --optimizer.clip-norm, --optimizer.momentum, --optimizer.beta2, --optimizer.epsilon,
   --loss-scale.mode, --loss-scale.initial, --loss-scale.period, --loss-scale.minimum, --distributed.auto,
   --distributed.no-auto, --distributed.coordinator, --distributed.num-processes, --distributed.process-id,
@@ -267,10 +380,28 @@ eqtrain superres train: [--config, --preset, --steps, --run-dir, --log-every, --
     6)', model.swin_heads=6, model.swin_window=8, model.swin_mlp_ratio=2, model.swin_outputs=64, model.drop_path=0.1,
   model.components=None, model.max_frequency=2.0, model.initial_amplitude=0.01, model.add_mean=False,
   loss='mae', loss takes mae, loss takes mse, tv_weight=0.0001]
-eqtrain superres train --preset original: [steps=5000000, log_every=1000, checkpoint_every=100000,
-  batch_size=16, seed=42, optimizer.learning_rate=0.0001, optimizer.warmup=0, optimizer.weight_decay=0.0001,
-  patch.size=48, model.width=64, model.depth=16, model.tail='pro', model.max_frequency=16.0, model.initial_amplitude=1.0,
-  model.add_mean=True]
+eqtrain superres train --preset original: [steps=5000000, run_dir=runs/superres, log_every=1000, eval_every=1000,
+  checkpoint_every=100000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
+  best_metric='psnr', best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=16, seed=42, workers=None,
+  optimizer.name='adamw', optimizer.learning_rate=0.0001, optimizer.reference_batch_size=None, optimizer.schedule='cosine',
+  optimizer.warmup=0, optimizer.horizon=None, optimizer.final_rate=0.0, optimizer.decay_factor=0.1,
+  optimizer.weight_decay=0.0001, optimizer.no_decay=(), optimizer.clip_norm=10.0, optimizer.momentum=0.9,
+  optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='f32', 'precision_overrides={}',
+  loss_scale.mode='auto', loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0,
+  ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel',
+  model_axis_size=1, 'sharding_rules={}', distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None,
+  distributed.process_id=None, distributed.local_devices=None, wandb.project=None, wandb.entity=None,
+  wandb.name=None, wandb.folder=None, wandb.mode=None, data=None, valid_data=None, read.image_column=None,
+  read.image_folder=None, read.group_column=None, read.pixel_range=None, read.channels_first=None,
+  read.decimal=None, read.skip_bad_rows=False, read.replace_unreadable=False, valid_fraction=0.1,
+  valid_patches=256, cache_megabytes=1024, patch.size=48, 'patch.scales=(1.2, 4.0)', patch.shrink_probability=0.5,
+  patch.max_shrink=2.0, patch.samples=None, model.backbone='edsr', model.width=64, model.depth=16,
+  model.dense_layers=8, model.growth=64, model.tail='pro', 'model.convnext_widths=(64, 64, 64, 64,
+    64, 64, 96, 96, 96, 96, 96, 96, 96, 128, 128, 128)', model.swin_width=180, 'model.swin_depths=(7,
+    6)', model.swin_heads=6, model.swin_window=8, model.swin_mlp_ratio=2, model.swin_outputs=64, model.drop_path=0.1,
+  model.components=None, model.max_frequency=16.0, model.initial_amplitude=1.0, model.add_mean=True,
+  loss='mae', tv_weight=0.0001]
 eqtrain superres upscale: [--scale, --size, --ensemble, --no-ensemble, --megabytes, --weights, --output,
   --overwrite, --no-overwrite, needs run_dir images, 0/run_dir, 1/images, scale=None, size=None, ensemble=True,
   megabytes=512, weights='best', weights takes best, weights takes last, weights takes raw, output=None,
@@ -288,15 +419,15 @@ eqtrain vae train: [--config, --preset, --steps, --run-dir, --log-every, --eval-
   --no-accept-changes, --fuse, --profile, --debug, --no-debug, --quiet, --no-quiet, --batch-size,
   --seed, --workers, --accumulate, --precision, --precision-overrides, --ema, --skip-nonfinite, --no-skip-nonfinite,
   --freeze, --per-layer-norms, --no-per-layer-norms, --devices, --layout, --model-axis-size, --sharding-rules,
-  --data, --valid-fraction, --image-size, --channels, --alpha, --kl-warmup, '------------------------------------------------------------------------------',
-  --optimizer.name, --optimizer.learning-rate, --optimizer.reference-batch-size, --optimizer.schedule,
-  --optimizer.warmup, --optimizer.horizon, --optimizer.final-rate, --optimizer.decay-factor, --optimizer.weight-decay,
-  --optimizer.no-decay, --optimizer.clip-norm, --optimizer.momentum, --optimizer.beta2, --optimizer.epsilon,
-  --loss-scale.mode, --loss-scale.initial, --loss-scale.period, --loss-scale.minimum, --distributed.auto,
-  --distributed.no-auto, --distributed.coordinator, --distributed.num-processes, --distributed.process-id,
-  --distributed.local-devices, --wandb.project, --wandb.entity, --wandb.name, --wandb.folder, --wandb.mode,
-  --read.image-column, --read.image-folder, --read.group-column, --read.pixel-range, --read.channels-first,
-  --read.decimal, --read.skip-bad-rows, --read.no-skip-bad-rows, --read.replace-unreadable, --read.no-replace-unreadable,
+  --data, --valid-fraction, --image-size, --channels, --alpha, --kl-warmup, --optimizer.name, --optimizer.learning-rate,
+  --optimizer.reference-batch-size, --optimizer.schedule, --optimizer.warmup, --optimizer.horizon,
+  --optimizer.final-rate, --optimizer.decay-factor, --optimizer.weight-decay, --optimizer.no-decay,
+  --optimizer.clip-norm, --optimizer.momentum, --optimizer.beta2, --optimizer.epsilon, --loss-scale.mode,
+  --loss-scale.initial, --loss-scale.period, --loss-scale.minimum, --distributed.auto, --distributed.no-auto,
+  --distributed.coordinator, --distributed.num-processes, --distributed.process-id, --distributed.local-devices,
+  --wandb.project, --wandb.entity, --wandb.name, --wandb.folder, --wandb.mode, --read.image-column,
+  --read.image-folder, --read.group-column, --read.pixel-range, --read.channels-first, --read.decimal,
+  --read.skip-bad-rows, --read.no-skip-bad-rows, --read.replace-unreadable, --read.no-replace-unreadable,
   --model.encoder-widths, --model.encoder-strides, --model.decoder-widths, --model.decoder-strides,
   --model.latent-channels, --model.dropout, steps=1200, run_dir=runs/vae, log_every=100, eval_every=400,
   checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
@@ -321,9 +452,23 @@ eqtrain vae train: [--config, --preset, --steps, --run-dir, --log-every, --eval-
   channels=None, channels takes 1, channels takes 3, 'model.encoder_widths=(32, 32, 32)', 'model.encoder_strides=(2,
     2, 2)', 'model.decoder_widths=(32, 32, 32)', 'model.decoder_strides=(2, 2, 2)', model.latent_channels=8,
   model.dropout=0.0, alpha=0.95, kl_warmup=0]
-eqtrain vae train --preset original: [steps=10000, log_every=10, checkpoint_every=1000, batch_size=512,
-  optimizer.learning_rate=0.0002, optimizer.final_rate=2e-05, 'image_size=(16, 16)', channels=1, model.latent_channels=4,
-  alpha=0.8]
+eqtrain vae train --preset original: [steps=10000, run_dir=runs/vae, log_every=10, eval_every=400,
+  checkpoint_every=1000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
+  best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=512, seed=0, workers=None,
+  optimizer.name='adamw', optimizer.learning_rate=0.0002, optimizer.reference_batch_size=None, optimizer.schedule='cosine',
+  optimizer.warmup=100, optimizer.horizon=None, optimizer.final_rate=2e-05, optimizer.decay_factor=0.1,
+  optimizer.weight_decay=0.01, optimizer.no_decay=(), optimizer.clip_norm=None, optimizer.momentum=0.9,
+  optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='f32', 'precision_overrides={}',
+  loss_scale.mode='auto', loss_scale.initial=32768.0, loss_scale.period=100, loss_scale.minimum=1.0,
+  ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel',
+  model_axis_size=1, 'sharding_rules={}', distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None,
+  distributed.process_id=None, distributed.local_devices=None, wandb.project=None, wandb.entity=None,
+  wandb.name=None, wandb.folder=None, wandb.mode=None, data=None, read.image_column=None, read.image_folder=None,
+  read.group_column=None, read.pixel_range=None, read.channels_first=None, read.decimal=None, read.skip_bad_rows=False,
+  read.replace_unreadable=False, valid_fraction=0.1, 'image_size=(16, 16)', channels=1, 'model.encoder_widths=(32,
+    32, 32)', 'model.encoder_strides=(2, 2, 2)', 'model.decoder_widths=(32, 32, 32)', 'model.decoder_strides=(2,
+    2, 2)', model.latent_channels=4, model.dropout=0.0, alpha=0.8, kl_warmup=0]
 eqtrain.CapacityError: [has needs, is InputError, is EqtrainError, is ValueError, is Exception, needs
     needs, 0.needs]
 eqtrain.Context: [has cast, has key, has step, has training]
@@ -339,8 +484,14 @@ eqtrain.Event.stop: [needs self, 0.self, 1.reason='']
 eqtrain.FitConfig: [has accept_changes, has best_metric, has best_mode, has checkpoint_every, has
     checkpoint_seconds, has debug, has eval_at_start, has eval_every, has free_on_resume, has fuse,
   has init_weights, has keep_checkpoints, has launch_only, has log_every, has max_nonfinite, has of_run,
-  has patience, has profile, has quiet, has run_dir, has steps, has stop_at, has use_ema, needs steps,
-  0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
+  has patience, has profile, has quiet, has run_dir, has steps, has stop_at, has use_ema, free_on_resume
+    has accept_changes, free_on_resume has checkpoint_every, free_on_resume has checkpoint_seconds,
+  free_on_resume has debug, free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume
+    has fuse, free_on_resume has keep_checkpoints, free_on_resume has log_every, free_on_resume has
+    max_nonfinite, free_on_resume has patience, free_on_resume has profile, free_on_resume has quiet,
+  free_on_resume has run_dir, free_on_resume has steps, free_on_resume has stop_at, launch_only has
+    accept_changes, launch_only has debug, launch_only has profile, launch_only has stop_at, needs
+    steps, 0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
   keep_checkpoints=3, stop_at=None, eval_at_start=False, best_metric=None, best_mode=None, best_mode
     takes min, best_mode takes max, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
   accept_changes=False, fuse=1, profile=None, debug=False, quiet=False]
@@ -353,21 +504,23 @@ eqtrain.Layout: [has batch_axis, has batch_sharding, has batch_shards, has bytes
 eqtrain.Layout.bytes_per_device: [needs self tree, 0.self, 1.tree]
 eqtrain.Layout.shardings: [needs self tree, 0.self, 1.tree]
 eqtrain.Layout.table: [needs self tree, 0.self, 1.tree]
-eqtrain.Loader: [has batch, has batch_size, has indices, has num_examples, has seed, has shuffle,
-  has source, has steps_per_epoch, has stream, has transform, has workers, needs source batch_size,
-  0.source, 1.batch_size, shuffle=True, seed=0, transform=None, workers=None]
+eqtrain.Loader: [has __iter__, has batch, has batch_size, has indices, has num_examples, has seed,
+  has shuffle, has source, has steps_per_epoch, has stream, has transform, has workers, needs source
+    batch_size, 0.source, 1.batch_size, shuffle=True, seed=0, transform=None, workers=None]
 eqtrain.Loader.batch: [needs self n, 0.self, 1.n]
 eqtrain.Loader.indices: [needs self n, 0.self, 1.n]
 eqtrain.Loader.stream: [needs self layout, 0.self, 1.layout, 2.start=0]
-eqtrain.Logger: [has close, has log_image, has log_scalars, has open]
+eqtrain.Logger: [has close, has log_image, has log_scalars, has open, only has close has log_image
+    has log_scalars has open]
 eqtrain.Logger.close: [needs self, 0.self]
 eqtrain.Logger.log_image: [needs self step name image, 0.self, 1.step, 2.name, 3.image]
 eqtrain.Logger.log_scalars: [needs self step split values, 0.self, 1.step, 2.split, 3.values]
 eqtrain.Logger.open: [needs self resumed_step config, 0.self, 1.resumed_step, 2.config]
 eqtrain.LossScale: [has initial, has minimum, has period, needs nothing, 0.initial=32768.0, 1.period=2000,
   2.minimum=1.0]
-eqtrain.Mean: [has count, has divisor, has finish, has total, has value, needs total count, 0.total,
-  1.count, 2.finish=None]
+eqtrain.Mean: [has __add__, has __mul__, has __neg__, has __radd__, has __rmul__, has __rsub__, has
+    __sub__, has __truediv__, has count, has divisor, has finish, has total, has value, needs total
+    count, 0.total, 1.count, 2.finish=None]
 eqtrain.NonFiniteError: [has report, is EqtrainError, is FloatingPointError, is ArithmeticError, is
     Exception]
 eqtrain.OptimizerConfig: [has beta2, has build, has clip_norm, has decay_factor, has epsilon, has
@@ -384,7 +537,7 @@ eqtrain.Precision: [has compute, has norm, has output, has overrides, has param,
 eqtrain.Precision.parse: [needs policy, 0.policy]
 eqtrain.Result: [has best_score, has best_state, has best_step, has run_dir, has state, has step,
   has stopped, has train, has valid]
-eqtrain.Step: [has donate, has gradients, has init, has init_from, has layout, has lower]
+eqtrain.Step: [has __call__, has donate, has gradients, has init, has init_from, has layout, has lower]
 eqtrain.Step.__call__: [needs self state batch, 0.self, 1.state, 2.batch]
 eqtrain.Step.gradients: [needs self state batch, 0.self, 1.state, 2.batch]
 eqtrain.Step.init: [needs self model key, 0.self, 1.model, key, model_state=None]
@@ -399,15 +552,34 @@ eqtrain.TrainConfig: [has accept_changes, has accumulate, has announce, has batc
   has loss_scale, has make_layout, has make_loader, has make_step, has max_nonfinite, has model_axis_size,
   has of_run, has optimizer, has own_validation, has patience, has per_layer_norms, has precision,
   has precision_overrides, has profile, has quiet, has run_dir, has seed, has settle, has sharding_rules,
-  has skip_nonfinite, has steps, has stop_at, has use_ema, has wandb, has workers, needs steps, 0.steps,
-  1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
+  has skip_nonfinite, has steps, has stop_at, has use_ema, has wandb, has workers, free_on_resume
+    has accept_changes, free_on_resume has accumulate, free_on_resume has checkpoint_every, free_on_resume
+    has checkpoint_seconds, free_on_resume has debug, free_on_resume has devices, free_on_resume has
+    distributed, free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume has
+    fuse, free_on_resume has keep_checkpoints, free_on_resume has layout, free_on_resume has log_every,
+  free_on_resume has max_nonfinite, free_on_resume has model_axis_size, free_on_resume has patience,
+  free_on_resume has per_layer_norms, free_on_resume has profile, free_on_resume has quiet, free_on_resume
+    has run_dir, free_on_resume has sharding_rules, free_on_resume has steps, free_on_resume has stop_at,
+  free_on_resume has wandb, free_on_resume has workers, launch_only has accept_changes, launch_only
+    has debug, launch_only has distributed, launch_only has profile, launch_only has stop_at, needs
+    steps, 0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
   keep_checkpoints=3, stop_at=None, eval_at_start=False, best_metric=None, best_mode=None, best_mode
     takes min, best_mode takes max, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
   accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=128, seed=0, workers=None,
-  optimizer=OptimizerConfig, accumulate=1, precision='f32', precision_overrides=<factory>, loss_scale=LossScaleConfig,
-  ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel',
-  layout takes data_parallel, layout takes fsdp, model_axis_size=1, sharding_rules=<factory>, distributed=DistributedConfig,
-  wandb=WandbConfig]
+  optimizer=OptimizerConfig(), optimizer.name='adamw', optimizer.name takes adamw, optimizer.name
+    takes sgd, optimizer.learning_rate=0.001, optimizer.reference_batch_size=None, optimizer.schedule='constant',
+  optimizer.schedule takes constant, optimizer.schedule takes cosine, optimizer.schedule takes exponential,
+  optimizer.warmup=0, optimizer.horizon=None, optimizer.final_rate=0.0, optimizer.decay_factor=0.1,
+  optimizer.weight_decay=0.0, optimizer.no_decay=(), optimizer.no_decay takes norms, optimizer.no_decay
+    takes biases, optimizer.clip_norm=None, optimizer.momentum=0.9, optimizer.beta2=0.999, optimizer.epsilon=1e-08,
+  accumulate=1, precision='f32', precision_overrides=<factory>, loss_scale=LossScaleConfig(), loss_scale.mode='auto',
+  loss_scale.mode takes auto, loss_scale.mode takes none, loss_scale.mode takes static, loss_scale.mode
+    takes dynamic, loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0, ema=None,
+  skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel', layout
+    takes data_parallel, layout takes fsdp, model_axis_size=1, sharding_rules=<factory>, distributed=DistributedConfig(),
+  distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None, distributed.process_id=None,
+  distributed.local_devices=None, wandb=WandbConfig(), wandb.project=None, wandb.entity=None, wandb.name=None,
+  wandb.folder=None, wandb.mode=None, wandb.mode takes online, wandb.mode takes offline]
 eqtrain.TrainConfig.announce: [needs self next_step, 0.self, 1.next_step]
 eqtrain.TrainConfig.fit: [needs self step state loader, 0.self, 1.step, 2.state, 3.loader, pictures=None,
   callbacks=(), loggers=(), '**options']
@@ -429,9 +601,9 @@ eqtrain.WandbLogger.log_image: [needs self step name image, 0.self, 1.step, 2.na
 eqtrain.WandbLogger.log_scalars: [needs self step split values, 0.self, 1.step, 2.split, 3.values]
 eqtrain.WandbLogger.open: [needs self resumed_step config, 0.self, 1.resumed_step, 2.config]
 eqtrain.alternate: [needs nothing, '*steps', names=None]
-eqtrain.data.ImageSource: [has channels, has classes, has columns, has example, has fingerprint, has
-    groups, has image, has labels, has name, has replace_unreadable, has replaced, has resized, has
-    sample, has select, has take, has targets, has usual_size]
+eqtrain.data.ImageSource: [has __getitem__, has __len__, has channels, has classes, has columns, has
+    example, has fingerprint, has groups, has image, has labels, has name, has replace_unreadable,
+  has replaced, has resized, has sample, has select, has take, has targets, has usual_size]
 eqtrain.data.ImageSource.example: [needs self index, 0.self, 1.index]
 eqtrain.data.ImageSource.image: [needs self index, 0.self, 1.index]
 eqtrain.data.ImageSource.name: [needs self index, 0.self, 1.index]
@@ -440,7 +612,8 @@ eqtrain.data.ImageSource.sample: [needs self count, 0.self, 1.count]
 eqtrain.data.ImageSource.select: [needs self indices, 0.self, 1.indices]
 eqtrain.data.ImageSource.take: [needs self indices, 0.self, 1.indices]
 eqtrain.data.ImageSource.usual_size: [needs self, 0.self]
-eqtrain.data.ImageSplits: [has test, has train, has valid, needs train, 0.train, 1.valid=None, 2.test=None]
+eqtrain.data.ImageSplits: [has test, has train, has valid, only train valid test, needs train, 0.train,
+  1.valid=None, 2.test=None]
 eqtrain.data.concatenate: [needs sources, 0.sources]
 eqtrain.data.digits: [needs nothing]
 eqtrain.data.find_images: [needs root, 0.root]
@@ -493,16 +666,38 @@ eqtrain.kit.ImageTrainConfig: [has accept_changes, has accumulate, has announce,
   has open_data, has open_test_data, has open_unlabelled, has optimizer, has own_validation, has patience,
   has per_layer_norms, has precision, has precision_overrides, has profile, has quiet, has read, has
     run_dir, has seed, has settle, has sharding_rules, has size, has skip_nonfinite, has steps, has
-    stop_at, has use_ema, has valid_fraction, has wandb, has workers, needs steps, 0.steps, 1.run_dir=None,
-  2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3,
-  stop_at=None, eval_at_start=False, best_metric=None, best_mode=None, best_mode takes min, best_mode
-    takes max, patience=None, use_ema=True, max_nonfinite=10, init_weights=None, accept_changes=False,
-  fuse=1, profile=None, debug=False, quiet=False, batch_size=128, seed=0, workers=None, optimizer=OptimizerConfig,
-  accumulate=1, precision='f32', precision_overrides=<factory>, loss_scale=LossScaleConfig, ema=None,
+    stop_at, has use_ema, has valid_fraction, has wandb, has workers, free_on_resume has accept_changes,
+  free_on_resume has accumulate, free_on_resume has checkpoint_every, free_on_resume has checkpoint_seconds,
+  free_on_resume has data, free_on_resume has debug, free_on_resume has devices, free_on_resume has
+    distributed, free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume has
+    fuse, free_on_resume has keep_checkpoints, free_on_resume has layout, free_on_resume has log_every,
+  free_on_resume has max_nonfinite, free_on_resume has model_axis_size, free_on_resume has patience,
+  free_on_resume has per_layer_norms, free_on_resume has profile, free_on_resume has quiet, free_on_resume
+    has run_dir, free_on_resume has sharding_rules, free_on_resume has steps, free_on_resume has stop_at,
+  free_on_resume has wandb, free_on_resume has workers, launch_only has accept_changes, launch_only
+    has debug, launch_only has distributed, launch_only has profile, launch_only has stop_at, needs
+    steps, 0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
+  keep_checkpoints=3, stop_at=None, eval_at_start=False, best_metric=None, best_mode=None, best_mode
+    takes min, best_mode takes max, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=128, seed=0, workers=None,
+  optimizer=OptimizerConfig(), optimizer.name='adamw', optimizer.name takes adamw, optimizer.name
+    takes sgd, optimizer.learning_rate=0.001, optimizer.reference_batch_size=None, optimizer.schedule='constant',
+  optimizer.schedule takes constant, optimizer.schedule takes cosine, optimizer.schedule takes exponential,
+  optimizer.warmup=0, optimizer.horizon=None, optimizer.final_rate=0.0, optimizer.decay_factor=0.1,
+  optimizer.weight_decay=0.0, optimizer.no_decay=(), optimizer.no_decay takes norms, optimizer.no_decay
+    takes biases, optimizer.clip_norm=None, optimizer.momentum=0.9, optimizer.beta2=0.999, optimizer.epsilon=1e-08,
+  accumulate=1, precision='f32', precision_overrides=<factory>, loss_scale=LossScaleConfig(), loss_scale.mode='auto',
+  loss_scale.mode takes auto, loss_scale.mode takes none, loss_scale.mode takes static, loss_scale.mode
+    takes dynamic, loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0, ema=None,
   skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel', layout
-    takes data_parallel, layout takes fsdp, model_axis_size=1, sharding_rules=<factory>, distributed=DistributedConfig,
-  wandb=WandbConfig, data=None, read=ReadConfig, valid_fraction=0.1, image_size=None, channels=None,
-  channels takes 1, channels takes 3]
+    takes data_parallel, layout takes fsdp, model_axis_size=1, sharding_rules=<factory>, distributed=DistributedConfig(),
+  distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None, distributed.process_id=None,
+  distributed.local_devices=None, wandb=WandbConfig(), wandb.project=None, wandb.entity=None, wandb.name=None,
+  wandb.folder=None, wandb.mode=None, wandb.mode takes online, wandb.mode takes offline, data=None,
+  read=ReadConfig(), read.image_column=None, read.image_folder=None, read.group_column=None, read.pixel_range=None,
+  read.channels_first=None, read.decimal=None, read.decimal takes ., 'read.decimal takes ,', read.skip_bad_rows=False,
+  read.replace_unreadable=False, valid_fraction=0.1, image_size=None, channels=None, channels takes
+    1, channels takes 3]
 eqtrain.kit.ImageTrainConfig.open_data: [needs self data, 0.self, 1.data, '**options']
 eqtrain.kit.ImageTrainConfig.open_test_data: [needs self data, 0.self, 1.data, '**options']
 eqtrain.kit.ImageTrainConfig.open_unlabelled: [needs self paths, 0.self, 1.paths]
@@ -511,8 +706,9 @@ eqtrain.kit.LossScaleConfig: [has initial, has minimum, has mode, has period, ne
   minimum=1.0]
 eqtrain.kit.ReadConfig: [has channels_first, has decimal, has free_on_resume, has group_column, has
     image_column, has image_folder, has open, has pixel_range, has replace_unreadable, has skip_bad_rows,
-  needs nothing, image_column=None, image_folder=None, group_column=None, pixel_range=None, channels_first=None,
-  decimal=None, decimal takes ., 'decimal takes ,', skip_bad_rows=False, replace_unreadable=False]
+  free_on_resume has image_folder, free_on_resume has replace_unreadable, needs nothing, image_column=None,
+  image_folder=None, group_column=None, pixel_range=None, channels_first=None, decimal=None, decimal
+    takes ., 'decimal takes ,', skip_bad_rows=False, replace_unreadable=False]
 eqtrain.kit.ReadConfig.open: [needs self data, 0.self, 1.data, '**options']
 eqtrain.kit.WandbConfig: [has entity, has folder, has mode, has name, has project, needs nothing,
   project=None, entity=None, name=None, folder=None, mode=None, mode takes online, mode takes offline]
@@ -543,14 +739,21 @@ eqtrain.recipes.particles.model.load: [needs run_dir, 0.run_dir, 1.weights='best
   weights takes last, weights takes raw]
 eqtrain.recipes.particles.train.train: [needs config, 0.config, 1.data=None]
 eqtrain.recipes.regress.config: [AugmentConfig, Config, PRESETS]
+eqtrain.recipes.regress.model.Regressor.__call__: [needs self image state, 0.self, 1.image, 2.state,
+  key=None]
 eqtrain.recipes.regress.model.load: [needs run_dir, 0.run_dir, 1.weights='best', weights takes best,
   weights takes last, weights takes raw]
 eqtrain.recipes.regress.train.train: [needs config, 0.config, 1.data=None]
 eqtrain.recipes.superres.config: [ModelConfig, PatchConfig, Config, PRESETS]
+eqtrain.recipes.superres.model.Thera.magnify: [needs self source scale, 0.self, 1.source, 2.scale]
 eqtrain.recipes.superres.model.load: [needs run_dir, 0.run_dir, 1.weights='best', weights takes best,
   weights takes last, weights takes raw]
 eqtrain.recipes.superres.train.train: [needs config, 0.config, 1.data=None]
 eqtrain.recipes.vae.config: [ModelConfig, Config, PRESETS]
+eqtrain.recipes.vae.model.VAE.__call__: [needs self image key, 0.self, 1.image, key]
+eqtrain.recipes.vae.model.VAE.decode: [needs self latent, 0.self, 1.latent, key=None]
+eqtrain.recipes.vae.model.VAE.encode: [needs self image, 0.self, 1.image, key=None]
+eqtrain.recipes.vae.model.VAE.generate: [needs self key, 0.self, 1.key]
 eqtrain.recipes.vae.model.load: [needs run_dir, 0.run_dir, 1.weights='best', weights takes best, weights
     takes last, weights takes raw]
 eqtrain.recipes.vae.train.train: [needs config, 0.config, 1.data=None]
@@ -559,39 +762,40 @@ eqtrain.save_image: [needs path image, 0.path, 1.image]
 eqtrain.save_weights: [needs path tree, 0.path, 1.tree]
 eqtrain.train: [needs step state batches, 0.step, 1.state, 2.batches, max_nonfinite=10, retry=None]
 eqtrain.typechecked: [needs fn, 0.fn]
-eqtrain.vision.Attention: [has heads, has key, has mix_logits, has mix_weights, has output, has query,
-  has scale, has value, needs width heads key, 0.width, 1.heads, use_bias=True, talking=False, scale=None,
-  key]
+eqtrain.vision.Attention: [has __call__, has heads, has key, has mix_logits, has mix_weights, has
+    output, has query, has scale, has value, needs width heads key, 0.width, 1.heads, use_bias=True,
+  talking=False, scale=None, key]
 eqtrain.vision.Attention.__call__: [needs self queries keys values, 0.self, 1.queries, 2.keys, 3.values,
   4.bias=None]
-eqtrain.vision.Augmentation: [has crop_area, has cutmix, has erase, has flip, has jitter, has mix_first,
-  has mixup, has parse, has randaugment, needs nothing, crop_area=None, flip=False, jitter=0.0, randaugment=None,
-  mixup=None, cutmix=False, mix_first=False, erase=0.0]
+eqtrain.vision.Augmentation: [has __call__, has crop_area, has cutmix, has erase, has flip, has jitter,
+  has mix_first, has mixup, has parse, has randaugment, needs nothing, crop_area=None, flip=False,
+  jitter=0.0, randaugment=None, mixup=None, cutmix=False, mix_first=False, erase=0.0]
 eqtrain.vision.Augmentation.__call__: [needs self image target key preprocessing, 0.self, 1.image,
   2.target, 3.key, 4.preprocessing, aspect=None]
 eqtrain.vision.Augmentation.parse: [needs policy, 0.policy, '**options']
-eqtrain.vision.Backbone: [has features]
+eqtrain.vision.Backbone: [has __call__, has features]
 eqtrain.vision.Backbone.__call__: [needs self image state, 0.self, 1.image, 2.state, key=None]
-eqtrain.vision.BatchNorm: [has bias, has decay, has epsilon, has inference, has statistics, has weight,
-  needs channels, 0.channels, gain=1.0, decay=0.9, epsilon=1e-05]
+eqtrain.vision.BatchNorm: [has __call__, has bias, has decay, has epsilon, has inference, has statistics,
+  has weight, needs channels, 0.channels, gain=1.0, decay=0.9, epsilon=1e-05]
 eqtrain.vision.BatchNorm.__call__: [needs self x state, 0.self, 1.x, 2.state, key=None]
-eqtrain.vision.Branch: [has drop_path, has dropout, has scale, needs width, 0.width, dropout=0.0,
-  drop_path=0.0, layer_scale=None]
+eqtrain.vision.Branch: [has __call__, has drop_path, has dropout, has scale, needs width, 0.width,
+  dropout=0.0, drop_path=0.0, layer_scale=None]
 eqtrain.vision.Branch.__call__: [needs self x key, 0.self, 1.x, key]
-eqtrain.vision.Classifier: [has backbone, has head, needs backbone outputs key, 0.backbone, 1.outputs,
-  key]
+eqtrain.vision.Classifier: [has __call__, has backbone, has head, needs backbone outputs key, 0.backbone,
+  1.outputs, key]
 eqtrain.vision.Classifier.__call__: [needs self image state, 0.self, 1.image, 2.state, key=None]
-eqtrain.vision.Conv: [has bias, has depthwise, has padding, has stride, has weight, needs inputs outputs
-    size key, 0.inputs, 1.outputs, 2.size, stride=1, padding='same', padding takes same, depthwise=False,
-  use_bias=True, gain=1.0, key]
+eqtrain.vision.Conv: [has __call__, has bias, has depthwise, has padding, has stride, has weight,
+  needs inputs outputs size key, 0.inputs, 1.outputs, 2.size, stride=1, padding='same', padding takes
+    same, depthwise=False, use_bias=True, gain=1.0, key]
 eqtrain.vision.Conv.__call__: [needs self x, 0.self, 1.x]
-eqtrain.vision.Dense: [has bias, has weight, needs inputs outputs key, 0.inputs, 1.outputs, use_bias=True,
-  gain=1.0, key]
+eqtrain.vision.Dense: [has __call__, has bias, has weight, needs inputs outputs key, 0.inputs, 1.outputs,
+  use_bias=True, gain=1.0, key]
 eqtrain.vision.Dense.__call__: [needs self x, 0.self, 1.x]
-eqtrain.vision.LayerNorm: [has bias, has epsilon, has weight, needs channels, 0.channels, 1.epsilon=1e-06]
+eqtrain.vision.LayerNorm: [has __call__, has bias, has epsilon, has weight, needs channels, 0.channels,
+  1.epsilon=1e-06]
 eqtrain.vision.LayerNorm.__call__: [needs self x, 0.self, 1.x]
-eqtrain.vision.MLP: [has approximate, has narrow, has widen, needs width hidden key, 0.width, 1.hidden,
-  approximate=False, key]
+eqtrain.vision.MLP: [has __call__, has approximate, has narrow, has widen, needs width hidden key,
+  0.width, 1.hidden, approximate=False, key]
 eqtrain.vision.MLP.__call__: [needs self x, 0.self, 1.x]
 eqtrain.vision.MODEL_NAMES: [resnet4, resnet4_v2, resnet6, resnet6_v2, resnet8, resnet8_v2, resnet10,
   resnet10_v2, resnet18, resnet18_v2, resnet34, resnet34_v2, resnet50, resnet50_v2, resnet101, resnet101_v2,
@@ -612,28 +816,36 @@ eqtrain.vision.Pretrained: [has fill, has model, has name, has options, has prep
   0.source]
 eqtrain.vision.Pretrained.fill: [needs self like, 0.self, 1.like]
 eqtrain.vision.Pretrained.model: [needs self, 0.self, 1.size=None]
-eqtrain.vision.RandAugment: [has layers, has magnitude, has operations, has style, needs nothing,
-  0.layers=2, 1.magnitude=5, 2.style='imagenet', style takes imagenet, style takes xray, 3.operations=()]
+eqtrain.vision.RandAugment: [has __call__, has layers, has magnitude, has operations, has style, needs
+    nothing, 0.layers=2, 1.magnitude=5, 2.style='imagenet', style takes imagenet, style takes xray,
+  3.operations=()]
 eqtrain.vision.RandAugment.__call__: [needs self image key, 0.self, 1.image, 2.key]
-eqtrain.vision.TRUNCATED_STD: []
+eqtrain.vision.TRUNCATED_STD: [0.87962566]
 eqtrain.vision.color_jitter: [needs image key strength, 0.image, 1.key, 2.strength]
 eqtrain.vision.create_backbone: [needs name image_shape key, 0.name, 1.image_shape, key, '**options']
 eqtrain.vision.create_model: [needs name image_shape outputs key, 0.name, 1.image_shape, 2.outputs,
   key, '**options']
-eqtrain.vision.create_model(botnet_t3): [depths, widths, heads]
-eqtrain.vision.create_model(cait_xxs_24): [width, depth, heads, patch_size, dropout, drop_path]
-eqtrain.vision.create_model(ceit_t): [width, heads, depth, patch_size, dropout, drop_path]
-eqtrain.vision.create_model(cvt-13): [widths, depths, stage_heads, dropout, drop_path]
-eqtrain.vision.create_model(mixer_s_patch16): [width, depth, patch_size, dropout, drop_path]
-eqtrain.vision.create_model(resnet18): [depths, widths, bottleneck, version, stem_stride, symmetric_padding]
-eqtrain.vision.create_model(tnt_s_patch16): [width, heads, inner_width, inner_heads, depth, patch_size,
-  dropout, drop_path]
-eqtrain.vision.create_model(vit_s_patch16): [width, depth, heads, patch_size, dropout, drop_path,
-  epsilon]
+eqtrain.vision.create_model(botnet_t3): [needs image_shape key, 0.image_shape, 'depths=(3, 4, 6, 6)',
+  'widths=(256, 512, 1024, 2048)', heads=4, key]
+eqtrain.vision.create_model(cait_xxs_24): [needs image_shape key, 0.image_shape, width=192, depth=24,
+  heads=4, patch_size=16, dropout=0.0, drop_path=0.05, key]
+eqtrain.vision.create_model(ceit_t): [needs image_shape key, 0.image_shape, width=192, heads=3, depth=12,
+  patch_size=4, dropout=0.0, drop_path=0.0, key]
+eqtrain.vision.create_model(cvt-13): [needs image_shape key, 0.image_shape, 'widths=(64, 192, 384)',
+  'depths=(1, 2, 10)', 'stage_heads=(1, 3, 6)', dropout=0.0, drop_path=0.0, key]
+eqtrain.vision.create_model(mixer_s_patch16): [needs image_shape key, 0.image_shape, width=512, depth=8,
+  patch_size=16, dropout=0.0, drop_path=0.0, key]
+eqtrain.vision.create_model(resnet18): [needs image_shape key, 0.image_shape, 'depths=(2, 2, 2, 2)',
+  'widths=(64, 128, 256, 512)', bottleneck=False, version=1, version takes 1, version takes 2, stem_stride=4,
+  stem_stride takes 1, stem_stride takes 2, stem_stride takes 4, symmetric_padding=False, key]
+eqtrain.vision.create_model(tnt_s_patch16): [needs image_shape key, 0.image_shape, width=384, heads=6,
+  inner_width=24, inner_heads=4, depth=12, patch_size=16, dropout=0.0, drop_path=0.0, key]
+eqtrain.vision.create_model(vit_s_patch16): [needs image_shape key, 0.image_shape, width=384, depth=12,
+  heads=6, patch_size=16, dropout=0.0, drop_path=0.0, epsilon=1e-06, key]
 eqtrain.vision.cutmix: [needs a b key, 0.a, 1.b, 2.key]
 eqtrain.vision.freeze_statistics: [needs model patterns, 0.model, 1.patterns]
 eqtrain.vision.mixup: [needs a b key, 0.a, 1.b, 2.key, 3.alpha=0.2]
-eqtrain.vision.partner: []
+eqtrain.vision.partner: [needs example, 0.example]
 eqtrain.vision.random_crop: [needs image key size, 0.image, 1.key, 2.size, 'area=(0.08, 1.0)', aspect=None]
 eqtrain.vision.random_erase: [needs x key, 0.x, 1.key, 2.probability=0.25]
 eqtrain.vision.random_flip: [needs image key, 0.image, 1.key]

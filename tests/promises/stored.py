@@ -70,7 +70,7 @@ def program():
 
 
 def fit(step, state, run_dir, *, spoil=1.0, **options):
-    points = np.sin(np.arange(24, dtype="f4")).reshape(12, 2)
+    points = (np.arange(24, dtype="f4") ** 2 % 17 / 8 - 1).reshape(12, 2)  # Exact on any CPU.
     config = et.FitConfig(6, run_dir, log_every=2, eval_every=2, quiet=True, **options)
     loader, valid = et.Loader(spoil * points, 4), et.Loader(points / 2, 12)
     return et.fit(step, state, loader, config, valid=valid, metadata={"rate": 0.1})

@@ -211,3 +211,11 @@ def test_a_new_default_without_an_annotation_is_refused():
 
         class Mine(et.TrainConfig):
             batch_size = 32
+
+
+def test_a_subclass_may_have_slots():
+    @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
+    class Slotted(et.FitConfig):
+        width: int = 3
+
+    assert et.parse_config(Slotted, ["--steps", "2"]).width == 3

@@ -81,7 +81,7 @@ def test_the_run_folder_holds_what_the_run_did(tmp_path):
         result.valid,
     )
     config = yaml.safe_load((tmp_path / "config.yaml").read_text())
-    assert (config["config"], config["fit"]["steps"]) == ({"rate": 0.01}, 11)
+    assert (config["metadata"], config["config"]["steps"]) == ({"rate": 0.01}, 11)
     assert config["versions"]["jax"] == jax.__version__
     log = (tmp_path / "log.txt").read_text()
     assert "Parameters: 676 trainable, 0 frozen" in log
@@ -283,7 +283,7 @@ def test_a_usual_metric_is_judged_in_its_own_direction(name, best):
     assert small_fit(20, eval_every=10, best_metric=name, fit=valid).best_step == best
 
 
-@pytest.mark.parametrize("name", ["score", "accuracy_loss"])
+@pytest.mark.parametrize("name", ["score", "neg_loss", "error_free_rate", "one_minus_iou"])
 def test_the_direction_of_any_other_metric_is_never_guessed(name):
     with pytest.raises(et.InputError, match=f"{name}.*Set best_mode"):
         et.FitConfig(1, best_metric=name)
@@ -295,14 +295,26 @@ def test_a_run_that_has_ended_says_that_nothing_was_trained(tmp_path):
         assert (tmp_path / "log.txt").read_text().count("Nothing was trained") == count
 
 
-def test_a_configuration_of_ones_own_is_stored_and_compared(tmp_path):
+@pytest.mark.parametrize("metadata", [None, {"commit": "abc"}])
+def test_a_configuration_of_ones_own_is_stored_and_compared(tmp_path, metadata):
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(et.FitConfig):
         rate: float
 
     step = models.one_device()
     run = functools.partial(et.fit, step, step.init(models.linear(), key=models.KEY), [points()])
-    run(Config(1, tmp_path, rate=0.1))
+    run(Config(1, tmp_path, rate=0.1), metadata=metadata)
     assert Config.of_run(tmp_path).rate == 0.1
     with pytest.raises(et.InputError, match=r"rate: stored 0\.1, given 0\.2"):
-        run(Config(1, tmp_path, rate=0.2))
+        run(Config(1, tmp_path, rate=0.2), metadata=metadata)
+
+
+def test_a_project_can_be_moved_but_not_started_from_other_weights(tmp_path):
+    for name in ("a", "b"):
+        small_fit(1, tmp_path / "old" / name)
+    small_fit(1, tmp_path / "old/run", init_weights=tmp_path / "old/a/model.h5")
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    assert et.parse_config(et.FitConfig, ["--config", str(new / "run")]).run_dir == new / "run"
+    assert small_fit(2, new / "run", init_weights=new / "a/model.h5", best_mode="min").step == 2
+    with pytest.raises(et.InputError, match=r"init_weights: stored .a/model\.h5., given .b/"):
+        small_fit(3, new / "run", init_weights=new / "b/model.h5")

@@ -14,7 +14,7 @@ Weights: TypeAlias = Literal["best", "last", "raw"]
 
 PARTIAL_SUFFIX = ".partial"
 RUN_CONFIG, RUN_FORMAT_KEY = "config.yaml", "eqtrain_run"
-_RUN_FILES = frozenset(
+RUN_FILES = frozenset(
     [RUN_CONFIG, "log.txt", "summary.json", "model.h5", "best.h5", "raw.h5"]
     + [f"{split}.csv" for split in ("train", "valid", "speed")]
 )
@@ -63,7 +63,7 @@ def output_path(path: Path, *, inputs: Iterable[Path | None]) -> Path:
     """`path`, unless writing to it would destroy one of `inputs`, or a file of a run."""
     if path.exists() and any(x and x.exists() and path.samefile(x) for x in inputs):
         raise InputError(f"The output {path} is also an input. Choose another.")
-    if path.name in _RUN_FILES and is_run(path.parent):
+    if path.name in RUN_FILES and is_run(path.parent):
         raise InputError(f"The output {path} is one of the run's own files. Choose another.")
     return path
 

@@ -8,8 +8,6 @@ import textwrap
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from eqtrain._base.errors import InputError
-
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -56,7 +54,7 @@ def typechecked(fn: Callable[P, R]) -> Callable[P, R]:
             return checked()(*args, **kwargs)
         except TypeError as error:
             if found := _MISMATCH.match(str(error)):
-                raise _mismatch_error()(_condense(**found.groupdict())) from None
+                raise type(error)(_condense(**found.groupdict())) from None
             if not _binds(fn, args, kwargs):
                 return fn(*args, **kwargs)  # Python's own complaint names the function.
             raise
@@ -80,10 +78,3 @@ def _condense(function: str, name: str, value: str, hint: str, rest: str) -> str
     function = ".".join(re.findall(r"(?:[A-Z]\w*\.)?\w+$", function))
     message = f"The parameter {name!r} of {function} must be {hint}, but is {value}."
     return f"{message} The sizes so far: {sizes}." if sizes else message
-
-
-@functools.cache
-def _mismatch_error() -> type[Exception]:
-    from jaxtyping import TypeCheckError
-
-    return type("TypeCheckError", (InputError, TypeCheckError), {"__module__": "jaxtyping"})

@@ -43,11 +43,10 @@ class Columns(Source):
     @property
     def fingerprint(self) -> str:
         """A digest of small arrays, and otherwise of evenly spaced rows."""
-        columns = jax.tree.leaves(self._arrays)
-        is_small = self.in_memory and sum(x.nbytes for x in columns) <= _HASHED_WHOLE
-        rows = np.arange(len(self)) if is_small else np.array(spread(len(self), 64))
-        sample = trees.named_leaves(self.take(rows))
-        return digest(len(self), *(part for named in sample for part in named))
+        sample = self.take(np.array(spread(len(self), 64)))
+        if len(self) * sum(x[:1].nbytes for x in jax.tree.leaves(sample)) <= _HASHED_WHOLE:
+            sample = jax.tree.map(lambda column: np.asarray(column[:]), self._arrays)
+        return digest(len(self), *(part for named in trees.named_leaves(sample) for part in named))
 
 
 def _is_tensor(value: Any) -> bool:

@@ -15,7 +15,7 @@ from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.columns import Columns
-from eqtrain.data.combining import as_source
+from eqtrain.data.combining import Subset, as_source
 from eqtrain.data.prefetch import default_workers, map_ahead
 from eqtrain.data.source import blaming
 from eqtrain.data.stacking import stack
@@ -69,7 +69,8 @@ class Loader:
         self.source = as_source(source)
         self.shuffle = shuffle
         self.transform = transform
-        in_memory = isinstance(self.source, Columns) and self.source.in_memory
+        whole = self.source.source if isinstance(self.source, Subset) else self.source
+        in_memory = isinstance(whole, Columns) and whole.in_memory
         self._is_plain = in_memory and transform is None
         if workers is None:
             workers = 0 if self._is_plain else default_workers()

@@ -58,7 +58,8 @@ def fit(
         step: From `make_step` or `alternate`.
         state: Where a new run starts. It stays valid, unless the step has `donate=True`.
         batches: A `Loader`, or any iterable of global batches.
-        config: When to log, validate, save and stop.
+        config: When to log, validate, save and stop. A subclass's own fields are stored and
+            compared like `metadata`.
         valid: A loader to `evaluate` on, or a function from the state to metrics. If that has a
             `fingerprint`, resuming compares it.
         valid_fn: What `evaluate` runs on that loader, if not the loss.
@@ -66,8 +67,7 @@ def fit(
             validation and before the checkpoint.
         loggers: `Logger`s besides the console and the run folder's own.
         metadata: A dataclass or a mapping with the settings that eqtrain cannot see, such as
-            the learning rate. It is stored, and a resumed run must have the same. By default
-            `config`, if that is of a subclass of `FitConfig`.
+            the learning rate. It is stored, and a resumed run must have the same.
         retry: Makes a larger step when a `Demand` exceeds its capacity; the same batch then runs
             again. It gets the largest need, by name, of each that has overflowed so far. Those
             are stored, so a resumed run goes on with the same step.
@@ -77,12 +77,8 @@ def fit(
             "patience and best_metric judge validation metrics, so the run needs `valid` data. "
             "On the command line, hold some out or set --best-metric None --patience None."
         )
-    if not (
-        metadata is None or isinstance(metadata, Mapping) or dataclasses.is_dataclass(metadata)
-    ):
-        raise InputError(f"metadata is a dataclass or a mapping, not a {type(metadata).__name__}.")
-    if metadata is None and type(config) is not FitConfig:
-        metadata = config
+    metadata = None if metadata is config else metadata
+    _require_metadata(metadata)
     require_fit(batches, step._rule)
     callbacks = [*callbacks]
     if config.fuse > 1:
@@ -134,6 +130,13 @@ def fit(
         ).run()
 
 
+def _require_metadata(metadata: Any) -> None:
+    if not (isinstance(metadata, Mapping | None) or dataclasses.is_dataclass(metadata)):
+        raise InputError(f"metadata is a dataclass or a mapping, not a {type(metadata).__name__}.")
+    if isinstance(metadata, FitConfig):
+        raise InputError(f"This {type(metadata).__name__} is a FitConfig. Pass it as `config`.")
+
+
 def _require_fusable(batches: Any, callbacks: Iterable[Callback]) -> None:
     if not isinstance(batches, Loader):
         raise InputError("fuse needs a Loader, whose batches all have one shape. Set it to 1.")
@@ -161,12 +164,12 @@ def _measurement(
 
 def _describe(config: FitConfig, metadata: Any, batches: Any) -> dict[str, Any]:
     """The sections of `config.yaml`."""
-    given = getattr(metadata, "given", metadata) if isinstance(metadata, FitConfig) else metadata
+    given = getattr(config, "given", config)
     sections = {
-        "recipe": recipe_of(type(metadata)),
-        "config": metadata,
-        "given": None if given is metadata else given,
-        "fit": None if metadata is config else config,
+        "recipe": recipe_of(type(config)),
+        "config": config,
+        "given": None if given is config else given,
+        "metadata": metadata,
         "data": batches.source.fingerprint if isinstance(batches, Loader) else None,
     }
     return {name: to_plain(value) for name, value in sections.items() if value is not None}

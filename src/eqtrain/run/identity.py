@@ -6,18 +6,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from eqtrain._base import trees
+from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError
 from eqtrain.data.loader import Loader
-from eqtrain.run.config.fit import FitConfig
+from eqtrain.run.config.fit import FitConfig, best_mode
 from eqtrain.run.config.plain import to_plain
 from eqtrain.run.manifest import differences, listing, manifest
 from eqtrain.sharding import processes
 from eqtrain.step.recompile import static_facts
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
-
-_FIT_SETTINGS = "best_metric", "best_mode", "use_ema", "init_weights"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Identity:
         step: Step, state: TrainState, batches: Any, valid: Any, config: FitConfig, metadata: Any
     ) -> "Identity":
         facts = {"key (the seed)": processes.to_host(state.key).tolist()}
-        facts |= {name: getattr(config, name) for name in _FIT_SETTINGS}
+        facts |= dict(_settings(config, "")) | {"best_mode": best_mode(config)}
         if isinstance(batches, Loader):
             facts |= {f"loader.{name}": value for name, value in batches._identity().items()}
         if isinstance(valid, Loader):
@@ -51,9 +49,11 @@ class Identity:
                 "ema": "a schedule" if callable(update.ema) else update.ema,
                 "skip_nonfinite": update.skip_nonfinite,
             }
-            facts |= {trees.join("step", name, option): value for option, value in options.items()}
-        given = dict(_settings(metadata, "")) if metadata is not None else {}
-        facts, entries = (facts, given) if isinstance(metadata, Mapping) else (facts | given, {})
+            for option, value in options.items():
+                facts.update(_settings(value, trees.join("step", name, option)))
+        entries = dict(_settings(metadata, "")) if isinstance(metadata, Mapping) else {}
+        if dataclasses.is_dataclass(metadata):
+            facts |= {f"metadata.{name}": value for name, value in _settings(metadata, "")}
         arrays = manifest(dict(trees.named_arrays(state)))
         model = {k: v for k, v in static_facts(state.model, "model", _name) if k not in arrays}
         return Identity(model | _spell(facts), _spell(entries), arrays)
@@ -85,7 +85,7 @@ class Identity:
 
 
 def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The leaves of `metadata`, less the fields that a dataclass lists in `free_on_resume`."""
+    """The leaves of `value`, less the fields that a dataclass lists in `free_on_resume`."""
     if dataclasses.is_dataclass(value):
         free = getattr(value, "free_on_resume", ())
         names = [field.name for field in dataclasses.fields(value) if field.name not in free]
@@ -96,6 +96,11 @@ def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, Mapping) and not path:
         for name, item in value.items():
             yield from _settings(item, str(name))
+    elif isinstance(value, Path):  # By name, so that a project can be moved.
+        yield (
+            path,
+            "/".join(value.parts[-2:] if value.name in files.RUN_FILES else value.parts[-1:]),
+        )
     else:
         yield path, value
 

@@ -187,7 +187,8 @@ def make_step(
         )
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optimizer.gradient_transformation()
-    leaves = jax.tree.leaves(trainable)
+    if not (leaves := jax.tree.leaves(trainable)):
+        raise InputError("`trainable` is empty, so nothing would learn. Name what to train.")
     only = tuple(leaves) if all(isinstance(leaf, str) for leaf in leaves) else ()
     update = Update(
         loss=Loss(loss_fn, policy),

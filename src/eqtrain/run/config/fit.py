@@ -5,15 +5,15 @@ import inspect
 import os
 import re
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain.run.config.durations import in_steps
 from eqtrain.run.config.plain import check_fields
 
-_USUAL_MODES = {
-    "min": {"loss", "error", "mse", "rmse", "mae", "nll", "perplexity"},
-    "max": {"accuracy", "acc", "top1", "top5", "auc", "f1", "iou", "psnr", "ssim", "reward"},
+_USUAL_NAMES = {
+    "min": r"(\w*_)?loss|error|r?mse\d*|mae\d*|nll|perplexity",
+    "max": r"(top\d+_)?acc(uracy)?|top\d+|auc|f1|iou|psnr|ssim|reward",
 }
 
 
@@ -88,9 +88,10 @@ class FitConfig:
     )
     """These are not stored, so that a later command does not inherit them."""
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
         """A dataclass takes no notice of a new default that has no annotation."""
-        inherited = {field.name for field in dataclasses.fields(cls)}
+        super().__init_subclass__(**options)
+        inherited = {x.name for x in dataclasses.fields(cls)} - set(vars(cls).get("__slots__", ()))
         if bare := inherited & vars(cls).keys() - inspect.get_annotations(cls).keys():
             name = min(bare)
             raise InputError(
@@ -119,19 +120,18 @@ class FitConfig:
 
         if not Path(run_dir).is_dir():
             raise InputError(f"{run_dir} is no run folder. Give the --run-dir of a training run.")
-        config = load_config(cls, run_dir, as_given=as_given)
-        return dataclasses.replace(config, run_dir=Path(run_dir))
+        return load_config(cls, run_dir, as_given=as_given)
 
 
 def best_mode(config: FitConfig) -> str:
     """`"min"` or `"max"`. A guess in the wrong direction would keep the worst model."""
-    if config.best_metric is None:
-        return "min"
-    words = set(re.split(r"[\W_]+", config.best_metric.lower()))
-    modes = [mode for mode, usual in _USUAL_MODES.items() if words & usual]
-    if config.best_mode is None and len(modes) != 1:
-        raise InputError(
-            f"best_metric is {config.best_metric!r}. Set best_mode to min or max, "
-            "to say which end of it is best."
-        )
-    return config.best_mode or modes[0]
+    if config.best_mode is not None:
+        return config.best_mode
+    name = (config.best_metric or "loss").rpartition("/")[2].lower()
+    for mode, usual in _USUAL_NAMES.items():
+        if re.fullmatch(usual, name) and not name.startswith("neg"):
+            return mode
+    raise InputError(
+        f"best_metric is {config.best_metric!r}. Set best_mode to min or max, "
+        "to say which end of it is best."
+    )

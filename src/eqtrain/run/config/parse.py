@@ -12,6 +12,7 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.files import require_format
 from eqtrain.run import folder
 from eqtrain.run.config.drafts import Drafter
+from eqtrain.run.config.fit import FitConfig
 from eqtrain.run.config.plain import field_types, recipe_of, unspell
 from eqtrain.run.config.yaml_file import read_yaml
 
@@ -96,9 +97,10 @@ def _pairs() -> Any:
 
 
 def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = False) -> T:
-    """The dataclass `cls` from a YAML file, or from the `metadata` stored in a run folder.
+    """The dataclass `cls` from a YAML file, or from a run folder.
 
-    With `as_given`, a run's options are as they were before `TrainConfig.settle`.
+    A `FitConfig` is the run's `config`, and any other class its `metadata`. With
+    `as_given`, a run's options are as they were before `TrainConfig.settle`.
     """
     drafter = Drafter(cls, dataclasses.MISSING)
     return drafter.finish(_draft(drafter, None, Path(path), as_given=as_given))
@@ -114,7 +116,11 @@ def _draft(
         require_format(file, unspell(values[folder.FORMAT_KEY]), folder.FORMAT)
         if (recipe := recipe_of(drafter.root)) not in (None, values.get("recipe")):
             raise InputError(f"{file} is not a run of the recipe {recipe}.")
-        values = (as_given and values.get("given")) or values.get("config") or values["fit"]
+        if issubclass(drafter.root, FitConfig):
+            values = (as_given and values.get("given")) or values["config"]
+            values |= {"run_dir": file} if file.is_dir() else {}  # It may have been moved.
+        elif (values := values.get("metadata")) is None:
+            raise InputError(f"{file} has no metadata. Give `fit` the configuration as that.")
     try:
         return drafter.draft(drafter.root, default, values)
     except InputError as error:

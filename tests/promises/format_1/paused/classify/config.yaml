@@ -2,7 +2,7 @@ eqtrain_run: 1
 recipe: classify
 config:
   steps: 4
-  run_dir: /tmp/tmplqtbo36w/paused/classify
+  run_dir: /tmp/tmpeaaz6np3/paused/classify
   log_every: 1
   eval_every: 2
   checkpoint_every: null
@@ -59,7 +59,7 @@ config:
     name: null
     folder: null
     mode: null
-  data: /tmp/tmplqtbo36w/images.h5
+  data: /tmp/tmpeaaz6np3/images.h5
   read:
     image_column: null
     image_folder: null
@@ -111,7 +111,7 @@ config:
   label_smoothing: 0.1
 given:
   steps: 4
-  run_dir: /tmp/tmplqtbo36w/paused/classify
+  run_dir: /tmp/tmpeaaz6np3/paused/classify
   log_every: 1
   eval_every: 2
   checkpoint_every: null
@@ -168,7 +168,7 @@ given:
     name: null
     folder: null
     mode: null
-  data: /tmp/tmplqtbo36w/images.h5
+  data: /tmp/tmpeaaz6np3/images.h5
   read:
     image_column: null
     image_folder: null

@@ -1,9 +1,7 @@
 eqtrain_run: 1
 config:
-  rate: 0.1
-fit:
   steps: 6
-  run_dir: /tmp/tmplqtbo36w/paused/own
+  run_dir: /tmp/tmpeaaz6np3/paused/own
   log_every: 2
   eval_every: 2
   checkpoint_every: null
@@ -18,7 +16,9 @@ fit:
   init_weights: null
   fuse: 1
   quiet: true
-data: c29d6c7c5d884adc
+metadata:
+  rate: 0.1
+data: 007f28b95df5e6e6
 versions:
   python: 3.11.7
   eqtrain: 0.1.0

@@ -2,7 +2,7 @@ eqtrain_run: 1
 recipe: particles
 config:
   steps: 4
-  run_dir: /tmp/tmplqtbo36w/paused/particles
+  run_dir: /tmp/tmpeaaz6np3/paused/particles
   log_every: 1
   eval_every: 2
   checkpoint_every: null
@@ -122,7 +122,7 @@ config:
   spare_capacity: 0.05
 given:
   steps: 4
-  run_dir: /tmp/tmplqtbo36w/paused/particles
+  run_dir: /tmp/tmpeaaz6np3/paused/particles
   log_every: 1
   eval_every: 2
   checkpoint_every: null

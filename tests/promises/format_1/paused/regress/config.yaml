@@ -2,7 +2,7 @@ eqtrain_run: 1
 recipe: regress
 config:
   steps: 4
-  run_dir: /tmp/tmplqtbo36w/paused/regress
+  run_dir: /tmp/tmpeaaz6np3/paused/regress
   log_every: 1
   eval_every: 2
   checkpoint_every: null
@@ -58,7 +58,7 @@ config:
     name: null
     folder: null
     mode: null
-  data: /tmp/tmplqtbo36w/images.h5
+  data: /tmp/tmpeaaz6np3/images.h5
   read:
     image_column: null
     image_folder: null
@@ -107,7 +107,7 @@ config:
     operations: []
 given:
   steps: 4
-  run_dir: /tmp/tmplqtbo36w/paused/regress
+  run_dir: /tmp/tmpeaaz6np3/paused/regress
   log_every: 1
   eval_every: 2
   checkpoint_every: null
@@ -163,7 +163,7 @@ given:
     name: null
     folder: null
     mode: null
-  data: /tmp/tmplqtbo36w/images.h5
+  data: /tmp/tmpeaaz6np3/images.h5
   read:
     image_column: null
     image_folder: null

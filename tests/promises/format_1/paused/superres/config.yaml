@@ -2,7 +2,7 @@ eqtrain_run: 1
 recipe: superres
 config:
   steps: 4
-  run_dir: /tmp/tmplqtbo36w/paused/superres
+  run_dir: /tmp/tmpeaaz6np3/paused/superres
   log_every: 1
   eval_every: 2
   checkpoint_every: null
@@ -57,7 +57,7 @@ config:
     name: null
     folder: null
     mode: null
-  data: /tmp/tmplqtbo36w/images.h5
+  data: /tmp/tmpeaaz6np3/images.h5
   valid_data: null
   read:
     image_column: null

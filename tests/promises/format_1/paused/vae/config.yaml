@@ -2,7 +2,7 @@ eqtrain_run: 1
 recipe: vae
 config:
   steps: 4
-  run_dir: /tmp/tmplqtbo36w/paused/vae
+  run_dir: /tmp/tmpeaaz6np3/paused/vae
   log_every: 1
   eval_every: 2
   checkpoint_every: null
@@ -57,7 +57,7 @@ config:
     name: null
     folder: null
     mode: null
-  data: /tmp/tmplqtbo36w/images.h5
+  data: /tmp/tmpeaaz6np3/images.h5
   read:
     image_column: null
     image_folder: null
@@ -87,7 +87,7 @@ config:
   kl_warmup: 0
 given:
   steps: 4
-  run_dir: /tmp/tmplqtbo36w/paused/vae
+  run_dir: /tmp/tmpeaaz6np3/paused/vae
   log_every: 1
   eval_every: 2
   checkpoint_every: null
@@ -142,7 +142,7 @@ given:
     name: null
     folder: null
     mode: null
-  data: /tmp/tmplqtbo36w/images.h5
+  data: /tmp/tmpeaaz6np3/images.h5
   read:
     image_column: null
     image_folder: null
