@@ -71,7 +71,7 @@ def build_optimizer(
     def optimizer(learning_rate: Any) -> optax.GradientTransformation:
         return optax.chain(clip, *parts, optax.scale_by_learning_rate(learning_rate))
 
-    return optax.inject_hyperparams(optimizer, hyperparam_dtype=jnp.float32)(schedule)
+    return optax.inject_hyperparams(optimizer, hyperparam_dtype=jnp.dtype(jnp.float32))(schedule)
 
 
 def decay_mask(params: PyTree, no_decay: Collection[str]) -> PyTree:

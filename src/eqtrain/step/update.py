@@ -55,6 +55,7 @@ class Update:
     optimizer: optax.GradientTransformationExtraArgs
     trainable: PyTree
     only: tuple[str, ...]
+    """The patterns to train, if `trainable` was given as such."""
     freeze: tuple[str, ...]
     accumulate: int
     loss_scale: LossScale | None

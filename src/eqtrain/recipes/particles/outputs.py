@@ -67,8 +67,8 @@ def write_rollouts(
 def _as_in_lagrangebench(curves: Curves) -> dict[str, Any]:
     layout: dict[str, Any] = {k: v for k, v in curves.items() if not k.startswith("e_kin")}
     if "e_kin" in curves:
-        layout["e_kin"] = {name: curves[f"e_kin_{name}"] for name in ("predicted", "target")}
-        layout["e_kin"]["mse"] = curves["e_kin"].mean()
+        energies = {name: curves[f"e_kin_{name}"] for name in ("predicted", "target")}
+        layout["e_kin"] = {**energies, "mse": curves["e_kin"].mean()}
     return layout
 
 
