@@ -98,8 +98,8 @@ def clean_install(session: nox.Session, source: str) -> None:
             "XDG_CACHE_HOME": folder
         }
         run = functools.partial(session.run, env=clean, external=True)
-        for extras, recipes in {"": ["vae"], "[all]": RECIPES}.items():
-            run(pip, "install", "--quiet", "--no-compile", f"eqtrain{extras} @ {url}")
+        for requirement, recipes in {url: ["vae"], "eqtrain[all]": RECIPES}.items():
+            run(pip, "install", "--quiet", "--no-compile", requirement)
             for recipe in recipes:
                 run(eqtrain, recipe, "train", *session.posargs)
                 run_dir = Path("runs", recipe)
