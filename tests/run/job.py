@@ -97,7 +97,6 @@ def draw(event):
 
 def main(options):
     """Says when it is past its first step. `signals` are sent by process `sender`, to itself."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` turns it off.
     signals, sender = options.pop("signals", {}), options.pop("sender", 0)
     step = make_step(options.pop("devices", 1), options.pop("fsdp", False))
     pause, started = options.pop("pause", 0), []

@@ -12,6 +12,7 @@ import eqtrain as et
 from tests import processes
 from tests.models import assert_close
 from tests.run import job
+from tests.run.test_fit import small_fit
 
 KILLS = int(os.environ.get("EQTRAIN_KILLS", "5"))
 
@@ -68,6 +69,16 @@ def test_sigterm_finishes_the_step_and_saves(tmp_path):
     processes.run(*arguments(tmp_path, signals={4: ["SIGTERM"]}), expect=143)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["step"], summary["stopped"], saved_steps(tmp_path)) == (4, "SIGTERM", [4])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_ignored_signal_stays_ignored(number):
+    previous = signal.signal(number, signal.SIG_IGN)
+    try:
+        result = small_fit(3, fit={"callbacks": [lambda event: signal.raise_signal(number)]})
+        assert (result.state.step, signal.getsignal(number)) == (3, signal.SIG_IGN)
+    finally:
+        signal.signal(number, previous)
 
 
 def test_a_second_signal_exits_at_once(tmp_path):
