@@ -116,7 +116,7 @@ def newest(session: nox.Session) -> None:
         session.skip(
             "The newest jax was NOT tested: it needs Python 3.12 or later, and none is installed."
         )
-    install(session, "--upgrade", "-e", ".[dev,sinkhorn]", "jax")
+    install(session, "--upgrade", "-e", ".[dev,plot,sinkhorn]", "jax")
     session.run("python", "-c", "import jax; print('jax', jax.__version__)")
     session.run(*PYTEST, "-m", "not endurance", *session.posargs or CORE_TESTS)
 
