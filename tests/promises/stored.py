@@ -143,7 +143,8 @@ def write(folder):
         }
         expected = {"ends": ends, "architectures": dict(architectures())}
         (folder / "expected.json").write_text(json.dumps(expected, indent=1, sort_keys=True) + "\n")
-        shutil.copytree("paused", folder / "paused", ignore=shutil.ignore_patterns("*.png"))
+        for_viewing = shutil.ignore_patterns("*.png", "tensorboard")
+        shutil.copytree("paused", folder / "paused", ignore=for_viewing)
         for name in ("images.h5", "weights.h5", "rollouts.h5"):
             shutil.copy(name, folder)
 
