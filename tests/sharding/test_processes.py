@@ -70,6 +70,14 @@ def test_two_processes_read_their_shares_and_agree_with_one(tmp_path):
             assert_close(dict(seen), alone | {"read": share})
 
 
+def test_a_job_can_be_repeated_with_one_compilation_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
+    for name in ("first", "again"):
+        processes.finish(*processes.start_pair(__file__, tmp_path / name))
+    with np.load(tmp_path / "first/0.npz") as first, np.load(tmp_path / "again/0.npz") as again:
+        np.testing.assert_equal(dict(again), dict(first))
+
+
 def test_an_impossible_process_id_is_refused_before_anything_starts():
     with pytest.raises(et.InputError, match="process_id must be 0 to 1, but is 2"):
         et.init_distributed("127.0.0.1:1", 2, 2, cluster_detection_method="deactivate")

@@ -31,7 +31,8 @@ def init_distributed(
 
     Without arguments, JAX reads the job from SLURM, Open MPI or a TPU pod. Given the first
     three, nothing is detected, and a coordinator on loopback listens on loopback alone.
-    The arguments are those of `jax.distributed.initialize`.
+    The arguments are those of `jax.distributed.initialize`. For several processes on CPU, this
+    turns JAX's compilation cache off, because a repeated job can hang with it.
     """
     if coordinator_address is not None and num_processes is not None and process_id is not None:
         if not 0 <= process_id < num_processes:
@@ -56,6 +57,9 @@ def init_distributed(
             f"Could not work out this job's processes ({error}). Outside SLURM, Open MPI and "
             "TPU pods, give the coordinator's address, the number of processes and this one's id."
         ) from error
+    # With jax 0.12, CPU processes hang in a collective once the cache is warm.
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def is_first() -> bool:
