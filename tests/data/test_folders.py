@@ -11,6 +11,7 @@ from PIL import Image
 
 from eqtrain import EqtrainWarning, InputError, Loader
 from eqtrain.data import open_images, split
+from eqtrain.data.loader import loader_settings
 from tests.data.reading import column, shades
 
 
@@ -209,6 +210,6 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(make_images, monkeyp
     source = open_images("here").train
     monkeypatch.chdir(root / "here")
     moved = shutil.copytree(root / "here", root / "there")
-    assert Loader(open_images(moved).train, 1)._identity()["fingerprint"] == source.fingerprint
+    assert loader_settings(Loader(open_images(moved).train, 1))["fingerprint"] == source.fingerprint
     Image.fromarray(np.eye(5, 6, dtype=np.uint8)).save(moved / "a/0.png")
     assert open_images(moved).train.fingerprint != source.fingerprint

@@ -12,6 +12,7 @@ from hypothesis import given, strategies as st
 from PIL import Image
 
 import eqtrain as et
+from eqtrain.data.loader import evaluation_batches, loader_settings
 
 
 class Squares:
@@ -172,7 +173,7 @@ def test_stream_starts_anywhere_and_shards(devices):
 @given(st.integers(1, 50), st.integers(1, 60), st.sampled_from([1, 2, 8]))
 def test_sweep_gives_every_example_once_in_order(size, batch_size, devices):
     layout = et.data_parallel(jax.devices()[:devices])
-    swept = list(et.Loader(np.arange(size), batch_size)._sweep(layout))
+    swept = list(evaluation_batches(et.Loader(np.arange(size), batch_size), layout))
     assert np.concatenate([batch for _, batch in swept]).tolist() == list(range(size))
     for start, batch in swept:
         assert start == np.asarray(batch)[0] and len(batch) <= max(batch_size, devices)
@@ -180,7 +181,7 @@ def test_sweep_gives_every_example_once_in_order(size, batch_size, devices):
 
 def test_identity_follows_what_determines_the_batches():
     def identity(x, batch_size=2, **options):
-        return str(et.Loader({"x": x}, batch_size, **options)._identity())
+        return str(loader_settings(et.Loader({"x": x}, batch_size, **options)))
 
     x = np.arange(6)
     assert identity(x) == identity(x.copy(), workers=3)

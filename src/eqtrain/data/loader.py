@@ -122,36 +122,6 @@ class Loader:
             for batches in runs:
                 yield from batches
 
-    def _sweep(self, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
-        """Every example once, in order: batches on the devices, each with its first index.
-
-        Nothing is padded. The last few examples, too few to go round, are replicated.
-        """
-        shards, total = layout.batch_shards, self.num_examples
-        even = total - total % shards
-        edges = sorted(
-            {*range(0, even, max(shards, self.batch_size // shards * shards)), even, total}
-        )
-
-        def load(span: tuple[int, int]) -> tuple[int, Batch]:
-            start, stop = span
-            sharding: NamedSharding = layout.batch_sharding if stop <= even else layout.replicated
-            indices = start + placement.local_rows(sharding, stop - start)
-            local = self._read(indices, (_EVALUATE, 0))
-            return start, placement.from_local_rows([local], sharding, stop - start)[0]
-
-        return map_ahead(load, itertools.pairwise(edges), self.workers)
-
-    def _identity(self) -> dict[str, Any]:
-        """What determines the batches, as far as that can be seen. Resuming compares it."""
-        return {
-            "examples": self.num_examples,
-            "fingerprint": self.source.fingerprint,
-            "batch_size": self.batch_size,
-            "shuffle": self.shuffle,
-            "seed": self.seed,
-        }
-
     def _batches_at_once(self) -> int:
         """Drawing small batches one by one would add a quarter to a small model's step."""
         if not self._is_plain:
@@ -170,6 +140,37 @@ class Loader:
                 example = jax.tree.map(_private_copy, self.source.example(index))
                 examples.append(self.transform(example, _generator(self.seed, *stream, index)))
         return stack(examples, lambda row: self.source.name(int(indices[row])))
+
+
+def evaluation_batches(loader: Loader, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
+    """Every example once, in order: batches on the devices, each with the index of its first.
+
+    Nothing is padded. If the last few examples do not divide over the devices, they are replicated.
+    """
+    shards, total = layout.batch_shards, loader.num_examples
+    divisible = total - total % shards
+    batch_size = max(shards, loader.batch_size // shards * shards)
+    edges = sorted({*range(0, divisible, batch_size), divisible, total})
+
+    def load(span: tuple[int, int]) -> tuple[int, Batch]:
+        start, stop = span
+        sharding: NamedSharding = layout.batch_sharding if stop <= divisible else layout.replicated
+        indices = start + placement.local_rows(sharding, stop - start)
+        local = loader._read(indices, (_EVALUATE, 0))
+        return start, placement.from_local_rows([local], sharding, stop - start)[0]
+
+    return map_ahead(load, itertools.pairwise(edges), loader.workers)
+
+
+def loader_settings(loader: Loader) -> dict[str, Any]:
+    """What determines a loader's batches, as far as that can be seen. Checkpoints store it."""
+    return {
+        "examples": loader.num_examples,
+        "fingerprint": loader.source.fingerprint,
+        "batch_size": loader.batch_size,
+        "shuffle": loader.shuffle,
+        "seed": loader.seed,
+    }
 
 
 def _private_copy(leaf: Any) -> Any:

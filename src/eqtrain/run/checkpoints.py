@@ -25,10 +25,10 @@ from jaxtyping import Array, UInt32
 
 from eqtrain._base import files, trees
 from eqtrain._base.errors import EqtrainError, InputError, abridge, warn
+from eqtrain._base.matching import by_path, manifest, require_same_arrays
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.run import folder
-from eqtrain.run.manifest import by_path, manifest, require_same_arrays
 from eqtrain.sharding import processes
 from eqtrain.sharding.layout import data_parallel
 from eqtrain.step.state import TrainState

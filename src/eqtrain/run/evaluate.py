@@ -17,7 +17,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
-from eqtrain.data.loader import Loader
+from eqtrain.data.loader import Loader, evaluation_batches
 from eqtrain.run.retry import CapacityError
 from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.loss import Call, Loss, reserved_key
@@ -105,7 +105,7 @@ def _sweep(
     pending = None
     with outside_any_mesh():
         arrays = program.place(arrays)
-    with contextlib.closing(loader._sweep(step.layout)) as batches:
+    with contextlib.closing(evaluation_batches(loader, step.layout)) as batches:
         for start, batch in batches:
             with outside_any_mesh():
                 started = trees.leading_size(batch), run(arrays, batch, np.int32(start))

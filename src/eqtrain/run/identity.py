@@ -8,10 +8,10 @@ from typing import Any
 
 from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError
-from eqtrain.data.loader import Loader
+from eqtrain._base.matching import differences, listing, manifest
+from eqtrain.data.loader import Loader, loader_settings
 from eqtrain.run.config.fit import FitConfig, best_mode
 from eqtrain.run.config.plain import to_plain
-from eqtrain.run.manifest import differences, listing, manifest
 from eqtrain.sharding import processes
 from eqtrain.step.recompile import static_facts
 from eqtrain.step.state import TrainState
@@ -35,10 +35,11 @@ class Identity:
         facts = {"key (the seed)": processes.to_host(state.key).tolist()}
         facts |= dict(_settings(config, "")) | {"best_mode": best_mode(config)}
         if isinstance(batches, Loader):
-            facts |= {f"loader.{name}": value for name, value in batches._identity().items()}
+            facts |= {f"loader.{name}": value for name, value in loader_settings(batches).items()}
         if isinstance(valid, Loader):
             facts |= {
-                f"valid.{name}": valid._identity()[name] for name in ("examples", "fingerprint")
+                f"valid.{name}": loader_settings(valid)[name]
+                for name in ("examples", "fingerprint")
             }
         elif hasattr(valid, "fingerprint"):
             facts["valid.fingerprint"] = valid.fingerprint

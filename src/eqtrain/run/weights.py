@@ -13,11 +13,11 @@ from jaxtyping import PyTree
 
 from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError
+from eqtrain._base.matching import by_path, manifest, require_same_arrays
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.data.formats import hdf5
 from eqtrain.run.folder import refuse_newer
-from eqtrain.run.manifest import by_path, manifest, require_same_arrays
 from eqtrain.sharding import placement, processes
 
 FORMAT = 1

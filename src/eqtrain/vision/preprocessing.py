@@ -48,13 +48,6 @@ class Preprocessing:
         if not (np.isfinite([*self.mean, *self.std]).all() and min(self.std, default=0) > 0):
             raise InputError(f"mean {self.mean} must be finite, and std {self.std} positive.")
 
-    def _require_channels(self, channels: int) -> None:
-        if not {len(self.mean), len(self.std)} <= {1, channels}:
-            raise InputError(
-                f"mean is {self.mean} and std is {self.std}, but channels is {channels}. "
-                "Give each one value, or one for each channel."
-            )
-
     def cut(
         self, image: UInt8[np.ndarray, "height width channels"]
     ) -> UInt8[np.ndarray, "new_height new_width channels"]:
@@ -94,6 +87,16 @@ class Preprocessing:
             )
         share = float(match[3]) if match[3] else min(self.size) / (min(self.size) + 32)
         return match[2] == "resize_crop", share
+
+
+def require_channels(preprocessing: Preprocessing, channels: int) -> None:
+    """Refuses a mean or a deviation that does not suit images with this many channels."""
+    mean, std = preprocessing.mean, preprocessing.std
+    if not {len(mean), len(std)} <= {1, channels}:
+        raise InputError(
+            f"mean is {mean} and std is {std}, but channels is {channels}. "
+            "Give each one value, or one for each channel."
+        )
 
 
 def pixel_statistics(images: ImageSource) -> tuple[tuple[float, ...], tuple[float, ...]]:

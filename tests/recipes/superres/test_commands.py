@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import eqtrain as et
+from eqtrain.data.loader import evaluation_batches
 from eqtrain.recipes.superres.config import Config, PatchConfig
 from eqtrain.recipes.superres.data import evaluation_loader, open_data, training_loader
 from eqtrain.recipes.superres.model import load
@@ -46,7 +47,7 @@ def run_dir(tmp_path_factory, photos):
 def test_validation_reports_the_gain_over_bicubic_and_draws(run_dir):
     config = Config.of_run(run_dir)
     loader = evaluation_loader(config, open_data(config)[1])
-    ((_, batch),) = jax.device_get(list(loader._sweep(et.data_parallel(1))))
+    ((_, batch),) = jax.device_get(list(evaluation_batches(loader, et.data_parallel(1))))
     bicubic = -10 * np.log10(np.mean((batch["bicubic"] / 255 - batch["target"] / 255) ** 2))
     valid = json.loads((run_dir / "summary.json").read_text())["valid"]
     assert valid["psnr"] == pytest.approx(-10 * np.log10(valid["mse"]), abs=1e-4)

@@ -121,12 +121,12 @@ class BackboneConfig:
                 )
 
     def preprocessing(self, image_shape: Shape) -> "Preprocessing":
-        from eqtrain.vision import Preprocessing
+        from eqtrain.vision.preprocessing import Preprocessing, require_channels
 
         options = {name: getattr(self, name) for name in _INPUT_OPTIONS}
         given = {name: value for name, value in options.items() if value is not None}
         preprocessing = Preprocessing(image_shape[:2], **given)
-        preprocessing._require_channels(image_shape[2])
+        require_channels(preprocessing, image_shape[2])
         return preprocessing
 
     def build(self, image_shape: Shape, *, key: "PRNGKeyArray") -> "Backbone":

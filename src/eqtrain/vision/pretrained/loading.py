@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -13,6 +12,7 @@ from jaxtyping import Array, Float
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge
+from eqtrain._base.matching import require_same_arrays
 from eqtrain.vision.backbones.vit import ViT
 from eqtrain.vision.catalogue import create_model
 from eqtrain.vision.model import Backbone, Classifier
@@ -76,21 +76,15 @@ class Pretrained:
             positions = _regrid(arrays["backbone.positions"], backbone.patches.grid)
             arrays = arrays | {"backbone.positions": positions}
         wanted = dict(trees.named_arrays(like, prefix))
-        self._require_same(arrays, wanted)
+        # Only shapes are compared, because published weights may be of any floating-point type.
+        require_same_arrays(
+            self._source,
+            {path: array.shape for path, array in arrays.items()},
+            {path: leaf.shape for path, leaf in wanted.items()},
+            f"Use a plain {self.name} with three channels, and leave its sizes as they are.",
+        )
         filled = (jnp.asarray(arrays[path], leaf.dtype) for path, leaf in wanted.items())
         return trees.split(like)[1].fill(filled)
-
-    def _require_same(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-        def shape(arrays: Mapping[str, Any], path: str) -> Any:
-            return arrays[path].shape if path in arrays else "absent"
-
-        shapes = {path: (shape(stored, path), shape(wanted, path)) for path in {**stored, **wanted}}
-        lines = [f"{path} is {a} there and {b} here" for path, (a, b) in shapes.items() if a != b]
-        if lines:
-            raise InputError(
-                f"{self._source} does not fit this {self.name}: {abridge(lines, limit=4)}. Use a "
-                "plain ResNet or ViT with three channels, and leave its sizes as they are."
-            )
 
 
 def _regrid(
