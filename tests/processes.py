@@ -21,8 +21,8 @@ def finish(*processes, expect=0):
         outputs = [process.communicate(timeout=400)[0] for process in processes]
     finally:
         for process in processes:
-            process.kill()
-            process.wait()
+            with process:  # This closes its pipes, and waits for it.
+                process.kill()
     assert [process.returncode for process in processes] == [expect] * len(processes), outputs
     return outputs
 

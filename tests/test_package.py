@@ -13,9 +13,9 @@ import pytest
 import eqtrain as et
 from eqtrain._base.errors import import_extra
 from eqtrain.cli import RECIPES, main
+from eqtrain.config.plain import to_plain
+from eqtrain.config.yaml_file import dump_yaml
 from eqtrain.run import identity
-from eqtrain.run.config.plain import to_plain
-from eqtrain.run.config.yaml_file import dump_yaml
 from tests import processes
 
 MODULES = [
@@ -24,7 +24,7 @@ MODULES = [
 
 
 def test_type_checkers_see_the_names_that_are_exported():
-    tree = ast.parse(Path(et.__file__).read_text())
+    tree = ast.parse(Path(et.__file__).with_suffix(".pyi").read_text())
     declared = {
         node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname
     }
@@ -117,5 +117,7 @@ def test_every_preset_comes_back_from_its_file_as_the_same_run(recipe, tmp_path)
     for config in [module.Config(), *module.PRESETS.values()]:
         (tmp_path / "config.yaml").write_text(dump_yaml(to_plain(config)))
         loaded = et.load_config(module.Config, tmp_path / "config.yaml")
-        before, after = (identity._spell(dict(identity._settings(x, ""))) for x in (config, loaded))
-        assert before == after
+        assert loaded == dataclasses.replace(config, run_dir=config.run_dir.absolute())
+        # A resumed run compares the settings as text, where 1 and True would differ.
+        texts = [identity._as_json(dict(identity._settings(x, ""))) for x in (config, loaded)]
+        assert texts[0] == texts[1]

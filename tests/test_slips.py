@@ -64,12 +64,13 @@ def test_trainable_takes_patterns(trainable):
 
 
 @pytest.mark.parametrize(
-    ("error", "status"), [(et.InputError("Mend it."), 1), (KeyboardInterrupt, 130)]
+    ("error", "status", "message"),
+    [(et.InputError("Fix it."), 1, "error: Fix it.\n"), (KeyboardInterrupt, 130, "Interrupted.\n")],
 )
-def test_a_program_can_exit_as_the_command_does(error, status, capsys):
+def test_a_program_can_exit_as_the_command_does(error, status, message, capsys):
     with pytest.raises(SystemExit, match=f"^{status}$"), et.kit.exit_on_error():
         raise error
-    assert capsys.readouterr().err in ("error: Mend it.\n", "Interrupted.\n")
+    assert capsys.readouterr().err == message
 
 
 def test_one_changed_value_in_small_arrays_changes_the_fingerprint():

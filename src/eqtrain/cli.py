@@ -16,7 +16,7 @@ import eqtrain as et
 from eqtrain import kit
 from eqtrain._base import process
 from eqtrain._base.errors import suggest
-from eqtrain.run.folder import read_config
+from eqtrain.store.folder import RunFolder
 
 RECIPES = {
     "vae": "Train a variational autoencoder on images, and draw from it.",
@@ -35,7 +35,7 @@ TOOLS = {
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Runs a command. A problem that the user can mend is one message, without a traceback."""
+    """Runs a command. A problem that the user can fix is one message, without a traceback."""
     with kit.exit_on_error():
         _dispatch(list(sys.argv[1:] if args is None else args))
 
@@ -44,7 +44,7 @@ def _dispatch(args: list[str]) -> None:
     if args == ["--version"]:
         return print(et.__version__)
     if not args or args[0] not in RECIPES | TOOLS:
-        _offer("eqtrain", RECIPES | TOOLS, args)
+        _list_commands("eqtrain", RECIPES | TOOLS, args)
     command, *rest = args
     process.cache_compilations()
     if command == "resume" or rest[:1] == ["train"]:
@@ -72,7 +72,9 @@ def _recipe(name: str, args: list[str]) -> None:
     verbs = {verb.__name__.rstrip("_"): verb for verb in _module(name, "verbs").VERBS}
     if not args or args[0] not in verbs:
         summaries = {verb: fn.__doc__.partition("\n")[0] for verb, fn in verbs.items()}
-        _offer(f"eqtrain {name}", {"train": "Trains, or resumes training.", **summaries}, args)
+        _list_commands(
+            f"eqtrain {name}", {"train": "Trains, or resumes training.", **summaries}, args
+        )
     _call(verbs[args[0]], f"{name} {args[0]}", args[1:])
 
 
@@ -117,7 +119,7 @@ def export(
         output: The file to write. By default model.jaxexport in the run folder.
         weights: The best weights by validation, the last, or the last without their EMA.
     """
-    output = output or run_dir / "model.jaxexport"
+    output = output or RunFolder(run_dir).export_file
     if output.is_file() and output.suffix != ".jaxexport":
         raise et.InputError(f"{output} exists, and is no export. Choose another --output.")
     et.export(output, *_module(_recipe_of(run_dir), "verbs").serving(run_dir, weights))
@@ -125,7 +127,8 @@ def export(
 
 
 def _recipe_of(run_dir: Path) -> str:
-    if (recipe := read_config(run_dir).get("recipe")) not in RECIPES:
+    recipe = RunFolder(run_dir).recipe()
+    if recipe not in RECIPES:
         raise et.InputError(
             f"{run_dir} is not the run of a recipe, so only the program that made it knows its "
             "model. Run that program again to resume, or call eqtrain.export from it."
@@ -143,7 +146,7 @@ def _call(fn: Callable[..., None], name: str, args: list[str]) -> None:
     tyro.cli(fn, args=args, prog=f"eqtrain {name}")
 
 
-def _offer(prog: str, commands: Mapping[str, str], args: list[str]) -> NoReturn:
+def _list_commands(prog: str, commands: Mapping[str, str], args: list[str]) -> NoReturn:
     if args and not _asks_for_help(args):
         raise et.InputError(f"`{prog}` has no command {args[0]!r}. {suggest(args[0], commands)}")
     lines = (f"  {name:<13}{summary}" for name, summary in commands.items())

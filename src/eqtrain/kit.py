@@ -4,11 +4,12 @@ This imports no JAX, so that such a program's `--help` is quick.
 """
 
 from eqtrain._base.errors import exit_on_error, import_extra, require_at_least
-from eqtrain._base.files import Weights, output_path, replacing
-from eqtrain.run.config.backbone import BackboneConfig
-from eqtrain.run.config.groups import DistributedConfig, LossScaleConfig, WandbConfig
-from eqtrain.run.config.images import ImageTrainConfig
-from eqtrain.run.config.reading import ReadConfig
+from eqtrain._base.files import replacing
+from eqtrain.program.backbone import BackboneConfig
+from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
+from eqtrain.program.images import ImageTrainConfig
+from eqtrain.program.reading import ReadConfig
+from eqtrain.store.folder import Weights, output_path
 
 __all__ = [
     "BackboneConfig",

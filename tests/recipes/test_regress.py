@@ -9,10 +9,10 @@ import pytest
 
 import eqtrain as et
 from eqtrain import kit
+from eqtrain.optim.optimizer import decay_mask
 from eqtrain.recipes.regress.config import PRESETS, Config
 from eqtrain.recipes.regress.data import open_data, settle, turned_digits
 from eqtrain.recipes.regress.model import Head, Regressor, load
-from eqtrain.run.optimizer import decay_mask
 from tests import models
 from tests.recipes.commands import command, picture, refusal
 from tests.run.job import read_csv

@@ -1,1 +1,1 @@
-"""What every other layer needs: errors, type aliases, leaf paths and the shape checker."""
+"""What every other layer needs: errors, files, leaf paths and the shape checker."""

@@ -13,7 +13,7 @@ from typing import Any
 
 
 class EqtrainError(Exception):
-    """A problem that the user can mend. The command line prints it without a traceback."""
+    """A problem that the user can fix. The command line prints it without a traceback."""
 
 
 class InputError(EqtrainError, ValueError):
@@ -35,7 +35,8 @@ def warn(message: str) -> None:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     known = list(known)
-    if nearest := difflib.get_close_matches(name, known, n=1):
+    nearest = difflib.get_close_matches(name, known, n=1)
+    if nearest:
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {abridge(known, limit=20)}."
 
@@ -69,7 +70,7 @@ def import_extra(module: str, *, extra: str) -> ModuleType:
 
 @contextlib.contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Gives a program the manners of the `eqtrain` command. Put its whole `main` under this.
+    """Makes a program report errors as the `eqtrain` command does. Wrap all of `main` in it.
 
     An `EqtrainError` becomes one message and the exit status 1, and Ctrl-C the status 130, both
     without a traceback. An `EqtrainWarning` is one line.

@@ -3,26 +3,21 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 from eqtrain._base.errors import InputError, StorageError
 
-Weights: TypeAlias = Literal["best", "last", "raw"]
-"""Which of a run's weights: the best by validation, the last, or the last without their EMA."""
-
 PARTIAL_SUFFIX = ".partial"
+
+# What marks a folder as a run's. The data readers need it too, to keep a run's pictures out of a
+# data set. Every other stored name belongs to `RunFolder`.
 RUN_CONFIG, RUN_FORMAT_KEY = "config.yaml", "eqtrain_run"
-RUN_FILES = frozenset(
-    [RUN_CONFIG, "log.txt", "summary.json", "model.h5", "best.h5", "raw.h5"]
-    + [f"{split}.csv" for split in ("train", "valid", "speed")]
-)
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns the operating system's complaints about `path` into a `StorageError`."""
+    """Turns an `OSError` while writing `path` into a `StorageError` that names it."""
     try:
         yield
     except StorageError:
@@ -42,7 +37,7 @@ def storage_error(path: Path, cause: object) -> StorageError:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path, which takes the place of `path` only once it is complete.
 
-    So a kill or a full disk never leaves half a file. The latter raises a `StorageError`.
+    Neither a kill nor a full disk can leave half a file. A full disk raises a `StorageError`.
     """
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
@@ -59,22 +54,13 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
-def output_path(path: Path, *, inputs: Iterable[Path | None]) -> Path:
-    """`path`, unless writing to it would destroy one of `inputs`, or a file of a run."""
-    if path.exists() and any(x and x.exists() and path.samefile(x) for x in inputs):
-        raise InputError(f"The output {path} is also an input. Choose another.")
-    if path.name in RUN_FILES and is_run(path.parent):
-        raise InputError(f"The output {path} is one of the run's own files. Choose another.")
-    return path
-
-
 def replace_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
 
 
 def is_run(folder: Path) -> bool:
-    """Whether `fit` wrote to this folder."""
+    """Whether `folder` has a configuration file that `fit` wrote."""
     with contextlib.suppress(OSError), (folder / RUN_CONFIG).open("rb") as file:
         return re.search(rf"(?m)^\W*{RUN_FORMAT_KEY}:".encode(), file.read(2**12)) is not None
     return False

@@ -1,4 +1,4 @@
-"""Settings of the whole process. A library must not touch these, so only the command does."""
+"""Settings of the whole process. The `eqtrain` command changes them; the library never does."""
 
 import contextlib
 import ctypes

@@ -27,11 +27,12 @@ def is_key(leaf: Any) -> bool:
 
 
 def to_bits(array: Any) -> Any:
-    """A key's raw data, which NumPy and files can hold; any other array as it is."""
+    """The raw data of a random key, which NumPy and files can hold. Other arrays are unchanged."""
     return jax.random.key_data(array) if is_key(array) else array
 
 
 def from_bits(bits: Any, like: Any) -> Any:
+    """Undoes `to_bits` for the array `like`."""
     return jax.random.wrap_key_data(bits, dtype=like.dtype) if is_key(like) else bits
 
 
@@ -68,12 +69,15 @@ def dotted(key_path: Sequence[Any]) -> str:
 
 
 def matches(path: str, pattern: str) -> bool:
-    """Whether the shell-style `pattern` matches `path`, or a tail of it that follows a dot."""
+    """Whether the shell-style `pattern` matches `path`, or its end from a dot on.
+
+    So `weight` and `0.weight` both match `layers.0.weight`.
+    """
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"*.{pattern}")
 
 
 def covers(path: str, pattern: str) -> bool:
-    """Whether `pattern` matches `path`, or a module that it lies in."""
+    """Whether `pattern` matches `path`, or the path of a module that contains it."""
     return matches(path, pattern) or matches(path, f"{pattern}.*")
 
 
@@ -103,7 +107,11 @@ def named_leaves(tree: PyTree, prefix: str = "") -> list[tuple[str, Any]]:
 
 
 def _layer_path(marker: object) -> str:
-    """`make_with_state` marks a layer's state with a string like `Net.layers[0].index`."""
+    """The path of a layer's state, from its marker in an `eqx.nn.State`.
+
+    `make_with_state` writes markers such as `Net.layers[0].index`, which gives `layers.0.index`.
+    Stored arrays are named by this path, so a test pins Equinox's spelling of markers.
+    """
     if not isinstance(marker, str):
         return ""
     path = marker.translate(str.maketrans("[", ".", "]'"))
@@ -119,7 +127,7 @@ def map_arrays(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
 
 
 def map_numbers(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
-    """Maps the Python numbers that are data. Those inside modules are settings."""
+    """Applies `fn` to Python numbers, except those inside modules, such as a dropout rate."""
     return jax.tree.map(
         lambda leaf: fn(leaf) if type(leaf) in (bool, int, float) else leaf,
         tree,
@@ -138,7 +146,7 @@ class Skeleton(NamedTuple):
 
     treedef: Any
     others: tuple[Any, ...]
-    """The leaves that are no arrays, with `None` in the arrays' places."""
+    """The leaves that are not arrays, with `None` in the place of each array."""
 
     def fill(self, arrays: Iterable[Any]) -> PyTree:
         arrays = iter(arrays)
@@ -161,8 +169,8 @@ def split(tree: PyTree) -> tuple[list[Any], Skeleton]:
 def leading_size(tree: Batch, what: str = "batch") -> int:
     """The number of examples in `tree`, whose leaves must agree on it."""
     sizes = {_length(leaf) for leaf in jax.tree.leaves(tree)}
-    if len(sizes) == 1 and (size := sizes.pop()) is not None:
-        return size
+    if len(sizes) == 1 and None not in sizes:
+        return sizes.pop()  # pyright: ignore[reportReturnType]
     named = [(join(what, path), leaf) for path, leaf in named_leaves(tree)]
     if not named:
         raise InputError(f"The {what} holds no arrays.")

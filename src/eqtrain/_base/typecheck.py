@@ -11,14 +11,6 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MISMATCH = re.compile(
-    r"Type-check error whilst checking the parameters of (?P<function>\S+)\.\n"
-    r".*?parameter '(?P<name>\w+)'\.\nActual value: (?P<value>.*?)\n"
-    r"Expected type: (?P<hint>.*?)\.\n"
-    r".*\nParameter annotations: [^\n]*(?P<rest>.*)",
-    re.DOTALL,
-)
-
 
 def typechecked(fn: Callable[P, R]) -> Callable[P, R]:
     """Checks the arguments and result of `fn` against its annotations, on every call.
@@ -38,43 +30,69 @@ def typechecked(fn: Callable[P, R]) -> Callable[P, R]:
     if os.environ.get("EQTRAIN_TYPECHECK") == "0":
         return fn
 
-    # Building a checker takes milliseconds, which would add up at import.
+    # Building a checker takes milliseconds, which would add up if each did so at import.
     @functools.cache
     def checked() -> Callable[..., Any]:
-        import numpy as np
-        from beartype import BeartypeConf, FrozenDict, beartype
+        from beartype import beartype
         from jaxtyping import jaxtyped
 
-        numbers = FrozenDict({int: int | np.integer, float: float | int | np.integer | np.floating})
-        return jaxtyped(fn, typechecker=beartype(conf=BeartypeConf(hint_overrides=numbers)))
+        return jaxtyped(fn, typechecker=beartype(conf=_beartype_options()))
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return checked()(*args, **kwargs)
         except TypeError as error:
-            if found := _MISMATCH.match(str(error)):
-                raise type(error)(_condense(**found.groupdict())) from None
-            if not _binds(fn, args, kwargs):
-                return fn(*args, **kwargs)  # Python's own complaint names the function.
-            raise
+            try:
+                arguments = inspect.signature(fn).bind(*args, **kwargs)
+            except TypeError:
+                arguments = None
+            if arguments is None:
+                # The call cannot succeed, and Python's own error for it names the function.
+                return fn(*args, **kwargs)
+            mismatch = _first_mismatch(fn, arguments)
+            if mismatch is None:
+                raise
+            raise type(error)(mismatch) from None
 
     return wrapper
 
 
-def _binds(fn: Callable[..., Any], args: Any, kwargs: Any) -> bool:
-    try:
-        inspect.signature(fn).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
+def _beartype_options() -> Any:
+    """Lets NumPy's numbers pass as Python's, and an integer as a float."""
+    import numpy as np
+    from beartype import BeartypeConf, FrozenDict
+
+    numbers = {int: int | np.integer, float: float | int | np.integer | np.floating}
+    return BeartypeConf(hint_overrides=FrozenDict(numbers))
 
 
-def _condense(function: str, name: str, value: str, hint: str, rest: str) -> str:
-    """jaxtyping's report, without the other arguments, which can take hundreds of lines."""
-    value = textwrap.shorten(value, 100, placeholder=" ...")
-    hint = re.sub(r"\b(?:[a-z_]\w*\.)+(?=[A-Z])|<class '|'>", "", hint)
-    sizes = ", ".join(re.findall(r"(?m)^\S+=[\d(].*", rest))
-    function = ".".join(re.findall(r"(?:[A-Z]\w*\.)?\w+$", function))
-    message = f"The parameter {name!r} of {function} must be {hint}, but is {value}."
-    return f"{message} The sizes so far: {sizes}." if sizes else message
+def _first_mismatch(fn: Callable[..., Any], arguments: inspect.BoundArguments) -> str | None:
+    """A short message about the first argument that breaks its annotation, if one does.
+
+    jaxtyping's own report prints every argument, which for a model takes hundreds of lines.
+    """
+    from beartype.door import is_bearable
+    from equinox import tree_pformat
+    from jaxtyping import jaxtyped
+
+    shapes = []
+    with jaxtyped("context"):  # pyright: ignore[reportGeneralTypeIssues, reportArgumentType]
+        for name, value in arguments.arguments.items():
+            parameter = arguments.signature.parameters[name]
+            hint = parameter.annotation
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if hint is parameter.empty or isinstance(hint, str) or is_variadic:
+                continue
+            if not is_bearable(value, hint, conf=_beartype_options()):
+                # Drops the modules from the names of classes.
+                expected = re.sub(r"\b(?:[a-z_]\w*\.)+(?=[A-Z])|<class '|'>", "", str(hint))
+                found = textwrap.shorten(tree_pformat(value), 100, placeholder=" ...")
+                function = fn.__qualname__.rpartition("<locals>.")[2]
+                message = (
+                    f"The parameter {name!r} of {function} must be {expected}, but is {found}."
+                )
+                return f"{message} Before it, {', '.join(shapes)}." if shapes else message
+            if hasattr(value, "shape") and hasattr(value, "dtype"):
+                shapes.append(f"{name} is {tree_pformat(value)}")
+    return None

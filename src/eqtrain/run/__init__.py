@@ -1,1 +1,1 @@
-"""Many updates: the loop, evaluation, and everything that a run folder holds."""
+"""The training loop, and all that `fit` does around it: validation, logs and resuming."""

@@ -11,7 +11,7 @@ import numpy as np
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
-from eqtrain.run.loop import Loop, Taken
+from eqtrain.run.loop import Dispatched, Loop
 from eqtrain.run.pictures import Image, as_pixels
 from eqtrain.sharding import processes
 from eqtrain.step.program import Metrics
@@ -41,26 +41,26 @@ class Event:
     def __init__(
         self,
         loop: Loop,
-        taken: Taken,
+        dispatched: Dispatched,
         valid: Mapping[str, Any] | None = None,
         notes: Notes | None = None,
         *,
-        is_review: bool = False,
+        is_validation_step: bool = False,
     ) -> None:
-        self.step: int = taken.step
-        self.epoch: int = loop.feed.epoch(taken.step - 1)
-        self.batch: Batch = taken.batches[-1]
-        self.metrics: Metrics = taken.metrics
+        self.step: int = dispatched.last_step
+        self.epoch: int = loop.feed.epoch(self.step)
+        self.batch: Batch = dispatched.batches[-1]
+        self.metrics: Metrics = dispatched.output.metrics
         self.valid = valid
         self.stop_reason: str | None = None
         self._loop = loop
         self._notes = notes
-        self._is_review = is_review
+        self._is_validation_step = is_validation_step
 
     @functools.cached_property
     def state(self) -> TrainState:
-        """The state after this step. Once read it stays valid, which costs the loop one copy."""
-        if self._loop.step != self.step:
+        """The state after this step. Reading it makes the loop copy it, so that it stays valid."""
+        if self._loop.steps_taken != self.step:
             raise InputError(
                 f"The state of step {self.step} is gone: the loop has reused its memory. "
                 "Read `event.state` before asking for the next event, and keep that."
@@ -93,13 +93,14 @@ Callback: TypeAlias = Callable[[Event], object]
 
 @dataclasses.dataclass(frozen=True)
 class Periodic:
-    """A callback that says when it acts, so that the steps between can be fused."""
+    """A callback that declares when it acts, so that the steps in between can be fused."""
 
     period: int | None
+    """In steps. `None` stands for the steps at which `fit` validates."""
     callback: Callback
 
     def __call__(self, event: Event) -> object:
-        is_due = event.step % self.period == 0 if self.period else event._is_review
+        is_due = event.step % self.period == 0 if self.period else event._is_validation_step
         return self.callback(event) if is_due else None
 
 

@@ -1,98 +1,81 @@
 """Batches on their way to the loop, from a `Loader` or from any iterable."""
 
-import base64
-import json
-from collections.abc import Generator, Iterable, Sequence
+import collections
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
-from eqtrain._base.errors import InputError, warn
+from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader
 from eqtrain.data.source import Source
+from eqtrain.run.position import ResumableIterator
 from eqtrain.step.program import Program
-from eqtrain.step.rule import Rule
+from eqtrain.step.step import Step, require_batch_size
 
 
-class LoaderFeed:
-    """A loader's position is the step, so there is nothing to save."""
+class Feed:
+    """Reads batches ahead of the steps that take them, and places them on the devices.
 
-    position = None
+    An error while reading is not raised, but kept in `error`. That lets the caller finish the steps
+    before the unreadable batch, and save them, before it raises.
+    """
 
-    def __init__(self, loader: Loader, program: Program, start: int) -> None:
-        self._loader = loader
-        self._steps_per_epoch = loader.steps_per_epoch
-        self.batches = loader.stream(program.layout, start)
-
-    def epoch(self, n: int) -> int:
-        return n // self._steps_per_epoch
-
-    def indices(self, n: int) -> np.ndarray | None:
-        return self._loader.indices(n)
-
-    def restore(self, position: Any) -> None:
-        pass
-
-
-class IterableFeed:
-    """One pass over global batches. Such iterables do their own prefetching, or none."""
-
-    def __init__(self, source: Iterable[Batch], program: Program) -> None:
-        self._source = source
-        self._iterator = iter(source)
-        self._taken = 0
-        self.batches = self._placed(program)
-
-    def epoch(self, n: int) -> int:
-        return 0
-
-    def indices(self, n: int) -> np.ndarray | None:
-        return None
-
-    @property
-    def position(self) -> Any:
-        """Where the next batch comes from, as JSON data; `None` if the iterable does not say."""
-        if hasattr(self._iterator, "get_state"):
-            position = self._iterator.get_state()  # pyright: ignore[reportAttributeAccessIssue]
-        elif hasattr(self._source, "state_dict"):
-            position = self._source.state_dict()  # pyright: ignore[reportAttributeAccessIssue]
+    def __init__(self, batches: Iterable[Batch], program: Program, start: int) -> None:
+        self.error: Exception | None = None
+        self._ready: collections.deque[Batch] = collections.deque()
+        self._loader = self._iterator = None
+        if isinstance(batches, Loader):
+            self._loader, self._steps_per_epoch = batches, batches.steps_per_epoch
+            self._stream = batches.stream(program.layout, start)
         else:
-            return json.dumps(self._taken) if isinstance(self._source, Sequence) else None
+            self._iterator = ResumableIterator(batches)
+            self._stream = _placed(self._iterator, program)
+
+    def prefetch(self, count: int = 1) -> bool:
+        """Gets up to `count` batches ready, and says whether at least one is."""
         try:
-            return json.dumps(position, default=_encode)
-        except TypeError:
-            return None
+            while len(self._ready) < count and self.error is None:
+                self._ready.append(next(self._stream))
+        except StopIteration:
+            pass
+        except Exception as error:
+            self.error = error
+        return bool(self._ready)
 
-    def restore(self, position: Any) -> None:
-        source: Any = self._source
-        position = None if position is None else json.loads(position, object_hook=_decode)
-        if position is not None and hasattr(self._iterator, "set_state"):
-            self._iterator.set_state(position)  # pyright: ignore[reportAttributeAccessIssue]
-        elif position is not None and hasattr(source, "load_state_dict"):
-            source.load_state_dict(position)
-            self._iterator = iter(source)
-        elif isinstance(position, int) and isinstance(source, Sequence):
-            self._taken = position
-            self._iterator = map(source.__getitem__, range(position, len(source)))
-        else:
-            warn(
-                f"The position of the batches ({type(source).__name__}) cannot be restored, so "
-                "the resumed run will repeat or miss data. Use a Loader, or an iterator with "
-                "get_state and set_state."
-            )
+    def take(self) -> list[Batch]:
+        """Hands over the batches that are ready."""
+        batches = list(self._ready)
+        self._ready.clear()
+        return batches
 
-    def _placed(self, program: Program) -> Generator[Batch, None, None]:
-        for batch in self._iterator:
-            self._taken += 1
-            yield program.place_batch(batch)
+    def epoch(self, step: int) -> int:
+        """The epoch of the batch that led to `step`. An iterable has only epoch 0."""
+        return 0 if self._loader is None else max(step - 1, 0) // self._steps_per_epoch
+
+    def indices(self, step: int) -> Int[np.ndarray, " batch"] | None:
+        """The examples of the batch that led to `step`, if they are known."""
+        return None if self._loader is None else self._loader.indices(step - 1)
+
+    def position(self) -> str | None:
+        """Where the next read starts, for a checkpoint. A `Loader` needs only the step."""
+        return None if self._iterator is None else self._iterator.position()
+
+    def seek(self, position: str | None) -> None:
+        if self._iterator is not None:
+            self._iterator.seek(position)
+
+    def close(self) -> None:
+        self._stream.close()
 
 
-def require_fit(batches: Any, rule: Rule) -> None:
-    """Refuses, before anything is compiled or written, batches that cannot be trained on."""
+def require_trainable(batches: Any, step: Step) -> None:
+    """Refuses, before anything is compiled or written, batches that `step` cannot train on."""
     if isinstance(batches, Loader):
-        rule.require_batch_size(batches.batch_size)
-        batches.indices(0)
+        require_batch_size(step, batches.batch_size)
+        batches.indices(0)  # This refuses a batch that is larger than the data set.
     elif _is_data_set(batches) or not _is_iterable(batches):
         raise InputError(
             f"Expected a Loader or an iterable of batches, not a {type(batches).__name__}. "
@@ -100,29 +83,16 @@ def require_fit(batches: Any, rule: Rule) -> None:
         )
 
 
-def open_feed(batches: Iterable[Batch], program: Program, start: int) -> LoaderFeed | IterableFeed:
-    require_fit(batches, program.rule)
-    if isinstance(batches, Loader):
-        return LoaderFeed(batches, program, start)
-    return IterableFeed(batches, program)
+def _placed(batches: Iterable[Batch], program: Program) -> Generator[Batch, None, None]:
+    for batch in batches:
+        yield program.place_batch(batch)
 
 
 def _is_data_set(source: Any) -> bool:
+    """Whether iterating over `source` would give examples or columns instead of batches."""
     columns = source if isinstance(source, tuple) and source else [source]
     return isinstance(source, dict | Source) or all(hasattr(column, "shape") for column in columns)
 
 
 def _is_iterable(source: Any) -> bool:
     return isinstance(source, Iterable) or hasattr(source, "__getitem__")
-
-
-def _encode(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return {"__bytes__": base64.b64encode(value).decode()}
-    if isinstance(value, np.generic):
-        return value.item()
-    raise TypeError(f"{type(value).__name__} is not JSON data")
-
-
-def _decode(mapping: dict[str, Any]) -> Any:
-    return base64.b64decode(mapping["__bytes__"]) if "__bytes__" in mapping else mapping

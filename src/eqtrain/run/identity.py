@@ -6,27 +6,32 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from eqtrain._base import files, trees
+from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.matching import differences, listing, manifest
+from eqtrain.config.plain import to_plain
 from eqtrain.data.loader import Loader, loader_settings
-from eqtrain.run.config.fit import FitConfig, best_mode
-from eqtrain.run.config.plain import to_plain
+from eqtrain.run.config import FitConfig, best_mode
 from eqtrain.sharding import processes
 from eqtrain.step.recompile import static_facts
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step
+from eqtrain.step.step import Step, program_for
+from eqtrain.store.folder import RunFolder, is_run_file_name
 
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """Settings by name. The layout and accumulation are absent: they do not alter the result."""
+    """A run's settings, by name. The layout and accumulation are left out, since they may change.
+
+    Checkpoints store the names, and also the class names of the configuration's groups.
+    """
 
     facts: dict[str, str]
-    """Compared where both sides have them, because new versions may add some."""
+    """Settings that are compared only if both sides have them, since a new version may add some."""
     entries: dict[str, str]
-    """The items of a mapping given as `metadata`. One that comes or goes is a difference."""
+    """The items of a mapping given as `metadata`. Adding or removing one counts as a change."""
     arrays: dict[str, str]
+    """The type and shape of each array of the state."""
 
     @staticmethod
     def of(
@@ -37,32 +42,25 @@ class Identity:
         if isinstance(batches, Loader):
             facts |= {f"loader.{name}": value for name, value in loader_settings(batches).items()}
         if isinstance(valid, Loader):
-            facts |= {
-                f"valid.{name}": loader_settings(valid)[name]
-                for name in ("examples", "fingerprint")
-            }
+            facts["valid.examples"] = valid.num_examples
+            facts["valid.fingerprint"] = valid.source.fingerprint
         elif hasattr(valid, "fingerprint"):
             facts["valid.fingerprint"] = valid.fingerprint
-        for name, update in step._rule.updates.items():
-            options = {
-                "precision": str(update.loss.precision),
-                "loss_scale": update.loss_scale,
-                "ema": "a schedule" if callable(update.ema) else update.ema,
-                "skip_nonfinite": update.skip_nonfinite,
-            }
-            for option, value in options.items():
-                facts.update(_settings(value, trees.join("step", name, option)))
+        for name, value in program_for(step, state)[0].settings().items():
+            facts.update(_settings(value, f"step.{name}"))
         entries = dict(_settings(metadata, "")) if isinstance(metadata, Mapping) else {}
         if dataclasses.is_dataclass(metadata):
             facts |= {f"metadata.{name}": value for name, value in _settings(metadata, "")}
         arrays = manifest(dict(trees.named_arrays(state)))
-        model = {k: v for k, v in static_facts(state.model, "model", _name) if k not in arrays}
-        return Identity(model | _spell(facts), _spell(entries), arrays)
+        model = {
+            k: v for k, v in static_facts(state.model, "model", _stable_name) if k not in arrays
+        }
+        return Identity(model | _as_json(facts), _as_json(entries), arrays)
 
     def to_json(self) -> dict[str, Any]:
         return {"facts": self.facts, "entries": self.entries}
 
-    def compare(self, record: Mapping[str, Any], run_dir: Path, *, accept: bool) -> list[str]:
+    def compare(self, record: Mapping[str, Any], folder: RunFolder, *, accept: bool) -> list[str]:
         """The changes since the checkpoint with this `record`. Raises unless they are accepted."""
         stored = record["identity"]
         shared = [name for name in self.facts if name in stored["facts"]]
@@ -70,16 +68,17 @@ class Identity:
             {name: stored["facts"][name] for name in shared},
             {name: self.facts[name] for name in shared},
         )
-        if reshaped := differences(record["arrays"], self.arrays):
+        reshaped = differences(record["arrays"], self.arrays)
+        if reshaped:
             own = [line for line in reshaped if line.startswith("model.")]
             hint = "" if own else " To start it from these weights, set --init-weights."
             raise InputError(
-                f"{run_dir} holds a run with other arrays:{listing(changes + (own or reshaped))}"
+                f"{folder} holds a run with other arrays:{listing(changes + (own or reshaped))}"
                 f"Choose a new run_dir.{hint}"
             )
         if changes and not accept:
             raise InputError(
-                f"{run_dir} holds a run with other settings:{listing(changes)}"
+                f"{folder} holds a run with other settings:{listing(changes)}"
                 "Choose a new run_dir, or go on with accept_changes (--accept-changes)."
             )
         return changes
@@ -90,30 +89,31 @@ def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if dataclasses.is_dataclass(value):
         free = getattr(value, "free_on_resume", ())
         names = [field.name for field in dataclasses.fields(value) if field.name not in free]
-        if path:  # So that a group which comes, goes or changes its kind is noticed.
+        if path:  # The class name shows when a group is added, removed or swapped for another.
             yield path, type(value).__name__
         for name in names:
             yield from _settings(getattr(value, name), trees.join(path, name))
     elif isinstance(value, Mapping) and not path:
         for name, item in value.items():
             yield from _settings(item, str(name))
-    elif isinstance(value, Path):  # By name, so that a project can be moved.
-        yield (
-            path,
-            "/".join(value.parts[-2:] if value.name in files.RUN_FILES else value.parts[-1:]),
-        )
+    elif isinstance(value, Path):
+        # Only the end of a path counts, so that a project can be moved. All runs have files of the
+        # same names, so for those the end includes the run's folder.
+        yield path, "/".join(value.parts[-2:] if is_run_file_name(value) else value.parts[-1:])
     else:
         yield path, value
 
 
-def _name(leaf: Any) -> str:
-    """Unlike `repr`, this holds no address, which would differ from run to run."""
+def _stable_name(leaf: Any) -> str:
+    """Like `repr`, but without memory addresses, which would differ from launch to launch."""
     if isinstance(leaf, bool | int | float | str):
         return repr(leaf)
     return getattr(leaf, "__name__", type(leaf).__name__)
 
 
-def _spell(settings: Mapping[str, Any]) -> dict[str, str]:
+def _as_json(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Each setting as JSON text, in which 1 and 1.0 are the same."""
+
     def normal(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(normal, value))

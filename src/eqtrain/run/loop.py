@@ -1,51 +1,60 @@
-"""The inner loop: it keeps the state flat, donates it, and stays a few steps ahead."""
+"""The inner loop of `train` and `fit`.
+
+It holds the state as a flat list of arrays, and donates that to each step. It does not wait for a
+step to finish before it sends the next, so the devices never wait for Python.
+"""
 
 import collections
 import time
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool
 
 from eqtrain._base.types import Batch
 from eqtrain.run.clock import Clock
-from eqtrain.run.feed import open_feed
+from eqtrain.run.feed import Feed, require_trainable
 from eqtrain.run.postmortem import NonFiniteError, examine
 from eqtrain.run.retry import CapacityError, Retry, enlarge
-from eqtrain.sharding.placement import outside_any_mesh
-from eqtrain.step.program import Metrics
+from eqtrain.step.program import StepOutput
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step
+from eqtrain.step.step import Step, program_for
 
 # Enough to keep a device busy. Without a bound, CPU collectives can deadlock.
-_STEPS_IN_FLIGHT = 2
+_CALLS_IN_FLIGHT = 2
 
 
-class Taken(NamedTuple):
-    """Steps that were sent to the devices in one call, and may still be running."""
+class Dispatched(NamedTuple):
+    """The steps that one call sent to the devices: one, unless steps are fused."""
 
-    step: int
-    """The last of them, to which `metrics` and `halted` belong."""
+    last_step: int
     batches: list[Batch]
-    metrics: Metrics
-    halted: Bool[Array, ""]
-    rows: Metrics | None = None
-    """If steps are fused, the metrics of each, and some unused rows after them."""
+    output: StepOutput
 
 
 class Loop:
-    """Takes steps, one per call of `advance`. With `donate`, it owns the memory of `state`.
+    """Takes steps on the batches of its `feed`.
 
-    `needs` holds what `retry` has been told so far, and is kept up to date.
+    Args:
+        step: The step to take.
+        state: Where to start.
+        batches: A `Loader`, or any iterable of global batches.
+        donate: Whether the loop may reuse the memory of `state`.
+        max_nonfinite: After so many non-finite steps in a row, `wait` raises a `NonFiniteError`.
+        retry: Makes a larger step when a `Demand` overflows.
+        needs: What `retry` has been told so far. The loop keeps this dict up to date.
+        fuse: The most steps in one call.
+
+    Attributes:
+        step: The step in use, which `retry` may have replaced.
+        steps_taken: The `step` of the current state, known without waiting for the devices.
     """
 
     def __init__(
         self,
         step: Step,
         state: TrainState,
-        batches: Iterable[Batch],
+        batches: object,
         *,
         donate: bool,
         max_nonfinite: int | None,
@@ -53,102 +62,81 @@ class Loop:
         needs: dict[str, int],
         fuse: int = 1,
     ) -> None:
-        self._max_nonfinite, self._retry, self._needs = max_nonfinite, retry, needs
-        self._fuse = fuse
-        self._use(retry(dict(needs)) if retry and needs else step, state)
-        self.step = int(state.step)
-        self.feed = open_feed(batches, self._program, self.step)
+        self._max_nonfinite, self._retry, self._needs, self._fuse = (
+            max_nonfinite,
+            retry,
+            needs,
+            fuse,
+        )
+        self.step = retry(dict(needs)) if retry and needs else step
+        self._program, arrays = program_for(self.step, state)
+        require_trainable(batches, self.step)
+        self.steps_taken = int(state.step)
+        self.feed = Feed(batches, self._program, self.steps_taken)  # pyright: ignore[reportArgumentType]
         self.clock = Clock()
-        with outside_any_mesh():
-            self._arrays = self._program.place(self._arrays, donate=donate)
-        self._shared = not donate
-        self._next: Batch = None
-        self._failure: Exception | None = None
-        self._in_flight: collections.deque[Taken] = collections.deque()
+        self._arrays = self._program.place(arrays, donate=donate)
+        # While someone else holds the arrays, they are copied before they are donated.
+        self._is_shared = not donate
+        self._in_flight: collections.deque[Dispatched] = collections.deque()
 
-    def fetch(self) -> bool:
-        """Gets the next batch ready, and says whether there is one."""
-        if self._failure is not None:
-            raise self._failure
-        if self._next is None:
-            start = time.perf_counter()
-            self._next = next(self.feed.batches, None)
-            # While the devices still have work, reading costs nothing.
-            if not self._in_flight or self._in_flight[-1].halted.is_ready():  # pyright: ignore
-                self.clock.seconds["waiting_for_data"] += time.perf_counter() - start
-        return self._next is not None
+    def prefetch(self, count: int = 1) -> bool:
+        """Gets the batches for up to `count` steps ready, and says whether there are any."""
+        start = time.perf_counter()
+        has_batches = self.feed.prefetch(count)
+        # Reading costs no time for as long as the devices still have work.
+        if not self._in_flight or self._in_flight[-1].output.halted.is_ready():  # pyright: ignore
+            self.clock.seconds["waiting_for_data"] += time.perf_counter() - start
+        return has_batches
 
-    def advance(self, count: int = 1) -> Taken:
-        """Starts a step on the batch that `fetch` got; if steps are fused, up to `count`."""
-        batches = self._gather(count)
-        if self._fuse > 1:
-            spare = batches[-1:] * (self._fuse - len(batches))
-            outputs = self._launch(batches + spare, np.int32(len(batches)))
-        else:
-            outputs = self._launch(batches[0])
-            # A step that may ask for a retry is waited for, so that no event is ever taken back.
-            while "retry" in outputs[0] and (unmet := _take_unmet(outputs[0])):
-                self.enlarge(CapacityError(unmet))
-                outputs = self._launch(batches[0])
+    def advance(self) -> Dispatched:
+        """Sends the devices one step for each batch that `prefetch` got."""
+        batches = self.feed.take()
+        output = self._dispatch(batches)
+        # Reading a need waits for the step. That way, no event ever has to be taken back.
+        while unmet := {name: int(need) for name, need in output.unmet.items() if need}:
+            self.enlarge(CapacityError(unmet))
+            output = self._dispatch(batches)
         self.clock.examples += len(batches) * len(jax.tree.leaves(batches[0])[0])
-        self.step += len(batches)
-        self._in_flight.append(taken := Taken(self.step, batches, *outputs))
-        self.wait(leave=_STEPS_IN_FLIGHT)
-        return taken
+        self.steps_taken += len(batches)
+        dispatched = Dispatched(self.steps_taken, batches, output)
+        self._in_flight.append(dispatched)
+        self.wait(leave=_CALLS_IN_FLIGHT)
+        return dispatched
 
     def enlarge(self, overflow: CapacityError) -> None:
         """Goes on with a step that has room for what overflowed, or raises `overflow`."""
-        self._use(enlarge(self._retry, self._needs, overflow), self.state(keep=False))
+        self.step = enlarge(self._retry, self._needs, overflow)
+        self._program, _ = program_for(self.step, self.state(keep=False))
 
     def wait(self, leave: int = 0) -> None:
-        """Waits for all but the last `leave` steps, and raises if one of them halted."""
+        """Waits for all but the last `leave` calls, and raises if a step halted the run."""
         while len(self._in_flight) > leave:
-            taken = self._in_flight.popleft()
-            if np.asarray(taken.halted):
+            dispatched = self._in_flight.popleft()
+            if np.asarray(dispatched.output.halted):
                 self._in_flight.clear()
                 state = self.state()
-                back = taken.step - int(state.step)  # The latch has stopped the count.
-                batch, indices = taken.batches[-1 - back], self.feed.indices(int(state.step) - 1)
-                raise NonFiniteError(examine(self.step_fn, state, batch, indices))
+                # The state's counter stopped at the step that halted the run.
+                failed_step = int(state.step)
+                batch = dispatched.batches[failed_step - dispatched.last_step - 1]
+                indices = self.feed.indices(failed_step)
+                raise NonFiniteError(examine(self.step, state, batch, indices))
 
     def state(self, *, keep: bool = True) -> TrainState:
         """The current state. Without `keep`, it is valid only until the next step."""
-        self._shared |= keep
-        return self._program.skeleton.fill(self._arrays)
+        self._is_shared |= keep
+        return self._program.unflatten(self._arrays)
 
     def close(self) -> None:
-        self.feed.batches.close()
+        self.feed.close()
 
-    def _use(self, step: Step, state: TrainState) -> None:
-        self.step_fn, (self._program, self._arrays) = step, step._flatten(state)
-        compiled = self._program.fused if self._fuse > 1 else self._program.latched
-        self._advance = compiled(self._max_nonfinite)
-
-    def _gather(self, count: int) -> list[Batch]:
-        """If a later batch cannot be read, the earlier are still taken, and `fetch` raises."""
-        batches, self._next = [self._next], None
-        try:
-            while len(batches) < count and self.fetch():
-                batches.append(self._next)
-                self._next = None
-        except Exception as error:
-            self._failure = error
-        return batches
-
-    def _launch(self, *inputs: Any) -> Any:
-        traces, start = self._program.watch.traces, time.perf_counter()
-        with outside_any_mesh():
-            if self._shared:
-                self._arrays, self._shared = self._program.copy(self._arrays), False
-            self._arrays, outputs = self._advance(self._arrays, *inputs)
-        if self._program.watch.traces != traces:
+    def _dispatch(self, batches: list[Batch]) -> StepOutput:
+        program = self._program
+        traces, start = program.trace_count, time.perf_counter()
+        if self._is_shared:
+            self._arrays, self._is_shared = program.copy(self._arrays), False
+        self._arrays, output = program.advance(
+            self._arrays, batches, fuse=self._fuse, max_nonfinite=self._max_nonfinite
+        )
+        if program.trace_count != traces:
             self.clock.seconds["compiling"] += time.perf_counter() - start
-        return outputs
-
-
-def _take_unmet(metrics: Metrics) -> dict[str, int]:
-    """Removes what `metrics` say about retrying, and returns the needs that were not met."""
-    own = {name: metrics.pop(name) for name in list(metrics) if name.partition("/")[0] == "retry"}
-    if not own.pop("retry").item():
-        return {}
-    return {name.partition("/")[2]: int(need) for name, need in own.items() if need.item()}
+        return output

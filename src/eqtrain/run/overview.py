@@ -6,18 +6,16 @@ import math
 import jax
 
 from eqtrain._base import trees
-from eqtrain.run.optimizer import ScheduleState
+from eqtrain.optim.schedule import ScheduleState
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step
+from eqtrain.step.step import Step, program_for
 
 
-def overview(step: Step, state: TrainState) -> str:
+def describe_start(step: Step, state: TrainState) -> str:
     """The parameters, the devices, the layout and the memory that the state takes."""
-    updates = step._rule.updates.values()
     weights = {path: x.size for path, x in trees.named_arrays(state.model) if trees.is_float(x)}
-    trained = {
-        path: x.size for u in updates for path, x in trees.named_arrays(u.partition(state.model)[0])
-    }
+    program, _ = program_for(step, state)
+    trained = {path: x.size for path, x in program.trainable_arrays(state.model).items()}
     frozen = sum(size for path, size in weights.items() if path not in trained)
     kinds = collections.Counter(device.device_kind for device in step.layout.mesh.devices.flat)
     devices = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
@@ -31,10 +29,12 @@ def overview(step: Step, state: TrainState) -> str:
     )
 
 
-def resumption(state: TrainState, changes: list[str], steps: int | None) -> str:
+def describe_resumption(state: TrainState, changes: list[str], steps: int | None) -> str:
+    """The step, the accepted changes, and whether the run will outlast its schedule."""
     lines = [f"Resuming after step {int(state.step)}", *(f"changed {line}" for line in changes)]
     for schedule in trees.find(state.opt_state, ScheduleState):
-        if (horizon := float(schedule.first_steps)) < (math.inf if steps is None else steps):
+        horizon = float(schedule.first_steps)
+        if horizon < (math.inf if steps is None else steps):
             lines.append(
                 f"The rate keeps to its schedule of {horizon:.0f} steps, so it stays low after "
                 "them. To stretch that, set the optimiser's horizon and accept the change."

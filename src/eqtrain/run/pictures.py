@@ -61,7 +61,8 @@ def save_image(path: PathLike, image: Image) -> None:
     import PIL.Image
 
     path, pixels = Path(path), as_pixels(image)
-    if (format := PIL.Image.registered_extensions().get(path.suffix.lower())) not in PIL.Image.SAVE:
+    format = PIL.Image.registered_extensions().get(path.suffix.lower())
+    if format not in PIL.Image.SAVE:
         raise InputError(f"The name {path} gives no image format. End it in .png.")
     if format == "JPEG" and pixels.shape[-1] in (2, 4):
         raise InputError(f"The image has transparency, which {path} cannot hold. End it in .png.")

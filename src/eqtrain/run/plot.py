@@ -5,8 +5,8 @@ from pathlib import Path
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, import_extra, suggest
-from eqtrain.run.folder import refuse_newer
 from eqtrain.run.loggers.tables import read_log
+from eqtrain.store.folder import RunFolder
 
 _STYLES = {"train": "-", "valid": "o--"}
 
@@ -24,9 +24,10 @@ def plot(
     figures = import_extra("matplotlib.figure", extra="plot")
     if not runs:
         raise InputError("Name at least one run folder.")
-    for run in runs:
-        refuse_newer(run)
-    logs = {run: {split: read_log(run / f"{split}.csv") for split in _STYLES} for run in runs}
+    folders = [RunFolder(run) for run in runs]
+    for folder in folders:
+        folder.require_known_format()
+    logs = {run: {split: read_log(run.tables[split]) for split in _STYLES} for run in folders}
     for run, splits in logs.items():
         if not any(splits.values()):
             raise InputError(f"{run} has no rows in train.csv or valid.csv. Is it a run folder?")
@@ -35,7 +36,8 @@ def plot(
         name for header in headers for name in header if name not in ("step", "time", "epoch")
     ]
     known = list(dict.fromkeys(columns))
-    if unknown := [name for name in metrics if name not in known]:
+    unknown = [name for name in metrics if name not in known]
+    if unknown:
         raise InputError(f"No run logged {unknown[0]!r}. {suggest(unknown[0], known)}")
     names = metrics or [name for name in known if "_norm/" not in name]
 
@@ -47,7 +49,8 @@ def plot(
         drawn = []
         for number, (run, splits) in enumerate(logs.items()):
             for split, rows in splits.items():
-                if curve := {int(row["step"]): float(row[name]) for row in rows if row.get(name)}:
+                curve = {int(row["step"]): float(row[name]) for row in rows if row.get(name)}
+                if curve:
                     style = {"color": f"C{number % 10}", "markersize": 4, "label": f"{run} {split}"}
                     axes.plot(list(curve), list(curve.values()), _STYLES[split], **style)
                     drawn += filter(math.isfinite, curve.values())
@@ -56,8 +59,9 @@ def plot(
         axes.grid(alpha=0.3)
         if position == 1:
             axes.legend(fontsize="small")
-    output = output or runs[0] / "curves.png"
-    if (format := output.suffix[1:].lower()) not in figure.canvas.get_supported_filetypes():
+    output = output or folders[0].curves_file
+    format = output.suffix[1:].lower()
+    if format not in figure.canvas.get_supported_filetypes():
         raise InputError(
             f"The name {output} gives no picture format. End it in .png, .svg or .pdf."
         )

@@ -1,4 +1,7 @@
-"""What a run remembers besides its state: the open log window, the best score, how it ended."""
+"""What a run remembers besides its state: the open log window, the best score, how it ended.
+
+Checkpoints store the fields of `Window` and `Progress` by name.
+"""
 
 import dataclasses
 import math
@@ -8,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from eqtrain._base.errors import InputError, suggest
-from eqtrain.run.config.fit import FitConfig, best_mode
+from eqtrain.run.config import FitConfig, best_mode
 from eqtrain.sharding import processes
 from eqtrain.step.metrics import Metric
-from eqtrain.step.program import Metrics
+from eqtrain.step.program import StepOutput
 
 # These are settings, not measurements, so the log shows their latest value.
 _LATEST = ("learning_rate", "loss_scale")
@@ -40,29 +43,30 @@ def on_host(valid: Any) -> dict[str, Any]:
 
 @dataclasses.dataclass
 class Window:
-    """The scalar metrics since the last log line. Skipped steps count only as skipped."""
+    """The scalar metrics since the last row of the log. A skipped step enters no mean."""
 
     totals: dict[str, float] = dataclasses.field(default_factory=dict)
     applied: int = 0
+    """How many of the window's steps were not skipped."""
 
     def __post_init__(self) -> None:
-        self._pending: list[tuple[Metrics, int | None]] = []
+        self._pending: list[tuple[StepOutput, int]] = []
 
-    def add(self, metrics: Metrics, rows: int | None = None) -> None:
-        """Takes a step's metrics, or the first `rows` of fused steps', without waiting for them."""
-        self._pending.append((metrics, rows))
+    def add(self, output: StepOutput, steps: int) -> None:
+        """Adds the metrics of a call that took so many `steps`, without waiting for the devices."""
+        self._pending.append((output, steps))
         if len(self._pending) >= _MOST_PENDING:
-            self.settle(_MOST_PENDING // 2)
+            self.collect(_MOST_PENDING // 2)
 
-    def settle(self, count: int | None = None) -> None:
-        """Moves the oldest `count` calls, or all, into the totals."""
-        for metrics, rows in self._pending[:count]:
-            if rows is None:
-                values = zip(metrics, map(np.asarray, metrics.values()), strict=True)
+    def collect(self, count: int | None = None) -> None:
+        """Adds the metrics of the oldest `count` calls, or of all, to the totals."""
+        for output, steps in self._pending[:count]:
+            if output.rows is None:
+                values = zip(output.metrics, map(np.asarray, output.metrics.values()), strict=True)
                 self._count({name: x.item() for name, x in values if x.ndim == 0})
             else:
-                columns = {name: x.tolist() for name, x in metrics.items() if x.ndim == 1}
-                for row in range(rows):
+                columns = {name: x.tolist() for name, x in output.rows.items() if x.ndim == 1}
+                for row in range(steps):
                     self._count({name: column[row] for name, column in columns.items()})
         del self._pending[:count]
 
@@ -77,7 +81,7 @@ class Window:
 
     def drain(self) -> dict[str, float]:
         """The window's means, with the loss first. A new window begins."""
-        self.settle()
+        self.collect()
         row = {}
         for name in sorted(self.totals, key=_loss_first):
             is_mean = name.rpartition("/")[2] not in (*_LATEST, "skipped")
@@ -94,22 +98,25 @@ class Progress:
     valid: dict[str, Any] = dataclasses.field(default_factory=dict)
     valid_step: int | None = None
     criterion: str | None = None
+    """What `best_score` measures, such as `"min loss"`."""
     best_step: int | None = None
     best_score: float | None = None
     stale: int = 0
     """Validations since the best one."""
     ended: str | None = None
-    """Why the run ended for good, and under which `limits`. Other limits let it go on."""
+    """Why the run ended, if it has."""
     limits: list[int | None] = dataclasses.field(default_factory=list)
+    """Its `steps` and `patience` at that time. Launching it with others lets it go on."""
     needs: dict[str, int] = dataclasses.field(default_factory=dict)
     """What `retry` has been told."""
 
-    def judge(
-        self, step: int, valid: dict[str, Any], config: FitConfig, *, scheduled: bool
+    def record_validation(
+        self, step: int, valid: dict[str, Any], config: FitConfig, *, is_scheduled: bool
     ) -> None:
         """Records a validation, and whether it is the best so far. NaN never is.
 
-        One that is not `scheduled` uses up no patience, in case the run is extended later.
+        The extra validation at the end of a run is not scheduled. It uses up no patience, so that
+        a run which is extended later stops where a longer one would have.
         """
         self.valid, self.valid_step = valid, step
         name = config.best_metric or "loss"
@@ -122,18 +129,19 @@ class Progress:
                 + suggest(name, scalars)
             )
         mode = best_mode(config)
-        if self.criterion != (criterion := f"{mode} {name}"):
+        criterion = f"{mode} {name}"
+        if self.criterion != criterion:
             self.criterion, self.best_step, self.best_score, self.stale = criterion, None, None, 0
         score, sign = valid[name], 1 if mode == "min" else -1
         if math.isnan(score) or (
             self.best_score is not None and sign * score >= sign * self.best_score
         ):
-            self.stale += scheduled
+            self.stale += is_scheduled
         else:
             self.best_step, self.best_score, self.stale = step, score, 0
 
     def to_json(self) -> dict[str, Any]:
-        self.window.settle()
+        self.window.collect()
         valid = {name: np.asarray(value).tolist() for name, value in self.valid.items()}
         return dataclasses.asdict(self) | {"valid": valid}
 

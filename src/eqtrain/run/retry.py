@@ -1,4 +1,4 @@
-"""Steps that turn out too small for their work."""
+"""Replacing a step when a `Demand` exceeds the capacity that it was compiled with."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias

@@ -49,7 +49,7 @@ class Signals:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def leave(self, number: int, state: TrainState) -> NoReturn:
+    def act_on(self, number: int, state: TrainState) -> NoReturn:
         """Does what the signal would have done, had it not been held back."""
         if number == signal.SIGINT:
             raise Interrupted(state)
@@ -96,7 +96,7 @@ class Verdict(NamedTuple):
     save: bool = False
 
 
-class Agreement:
+class Poll:
     """Turns what each process sees alone, signals and the time, into one verdict for all."""
 
     def __init__(self) -> None:
@@ -105,11 +105,11 @@ class Agreement:
         self._polled = time.monotonic()
 
     def is_due(self) -> bool:
-        """Counts a step, and says whether it is one on which to `reach` a verdict."""
+        """Counts a step, and says whether it is one on which to `agree`."""
         self._countdown -= 1
         return self._alone or self._countdown <= 0
 
-    def reach(self, own: Verdict) -> Verdict:
+    def agree(self, own: Verdict) -> Verdict:
         if self._alone:
             return own
         seconds_per_step = (time.monotonic() - self._polled) / self._interval

@@ -35,15 +35,19 @@ def train(
         retry: As for `fit`.
     """
     require_at_least(1, max_nonfinite=max_nonfinite)
-    options = {"max_nonfinite": max_nonfinite, "retry": retry, "needs": {}}
-    return _events(Loop(step, state, batches, donate=step.donate, **options))
+    loop = Loop(
+        step, state, batches, donate=step.donate, max_nonfinite=max_nonfinite, retry=retry, needs={}
+    )
+    return _events(loop)
 
 
 def _events(loop: Loop) -> Iterator[Event]:
     with contextlib.closing(loop):
-        while loop.fetch():
+        while loop.prefetch():
             event = Event(loop, loop.advance())
             yield event
             if event.stop_reason is not None:
                 break
         loop.wait()
+        if loop.feed.error is not None:
+            raise loop.feed.error

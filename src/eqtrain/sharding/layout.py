@@ -20,6 +20,12 @@ Devices: TypeAlias = int | Iterable[Any] | None
 FSDP_MIN_SIZE = 1024
 
 
+class HoldsModel:
+    """The base class of `TrainState`, by which a layout tells a state from a bare model."""
+
+    model: PyTree
+
+
 class Layout:
     """Gives every leaf of a model, of its training state and of a batch a `NamedSharding`.
 
@@ -54,20 +60,21 @@ class Layout:
         self.rules = dict(rules or {})
         self.batch_axis = batch_axis
         self.fsdp_min_size = fsdp_min_size
-        self.batch_shards = self._ways(batch_axis, "batch_axis")
+        self.batch_shards = self._shard_count(batch_axis, "batch_axis")
         for pattern, spec in self.rules.items():
             for axes in spec:
-                self._ways(axes, f"The rule {pattern!r}")
+                self._shard_count(axes, f"The rule {pattern!r}")
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.batch_sharding = NamedSharding(self.mesh, PartitionSpec(batch_axis))
 
     def shardings(self, tree: PyTree) -> list[NamedSharding]:
         """One sharding for each array of a model or a `TrainState`, in the order of its leaves.
 
-        Rules see the model's paths. An array elsewhere in the state, such as a moment of Adam or
-        an EMA, follows the parameter whose shape it has and with whose path its own ends.
+        Rules are matched against the model's paths. Any other array of the state is sharded like a
+        parameter if it has that parameter's shape, and its path ends with that parameter's path.
+        This is how Adam's moments and the EMA follow their weights.
         """
-        model = tree.model if hasattr(tree, "opt_state") else tree
+        model = tree.model if isinstance(tree, HoldsModel) else tree
         trees.require_matches(self.rules, model, "The layout rule")
         parameters = trees.named_arrays(model)
         specs = {(path, leaf.shape): self._spec(path, leaf) for path, leaf in parameters}
@@ -94,16 +101,17 @@ class Layout:
         leaves = zip(trees.named_arrays(tree), self.shardings(tree), sizes, strict=True)
         rows = [("leaf", "shape", "spec", "bytes per device")]
         for (path, leaf), sharding, size in leaves:
-            rows.append((path, trees.describe(leaf), _spell(sharding.spec), f"{size:,}"))
+            rows.append((path, trees.describe(leaf), _format_spec(sharding.spec), f"{size:,}"))
         rows.append(("total", "", "", f"{sum(sizes):,}"))
-        a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return "\n".join(f"{w:<{a}}  {x:<{b}}  {y:<{c}}  {z:>{d}}" for w, x, y, z in rows)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        template = "{{:<{}}}  {{:<{}}}  {{:<{}}}  {{:>{}}}".format(*widths)
+        return "\n".join(template.format(*row) for row in rows)
 
     def __repr__(self) -> str:
         parts = [" × ".join(f"{name} {size}" for name, size in self.mesh.shape.items())]
         if self.fsdp_min_size is not None:
             parts.append("FSDP")
-        parts += [f"{pattern}: {_spell(spec)}" for pattern, spec in self.rules.items()]
+        parts += [f"{pattern}: {_format_spec(spec)}" for pattern, spec in self.rules.items()]
         return f"Layout({abridge(parts, limit=3)})"
 
     def __eq__(self, other: object) -> bool:
@@ -117,14 +125,15 @@ class Layout:
         if pattern is None:
             return self._default_spec(leaf)
         spec = self.rules[pattern]
-        culprit = f"The layout rule {pattern!r}: {_spell(spec)} does not fit {path}"
+        culprit = f"The layout rule {pattern!r}: {_format_spec(spec)} does not fit {path}"
         culprit += f", {trees.describe(leaf)}"
         if len(spec) > leaf.ndim:
             raise InputError(f"{culprit}, which has fewer axes. Narrow the pattern.")
         for size, axes in zip(leaf.shape, spec, strict=False):
-            if size % (ways := self._ways(axes, culprit)):
+            shards = self._shard_count(axes, culprit)
+            if size % shards:
                 raise InputError(
-                    f"{culprit}: {size} does not divide over {ways} devices. "
+                    f"{culprit}: {size} does not divide over {shards} devices. "
                     "Split another axis, or narrow the pattern."
                 )
         return spec
@@ -135,10 +144,11 @@ class Layout:
         too_small = self.fsdp_min_size is None or math.prod(shape) < max(self.fsdp_min_size, 1)
         if too_small or not divisible:
             return PartitionSpec()
-        return PartitionSpec(*[None] * max(divisible, key=shape.__getitem__), self.batch_axis)
+        longest = max(divisible, key=lambda axis: shape[axis])
+        return PartitionSpec(*[None] * longest, self.batch_axis)
 
-    def _ways(self, axes: str | Sequence[str] | None, user: str) -> int:
-        """Into how many parts the mesh `axes` split an array."""
+    def _shard_count(self, axes: str | Sequence[str] | None, user: str) -> int:
+        """The number of shards into which the mesh `axes` split an array. Errors name `user`."""
         names = [axes] if isinstance(axes, str) else axes or []
         for name in names:
             if name not in self.mesh.shape:
@@ -152,7 +162,7 @@ class Layout:
 @typechecked
 def data_parallel(devices: Devices = None) -> Layout:
     """Splits the batch over `devices`, each of which holds the whole state."""
-    return Layout(_line(devices))
+    return Layout(_data_mesh(devices))
 
 
 @typechecked
@@ -161,16 +171,17 @@ def fsdp(devices: Devices = None, *, min_size: int = FSDP_MIN_SIZE) -> Layout:
 
     A leaf stays replicated if it has under `min_size` elements, or no axis that divides.
     """
-    return Layout(_line(devices), fsdp_min_size=min_size)
+    return Layout(_data_mesh(devices), fsdp_min_size=min_size)
 
 
 def take_devices(devices: Devices) -> list[Any]:
-    """The devices meant. A number takes equally many from each process."""
+    """`devices` as a list. Given a number, it takes equally many from each process."""
     available = jax.devices()
     if devices is None:
         return available
     if isinstance(devices, Iterable):
-        if not (devices := list(devices)):
+        devices = list(devices)
+        if not devices:
             raise InputError("The list of devices is empty. Pass None to use all of them.")
         return devices
     each, rest = divmod(devices, jax.process_count())
@@ -181,9 +192,9 @@ def take_devices(devices: Devices) -> list[Any]:
     return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:each]]
 
 
-def _line(devices: Devices) -> Mesh:
+def _data_mesh(devices: Devices) -> Mesh:
     return Mesh(np.array(take_devices(devices)), ("data",))
 
 
-def _spell(spec: PartitionSpec) -> str:
+def _format_spec(spec: PartitionSpec) -> str:
     return f"({', '.join(map(str, spec))})" if any(spec) else "replicated"

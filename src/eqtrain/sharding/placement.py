@@ -18,7 +18,7 @@ from eqtrain.sharding import processes
 
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Shields a computation on a layout from a mesh that the caller has set."""
+    """Suspends a mesh that the caller set with `jax.set_mesh`, since a layout has its own."""
     if jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
     return jax.set_mesh(None)
@@ -49,7 +49,7 @@ def local_rows(sharding: NamedSharding, size: int) -> Int[np.ndarray, " rows"]:
 
 
 def from_local_rows(local: list[Batch], sharding: NamedSharding, size: int) -> list[Batch]:
-    """Global batches of one kind and `size` examples each, from the rows of `local_rows`."""
+    """Global batches of `size` examples, each made from this process's `local_rows` of it."""
     require_numbers(local[0])
     if sharding.is_fully_addressable:
         return _put(local, sharding)
@@ -68,7 +68,7 @@ def place_batch(batch: Batch, sharding: NamedSharding) -> Batch:
 
 
 def _put(batch: Batch, sharding: NamedSharding) -> Batch:
-    """NumPy arrays on this process's devices."""
+    """Puts a batch of NumPy arrays on devices that all belong to this process."""
     on_host = sharding.num_devices == 1 and sharding.mesh.devices.flat[0].platform == "cpu"  # pyright: ignore
     if on_host and jax.sharding.get_abstract_mesh().empty:
         return _copier(sharding)(batch)
@@ -77,7 +77,10 @@ def _put(batch: Batch, sharding: NamedSharding) -> Batch:
 
 @functools.cache
 def _copier(sharding: NamedSharding) -> Callable[[Batch], Batch]:
-    """Takes a seventh of the time of `device_put`, which would exceed a small model's step."""
+    """A compiled identity, which puts a batch on one CPU in a seventh of `device_put`'s time.
+
+    That matters because `device_put` takes longer than the whole step of a small model.
+    """
     return jax.jit(lambda batch: batch, in_shardings=sharding, out_shardings=sharding)
 
 

@@ -15,7 +15,7 @@ from eqtrain._base.errors import InputError, suggest
 from eqtrain.step.precision import Precision
 
 CASTING = "Casting"
-"""The start of the names of the subclasses that cast."""
+"""The prefix of the class names that `_with_casts` makes, as in `CastingLinear`."""
 
 _NORMS = eqx.nn.BatchNorm, eqx.nn.GroupNorm, eqx.nn.LayerNorm, eqx.nn.RMSNorm, eqx.nn.SpectralNorm
 
@@ -23,7 +23,8 @@ _NORMS = eqx.nn.BatchNorm, eqx.nn.GroupNorm, eqx.nn.LayerNorm, eqx.nn.RMSNorm, e
 _UNTOUCHED = Precision()
 
 
-def require_fit(policy: Precision, model: PyTree) -> None:
+def require_applicable(policy: Precision, model: PyTree) -> None:
+    """Refuses a type that JAX has turned off, and an override that matches no submodule."""
     if jax.dtypes.canonicalize_dtype(policy.param) != policy.param:
         raise InputError('float64 needs jax.config.update("jax_enable_x64", True).')
     modules = dict(_submodules(model, "")) if policy.overrides else {}
@@ -44,7 +45,7 @@ def for_compute(policy: Precision, model: PyTree) -> PyTree:
     """`model` as the loss sees it."""
     if policy == _UNTOUCHED:
         return model
-    output = _or(policy.output, jnp.promote_types(policy.param, "f4"))
+    output = _or_default(policy.output, jnp.promote_types(policy.param, "f4"))
     # The model may be several modules in a tuple or a dict.
     return jax.tree.map(
         lambda module: _with_casts(module, None, output),
@@ -59,6 +60,8 @@ def cast_inputs(policy: Precision, tree: PyTree) -> PyTree:
 
 
 def _convert(root: Precision, model: PyTree, role: Literal["param", "compute"]) -> PyTree:
+    """Casts each weight to the type that the innermost policy around it has for `role`."""
+
     def own_policy(module: eqx.Module, path: str, outer: Precision) -> Precision | None:
         for target, policy in root.overrides.items():
             if _selects(target, path, module):
@@ -81,12 +84,12 @@ def _convert(root: Precision, model: PyTree, role: Literal["param", "compute"]) 
         node = children(node, path, own or outer)
         if own is None or role == "param":
             return node
-        return _with_casts(node, own.compute, _or(own.output, outer.compute))
+        return _with_casts(node, own.compute, _or_default(own.output, outer.compute))
 
     return children(model, "", root)
 
 
-def _or(dtype: np.dtype | None, default: np.dtype) -> np.dtype:
+def _or_default(dtype: np.dtype | None, default: np.dtype) -> np.dtype:
     return default if dtype is None else dtype
 
 
@@ -98,7 +101,10 @@ def _cast(tree: PyTree, dtype: np.dtype) -> PyTree:
 
 
 def _is_norm(module: Any) -> bool:
-    """Equinox's, or one of that name that wraps no other layer, as a `PreNorm` would."""
+    """Whether `module` is one of Equinox's norms, or is named like a norm and wraps no layer.
+
+    The second condition leaves out wrappers such as a transformer's `PreNorm`.
+    """
     if isinstance(module, _NORMS):
         return True
     children = jax.tree.leaves(module, is_leaf=trees.is_submodule_of(module))

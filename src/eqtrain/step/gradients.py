@@ -45,14 +45,14 @@ def gradients(
         # Differentiating the mean, not the total, keeps float16 gradients in range.
         return scale * outcome.loss.value, outcome
 
-    # Under `jit`, looking at the program and running it take one trace between them.
+    # This function is first inspected and then called. `jit` lets both share one trace.
     @jax.jit
     def differentiate(model_state: PyTree, batch: Batch, call: Call) -> tuple[PyTree, Outcome]:
         grads, outcome = jax.grad(scaled, has_aux=True)(params, model_state, batch, call)
         return jax.tree.map(lambda grad: jnp.conj(widen(grad)) / scale, grads), outcome
 
-    def inspect(batch: Batch, call: Call) -> list[Any]:
-        """The program's matrix products and convolutions."""
+    def inspect_products(batch: Batch, call: Call) -> list[Any]:
+        """Lists the matrix products and convolutions, and warns if their precision is wrong."""
         if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             return []
         products = list(_products(differentiate.trace(model_state, batch, call).jaxpr))
@@ -60,11 +60,11 @@ def gradients(
         return products
 
     if accumulate == 1:
-        inspect(batch, call)
+        inspect_products(batch, call)
         grads, outcome = differentiate(model_state, batch, call)
         return grads, outcome._replace(model_state=eqx.combine(outcome.model_state, fixed_state))
 
-    microbatches, positions = _deal((batch, call.positions), accumulate, layout)
+    microbatches, positions = _split_into_microbatches((batch, call.positions), accumulate, layout)
 
     def microbatch(index: Int[Array, ""] | int) -> tuple[Batch, Call]:
         part, places = jax.tree.map(lambda x: x[index], (microbatches, positions))
@@ -72,13 +72,15 @@ def gradients(
         return part, dataclasses.replace(call, key=key, positions=places)
 
     # On CPU, XLA runs a convolution inside a loop up to 50 times slower.
-    convolves = any(op.primitive.name != "dot_general" for op in inspect(*microbatch(0)))
+    convolves = any(op.primitive.name != "dot_general" for op in inspect_products(*microbatch(0)))
     unroll = convolves and layout.mesh.devices.flat[0].platform == "cpu"
 
     def add(carry: _Carry, index: Int[Array, ""]) -> tuple[_Carry, Outcome]:
         total, model_state = carry
         part, call = microbatch(index)
-        grads, outcome = differentiate(model_state, _after(total, part) if unroll else part, call)
+        if unroll:
+            part = _depending_on(total, part)
+        grads, outcome = differentiate(model_state, part, call)
         total = jax.tree.map(lambda a, b: a + outcome.loss.divisor * b, total, grads)
         return (total, outcome.model_state), outcome._replace(model_state=None)
 
@@ -90,21 +92,25 @@ def gradients(
     return jax.tree.map(lambda grad: grad / outcome.loss.divisor, total), outcome
 
 
-def _deal(batch: Batch, count: int, layout: Layout) -> Batch:
-    """Deals the examples out in turn, so that each microbatch stays on the devices that hold it."""
+def _split_into_microbatches(batch: Batch, count: int, layout: Layout) -> Batch:
+    """Adds a leading axis of `count` microbatches. Microbatch `i` has the examples `i::count`.
+
+    Taking them in strides, not in blocks, leaves each example on the device that holds it.
+    """
     sharding = NamedSharding(layout.mesh, PartitionSpec(None, layout.batch_axis))
 
-    def deal(x: Array) -> Array:
-        dealt = x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
-        return jax.lax.with_sharding_constraint(dealt, sharding)
+    def split(x: Array) -> Array:
+        parts = x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
+        return jax.lax.with_sharding_constraint(parts, sharding)
 
-    return jax.tree.map(deal, batch)
+    return jax.tree.map(split, batch)
 
 
-def _after(grads: PyTree, batch: Batch) -> Batch:
-    """`batch`, made to depend on `grads`. Else XLA overlaps unrolled microbatches in memory.
+def _depending_on(grads: PyTree, batch: Batch) -> Batch:
+    """`batch`, with an artificial data dependency on `grads`.
 
-    It changes only once a gradient is non-finite, when the step is lost in any case.
+    Without it, XLA runs unrolled microbatches side by side, and accumulation saves no memory. The
+    batch changes only if a gradient is NaN, and then the step is skipped in any case.
     """
     lost = jnp.isnan(sum(grad[(0,) * grad.ndim] for grad in jax.tree.leaves(grads) if grad.size))
     return jax.tree.map(

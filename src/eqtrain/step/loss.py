@@ -43,16 +43,21 @@ class Context(eqx.Module):
 
 
 def reserved_key(key: PRNGKeyArray, number: int) -> PRNGKeyArray:
-    """A key derived from `key` that no step, microbatch or example gets: those count up from 0."""
+    """A key derived from `key` that no step, microbatch or example gets.
+
+    Their keys fold in numbers that count up from 0, so reserved keys count down from the top.
+    """
     return jax.random.fold_in(key, jnp.uint32(2**32 - 1 - number))
 
 
 class Call(eqx.Module):
-    """Where in a run one call of the loss falls."""
+    """What one call of the loss is told about its place in the run."""
 
     step: Int[Array, ""]
     key: PRNGKeyArray
+    """The loss's argument `key`."""
     shared_key: PRNGKeyArray
+    """`context.key`, which is the same for all microbatches."""
     positions: Int[Array, " batch"]
     """Each example's place in the global batch, or in the data set when evaluating."""
     training: bool = eqx.field(static=True)
@@ -73,7 +78,7 @@ class Loss:
 
     def __post_init__(self) -> None:
         fn = self.fn
-        # Binding options to a decorated function must not hide what it is.
+        # `partial(per_example(fn), ...)` must still be recognised as a loss on one example.
         if isinstance(fn, functools.partial) and isinstance(fn.func, PerExample):
             bound = functools.partial(fn.func.fn, *fn.args, **fn.keywords)
             object.__setattr__(self, "fn", PerExample(bound))
@@ -95,7 +100,7 @@ class Loss:
     def measure(
         self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
     ) -> dict[str, Metric]:
-        """The same for evaluation, where `fn` may also return a dict of metrics alone."""
+        """The loss and the metrics for evaluation, where `fn` may also return only metrics."""
         result = self._reduce(self.predict(model, model_state, batch, call))
         if isinstance(result, Mapping):
             return _parse_metrics(result, len(call.positions))
@@ -130,7 +135,7 @@ class Loss:
 
 def _options_for(fn: Callable[..., Any], context: Context, *, stateful: bool) -> dict[str, Any]:
     """The keywords to call `fn` with. Refuses a function that does not take the arguments."""
-    names = ["model", "batch", "key", *["model_state"] * stateful]
+    names = ["model", "batch", "key", "model_state"] if stateful else ["model", "batch", "key"]
     try:
         signature = inspect.signature(fn)
     except (TypeError, ValueError):
@@ -159,7 +164,8 @@ def _parse(result: Any, size: int) -> tuple[Mean, dict[str, Metric]]:
         raise InputError(
             "The loss must be a scalar or a plain Mean; Sum and `finish` are for metrics."
         )
-    if shape := jnp.shape(loss.total) or jnp.shape(loss.count):
+    shape = jnp.shape(loss.total) or jnp.shape(loss.count)
+    if shape:
         raise InputError(
             f"The loss must be a scalar, but its Mean holds the shape {shape}. "
             "Sum the total and the count over all axes."

@@ -1,12 +1,14 @@
 """Scaling the loss, so that small float16 gradients do not vanish."""
 
 import dataclasses
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from eqtrain._base.errors import InputError, require_at_least, suggest
+from eqtrain.step.precision import Precision, uses_float16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,8 @@ class LossScale:
 
 
 class LossScaleState(eqx.Module):
+    """The current loss scale. Checkpoints store these fields by name."""
+
     value: Float[Array, ""]
     finite_steps: Int[Array, ""]
     """Finite steps in a row since `value` last changed."""
@@ -55,16 +59,19 @@ class LossScaleState(eqx.Module):
         return (self.value > policy.minimum) & (policy.period is not None)
 
 
-def as_loss_scale(choice: LossScale | float | str | None, *, float16: bool) -> LossScale | None:
+def as_loss_scale(
+    choice: LossScale | float | str | None, precision: Precision, **fields: Any
+) -> LossScale | None:
+    """Interprets the option `loss_scale`. `fields` replace the defaults of a named choice."""
+    if choice is None:
+        choice = "dynamic" if uses_float16(precision) else "none"
     match choice:
-        case None:
-            return LossScale() if float16 else None
         case "none" | False:
             return None
         case "dynamic" | True:
-            return LossScale()
+            return LossScale(**fields)
         case "static":
-            return LossScale(period=None)
+            return LossScale(**fields | {"period": None})
         case LossScale():
             return choice
         case str():

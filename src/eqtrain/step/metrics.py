@@ -35,7 +35,7 @@ class Mean(eqx.Module):
 
     @property
     def value(self) -> Float[Array, "..."]:
-        """The mean, finished. Where the count is 0, the total is divided by 1."""
+        """The mean, after `finish`. Where the count is 0, the total is divided by 1."""
         mean = widen(self.total) / self.divisor
         return mean if self.finish is None else self.finish(mean)
 
@@ -52,7 +52,7 @@ class Mean(eqx.Module):
     def __add__(self, term: "ArrayLike | Mean") -> "Mean":
         if not isinstance(term, Mean):
             return self._with_total(widen(self.total) + widen(term) * self.count)
-        # An empty term must not empty the other.
+        # If this mean has no examples, the sum takes the other's count, so that it is not lost.
         count = jnp.where(self.count == 0, term.count, self.count)
         return Mean(self.total, count, self.finish) + term.value
 
@@ -113,7 +113,10 @@ def widen(x: Any) -> Float[Array, "..."]:
 
 
 def as_metric(value: Any, size: int, name: str) -> Metric:
-    """What a loss function returned as `name` for `size` examples, in a form that adds up."""
+    """Converts a value that a loss returned for `size` examples into a form that can be summed.
+
+    A plain scalar is taken for a mean over those examples. Errors call the value `name`.
+    """
     if isinstance(value, Mean):
         return Mean(widen(value.total), widen(value.count), value.finish)
     if isinstance(value, Sum):

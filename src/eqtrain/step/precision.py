@@ -55,7 +55,8 @@ class Precision:
         dtypes = {}
         for entry in policy.split(","):
             role, _, dtype = (word.strip() for word in entry.partition("="))
-            if (role := _ROLES.get(role, role)) not in _ROLES.values():
+            role = _ROLES.get(role, role)
+            if role not in _ROLES.values():
                 raise InputError(
                     f"The precision {policy!r} has the unknown part {role!r}. The parts are "
                     "p (parameters), c (compute), o (output) and n (normalisation)."

@@ -1,66 +1,116 @@
-"""A rule, compiled over the flat list of a state's arrays.
+"""`Program`: a step as the packages above this one see it.
 
-Taking a pytree apart costs more than a small model's step, so the loop keeps the list.
+Users call a `Step` on a `TrainState`. Flattening that pytree costs more than a small model's step,
+so the training loop holds the state as a flat list of arrays instead. A `Program` has the compiled
+functions for such a list, and answers what a run needs to know about its step. Get one from
+`eqtrain.step.step.program_for`.
 """
 
+import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
+from eqtrain.step.diagnosis import Stage, nonfinite_leaves
 from eqtrain.step.recompile import RecompileWatch
-from eqtrain.step.rule import Rule
 from eqtrain.step.state import TrainState
+from eqtrain.step.transition import Transition
 
 Arrays: TypeAlias = list[Array]
+"""The arrays of a `TrainState`, in the order of its leaves."""
 Metrics: TypeAlias = dict[str, Array]
 
 
+class StepOutput(NamedTuple):
+    """What `Program.advance` returns besides the state. It may not be computed yet."""
+
+    metrics: Metrics
+    halted: Bool[Array, ""]
+    """Whether too many steps in a row were non-finite. From then on, no step changes the state."""
+    unmet: dict[str, Int[Array, ""]]
+    """For each `Demand`, its need if that exceeded the capacity, and otherwise 0."""
+    rows: Metrics | None = None
+    """After fused steps, the metrics of all of them, stacked. `metrics` has those of the last."""
+
+
 class Program:
-    """The compiled functions for the states of one skeleton and one set of shapes."""
+    """The compiled functions for all states with one structure and one set of shapes.
+
+    Every method works whatever mesh the caller has set.
+    """
 
     def __init__(
         self,
-        rule: Rule,
+        transition: Transition,
         skeleton: trees.Skeleton,
         shardings: list[NamedSharding],
         watch: RecompileWatch,
     ) -> None:
-        self.rule = rule
-        self.layout = rule.layout
-        self.skeleton = skeleton
+        self.layout = transition.layout
         self.shardings = shardings
-        self.watch = watch
-        self.copy = jax.jit(lambda arrays: [jnp.copy(x) for x in arrays], out_shardings=shardings)
-        self.latched = functools.cache(self._latched)
-        self.fused = functools.cache(self._fused)
-        self._step = {donate: self._compile(self._advance, donate) for donate in (False, True)}
+        self._transition = transition
+        self._skeleton = skeleton
+        self._watch = watch
+        self._copy = jax.jit(lambda arrays: [jnp.copy(x) for x in arrays], out_shardings=shardings)
+        self._step = {donate: self._jit(self._pure_step, donate=donate) for donate in (False, True)}
         self._gradients = jax.jit(
-            lambda arrays, batch: rule.gradients(skeleton.fill(arrays), batch),
+            lambda arrays, batch: transition.gradients(skeleton.fill(arrays), batch),
             in_shardings=(shardings, self.layout.batch_sharding),
         )
+        self._loop_step = functools.cache(lambda limit: self._jit(self._halting_step(limit)))
+        self._loop_steps = functools.cache(self._fused_steps)
+
+    # The state and the batch.
+
+    def unflatten(self, arrays: Arrays) -> TrainState:
+        return self._skeleton.fill(arrays)
+
+    def copy(self, arrays: Arrays) -> Arrays:
+        with outside_any_mesh():
+            return self._copy(arrays)
+
+    def place(self, arrays: Arrays, *, donate: bool = False) -> Arrays:
+        """Moves `arrays` to where the layout wants them. With `donate`, they are safe to donate."""
+        if [getattr(array, "sharding", None) for array in arrays] != self.shardings:
+            with outside_any_mesh():
+                arrays = list(map(place, arrays, self.shardings))
+            # An array that was moved may still share memory with one that the caller keeps.
+            return self.copy(arrays) if donate else arrays
+        # Donating one buffer twice is an error, and on several devices a crash.
+        is_aliased = donate and len(set(map(id, arrays))) < len(arrays)
+        return self.copy(arrays) if is_aliased else arrays
+
+    def place_batch(self, batch: Batch) -> Batch:
+        """Splits a global batch over the devices, or refuses one of an unsuitable size."""
+        self._transition.require_batch_size(trees.leading_size(batch))
+        with outside_any_mesh():
+            return place_batch(batch, self.layout.batch_sharding)
+
+    # The methods behind those of `Step`. They take arrays from anywhere, even a caller's `jit`.
 
     def step(self, arrays: Arrays, batch: Batch, *, donate: bool) -> tuple[Arrays, Metrics]:
-        """One step on arrays from anywhere, a caller's `jit` included."""
-        if _traced(arrays, batch):
+        if _is_traced(arrays, batch):
             specs = [sharding.spec for sharding in self.shardings], PartitionSpec()
-            return self._under_trace(self._step[False], arrays, batch, specs)
+            return self._call_under_trace(self._step[False], arrays, batch, specs)
         with outside_any_mesh():
             batch = self.place_batch(batch)
             return self._step[donate](self.place(arrays, donate=donate), batch)
 
     def gradients(self, arrays: Arrays, batch: Batch) -> PyTree:
-        if _traced(arrays, batch):
-            return self._under_trace(self._gradients, arrays, batch, PartitionSpec())
+        if _is_traced(arrays, batch):
+            return self._call_under_trace(self._gradients, arrays, batch, PartitionSpec())
         with outside_any_mesh():
             return self._gradients(self.place(arrays), self.place_batch(batch))
 
@@ -68,73 +118,129 @@ class Program:
         with outside_any_mesh():
             return self._step[donate].lower(self.place(arrays), self.place_batch(batch))
 
-    def place(self, arrays: Arrays, *, donate: bool = False) -> Arrays:
-        """`arrays` under the layout; with `donate`, in buffers that are safe to give away."""
-        if [getattr(array, "sharding", None) for array in arrays] != self.shardings:
-            arrays = list(map(place, arrays, self.shardings))
-            # What was moved may still share memory with arrays that the caller keeps.
-            return self.copy(arrays) if donate else arrays
-        # Donating one buffer twice is an error, and on several devices a crash.
-        aliased = donate and len(set(map(id, arrays))) < len(arrays)
-        return self.copy(arrays) if aliased else arrays
+    # The methods for a run. They take arrays and batches that are already placed.
 
-    def place_batch(self, batch: Batch) -> Batch:
-        self.rule.require_batch_size(trees.leading_size(batch))
-        return place_batch(batch, self.layout.batch_sharding)
+    def advance(
+        self, arrays: Arrays, batches: list[Batch], *, fuse: int, max_nonfinite: int | None
+    ) -> tuple[Arrays, StepOutput]:
+        """Takes one step on each of up to `fuse` batches, in one call. It donates `arrays`."""
+        with outside_any_mesh():
+            if fuse == 1:
+                return self._loop_step(max_nonfinite)(arrays, batches[0])
+            # Unused batches fill the list, so that one compiled program serves every count.
+            padded = batches + batches[-1:] * (fuse - len(batches))
+            return self._loop_steps(max_nonfinite)(arrays, padded, np.int32(len(batches)))
 
-    def _advance(self, arrays: Arrays, batch: Batch) -> tuple[Arrays, Metrics]:
-        state, metrics = self.rule.advance(self._enter(arrays, batch), batch)
+    def infer(
+        self,
+        task: Literal["measure", "predict"],
+        fn: Callable[..., Any] | None,
+        arrays: Arrays,
+        batch: Batch,
+        *,
+        start: int,
+        ema: bool,
+    ) -> PyTree:
+        """`Transition.infer`, compiled, on the batch that begins with example `start`."""
+        with outside_any_mesh():
+            return self._inference(task, _ByIdentity(fn), ema)(arrays, batch, np.int32(start))
+
+    def diagnose(self, state: TrainState, batch: Batch) -> list[Stage]:
+        """Takes a step again, and says which leaves are non-finite at each of its stages."""
+        with outside_any_mesh():
+            return nonfinite_leaves(self._transition, state, batch)
+
+    @property
+    def trace_count(self) -> int:
+        """How often the step has been traced. A call that raises this number has compiled."""
+        return self._watch.traces
+
+    @property
+    def update_names(self) -> list[str]:
+        """The names of the steps that `alternate` joined, or `[""]` for a single one."""
+        return list(self._transition.updates)
+
+    def settings(self) -> dict[str, Any]:
+        """The options that affect the result, by name. A resumed run must have the same."""
+        return {
+            trees.join(name, option): value
+            for name, update in self._transition.updates.items()
+            for option, value in update.settings().items()
+        }
+
+    def trainable_arrays(self, model: PyTree) -> dict[str, Array]:
+        """The arrays of `model` that an optimiser updates, by path."""
+        trained = (update.partition(model)[0] for update in self._transition.updates.values())
+        return {path: array for params in trained for path, array in trees.named_arrays(params)}
+
+    # What is compiled.
+
+    def _pure_step(self, arrays: Arrays, batch: Batch) -> tuple[Arrays, Metrics]:
+        state, metrics, unmet = self._transition.advance(self._traced_state(arrays, batch), batch)
+        if unmet:  # A user's own loop learns of overflows from the metrics.
+            metrics["retry"] = jnp.stack(list(unmet.values())).any()
+            metrics |= {f"retry/{name}": need for name, need in unmet.items()}
         return trees.split(state)[0], metrics
 
-    def _latched(self, limit: int | None) -> Callable[..., tuple[Arrays, tuple[Metrics, Array]]]:
-        """The loop's step. It donates, takes placed arrays, and also says whether it has halted."""
-        return self._compile(self._latching(limit), donate=True)
+    def _halting_step(self, limit: int | None) -> Callable[..., tuple[Arrays, StepOutput]]:
+        """A step that stops changing the state after `limit` non-finite steps in a row.
 
-    def _fused(self, limit: int | None) -> Callable[..., tuple[Arrays, tuple[Any, ...]]]:
-        """The same for the first `count` of a list of batches, with every step's metrics as rows.
-
-        One loop of a dynamic length gives the same bits wherever the calls begin and end.
+        The loop notices that a few steps late. Those steps must not overwrite the state that the
+        post-mortem needs.
         """
-        one_step = jax.jit(self._latching(limit))
+
+        def is_halted(state: TrainState) -> Bool[Array, ""]:
+            return jnp.array(False) if limit is None else state.nonfinite_streak >= limit
+
+        def train_step(arrays: Arrays, batch: Batch) -> tuple[Arrays, StepOutput]:
+            state = self._traced_state(arrays, batch)
+            state, metrics, unmet = self._transition.advance(state, batch, halted=is_halted(state))
+            return trees.split(state)[0], StepOutput(metrics, is_halted(state), unmet)
+
+        return train_step
+
+    def _fused_steps(self, limit: int | None) -> Callable[..., tuple[Arrays, StepOutput]]:
+        """`_halting_step` on each of the first `count` batches of a list.
+
+        The loop's length is dynamic. That gives the same bits however the steps are grouped into
+        calls, which a resumed run may do differently.
+        """
+        one_step = jax.jit(self._halting_step(limit))
 
         def train_steps(arrays: Arrays, batches: list[Batch], count: Array) -> tuple[Arrays, Any]:
             stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
 
             def advance(n: Array, carry: tuple[Arrays, Any]) -> tuple[Arrays, Any]:
-                arrays, outputs = one_step(carry[0], jax.tree.map(lambda x: x[n], stacked))
-                return arrays, jax.tree.map(lambda rows, x: rows.at[n].set(x), carry[1], outputs)
+                arrays, outputs = carry
+                arrays, output = one_step(arrays, jax.tree.map(lambda x: x[n], stacked))
+                return arrays, jax.tree.map(lambda rows, x: rows.at[n].set(x), outputs, output)
 
-            shapes = one_step.eval_shape(arrays, batches[0])[1]
-            if "retry" in shapes[0]:
+            _, shapes = one_step.eval_shape(arrays, batches[0])
+            if shapes.unmet:
                 raise InputError("Steps with a Demand are waited for one by one. Set fuse to 1.")
             blank = jax.tree.map(lambda x: jnp.zeros((len(batches), *x.shape), x.dtype), shapes)
-            arrays, rows = jax.lax.fori_loop(0, count, advance, (arrays, blank))
-            return arrays, (*jax.tree.map(lambda x: x[count - 1], rows), rows[0])
+            arrays, outputs = jax.lax.fori_loop(0, count, advance, (arrays, blank))
+            last = jax.tree.map(lambda rows: rows[count - 1], outputs)
+            return arrays, last._replace(rows=outputs.metrics)
 
-        return self._compile(train_steps, True, self.layout.replicated)
+        return self._jit(train_steps, self.layout.replicated)
 
-    def _latching(self, limit: int | None) -> Callable[..., tuple[Arrays, tuple[Metrics, Array]]]:
-        """After `limit` non-finite steps in a row, nothing changes any more.
+    # One cache serves all programs, so that it bounds how many functions are kept alive.
+    @functools.lru_cache(maxsize=32)  # noqa: B019
+    def _inference(self, task: Any, function: "_ByIdentity", ema: bool) -> Callable[..., PyTree]:
+        def infer(arrays: Arrays, batch: Batch, start: Int[Array, ""]) -> PyTree:
+            state = self.unflatten(arrays)
+            return self._transition.infer(task, function.fn, state, batch, start=start, ema=ema)
 
-        So the steps that are still in flight cannot overwrite the evidence.
-        """
+        return jax.jit(infer, out_shardings=self.layout.replicated)
 
-        def halted(state: TrainState) -> Bool[Array, ""]:
-            return jnp.array(False) if limit is None else state.nonfinite_streak >= limit
-
-        def train_step(arrays: Arrays, batch: Batch) -> tuple[Arrays, tuple[Metrics, Array]]:
-            state = self._enter(arrays, batch)
-            state, metrics = self.rule.advance(state, batch, halted=halted(state))
-            return trees.split(state)[0], (metrics, halted(state))
-
-        return train_step
-
-    def _enter(self, arrays: Arrays, batch: Batch) -> TrainState:
-        state = self.skeleton.fill(arrays)
-        self.watch.see(state=state, batch=batch)
+    def _traced_state(self, arrays: Arrays, batch: Batch) -> TrainState:
+        state = self.unflatten(arrays)
+        self._watch.see(state=state, batch=batch)
         return state
 
-    def _compile(self, fn: Callable[..., Any], donate: bool, *more: NamedSharding) -> Any:
+    def _jit(self, fn: Callable[..., Any], *more: NamedSharding, donate: bool = True) -> Any:
+        """Compiles `fn(arrays, batch, ...)`. `more` has the shardings of any further arguments."""
         return jax.jit(
             fn,
             in_shardings=(self.shardings, self.layout.batch_sharding, *more),
@@ -142,13 +248,27 @@ class Program:
             donate_argnums=0 if donate else (),
         )
 
-    def _under_trace(self, fn: Any, arrays: Arrays, batch: Batch, out_specs: PyTree) -> Any:
-        self.rule.require_batch_size(trees.leading_size(batch))
+    def _call_under_trace(self, fn: Any, arrays: Arrays, batch: Batch, out_specs: PyTree) -> Any:
+        self._transition.require_batch_size(trees.leading_size(batch))
         if AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types:
             fn = jax.sharding.auto_axes(fn, out_sharding=out_specs)
         return fn(arrays, batch)
 
 
-def _traced(arrays: Arrays, batch: Batch) -> bool:
+@dataclasses.dataclass(frozen=True)
+class _ByIdentity:
+    """A cache key for any callable, even a module that holds arrays and so has no hash."""
+
+    fn: Callable[..., Any] | None
+
+    def __hash__(self) -> int:
+        return hash(type(self.fn))
+
+    def __eq__(self, other: Any) -> bool:
+        # A bound method is a new object at each access, but equal to the last.
+        return self.fn is other.fn or (inspect.ismethod(self.fn) and self.fn == other.fn)
+
+
+def _is_traced(arrays: Arrays, batch: Batch) -> bool:
     kinds = set(map(type, arrays + jax.tree.leaves(batch)))
     return any(issubclass(kind, Tracer) for kind in kinds)

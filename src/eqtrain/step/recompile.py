@@ -28,10 +28,12 @@ class RecompileWatch:
         previous, self._previous = self._previous, current
         if previous is None:
             return
-        pairs = {
-            p: (previous.get(p, "absent"), current.get(p, "absent")) for p in previous | current
+        changes = {
+            path: f"{path} changed from {previous.get(path, 'absent')} "
+            f"to {current.get(path, 'absent')}"
+            for path in previous | current
+            if previous.get(path) != current.get(path)
         }
-        changes = {p: f"{p} changed from {a} to {b}" for p, (a, b) in pairs.items() if a != b}
         if changes.keys() - self._reported:
             self._reported |= changes.keys()
             warn(
@@ -41,17 +43,19 @@ class RecompileWatch:
 
 
 def static_facts(
-    node: Any, path: str, spell: Callable[[Any], str] = repr
+    node: Any, path: str, describe: Callable[[Any], str] = repr
 ) -> Iterator[tuple[str, str]]:
     """What `jit` specialises on: shapes, types, other leaves, and modules' static fields."""
     if trees.is_array(node):
         weak = " (weakly typed)" if getattr(node, "weak_type", False) else ""
         yield path, trees.describe(node) + weak
     elif jax.tree_util.all_leaves([node]):
-        yield path, spell(node)
+        yield path, describe(node)
     elif dataclasses.is_dataclass(node):
         for field in dataclasses.fields(node):
-            yield from static_facts(getattr(node, field.name), trees.join(path, field.name), spell)
+            yield from static_facts(
+                getattr(node, field.name), trees.join(path, field.name), describe
+            )
     else:
         for key_path, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
-            yield from static_facts(child, trees.join(path, trees.dotted(key_path)), spell)
+            yield from static_facts(child, trees.join(path, trees.dotted(key_path)), describe)

@@ -8,9 +8,10 @@ import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
+from eqtrain.sharding.layout import HoldsModel
 
 
-class TrainState(eqx.Module):
+class TrainState(eqx.Module, HoldsModel):
     """The state of a training run. `Step.init` makes the first, and each step returns the next."""
 
     step: Int[Array, ""]
@@ -43,7 +44,7 @@ class TrainState(eqx.Module):
         model's, or the averaged ones where a schedule-free optimiser keeps those.
         """
         if ema and self.ema_model is not None:
-            model = jax.tree.map(_like, self.ema_model, self.model)
+            model = jax.tree.map(_typed_like, self.ema_model, self.model)
         else:
             model = self.model
             for state in trees.find(self.opt_state, optax.contrib.ScheduleFreeState):
@@ -53,20 +54,24 @@ class TrainState(eqx.Module):
     def inference_state(self, *, ema: bool = True) -> PyTree:
         """The layer state for that model. Averaged weights need averaged BatchNorm statistics."""
         if ema and self.ema_state is not None:
-            return jax.tree.map(_like, self.ema_state, self.model_state)
+            return jax.tree.map(_typed_like, self.ema_state, self.model_state)
         return self.model_state
 
 
-def _like(average: Any, weight: Any) -> Any:
+def _typed_like(average: Any, weight: Any) -> Any:
     return average.astype(weight.dtype) if trees.is_float(weight) else weight
 
 
 def _schedule_free_average(model: PyTree, state: Any) -> PyTree:
+    """The weights at which a schedule-free optimiser with this `state` is to be evaluated."""
     anchors = dict(trees.named_arrays(state.z))
 
     def average(key_path: Any, weight: Any) -> Any:
-        if (z := anchors.get(trees.dotted(key_path))) is None:
+        z = anchors.get(trees.dotted(key_path))
+        if z is None:  # The array is frozen, or another optimiser trains it.
             return weight
-        return _like(optax.contrib.schedule_free_eval_params(state._replace(z=z), weight), weight)
+        return _typed_like(
+            optax.contrib.schedule_free_eval_params(state._replace(z=z), weight), weight
+        )
 
     return jax.tree.map_with_path(average, model)

@@ -14,19 +14,24 @@ from eqtrain._base.errors import InputError
 def call_with_state(
     fn: Callable[..., Any], arguments: tuple, model_state: PyTree, options: dict[str, Any]
 ) -> tuple[Any, PyTree]:
-    """What `fn` returns before the layer state, and that state's arrays; `None` if it has none."""
+    """Calls `fn`, and separates the new layer state from its other results.
+
+    Returns those results, and the new state's arrays, or `None` if `fn` returned no state.
+    """
     if model_state is None:
         return fn(*arguments, **options), None
-    # Equinox invalidates a state that a layer has updated, so the function gets a twin.
+    # Equinox invalidates a state that a layer has updated, so the function gets a copy.
     result = fn(*arguments, jax.tree.map(lambda leaf: leaf, model_state), **options)
-    if not (isinstance(result, tuple) and len(result) > 1 and _resembles(result[-1], model_state)):
+    if not (
+        isinstance(result, tuple) and len(result) > 1 and _has_structure_of(result[-1], model_state)
+    ):
         return result, None
     *outputs, new_state = result
     arrays = jax.tree.map_with_path(_updated, model_state, new_state)
     return outputs[0] if len(outputs) == 1 else tuple(outputs), arrays
 
 
-def _resembles(candidate: Any, model_state: PyTree) -> bool:
+def _has_structure_of(candidate: Any, model_state: PyTree) -> bool:
     if jax.tree.structure(candidate) != jax.tree.structure(model_state):
         return False
     pairs = zip(jax.tree.leaves(candidate), jax.tree.leaves(model_state), strict=True)

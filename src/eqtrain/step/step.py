@@ -19,11 +19,11 @@ from eqtrain.sharding.layout import Layout, data_parallel
 from eqtrain.sharding.placement import outside_any_mesh, place
 from eqtrain.step.loss import Loss
 from eqtrain.step.loss_scale import LossScale, as_loss_scale
-from eqtrain.step.precision import Precision, uses_float16
-from eqtrain.step.program import Program
+from eqtrain.step.precision import Precision
+from eqtrain.step.program import Arrays, Program
 from eqtrain.step.recompile import RecompileWatch
-from eqtrain.step.rule import Rule
 from eqtrain.step.state import TrainState
+from eqtrain.step.transition import Transition
 from eqtrain.step.update import Update
 
 
@@ -36,8 +36,8 @@ class Step:
         donate: Whether it may reuse the memory of the state that it gets.
     """
 
-    def __init__(self, rule: Rule, *, donate: bool) -> None:
-        self._rule = rule
+    def __init__(self, transition: Transition, *, donate: bool) -> None:
+        self._transition = transition
         self.donate = donate
         self._watch = RecompileWatch()
         self._program = functools.lru_cache(maxsize=16)(self._new_program)
@@ -45,7 +45,7 @@ class Step:
     @property
     def layout(self) -> Layout:
         """Where its arrays live."""
-        return self._rule.layout
+        return self._transition.layout
 
     @typechecked
     def init(self, model: PyTree, *, key: PRNGKeyArray, model_state: PyTree = None) -> TrainState:
@@ -63,7 +63,9 @@ class Step:
             shardings = self.layout.shardings(model)
             shardings += [self.layout.replicated] * (len(arrays) - len(shardings))
             arrays = list(map(place, arrays, shardings))
-        return self._create(lambda arrays: self._rule.initial_state(*skeleton.fill(arrays)), arrays)
+        return self._create(
+            lambda arrays: self._transition.initial_state(*skeleton.fill(arrays)), arrays
+        )
 
     @typechecked
     def init_from(self, build: Callable[..., PyTree], *, key: PRNGKeyArray) -> TrainState:
@@ -76,34 +78,29 @@ class Step:
             built = build(key)
             stateful = isinstance(built, tuple) and trees.is_layer_state(built[-1])
             model, model_state = built if stateful else (built, None)
-            return self._rule.initial_state(model, model_state, key)
+            return self._transition.initial_state(model, model_state, key)
 
         with outside_any_mesh():
             return self._create(create, place(key, self.layout.replicated))
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
         """Takes one step. `state` stays valid, unless the step was made with `donate=True`."""
-        program, arrays = self._flatten(state)
+        program, arrays = program_for(self, state)
         arrays, metrics = program.step(arrays, batch, donate=self.donate)
-        return program.skeleton.fill(arrays), metrics
+        return program.unflatten(arrays), metrics
 
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
         """The unscaled gradient that the optimiser would get, with `None` for frozen leaves.
 
         Under `alternate`, a tuple of them. Nothing is updated or donated.
         """
-        program, arrays = self._flatten(state)
+        program, arrays = program_for(self, state)
         return program.gradients(arrays, batch)
 
     def lower(self, state: TrainState, batch: Batch) -> jax.stages.Lowered:
         """The step as JAX lowers it, to look at its collectives, its cost or its memory."""
-        program, arrays = self._flatten(state)
+        program, arrays = program_for(self, state)
         return program.lower(arrays, batch, donate=self.donate)
-
-    def _flatten(self, state: TrainState) -> tuple[Program, list[Array]]:
-        """The compiled functions for states like this one, and its arrays as they take them."""
-        arrays, skeleton = trees.split(state)
-        return self._program(skeleton, tuple([array.shape for array in arrays])), arrays
 
     def _new_program(
         self, skeleton: trees.Skeleton, shapes: tuple[tuple[int, ...], ...]
@@ -114,9 +111,10 @@ class Step:
                 f"Expected a TrainState, not a {type(outline).__name__}. "
                 "Make one with step.init(model, key=key)."
             )
-        return Program(self._rule, skeleton, self.layout.shardings(outline), self._watch)
+        return Program(self._transition, skeleton, self.layout.shardings(outline), self._watch)
 
     def _create(self, create: Callable[[Any], TrainState], argument: Any) -> TrainState:
+        """Runs `create(argument)` under `jit`, so that each array is made where it will live."""
         self._watch.reset()
         with outside_any_mesh():
             outline = eqx.filter_eval_shape(create, argument)
@@ -125,6 +123,17 @@ class Step:
                 out_shardings=self.layout.shardings(outline),
             )
             return trees.split(outline)[1].fill(flat(argument))
+
+
+def program_for(step: Step, state: TrainState) -> tuple[Program, Arrays]:
+    """The step's `Program` for states like this one, and the state's arrays as a flat list."""
+    arrays, skeleton = trees.split(state)
+    return step._program(skeleton, tuple([array.shape for array in arrays])), arrays
+
+
+def require_batch_size(step: Step, size: int) -> None:
+    """Refuses a batch size that the step cannot split, before there is a state to compile for."""
+    step._transition.require_batch_size(size)
 
 
 @typechecked
@@ -179,7 +188,7 @@ def make_step(
     if ema is not None and not callable(ema) and not 0 <= ema < 1:
         raise InputError(f"ema is a decay in [0, 1), such as 0.999, but is {ema}.")
     policy = Precision.parse(precision)
-    scaling = as_loss_scale(loss_scale, float16=uses_float16(policy))
+    scaling = as_loss_scale(loss_scale, policy)
     if scaling is not None and scaling.period is not None and not skip_nonfinite:
         raise InputError(
             "A dynamic loss scale overflows on purpose, so it needs skip_nonfinite=True. "
@@ -187,14 +196,15 @@ def make_step(
         )
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optimizer.gradient_transformation()
-    if not (leaves := jax.tree.leaves(trainable)):
+    leaves = jax.tree.leaves(trainable)
+    if not leaves:
         raise InputError("`trainable` is empty, so nothing would learn. Name what to train.")
-    only = tuple(leaves) if all(isinstance(leaf, str) for leaf in leaves) else ()
+    patterns = tuple(leaves) if all(isinstance(leaf, str) for leaf in leaves) else ()
     update = Update(
         loss=Loss(loss_fn, policy),
         optimizer=optax.with_extra_args_support(optimizer),
-        trainable=eqx.is_inexact_array if only else trainable,
-        only=only,
+        trainable=eqx.is_inexact_array if patterns else trainable,
+        trainable_patterns=patterns,
         freeze=tuple(jax.tree.leaves(freeze)),
         accumulate=accumulate,
         loss_scale=scaling,
@@ -202,23 +212,24 @@ def make_step(
         skip_nonfinite=skip_nonfinite,
         per_layer_norms=per_layer_norms,
     )
-    return Step(Rule({"": update}, layout or data_parallel()), donate=donate)
+    return Step(Transition({"": update}, layout or data_parallel()), donate=donate)
 
 
 @typechecked
 def alternate(*steps: Step, names: Sequence[str] | None = None) -> Step:
     """Joins steps into one that runs them in turn, on one model and one batch.
 
-    Each keeps its own loss, `trainable`, optimiser state and other options, and sees the model
-    that the one before left. If one is non-finite, all are skipped. A metric that several report
-    is prefixed with its step's name (by default `a`, `b`, ...), as in `a/loss`; `loss` is the sum.
+    Each keeps its own loss, `trainable`, optimiser state and other options, and gets the model
+    as the previous step left it. If one is non-finite, all are skipped. A metric that several
+    report is prefixed with its step's name (by default `a`, `b`, ...), as in `a/loss`. The metric
+    `loss` is the sum of all losses.
     """
-    updates = [update for step in steps for update in step._rule.updates.values()]
+    updates = [update for step in steps for update in step._transition.updates.values()]
     names = names or [chr(ord("a") + turn) for turn in range(len(updates))]
     if len(steps) < 2 or len(set(names)) != len(updates):
         raise InputError("`alternate` needs two or more steps, and a different name for each.")
     if any(step.layout != steps[0].layout for step in steps):
         layouts = " and ".join(str(step.layout) for step in steps)
         raise InputError(f"Steps on one model need one layout, but have {layouts}.")
-    rule = Rule(dict(zip(names, updates, strict=True)), steps[0].layout)
-    return Step(rule, donate=all(step.donate for step in steps))
+    transition = Transition(dict(zip(names, updates, strict=True)), steps[0].layout)
+    return Step(transition, donate=all(step.donate for step in steps))

@@ -35,11 +35,13 @@ class Variables(NamedTuple):
 
 
 class Report(NamedTuple):
+    """What happened in one update."""
+
     metrics: dict[str, Array]
     applied: Bool[Array, ""]
     nonfinite: Bool[Array, ""]
-    probing: Bool[Array, ""]
-    """Whether a loss scale that is still too large explains the non-finite values."""
+    scale_too_large: Bool[Array, ""]
+    """Whether non-finite gradients can be blamed on a dynamic loss scale that can still shrink."""
     unmet: dict[str, Int[Array, ""]]
     """What each `Demand` needs if that exceeds its capacity, and otherwise 0."""
     outcome: Outcome
@@ -54,8 +56,8 @@ class Update:
     loss: Loss
     optimizer: optax.GradientTransformationExtraArgs
     trainable: PyTree
-    only: tuple[str, ...]
-    """The patterns to train, if `trainable` was given as such."""
+    trainable_patterns: tuple[str, ...]
+    """Narrows `trainable` to the paths that match, unless it is empty."""
     freeze: tuple[str, ...]
     accumulate: int
     loss_scale: LossScale | None
@@ -63,18 +65,27 @@ class Update:
     skip_nonfinite: bool
     per_layer_norms: bool
 
-    def require_fit(self, model: PyTree) -> None:
-        """Refuses a pattern that selects nothing in `model`."""
-        trees.require_matches(self.only, model, "The trainable pattern", trees.covers)
+    def settings(self) -> dict[str, Any]:
+        """The options that affect the result, as checkpoints store them. Accumulation does not."""
+        return {
+            "precision": str(self.loss.precision),
+            "loss_scale": self.loss_scale,
+            "ema": "a schedule" if callable(self.ema) else self.ema,
+            "skip_nonfinite": self.skip_nonfinite,
+        }
+
+    def require_options_match(self, model: PyTree) -> None:
+        """Refuses a pattern or a precision override that selects nothing in `model`."""
+        trees.require_matches(self.trainable_patterns, model, "The trainable pattern", trees.covers)
         trees.require_matches(self.freeze, model, "The freeze pattern", trees.covers)
-        casting.require_fit(self.loss.precision, model)
+        casting.require_applicable(self.loss.precision, model)
 
     def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
         """The arrays to train, and the rest of the model."""
 
         def is_trained(key_path: Any, leaf: Any) -> bool:
             covers = functools.partial(trees.covers, trees.dotted(key_path))
-            is_chosen = not self.only or any(map(covers, self.only))
+            is_chosen = not self.trainable_patterns or any(map(covers, self.trainable_patterns))
             return eqx.is_inexact_array(leaf) and is_chosen and not any(map(covers, self.freeze))
 
         chosen, frozen = eqx.partition(model, self.trainable)
@@ -115,15 +126,18 @@ class Update:
             updates, opt_state = self.optimizer.update(grads, opt_state, params, value=loss)
             return updates, eqx.filter(trees.map_numbers(jnp.asarray, opt_state), eqx.is_array)
 
-        # A schedule that fails spoils every leaf, so one tells. The compiler drops the others.
+        # The updates are checked on the smallest leaf only, because a learning rate that is not
+        # finite spoils all leaves alike. The compiler drops the others from this first call.
         updates, opt_state = optimize(opt_arrays, params)
-        probe = _norm(min(jax.tree.leaves(updates), key=lambda update: update.size or math.inf))
+        smallest = min(jax.tree.leaves(updates), key=lambda update: update.size or math.inf)
+        update_norm = _norm(smallest)
 
-        void = jnp.logical_or(outcome.loss.count == 0, halted)
+        # Such a step is skipped without being counted as non-finite, whatever its values are.
+        is_idle = jnp.logical_or(outcome.loss.count == 0, halted)
         unmet = {k: x.unmet for k, x in outcome.metrics.items() if isinstance(x, Demand)}
         forward_finite = jnp.isfinite(loss) & _stays_finite(outcome.model_state, old.model_state)
-        nonfinite = ~void & ~(forward_finite & jnp.isfinite(grad_norm + probe))
-        applied = ~void & ~(nonfinite & self.skip_nonfinite)
+        nonfinite = ~is_idle & ~(forward_finite & jnp.isfinite(grad_norm + update_norm))
+        applied = ~is_idle & ~(nonfinite & self.skip_nonfinite)
 
         def descend(*before: PyTree) -> PyTree:
             updates, opt_state = optimize(*before)
@@ -131,7 +145,7 @@ class Update:
                 _typed_like, (opt_state, eqx.apply_updates(before[1], updates)), before
             )
 
-        # Unlike a `select`, this needs no second copy of the weights and the optimiser's state.
+        # A `cond` needs no second copy of the weights and the optimiser's state. A `select` would.
         opt_arrays, new_params = jax.lax.cond(applied, descend, lambda *x: x, opt_arrays, params)
         model_state = select(applied, outcome.model_state, old.model_state)
         model, new_opt_state = eqx.combine((new_params, opt_arrays), (frozen, opt_rest))
@@ -141,20 +155,23 @@ class Update:
         own |= _learning_rate(opt_state)
         if self.per_layer_norms:
             own |= _layer_norms("grad_norm", grads) | _layer_norms("weight_norm", params)
-        probing = jnp.array(False)
+        scale_too_large = jnp.array(False)
         if self.loss_scale is not None and old.loss_scale is not None:
             own["loss_scale"] = old.loss_scale.value
-            probing = forward_finite & old.loss_scale.can_shrink(self.loss_scale)
+            scale_too_large = forward_finite & old.loss_scale.can_shrink(self.loss_scale)
             adjusted = old.loss_scale.adjusted(self.loss_scale, ~nonfinite)
-            new = new._replace(loss_scale=select(void, old.loss_scale, adjusted))
-        if taken := sorted({*own, "retry"} & outcome.metrics.keys()):
+            new = new._replace(loss_scale=select(is_idle, old.loss_scale, adjusted))
+        taken = sorted({*own, "retry"} & outcome.metrics.keys())
+        if taken:
             raise InputError(f"The step itself reports {taken[0]!r}. Rename or drop that metric.")
         metrics = {name: metric.value for name, metric in outcome.metrics.items()}
-        flags = applied, nonfinite, probing, unmet
-        return new, Report(metrics | own, *flags, outcome, grads, updates)
+        report = Report(
+            metrics | own, applied, nonfinite, scale_too_large, unmet, outcome, grads, updates
+        )
+        return new, report
 
     def ema_weight(self, count: Int[Array, ""]) -> Any:
-        """The newest value's share of the average, with `count` updates before this one."""
+        """The weight of the new value in the EMA, after `count` earlier updates."""
         assert self.ema is not None
         return 1 - (self.ema(count) if callable(self.ema) else self.ema)
 
@@ -190,7 +207,10 @@ def _norm(tree: PyTree) -> Float[Array, ""]:
 
 
 def _stays_finite(new: PyTree, old: PyTree) -> Bool[Array, ""]:
-    """An infinity that was there before, such as the start of a running minimum, may stay."""
+    """Whether `new` has no non-finite value, except infinities that `old` had in the same place.
+
+    A running minimum, for example, starts at infinity.
+    """
     pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
     checks = [jnp.all(jnp.isfinite(a) | (a == b)) for a, b in pairs if trees.is_float(a)]
     return jnp.all(jnp.array(checks, bool))

@@ -3,13 +3,12 @@
 import sys
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from tqdm import tqdm
 
-from eqtrain._base import files
 from eqtrain.run.pictures import Pixels
+from eqtrain.store.folder import RunFolder
 
 
 class _Bar(tqdm):
@@ -17,8 +16,10 @@ class _Bar(tqdm):
 
 
 class Console:
-    def __init__(self, log: TextIO | None, *, steps: int | None, quiet: bool) -> None:
-        self._log = log
+    """While it is open, warnings are also written to the run's log."""
+
+    def __init__(self, folder: RunFolder | None, *, steps: int | None, quiet: bool) -> None:
+        self._folder = folder
         self._steps = steps
         self._quiet = quiet
         self._bar: _Bar | None = None
@@ -62,9 +63,10 @@ class Console:
             self._bar.close()
 
     def record(self, message: str) -> None:
-        if self._log is not None:
-            with files.writing(Path(self._log.name)):
-                print(message, file=self._log, flush=True)
+        """Writes to the run's log without printing."""
+        if self._folder is not None:
+            line = f"{message}\n".encode(errors="backslashreplace")
+            self._folder.append(self._folder.log_file, line)
 
     def _record_warning(self, message: Warning | str, *details: Any, **options: Any) -> None:
         self.record(f"Warning: {message}")

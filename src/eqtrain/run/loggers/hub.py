@@ -2,54 +2,72 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 
 from eqtrain._base.errors import InputError, warn
-from eqtrain.run.config.fit import FitConfig
+from eqtrain.run.clock import Clock
 from eqtrain.run.loggers.console import Console
 from eqtrain.run.loggers.protocol import Logger
 from eqtrain.run.loggers.tables import FileLogger
+from eqtrain.run.loggers.tensorboard import TensorBoardLogger
 from eqtrain.run.pictures import Pixels
 from eqtrain.sharding import processes
+from eqtrain.store.folder import RunFolder
 
 _METHODS = ("open", "log_scalars", "log_image", "close")
 
 
 class Hub:
-    """Passes everything on, in the first process. A user's logger may fail; the run goes on."""
+    """Passes everything on to each logger, in the first process only.
+
+    If one of eqtrain's own loggers fails, so does the run. A user's logger only causes a warning.
+    """
 
     def __init__(
-        self, config: FitConfig, steps: int | None, log: TextIO | None, extra: Sequence[Logger]
+        self, folder: RunFolder | None, extra: Sequence[Logger], *, steps: int | None, quiet: bool
     ) -> None:
         for logger in extra:
-            if missing := [name for name in _METHODS if not hasattr(logger, name)]:
+            missing = [name for name in _METHODS if not hasattr(logger, name)]
+            if missing:
                 raise InputError(f"{type(logger).__name__} is no Logger: it lacks {missing}.")
-        first = processes.is_first()
-        self.console = Console(log, steps=steps, quiet=config.quiet or not first)
-        self._own: list[Logger] = [self.console]
-        self._extra = list(extra) if first else []
+        if not processes.is_first():
+            folder, extra, quiet = None, [], True
+        self._console = Console(folder, steps=steps, quiet=quiet)
+        self.say, self.record, self.tick = (
+            self._console.say,
+            self._console.record,
+            self._console.tick,
+        )
+        self._own: list[Logger] = [self._console]
+        if folder is not None:
+            self._own += [FileLogger(folder), TensorBoardLogger(folder)]
+        self._extra = extra
         self._failed: set[int] = set()
-        if first and config.run_dir is not None:
-            from eqtrain.run.loggers.tensorboard import TensorBoardLogger
-
-            run_dir = Path(config.run_dir)
-            self._own += [FileLogger(run_dir), TensorBoardLogger(run_dir / "tensorboard")]
+        self._has_hinted = False
 
     def open(self, resumed_step: int | None, config: Mapping[str, Any]) -> None:
         self._send("open", resumed_step, config)
 
     def log_row(self, step: int, epoch: int, split: str, values: Mapping[str, Any]) -> None:
+        """Logs the scalars among `values`. Those named like the log's own columns are renamed."""
         row = {"epoch": float(epoch)}
         for name, value in values.items():
             if np.ndim(value) == 0:
                 row[f"metric/{name}" if name in ("step", "time", "epoch") else name] = float(value)
-        self.log_scalars(step, split, row)
+        self._send("log_scalars", step, split, row)
 
-    def log_scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:
-        self._send("log_scalars", step, split, values)
+    def log_speed(self, step: int, clock: Clock) -> None:
+        """Logs the speed since the last call, and points out slow data once."""
+        self._send("log_scalars", step, "speed", clock.lap())
+        waiting = clock.seconds["waiting_for_data"]
+        if not self._has_hinted and waiting > max(clock.training / 2, 0.5):
+            self._has_hinted = True
+            self.say(
+                f"Hint: {waiting / clock.training:.0%} of the time goes to waiting for data. "
+                "Give the loader more workers, or convert the images with `eqtrain pack`."
+            )
 
     def log_image(self, step: int, name: str, image: Pixels) -> None:
         self._send("log_image", step, name, image)

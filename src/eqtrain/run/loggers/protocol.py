@@ -11,7 +11,7 @@ class Logger(Protocol):
     """What `fit` calls, on the first process only, to record a run."""
 
     def open(self, resumed_step: int | None, config: Mapping[str, Any]) -> None:
-        """Starts a run, or resumes one. Whatever was logged after `resumed_step` is void."""
+        """Starts a run, or resumes one. The steps after `resumed_step` will be logged again."""
         ...
 
     def log_scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:

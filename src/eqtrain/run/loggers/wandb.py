@@ -10,6 +10,7 @@ from eqtrain._base.errors import import_extra
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.run.pictures import Pixels
+from eqtrain.store.folder import RunFolder
 
 
 class WandbLogger:
@@ -39,13 +40,13 @@ class WandbLogger:
         self._run: Any = None
 
     def open(self, resumed_step: int | None, config: Mapping[str, Any]) -> None:
-        id_file = self._folder / "wandb" / "eqtrain-run-id"
+        id_file = RunFolder(self._folder).wandb_id_file
         if resumed_step is None or not id_file.exists():
             files.replace_text(id_file, secrets.token_hex(6))
         self._run = self._wandb.init(
             id=id_file.read_text(), resume="allow", dir=self._folder, config=config, **self._options
         )
-        # wandb's own step cannot go back, as a run does that resumes from a checkpoint.
+        # A resumed run may go back to an earlier step, which wandb's own counter cannot do.
         self._run.define_metric("*", step_metric="step")
 
     def log_scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:

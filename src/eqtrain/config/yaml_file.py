@@ -1,6 +1,5 @@
 """Reading YAML as people type it."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import yaml
 
 from eqtrain._base.errors import InputError
-from eqtrain.run.config.plain import Spelled
+from eqtrain._base.text import decode
+from eqtrain.config.plain import Scalar
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -46,14 +46,14 @@ _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(rf"[-+]?{_FLOAT}$"), "-
 _Loader.add_implicit_resolver(f"{_TAG}null", re.compile("None$"), "N")
 
 
-def _spelled(loader: Any, node: Any) -> Spelled:
+def _construct_scalar(loader: Any, node: Any) -> Scalar:
     kind = node.tag.removeprefix(_TAG)
     value = int(node.value) if kind == "int" else getattr(loader, f"construct_yaml_{kind}")(node)
-    return Spelled(value, node.value)
+    return Scalar(value, node.value)
 
 
 for _kind in ("int", "float", "bool"):
-    _Loader.add_constructor(_TAG + _kind, _spelled)
+    _Loader.add_constructor(_TAG + _kind, _construct_scalar)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -70,14 +70,18 @@ def dump_yaml(content: Any) -> str:
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
-    """The mapping that the file holds, with `Spelled` numbers. Reading it runs no code."""
+    """The mapping that the file holds, with a `Scalar` for each number. Reading it runs no code."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise InputError(f"it is larger than {MAX_BYTES:,} bytes, so it is no configuration.")
-        text = re.sub("(?<=:)\xa0", " ", _decode(raw))  # As pasted from a web page.
-        _require_modest(text)
+        text = decode(raw)
+        if text is None:
+            raise InputError("it is no text in UTF-8, UTF-16 or Windows-1252. Save it in UTF-8.")
+        # A setting that was pasted from a web page may have a no-break space after its colon.
+        text = re.sub("(?<=:)\xa0", " ", text)
+        _require_bounded_size(text)
         content = yaml.load(text, _Loader)
     except OSError as error:
         raise InputError(f"Cannot read the configuration {path}: {error.strerror}.") from error
@@ -94,24 +98,15 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     return content or {}
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
-
-
-def _require_modest(text: str) -> None:
-    """Bounds the nesting, and the size with aliases expanded, before anything is built."""
+def _require_bounded_size(text: str) -> None:
+    """Refuses deep nesting, and aliases that expand to a huge document, before it is built."""
     sizes: dict[str | None, int] = {}
     open_nodes: list[tuple[str | None, int]] = []
     count = 0
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, count))
-            sizes[event.anchor] = MAX_VALUES  # An alias inside its own anchor never ends.
+            sizes[event.anchor] = MAX_VALUES  # An alias inside its own anchor is infinite.
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = open_nodes.pop()
             sizes[anchor] = count - start

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from eqtrain._base.errors import InputError
-from eqtrain.run.config.reading import ReadConfig
-from eqtrain.run.config.training import TrainConfig
+from eqtrain.program.reading import ReadConfig
+from eqtrain.program.training import TrainConfig
 
 if TYPE_CHECKING:
     from eqtrain.data import ImageSource
@@ -28,7 +28,7 @@ class ImageTrainConfig(TrainConfig):
     channels: Literal[1, 3] | None = None
     """Grey or RGB. By default the data's own."""
 
-    # Data may move: its contents are compared instead.
+    # The data may move between launches, because its fingerprint is compared instead of its path.
     free_on_resume: ClassVar[frozenset[str]] = TrainConfig.free_on_resume | {"data"}
 
     def __post_init__(self) -> None:
@@ -61,16 +61,23 @@ class ImageTrainConfig(TrainConfig):
         return train, valid
 
     def open_test_data(self, data: Path, **options: Any) -> "ImageSource":
-        """Other data, read like the run's own: the last of its splits that has the answers."""
-        train, *others = self._reading([data]).open(data, channels=self.channels, **options)
+        """Opens other data with the run's options, and returns its last split that has labels.
+
+        That is the test split if there is one, then the validation split, then the training split.
+        """
+        train, *others = self._read_config_for([data]).open(data, channels=self.channels, **options)
         return [train, *(x for x in others if x and x.columns.keys() >= train.columns.keys())][-1]
 
     def open_unlabelled(self, paths: Sequence[Path]) -> "ImageSource":
         """All images in these files, folders and data sets, read like the run's own."""
-        return self._reading(paths).open(list(paths), channels=self.channels).train
+        return self._read_config_for(paths).open(list(paths), channels=self.channels).train
 
-    def _reading(self, paths: Sequence[Path]) -> ReadConfig:
-        """A replacement would be scored or named as the image that it stands for."""
+    def _read_config_for(self, paths: Sequence[Path]) -> ReadConfig:
+        """The options for reading `paths` in order to score or predict, not to train.
+
+        Unreadable images are never replaced, because the replacement would be scored and named as
+        the image that it stands for.
+        """
         is_own = any(path.absolute() == self.data for path in paths)
         folder = self.read.image_folder if is_own else None
         changes = {"image_folder": folder, "group_column": None, "replace_unreadable": False}

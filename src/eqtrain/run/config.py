@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from eqtrain._base.errors import InputError, require_at_least
-from eqtrain.run.config.durations import in_steps
-from eqtrain.run.config.plain import check_fields
+from eqtrain.config.durations import in_steps
+from eqtrain.config.parse import from_values
+from eqtrain.config.plain import check_fields
+from eqtrain.store.folder import read_options
 
 _USUAL_NAMES = {
     "min": r"(\w*_)?loss|error|r?mse\d*|mae\d*|nll|perplexity",
@@ -86,14 +88,15 @@ class FitConfig:
     launch_only: ClassVar[frozenset[str]] = frozenset(
         {"stop_at", "accept_changes", "profile", "debug"}
     )
-    """These are not stored, so that a later command does not inherit them."""
+    """The options that are not stored, so that a later command does not inherit them."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A dataclass takes no notice of a new default that has no annotation."""
+        """Refuses a new default without an annotation, which `dataclass` would silently ignore."""
         super().__init_subclass__(**options)
         inherited = {x.name for x in dataclasses.fields(cls)} - set(vars(cls).get("__slots__", ()))
-        if bare := inherited & vars(cls).keys() - inspect.get_annotations(cls).keys():
-            name = min(bare)
+        unannotated = inherited & (vars(cls).keys() - inspect.get_annotations(cls).keys())
+        if unannotated:
+            name = min(unannotated)
             raise InputError(
                 f"{cls.__name__}.{name} has no annotation, so its value would be ignored. "
                 f"Write it as `{name}: TYPE = {vars(cls)[name]!r}`."
@@ -115,16 +118,21 @@ class FitConfig:
 
     @classmethod
     def of_run(cls, run_dir: str | os.PathLike[str], *, as_given: bool = False) -> Self:
-        """The configuration that a run was trained with, or the one that it was `given`."""
-        from eqtrain.run.config.parse import load_config
+        """The configuration that a run was trained with.
 
+        With `as_given`, it is as the user gave it, before it was completed from the data.
+        """
         if not Path(run_dir).is_dir():
             raise InputError(f"{run_dir} is no run folder. Give the --run-dir of a training run.")
-        return load_config(cls, run_dir, as_given=as_given)
+        options = read_options(Path(run_dir), cls, "given" if as_given else "config")
+        return from_values(cls, options, Path(run_dir))
 
 
 def best_mode(config: FitConfig) -> str:
-    """`"min"` or `"max"`. A guess in the wrong direction would keep the worst model."""
+    """`"min"` or `"max"`: whether the lowest or the highest value of `best_metric` is best.
+
+    It is inferred for well-known names only, because a wrong guess would keep the worst model.
+    """
     if config.best_mode is not None:
         return config.best_mode
     name = (config.best_metric or "loss").rpartition("/")[2].lower()

@@ -2,45 +2,32 @@
 
 import argparse
 import dataclasses
-import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from eqtrain._base.errors import InputError
-from eqtrain._base.files import require_format
-from eqtrain.run import folder
-from eqtrain.run.config.drafts import Drafter
-from eqtrain.run.config.fit import FitConfig
-from eqtrain.run.config.plain import field_types, recipe_of, unspell
-from eqtrain.run.config.yaml_file import read_yaml
+from eqtrain.config.drafts import Drafter
+from eqtrain.config.plain import field_types
 
 T = TypeVar("T")
 
 
-def parse_config(
+def parse_flags(
     cls: type[T],
-    args: Sequence[str] | None = None,
+    args: Sequence[str] | None,
     *,
-    default: T | None = None,
-    presets: Mapping[str, T] | None = None,
-    prog: str | None = None,
+    default: T | None,
+    presets: Mapping[str, T] | None,
+    prog: str | None,
+    read: Callable[[Path], Mapping[str, Any]],
 ) -> T:
-    """Parses the command line into the dataclass `cls`. A field's docstring is its help.
-
-    Later sources win: the defaults, `--preset NAME`, `--config FILE` (YAML), the flags.
-    Bad input prints one message, and exits with status 2.
-
-    >>> @dataclasses.dataclass(frozen=True)
-    ... class Config:
-    ...     width: int = 32
-    >>> parse_config(Config, ["--width", "64"])
-    Config(width=64)
-    """
+    """Does the work of `eqtrain.parse_config`. `read` gives the values of a `--config` file."""
     import tyro
 
     args = list(sys.argv[1:] if args is None else args)
+    # These two flags decide the defaults that tyro shows and parses with, so they are read first.
     early = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
     early.add_argument("--config", type=Path, action="append", default=[])
     if presets:
@@ -56,7 +43,8 @@ def parse_config(
     if presets:
         names: Any = Literal[tuple(presets)]  # pyright: ignore[reportInvalidTypeForm]
         fields.append(("preset", option(names, "Start from these named settings."), None))
-    if taken := [field[0] for field in fields if field[0] in field_types(cls)]:
+    taken = [name for name, *_ in fields if name in field_types(cls)]
+    if taken:
         raise InputError(
             f"--{taken[0]} is parse_config's own flag. Rename that field of {cls.__name__}."
         )
@@ -64,18 +52,21 @@ def parse_config(
     try:
         if len(chosen.config) > 1:
             raise InputError("--config is given more than once. Give one file.")
-        draft = _draft(drafter, default, *chosen.config)
+        file = chosen.config[0] if chosen.config else None
+        draft = _draft(drafter, default, read(file) if file else {}, file)
         own = Annotated[cls, tyro.conf.arg(name="")]
         fields.append(("options", own, dataclasses.field(default_factory=lambda: draft)))
         command = dataclasses.make_dataclass("Command", fields)
-        parsed = tyro.cli(command, args=args, prog=prog, description=cls.__doc__, registry=_pairs())
+        parsed = tyro.cli(
+            command, args=args, prog=prog, description=cls.__doc__, registry=_dict_flags()
+        )
         return drafter.finish(parsed.options)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
 
 
-def _pairs() -> Any:
+def _dict_flags() -> Any:
     """Makes a `dict[str, str]` one flag. With a default, tyro would make a flag of each key."""
     from tyro import constructors
 
@@ -96,31 +87,13 @@ def _pairs() -> Any:
     return registry
 
 
-def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = False) -> T:
-    """The dataclass `cls` from a YAML file, or from a run folder.
-
-    A `FitConfig` is the run's `config`, and any other class its `metadata`. With
-    `as_given`, a run's options are as they were before `TrainConfig.settle`.
-    """
+def from_values(cls: type[T], values: Mapping[str, Any], file: Path) -> T:
+    """The dataclass `cls` with the `values` from `file`, and its defaults for the rest."""
     drafter = Drafter(cls, dataclasses.MISSING)
-    return drafter.finish(_draft(drafter, None, Path(path), as_given=as_given))
+    return drafter.finish(_draft(drafter, None, values, file))
 
 
-def _draft(
-    drafter: Drafter, default: Any, file: Path | None = None, *, as_given: bool = True
-) -> Any:
-    values = {}
-    if file is not None:
-        values = folder.read_config(file) if file.is_dir() else read_yaml(file)
-    if file is not None and folder.FORMAT_KEY in values:
-        require_format(file, unspell(values[folder.FORMAT_KEY]), folder.FORMAT)
-        if (recipe := recipe_of(drafter.root)) not in (None, values.get("recipe")):
-            raise InputError(f"{file} is not a run of the recipe {recipe}.")
-        if issubclass(drafter.root, FitConfig):
-            values = (as_given and values.get("given")) or values["config"]
-            values |= {"run_dir": file} if file.is_dir() else {}  # It may have been moved.
-        elif (values := values.get("metadata")) is None:
-            raise InputError(f"{file} has no metadata. Give `fit` the configuration as that.")
+def _draft(drafter: Drafter, default: Any, values: Mapping[str, Any], file: Path | None) -> Any:
     try:
         return drafter.draft(drafter.root, default, values)
     except InputError as error:

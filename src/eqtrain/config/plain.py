@@ -17,8 +17,11 @@ _COLLECTIONS = {tuple: tuple, list: list, set: set, frozenset: frozenset, Sequen
 
 
 @dataclasses.dataclass(frozen=True)
-class Spelled:
-    """A number or truth value from a file, with its text. `007` and `off` may be meant as that."""
+class Scalar:
+    """A number or truth value from a YAML file, together with how it was written.
+
+    The field that receives it decides which counts: for a `str`, `007` and `off` stay text.
+    """
 
     value: bool | int | float
     text: str
@@ -27,13 +30,13 @@ class Spelled:
         return self.text
 
 
-def unspell(data: Any) -> Any:
-    """`data` with every `Spelled` taken at its value."""
+def parsed_values(data: Any) -> Any:
+    """`data` with every `Scalar` replaced by its number or truth value."""
     if isinstance(data, dict):
-        return {unspell(key): unspell(item) for key, item in data.items()}
+        return {parsed_values(key): parsed_values(item) for key, item in data.items()}
     if isinstance(data, list):
-        return [unspell(item) for item in data]
-    return data.value if isinstance(data, Spelled) else data
+        return [parsed_values(item) for item in data]
+    return data.value if isinstance(data, Scalar) else data
 
 
 def to_plain(value: Any) -> Any:
@@ -70,7 +73,7 @@ def field_types(cls: Any) -> dict[str, Any]:
 
 
 def recipe_of(cls: Any) -> str | None:
-    """The recipe that a configuration class names. A field called `recipe` is the user's own."""
+    """The class attribute `recipe` of a configuration. A *field* of that name does not count."""
     is_field = dataclasses.is_dataclass(cls) and any(
         f.name == "recipe" for f in dataclasses.fields(cls)
     )
@@ -78,7 +81,7 @@ def recipe_of(cls: Any) -> str | None:
 
 
 def check_fields(config: Any) -> None:
-    """Holds a frozen dataclass to its annotations, converting what plainly means the same."""
+    """Checks each field of a frozen dataclass against its annotation, using `conform`."""
     for name, hint in field_types(type(config)).items():
         object.__setattr__(config, name, conform(getattr(config, name), hint, name))
 
@@ -89,7 +92,7 @@ def conform(value: Any, hint: Any, name: str) -> Any:
     arguments = typing.get_args(hint)
     if origin in (Union, types.UnionType):
         return _conform_to_any(value, hint, name)
-    if isinstance(value, Spelled):
+    if isinstance(value, Scalar):
         is_text = origin in (str, Path) or (origin is Literal and value.text in arguments)
         return conform(value.text if is_text else value.value, hint, name)
     if origin is Literal and value not in arguments:
@@ -100,8 +103,10 @@ def conform(value: Any, hint: Any, name: str) -> Any:
     elif origin is Path and isinstance(value, str | os.PathLike):
         return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser may raise)
     elif origin in _COLLECTIONS and isinstance(value, tuple | list | set | frozenset):
-        variadic = origin is not tuple or not arguments or arguments[-1] is ...
-        hints = (arguments or (Any,))[:1] * len(value) if variadic else arguments
+        has_one_item_type = origin is not tuple or not arguments or arguments[-1] is ...
+        hints = (
+            [arguments[0] if arguments else Any] * len(value) if has_one_item_type else arguments
+        )
         if len(hints) == len(value):
             return _COLLECTIONS[origin](
                 conform(x, kind, name) for x, kind in zip(value, hints, strict=True)
@@ -110,34 +115,35 @@ def conform(value: Any, hint: Any, name: str) -> Any:
         keys, items = arguments or (Any, Any)
         return {conform(k, keys, name): conform(v, items, f"{name}.{k}") for k, v in value.items()}
     elif isinstance(origin, enum.EnumMeta) and not isinstance(value, origin):
-        return _member(origin, value, name)
+        return _enum_member(origin, value, name)
     elif dataclasses.is_dataclass(origin) and isinstance(value, Mapping):
-        return _record(origin, value, name)
+        return _dataclass_from(origin, value, name)
     elif origin is Any or not isinstance(origin, type) or isinstance(value, origin):
-        return unspell(value)
+        return parsed_values(value)
     raise _mismatch(value, hint, name)
 
 
 def _conform_to_any(value: Any, union: Any, name: str) -> Any:
-    """Tries the value's own type first, and text, which a file's number also is, last."""
-    own, errors = type(unspell(value)), []
+    """Tries the value's own type first. Text comes last, because any `Scalar` passes as text."""
+    own, errors = type(parsed_values(value)), []
     for option in sorted(typing.get_args(union), key=lambda x: (x is not own, x in (str, Path))):
         try:
             return conform(value, option, name)
         except InputError as error:
-            errors += [error] * (option is not type(None))
+            if option is not type(None):
+                errors.append(error)
     raise errors[0] if len(errors) == 1 else _mismatch(value, union, name)
 
 
-def _member(kind: Any, value: Any, name: str) -> enum.Enum:
+def _enum_member(kind: Any, value: Any, name: str) -> enum.Enum:
     for member in kind:
         if value in (member.name, member.value):
             return member
     raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), kind.__members__)}")
 
 
-def _record(cls: Any, values: Mapping[Any, Any], name: str) -> Any:
-    """A dataclass in a list or a union, where there is no default to lay the values over."""
+def _dataclass_from(cls: Any, values: Mapping[Any, Any], name: str) -> Any:
+    """Builds a dataclass that sits in a list or a union, and so has no default to start from."""
     hints = field_types(cls)
     fields = {k: conform(v, hints.get(k, Any), f"{name}.{k}") for k, v in values.items()}
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from eqtrain._base.errors import InputError, require_at_least, warn
-from eqtrain.run.config.plain import check_fields
+from eqtrain.config.plain import check_fields
 
 if TYPE_CHECKING:
     from jaxtyping import PRNGKeyArray
@@ -60,7 +60,7 @@ class BackboneConfig:
     interpolation: Literal["bicubic", "bilinear"] | None = None
     """How that part is resized."""
 
-    # What an image model's weights would not fit without, for `TrainConfig.inherit`.
+    # The options that an image model's weights depend on. Recipes pass them to `inherit`.
     learned_with: ClassVar[tuple[str, ...]] = (
         *("image_size", "channels"),
         *(f"model.{name}" for name in (*_INPUT_OPTIONS, "stem_stride", "symmetric_padding")),
@@ -68,19 +68,25 @@ class BackboneConfig:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if self.pretrained is not None and (path := Path(self.pretrained).expanduser()).exists():
-            object.__setattr__(self, "pretrained", str(path.absolute()))
+        if self.pretrained is not None:
+            path = Path(self.pretrained).expanduser()
+            if path.exists():  # Otherwise it is a name on the hub.
+                object.__setattr__(self, "pretrained", str(path.absolute()))
         require_at_least(1, width=self.width, depth=self.depth, heads=self.heads)
         require_at_least(1, patch_size=self.patch_size)
         require_at_least(0, epsilon=self.epsilon)
         for name in ("dropout", "drop_path"):
-            if not 0 <= (rate := getattr(self, name) or 0) < 1:
+            rate = getattr(self, name) or 0
+            if not 0 <= rate < 1:
                 raise InputError(f"{name} must lie in [0, 1), but is {rate}.")
 
     def settle(
         self, images: "ImageSource", size: tuple[int, int] | None
     ) -> "tuple[BackboneConfig, Shape]":
-        """This with what it left to the weights or to `images`, and the model's image shape."""
+        """Fills in the options that are None, from the pretrained weights or else from `images`.
+
+        Returns the completed configuration, and the shape of the model's images.
+        """
         from eqtrain.vision import Pretrained
         from eqtrain.vision.catalogue import options_of
         from eqtrain.vision.preprocessing import pixel_statistics
@@ -90,7 +96,7 @@ class BackboneConfig:
             source = Pretrained(self.pretrained)
             found = {name: getattr(source.preprocessing, name) for name in _INPUT_OPTIONS}
             found |= source.options
-            self._warn_of_misfit(source.name, found, images.channels)
+            self._compare_with_pretrained(source.name, found, images.channels)
             name, (height, width) = source.name, size or source.preprocessing.size
         else:
             name, (height, width) = self.name, size or images.usual_size()
@@ -105,8 +111,8 @@ class BackboneConfig:
         unset = {option: value for option, value in found.items() if getattr(self, option) is None}
         return dataclasses.replace(self, name=name, **unset), (height, width, images.channels)
 
-    def _warn_of_misfit(self, name: str, own: dict[str, Any], channels: int) -> None:
-        """Warns of options that differ from the pretrained weights' `own`."""
+    def _compare_with_pretrained(self, name: str, own: dict[str, Any], channels: int) -> None:
+        """Warns of each option that differs from the pretrained model's `own`."""
         if channels != 3:
             raise InputError(
                 f"{self.pretrained} takes 3 channels. Leave channels out: grey is repeated."
@@ -114,7 +120,8 @@ class BackboneConfig:
         if self.name != name and not self.name.startswith(BackboneConfig.name):
             warn(f"{self.pretrained} is a {name}, which is used in place of {self.name}.")
         for option in ("mean", "std", "stem_stride", "symmetric_padding"):
-            if (given := getattr(self, option)) not in (None, own.get(option)):
+            given = getattr(self, option)
+            if given not in (None, own.get(option)):
                 warn(
                     f"{option} is {given}, but {self.pretrained} had {own.get(option)}. "
                     "Set it to None."
@@ -173,6 +180,6 @@ class BackboneConfig:
 
         if self.pretrained is None:
             return step.init_from(eqx.nn.make_with_state(build), key=key)
-        # Under `jit`, the weights would be compiled into the program.
+        # `init_from` builds under `jit`, which would compile the weights into the program.
         model, model_state = eqx.nn.make_with_state(build)(key)
         return step.init(model, key=key, model_state=model_state)

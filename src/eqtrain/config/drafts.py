@@ -1,6 +1,7 @@
-"""Laying a file's values over a dataclass's defaults.
+"""Combining a dataclass's defaults with the values from a file.
 
-The result is a draft: an instance that skipped `__post_init__`, since flags may yet complete it.
+The result is a *draft*: an instance whose `__post_init__` has not run. It cannot be validated yet,
+because flags may still fill in or correct its values.
 """
 
 import dataclasses
@@ -10,26 +11,28 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from eqtrain._base.errors import InputError, suggest
-from eqtrain.run.config.plain import conform, field_types
+from eqtrain.config.plain import conform, field_types
 
 
 @dataclasses.dataclass(frozen=True)
 class Drafter:
     root: Any
-    """The outermost dataclass, all of whose options are offered for a misspelt key."""
+    """The outermost dataclass. Any of its options, at any depth, may be suggested for a typo."""
     missing: Any
-    """What stands in a field that has no value yet."""
+    """The placeholder for a field that has no value yet."""
     drafts: list[Any] = dataclasses.field(default_factory=list)
 
     def draft(self, cls: Any, default: Any, values: Any, prefix: str = "") -> Any:
-        """`default`, or without one the defaults of `cls`, with `values` in their places."""
+        """A draft with these `values`. The rest come from `default`, or else from `cls`."""
         if not isinstance(values, Mapping | None):
             raise InputError(f"{prefix[:-1]} is a group of options, but is given as {values!r}.")
         values = _nested(values or {})
         hints = field_types(cls)
         for key in values:
             if key not in hints:
-                raise InputError(f"there is no option {prefix + key!r}. {self._offer(prefix, key)}")
+                raise InputError(
+                    f"there is no option {prefix + key!r}. {self._suggest_option(prefix, key)}"
+                )
         draft = object.__new__(cls)
         self.drafts.append(draft)
         for field in (field for field in dataclasses.fields(cls) if field.init):
@@ -47,11 +50,12 @@ class Drafter:
         return draft
 
     def finish(self, config: Any) -> Any:
-        """Builds the drafts in `config` properly, so that each `__post_init__` runs once."""
+        """Replaces each draft in `config` with a real instance, whose `__post_init__` has run."""
         if not dataclasses.is_dataclass(config) or isinstance(config, type):
             return config
         values = {name: self.finish(getattr(config, name)) for name in field_types(type(config))}
-        if absent := [name for name, value in values.items() if value is self.missing]:
+        absent = [name for name, value in values.items() if value is self.missing]
+        if absent:
             raise InputError(f"The configuration lacks {absent[0]!r}, which has no default.")
         if any(config is draft for draft in self.drafts):
             return type(config)(**values)
@@ -64,8 +68,8 @@ class Drafter:
             return field.default_factory()
         return self.missing if field.default is dataclasses.MISSING else field.default
 
-    def _offer(self, prefix: str, key: str) -> str:
-        """The nearest option by its last word, so that one in another group is found too."""
+    def _suggest_option(self, prefix: str, key: str) -> str:
+        """Suggests the option with the most similar name, even if it is in another group."""
         paths = list(_paths(self.root, ""))
         by_name = {path.rpartition(".")[2]: path for path in paths}
         if close := difflib.get_close_matches(key, by_name, n=1):
@@ -75,7 +79,7 @@ class Drafter:
 
 
 def _nested(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """Takes keys as flags spell them: `optimizer.learning-rate` goes into its group."""
+    """Accepts keys that are spelt like flags: `optimizer.learning-rate` moves into its group."""
     nested: dict[str, Any] = {}
     for key, value in values.items():
         name, _, rest = str(key).replace("-", "_").partition(".")
@@ -90,7 +94,7 @@ def _nested(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _group(hint: Any) -> Any:
-    """The dataclass that `hint` names, alone or as an optional."""
+    """The dataclass `Group` if `hint` is `Group` or `Group | None`, and otherwise `None`."""
     options = set(typing.get_args(hint))
     if len(options) == 2 and type(None) in options:
         (hint,) = options - {type(None)}

@@ -4,8 +4,8 @@ import dataclasses
 from typing import TYPE_CHECKING, Literal
 
 from eqtrain._base.errors import InputError, require_at_least
-from eqtrain.run.config.durations import in_steps
-from eqtrain.run.config.plain import check_fields
+from eqtrain.config.durations import in_steps
+from eqtrain.config.plain import check_fields
 
 if TYPE_CHECKING:
     import optax
@@ -54,6 +54,7 @@ class OptimizerConfig:
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise InputError(f"clip_norm must be positive or None, but is {self.clip_norm}.")
         require_at_least(1, reference_batch_size=self.reference_batch_size)
+        # Refuses a malformed duration now, before the length of an epoch is known.
         in_steps("warmup", self.warmup, 1)
         in_steps("horizon", self.horizon, 1)
 
@@ -72,14 +73,30 @@ class OptimizerConfig:
         >>> config = OptimizerConfig(schedule="cosine", warmup="0.5ep", weight_decay=0.01)
         >>> optimizer = config.build(10_000, steps_per_epoch=400)
         """
-        from eqtrain.run.optimizer import RateSchedule, build_optimizer
+        from eqtrain.optim.optimizer import build_optimizer
+        from eqtrain.optim.schedule import RateSchedule
 
-        warmup = in_steps("warmup", self.warmup, steps_per_epoch) or 0
-        horizon = in_steps("horizon", self.horizon, steps_per_epoch)
-        config = self
+        peak = self.learning_rate
         if self.reference_batch_size is not None:
             if batch_size is None:
                 raise InputError("reference_batch_size is set, so `build` needs batch_size.")
-            rate = self.learning_rate * batch_size / self.reference_batch_size
-            config = dataclasses.replace(self, learning_rate=rate)
-        return build_optimizer(config, RateSchedule(config, warmup, horizon, steps))
+            peak = peak * batch_size / self.reference_batch_size
+        schedule = RateSchedule(
+            self.schedule,
+            peak,
+            self.final_rate,
+            self.decay_factor,
+            warmup=in_steps("warmup", self.warmup, steps_per_epoch) or 0,
+            horizon=in_steps("horizon", self.horizon, steps_per_epoch),
+            steps=steps,
+        )
+        return build_optimizer(
+            self.name,
+            schedule,
+            momentum=self.momentum,
+            beta2=self.beta2,
+            epsilon=self.epsilon,
+            weight_decay=self.weight_decay,
+            no_decay=self.no_decay,
+            clip_norm=self.clip_norm,
+        )

@@ -17,15 +17,15 @@ from eqtrain._base.matching import by_path, manifest, require_same_arrays
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.data.formats import hdf5
-from eqtrain.run.folder import refuse_newer
 from eqtrain.sharding import placement, processes
+from eqtrain.store.folder import RunFolder, Weights
 
 FORMAT = 1
 _LAYER_STATE = "model_state"
 
 
 class Snapshot(NamedTuple):
-    """A tree on the host, which any thread can write while training goes on."""
+    """A copy of a tree on the host, which a thread can write while training goes on."""
 
     arrays: dict[str, np.ndarray]
     descriptions: dict[str, str]
@@ -33,7 +33,7 @@ class Snapshot(NamedTuple):
 
     @staticmethod
     def of(model: PyTree, model_state: PyTree = None) -> "Snapshot":
-        """Every process must call this."""
+        """Gathers sharded arrays, so every process must call this."""
         leaves = _leaves(model, model_state)
         arrays = _arrays(leaves)
         numbers = {path: leaves[path] for path in _number_paths(model, model_state)}
@@ -57,15 +57,15 @@ def save_weights(path: PathLike, tree: PyTree) -> None:
     `tree` is a model, a pair `(model, model_state)` or any other pytree. With several
     processes, all call this and the first writes.
     """
-    snapshot = Snapshot.of(*_parts(tree))
+    snapshot = Snapshot.of(*_model_and_state(tree))
     processes.on_first(lambda: snapshot.write(Path(path)))
 
 
 @typechecked
-def load_weights(path: PathLike, like: PyTree, *, which: files.Weights = "best") -> PyTree:
+def load_weights(path: PathLike, like: PyTree, *, which: Weights = "best") -> PyTree:
     """`like` with the stored values, matched by path. Any mismatch is an error that names it.
 
-    `like` may come from `eqx.filter_eval_shape`; it keeps its shardings, and its modules their
+    `like` may come from `eqx.filter_eval_shape`. The result has its shardings, and its modules'
     settings, such as `inference` and dropout rates. For a model with layer state, pass
     `(model, model_state)` to get both.
 
@@ -76,9 +76,9 @@ def load_weights(path: PathLike, like: PyTree, *, which: files.Weights = "best")
 
     path = Path(path)
     if path.is_dir():
-        refuse_newer(path)
-        # A run has these only if they can differ from the last.
-        path = next(filter(Path.exists, [path / f"{which}.h5"]), path / "model.h5")
+        folder = RunFolder(path)
+        folder.require_known_format()
+        path = folder.find_weights(which)
     if not path.is_file():
         raise InputError(f"There is no weights file {path}. A run keeps its own in model.h5.")
     try:
@@ -88,9 +88,9 @@ def load_weights(path: PathLike, like: PyTree, *, which: files.Weights = "best")
             stored = _data_sets(file)
             for name, data in stored.items():
                 hdf5.require_contained(data, f"{name!r} in {path}")
-            parts = _parts(like, stateful=any(map(_is_layer_state, stored)))
+            parts = _model_and_state(like, stateful=any(map(_is_layer_state, stored)))
             leaves = _leaves(*parts)
-            if not any(map(_is_layer_state, leaves)):
+            if not any(map(_is_layer_state, leaves)):  # The caller wants the model alone.
                 stored = {name: data for name, data in stored.items() if not _is_layer_state(name)}
             described = {name: data.attrs["type"] for name, data in stored.items()}
             require_same_arrays(path, described, manifest(_arrays(leaves)))
@@ -102,8 +102,8 @@ def load_weights(path: PathLike, like: PyTree, *, which: files.Weights = "best")
     return jax.tree.structure(like).unflatten([values.get(*item) for item in leaves.items()])
 
 
-def _parts(tree: PyTree, *, stateful: bool = False) -> tuple[PyTree, PyTree]:
-    """`tree` as a model and its layer state, which is `None` unless it is such a pair."""
+def _model_and_state(tree: PyTree, *, stateful: bool = False) -> tuple[PyTree, PyTree]:
+    """`tree` if it is a pair of a model and its layer state, and otherwise `(tree, None)`."""
     is_pair = type(tree) is tuple and len(tree) == 2
     if is_pair and (stateful or tree[1] is None or trees.is_layer_state(tree[1])):
         return tree
@@ -120,6 +120,7 @@ def _arrays(leaves: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _number_paths(model: PyTree, model_state: PyTree) -> list[str]:
+    """The paths of the Python numbers that are stored: those that lie outside any module."""
     marked = trees.map_numbers(lambda _: ..., (model, model_state))
     return [path for path, leaf in _leaves(*marked).items() if leaf is ...]
 
@@ -135,6 +136,7 @@ def _data_sets(file: Any) -> dict[str, Any]:
 
 
 def _like(stored: np.ndarray, leaf: Any) -> Any:
+    """The stored bits as an array of the same kind as `leaf`, and on the same devices."""
     if trees.is_key(leaf):
         value = trees.from_bits(jnp.asarray(stored), leaf)
     elif isinstance(leaf, np.ndarray | np.generic):
@@ -142,8 +144,6 @@ def _like(stored: np.ndarray, leaf: Any) -> Any:
     else:
         value = stored.view(leaf.dtype)
     sharding = getattr(leaf, "sharding", None)
-    return (
-        placement.place(value, sharding)
-        if isinstance(sharding, NamedSharding)
-        else jnp.asarray(value)
-    )
+    if isinstance(sharding, NamedSharding):
+        return placement.place(value, sharding)
+    return jnp.asarray(value)

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.files import is_run
-from eqtrain.run.config.fit import FitConfig
-from eqtrain.run.config.groups import DistributedConfig, LossScaleConfig, WandbConfig
-from eqtrain.run.config.optimizer import OptimizerConfig
-from eqtrain.run.config.plain import recipe_of
-from eqtrain.run.folder import read_config
+from eqtrain.config.plain import recipe_of
+from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
+from eqtrain.program.optimizer import OptimizerConfig
+from eqtrain.run.config import FitConfig, Timetable
+from eqtrain.store.folder import RunFolder
 
 if TYPE_CHECKING:
     from eqtrain.data.loader import Loader
     from eqtrain.run.event import Callback
+    from eqtrain.run.loggers.protocol import Logger
     from eqtrain.run.result import Result
     from eqtrain.sharding.layout import Layout
     from eqtrain.step.state import TrainState
@@ -84,25 +85,26 @@ class TrainConfig(FitConfig):
     def settle(self, **found: Any) -> Self:
         """A copy with values that follow from the data, such as its size or its statistics.
 
-        A run stores both. Its verbs read the settled options, and `--config RUN` the given ones,
-        so that other data is measured anew.
+        A run stores its options both as they were given and as they were completed here. Commands
+        that use the trained model read the completed ones. `--config RUN` reads the given ones,
+        so that these values are found again for other data.
         """
         settled = dataclasses.replace(self, **found)
         object.__setattr__(settled, "_given", self.given)
         return settled
 
     def inherit(self, *names: str) -> Self:
-        """Settles those of these options that are None as in the run that `init_weights` is of.
+        """A copy that takes these options, where they are None, from the run of `init_weights`.
 
-        Name, as `size` or `model.mean`, what the weights would not fit without.
+        Name the options that the weights depend on, such as `"size"` or `"model.mean"`. Nothing
+        changes unless `init_weights` belongs to a run of the same recipe.
         """
         path = self.init_weights
         folder = path.parent if path and path.is_file() else path
-        if path and not path.exists():  # A run that has begun needs its source no longer.
+        if path and not path.exists():
+            # A run that has begun has stored these options, so its source may be gone by now.
             folder = self.run_dir
-        if not (
-            folder and is_run(folder) and read_config(folder).get("recipe") == recipe_of(type(self))
-        ):
+        if not (folder and is_run(folder) and RunFolder(folder).recipe() == recipe_of(type(self))):
             return self
         source, config = self.of_run(folder), self
         for name in names:
@@ -115,8 +117,11 @@ class TrainConfig(FitConfig):
         return config
 
     def own_validation(self, train: Any, valid: T | None) -> T:
-        """`valid`, once the source `train` that it was opened with is seen to be this run's own."""
-        if self.run_dir is None or train.fingerprint != read_config(self.run_dir).get("data"):
+        """Returns `valid`, after checking that `train` is the data that this run was trained on.
+
+        Use it where a command opens a run's data again, to get the same validation split.
+        """
+        if self.run_dir is None or train.fingerprint != RunFolder(self.run_dir).data_fingerprint():
             raise InputError(
                 f"The data that {self.run_dir} was trained on has changed since, or was given in "
                 "Python. Name the data to use."
@@ -132,7 +137,7 @@ class TrainConfig(FitConfig):
         import jax
 
         if self.run_dir is not None and not self.quiet and jax.process_index() == 0:
-            samples = self.run_dir / "samples"
+            samples = RunFolder(self.run_dir).samples
             print(f"The weights and logs are in {self.run_dir}, and the pictures in {samples}.")
             print(next_step)
 
@@ -144,20 +149,74 @@ class TrainConfig(FitConfig):
 
     def make_layout(self) -> "Layout":
         """The layout, after joining other processes if asked. Call it before using a device."""
-        from eqtrain.run.assemble import assemble_layout
+        import numpy as np
+        from jax.sharding import Mesh, PartitionSpec
+
+        from eqtrain.sharding.layout import FSDP_MIN_SIZE, Layout, take_devices
 
         self.distributed.start()
-        return assemble_layout(self)
+        devices = np.array(take_devices(self.devices))
+        if len(devices) % self.model_axis_size:
+            raise InputError(
+                f"model_axis_size is {self.model_axis_size}, "
+                f"which does not divide {len(devices)} devices."
+            )
+        mesh = Mesh(devices, ("data",))
+        if self.model_axis_size > 1 or self.sharding_rules:
+            mesh = Mesh(devices.reshape(-1, self.model_axis_size), ("data", "model"))
+        rules = {
+            pattern: PartitionSpec(*_axis_names(axes))
+            for pattern, axes in self.sharding_rules.items()
+        }
+        return Layout(mesh, rules, fsdp_min_size=FSDP_MIN_SIZE if self.layout == "fsdp" else None)
 
     def make_step(self, loss_fn: Callable[..., Any], loader: "Loader", **options: Any) -> "Step":
-        """The donating step with these options. Call it before building the model.
+        """The step with these options and `donate=True`. Call it before building the model.
 
         The loader turns epochs into steps. `options`, such as `optimizer` or `trainable`, go to
         `eqtrain.make_step`, in the place of those that the configuration gives.
         """
-        from eqtrain.run.assemble import assemble_step
+        from eqtrain.data.loader import Loader
+        from eqtrain.step.loss_scale import as_loss_scale
+        from eqtrain.step.precision import Precision
+        from eqtrain.step.step import make_step, require_batch_size
 
-        return assemble_step(self, loss_fn, loader, **options)
+        if not isinstance(loader, Loader):
+            raise InputError(
+                f"A configuration's make_step takes a Loader, not a {type(loader).__name__}. "
+                "To use an optimiser of your own, add it as `optimizer=`."
+            )
+        layout = self.make_layout()
+        precision = Precision.parse(self.precision)
+        precision = dataclasses.replace(precision, overrides=self.precision_overrides)
+        scaling = self.loss_scale
+        loss_scale = as_loss_scale(
+            None if scaling.mode == "auto" else scaling.mode,
+            precision,
+            initial=scaling.initial,
+            period=scaling.period,
+            minimum=scaling.minimum,
+        )
+        optimizer = self.optimizer.build(
+            Timetable.of(self, loader.steps_per_epoch).steps,
+            steps_per_epoch=loader.steps_per_epoch,
+            batch_size=loader.batch_size,
+        )
+        configured: dict[str, Any] = {
+            "optimizer": optimizer,
+            "freeze": self.freeze,
+            "layout": layout,
+            "accumulate": self.accumulate,
+            "precision": precision,
+            "loss_scale": loss_scale or "none",
+            "ema": self.ema,
+            "skip_nonfinite": self.skip_nonfinite,
+            "per_layer_norms": self.per_layer_norms,
+            "donate": True,
+        }
+        step = make_step(loss_fn, **configured | options)
+        require_batch_size(step, loader.batch_size)
+        return step
 
     def fit(
         self,
@@ -172,22 +231,40 @@ class TrainConfig(FitConfig):
     ) -> "Result":
         """Calls `fit` with this as its configuration and its metadata, and with its loggers.
 
-        The callback `pictures` runs at each validation, if a picture would end up anywhere.
+        The callback `pictures` runs at each validation, if there is a run folder or a W&B project
+        to keep its pictures.
         """
-        from eqtrain.run.assemble import assemble_loggers
         from eqtrain.run.event import every
         from eqtrain.run.fit import fit
 
-        config = self._without_default_judging() if options.get("valid") is None else self
+        config = self._without_default_best_metric() if options.get("valid") is None else self
         if pictures and (self.run_dir or self.wandb.project):
             callbacks = [*callbacks, every("validation", pictures)]
-        options |= {"callbacks": callbacks, "loggers": [*loggers, *assemble_loggers(self)]}
+        options |= {"callbacks": callbacks, "loggers": [*loggers, *self._wandb_loggers()]}
         return fit(step, state, loader, config, **options)
 
-    def _without_default_judging(self) -> Self:
-        """Without validations, only a way to judge them that the user asked for is an error."""
+    def _wandb_loggers(self) -> "list[Logger]":
+        from eqtrain.run.loggers.wandb import WandbLogger
+
+        wandb = self.wandb
+        if wandb.project is None:
+            return []
+        folder = wandb.folder or self.run_dir or "."
+        options = {"entity": wandb.entity, "name": wandb.name, "mode": wandb.mode}
+        return [WandbLogger(wandb.project, folder=folder, **options)]
+
+    def _without_default_best_metric(self) -> Self:
+        """This configuration for a run without validation data.
+
+        `fit` refuses `best_metric` and `patience` in such a run. That should only happen if the
+        user set them, so the values that are merely a subclass's defaults are taken out.
+        """
         defaults = {name: getattr(type(self), name) for name in ("best_metric", "patience")}
-        unasked = [
-            name for name, usual in defaults.items() if usual and getattr(self, name) == usual
-        ]
-        return self.settle(**dict.fromkeys(unasked)) if unasked else self
+        unset = {name: None for name, x in defaults.items() if x and getattr(self, name) == x}
+        return self.settle(**unset) if unset else self
+
+
+def _axis_names(text: str) -> list[str | None]:
+    """`[None, "model"]` for `"None,model"`."""
+    names = [name.strip() for name in text.split(",")]
+    return [None if name in ("", "None") else name for name in names]

@@ -1,8 +1,8 @@
 """The mathematics of a step: from one `TrainState` to the next, without `jit` or placement."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout
 from eqtrain.step.casting import for_storage
-from eqtrain.step.loss import Call, reserved_key
+from eqtrain.step.loss import Call, Loss, reserved_key
 from eqtrain.step.loss_scale import LossScaleState
 from eqtrain.step.metrics import merge, widen
 from eqtrain.step.state import TrainState
@@ -22,8 +22,8 @@ from eqtrain.step.update import Report, Update, Variables, select
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
-    """Named updates that run in turn on one model: one, unless `alternate` joined several."""
+class Transition:
+    """The updates that make up a step, by name. There is one, unless `alternate` joined several."""
 
     updates: Mapping[str, Update]
     layout: Layout
@@ -35,10 +35,10 @@ class Rule:
     def initial_state(self, model: PyTree, model_state: PyTree, key: PRNGKeyArray) -> TrainState:
         updates = self.updates.values()
         for update in updates:
-            update.require_fit(model)
+            update.require_options_match(model)
         model = trees.map_arrays(_strongly_typed, model)
         model = for_storage(self.first.loss.precision, model)
-        # In half precision, an average with a decay near 1 would never move.
+        # The EMA is kept in float32: in half precision, a decay near 1 would never move it.
         averaged = [
             jax.tree.map(widen, u.partition(model)[0]) for u in updates if u.ema is not None
         ]
@@ -66,21 +66,19 @@ class Rule:
 
     def advance(
         self, state: TrainState, batch: Batch, *, halted: Bool[Array, ""] | bool = False
-    ) -> tuple[TrainState, dict[str, Array]]:
-        """The next state and the metrics. If `halted`, not even a counter moves.
+    ) -> tuple[TrainState, dict[str, Array], dict[str, Int[Array, ""]]]:
+        """The next state, the metrics, and the unmet need of each `Demand` (0 if it is met).
 
-        The same holds if a `Demand` exceeds its capacity. The metric `retry` then says so, and
-        `retry/NAME` has the need.
+        If `halted`, or if a need is unmet, the state is returned unchanged, counters included.
         """
-        results, reports = zip(*self.turns(state, batch, halted), strict=True)
-        new_state, metrics = self._conclude(state, results, reports, halted)
-        if unmet := merge({k: r.unmet for k, r in zip(self.updates, reports, strict=True)}):
-            retry = _any([need > 0 for need in unmet.values()])
-            metrics |= {"retry": retry} | {f"retry/{name}": need for name, need in unmet.items()}
-            new_state = select(retry, state, new_state)
-        return new_state, metrics
+        results, reports = zip(*self.run_updates(state, batch, halted), strict=True)
+        new_state, metrics = self._next_state(state, results, reports, halted)
+        unmet = merge({name: r.unmet for name, r in zip(self.updates, reports, strict=True)})
+        if unmet:
+            new_state = select(_any([need > 0 for need in unmet.values()]), state, new_state)
+        return new_state, metrics, unmet
 
-    def _conclude(
+    def _next_state(
         self,
         state: TrainState,
         results: Sequence[Variables],
@@ -94,7 +92,7 @@ class Rule:
         )
         learned = results[-1].model, results[-1].model_state, _pack([r.opt_state for r in results])
         if len(reports) > 1:
-            # One non-finite update voids the others.
+            # If one update is skipped as non-finite, the others are taken back too.
             applied &= ~_any([report.nonfinite & ~report.applied for report in reports])
             learned = select(applied, learned, (state.model, state.model_state, state.opt_state))
             metrics |= {"loss": sum(r.metrics["loss"] for r in reports), "skipped": ~applied}
@@ -106,11 +104,12 @@ class Rule:
             count = state.step - state.skipped
             averaged = [u.average(ema_model, model, count) for u in updates]
             ema_model = select(applied, eqx.combine(*averaged, model), ema_model)
-            # Statistics may start at 0, so their average forgets its start at once.
+            # Running statistics start from arbitrary values, such as 0. So their average is a plain
+            # mean of the steps so far, until the EMA's own weight is the larger.
             weight = jnp.maximum(updates[0].ema_weight(count), 1 / (count + 1))
             ema_state = select(applied, _average_state(ema_state, model_state, weight), ema_state)
 
-        alarming = _any([report.nonfinite & ~report.probing for report in reports])
+        unexplained = _any([report.nonfinite & ~report.scale_too_large for report in reports])
         state = TrainState(
             step=_count(state.step, jnp.logical_not(halted)),
             model=model,
@@ -123,19 +122,19 @@ class Rule:
             skipped=_count(state.skipped, ~(applied | halted)),
             nonfinite=_count(state.nonfinite, nonfinite),
             nonfinite_streak=jnp.where(
-                applied & ~nonfinite, 0, _count(state.nonfinite_streak, alarming)
+                applied & ~nonfinite, 0, _count(state.nonfinite_streak, unexplained)
             ),
         )
         return state, metrics
 
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
         """The gradient that each update would give its optimiser."""
-        return _pack([report.grads for _, report in self.turns(state, batch)])
+        return _pack([report.grads for _, report in self.run_updates(state, batch)])
 
-    def turns(
+    def run_updates(
         self, state: TrainState, batch: Batch, halted: Bool[Array, ""] | bool = False
     ) -> Iterator[tuple[Variables, Report]]:
-        """Runs the updates, each on the model that the one before left."""
+        """Runs the updates in turn. Each gets the model as the previous one left it."""
         model, model_state = state.model, state.model_state
         step_key = jax.random.fold_in(state.key, state.step)
         positions = jnp.arange(trees.leading_size(batch))
@@ -148,13 +147,42 @@ class Rule:
             yield result, report
             model, model_state = result.model, result.model_state
 
+    def infer(
+        self,
+        task: Literal["measure", "predict"],
+        fn: Callable[..., Any] | None,
+        state: TrainState,
+        batch: Batch,
+        *,
+        start: Int[Array, ""],
+        ema: bool,
+    ) -> PyTree:
+        """`Loss.measure` or `Loss.predict` with the inference model, for `fn` or else the losses.
+
+        `start` is the index in the data set of the batch's first example.
+        """
+        losses = {name: update.loss for name, update in self.updates.items()}
+        if fn is not None:
+            losses = {"": Loss(fn, self.first.loss.precision)}
+        model, model_state = state.inference_model(ema=ema), state.inference_state(ema=ema)
+        # This key does not depend on the step, so that all of a run's validations draw alike.
+        key = reserved_key(state.key, 0)
+        positions = start + jnp.arange(trees.leading_size(batch))
+        results = {}
+        for name, loss in losses.items():
+            own_key = key if loss.is_per_example else jax.random.fold_in(key, start)
+            call = Call(state.step, own_key, reserved_key(key, 0), positions, training=False)
+            results[name] = getattr(loss, task)(model, model_state, batch, call)
+        return results[""] if "" in results else merge(results)
+
     def require_batch_size(self, size: int) -> None:
+        """Refuses a batch that does not divide evenly over the devices and microbatches."""
         shards = self.layout.batch_shards
         for accumulate in (update.accumulate for update in self.updates.values()):
             unit = shards * accumulate
             if size == 0 or size % unit:
-                parts = [f"{shards} devices"] * (shards > 1)
-                parts += [f"{accumulate} microbatches"] * (accumulate > 1)
+                counts = {"devices": shards, "microbatches": accumulate}
+                parts = [f"{count} {what}" for what, count in counts.items() if count > 1]
                 nearest = sorted({max(unit, size // unit * unit), (size // unit + 1) * unit})
                 raise InputError(
                     f"The batch size {size} does not divide over {' × '.join(parts) or 'a step'}. "
@@ -166,7 +194,7 @@ class Rule:
 
 
 def _average_state(average: PyTree, model_state: PyTree, weight: Any) -> PyTree:
-    """Moves the floats of `average` towards the layer state. All else is the latest."""
+    """Moves the floats of `average` towards `model_state`, and copies its other leaves."""
 
     def move(old: Any, new: Any) -> Any:
         if not trees.is_float(new):
@@ -178,6 +206,7 @@ def _average_state(average: PyTree, model_state: PyTree, weight: Any) -> PyTree:
 
 
 def _pack(items: Sequence[PyTree]) -> PyTree:
+    """How a state holds one value for each update: as a tuple, unless there is only one."""
     return tuple(items) if len(items) > 1 else items[0]
 
 
@@ -190,5 +219,5 @@ def _count(counter: Int[Array, ""], happened: Bool[Array, ""]) -> Int[Array, ""]
 
 
 def _strongly_typed(array: Any) -> Array:
-    """A weak type, as of `jnp.array(1.0)`, would turn strong in a step and so compile it twice."""
+    """Drops a weak type, as of `jnp.array(1.0)`. A step would drop it too, and then recompile."""
     return array if trees.is_key(array) else jnp.asarray(array, dtype=array.dtype)

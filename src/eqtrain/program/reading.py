@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from eqtrain._base.errors import InputError
-from eqtrain.run.config.plain import check_fields
+from eqtrain.config.plain import check_fields
 
 if TYPE_CHECKING:
     from eqtrain.data import ImageSplits

@@ -1,0 +1,50 @@
+from . import data as data, kit as kit, vision as vision
+from ._base.errors import (
+    EqtrainError as EqtrainError,
+    EqtrainWarning as EqtrainWarning,
+    InputError as InputError,
+    StorageError as StorageError,
+)
+from ._base.typecheck import typechecked as typechecked
+from .data.loader import Loader as Loader
+from .program.optimizer import OptimizerConfig as OptimizerConfig
+from .program.parsing import load_config as load_config, parse_config as parse_config
+from .program.training import TrainConfig as TrainConfig
+from .run.config import FitConfig as FitConfig
+from .run.evaluate import (
+    evaluate as evaluate,
+    for_inference as for_inference,
+    predict as predict,
+)
+from .run.event import Event as Event, every as every
+from .run.fit import fit as fit
+from .run.loggers.protocol import Logger as Logger
+from .run.loggers.wandb import WandbLogger as WandbLogger
+from .run.pictures import image_grid as image_grid, save_image as save_image
+from .run.postmortem import (
+    NonFiniteError as NonFiniteError,
+    PostMortem as PostMortem,
+    replay as replay,
+)
+from .run.result import Result as Result
+from .run.retry import CapacityError as CapacityError
+from .run.signals import Interrupted as Interrupted
+from .run.train import train as train
+from .sharding.layout import (
+    Layout as Layout,
+    data_parallel as data_parallel,
+    fsdp as fsdp,
+)
+from .sharding.processes import init_distributed as init_distributed
+from .step.loss import Context as Context
+from .step.loss_scale import LossScale as LossScale
+from .step.metrics import Demand as Demand, Mean as Mean, Sum as Sum
+from .step.per_example import per_example as per_example
+from .step.precision import Precision as Precision
+from .step.state import TrainState as TrainState
+from .step.step import Step as Step, alternate as alternate, make_step as make_step
+from .store.checkpoints import load_state as load_state
+from .store.export import export as export
+from .store.weights import load_weights as load_weights, save_weights as save_weights
+
+__version__: str

@@ -1,0 +1,53 @@
+"""A learning rate that warms up and then decays."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+
+class ScheduleState(NamedTuple):
+    """Checkpoints store these fields by name."""
+
+    updates: Int[Array, ""]
+    first_steps: Float[Array, ""]
+    """The length of the run when it was first launched, if that is the horizon. Otherwise ∞."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RateSchedule:
+    """An `optax.StatefulSchedule`: a linear warm-up to `peak`, then a decay until the horizon.
+
+    Without a `horizon`, the decay ends after `steps`. That number is kept in the state, and so in
+    each checkpoint, so that a run which is resumed with more steps does not change its past rates.
+    """
+
+    shape: Literal["constant", "cosine", "exponential"]
+    peak: float
+    final: float
+    decay_factor: float
+    warmup: int
+    horizon: int | None
+    steps: int | None
+
+    def init(self) -> ScheduleState:
+        ends_with_run = self.shape != "constant" and self.horizon is None and self.steps
+        return ScheduleState(jnp.int32(0), jnp.float32(self.steps if ends_with_run else jnp.inf))
+
+    def update(self, state: ScheduleState, **_: Any) -> ScheduleState:
+        return state._replace(updates=state.updates + 1)
+
+    def __call__(self, state: ScheduleState, **_: Any) -> Float[Array, ""]:
+        peak, final = self.peak, min(self.final, self.peak)
+        time = state.updates.astype(jnp.float32)
+        length = (state.first_steps if self.horizon is None else self.horizon) - self.warmup
+        progress = (time - self.warmup) / jnp.where(length > 0, length, jnp.inf)
+        match self.shape:
+            case "constant":
+                rate = peak
+            case "cosine":
+                rate = final + (peak - final) * (1 + jnp.cos(jnp.pi * jnp.minimum(progress, 1))) / 2
+            case "exponential":
+                rate = jnp.maximum(final, peak * self.decay_factor**progress)
+        return jnp.where(time < self.warmup, peak * time / max(self.warmup, 1), rate)

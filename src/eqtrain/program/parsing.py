@@ -1,0 +1,53 @@
+"""Configurations from the command line, from YAML files and from earlier runs."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from eqtrain.config.parse import from_values, parse_flags
+from eqtrain.run.config import FitConfig
+from eqtrain.store.folder import read_options
+
+T = TypeVar("T")
+
+
+def parse_config(
+    cls: type[T],
+    args: Sequence[str] | None = None,
+    *,
+    default: T | None = None,
+    presets: Mapping[str, T] | None = None,
+    prog: str | None = None,
+) -> T:
+    """Parses the command line into the dataclass `cls`. A field's docstring is its help.
+
+    Later sources win: the defaults, `--preset NAME`, `--config FILE` (YAML), the flags.
+    Bad input prints one message, and exits with status 2.
+
+    >>> import dataclasses
+    >>> @dataclasses.dataclass(frozen=True)
+    ... class Config:
+    ...     width: int = 32
+    >>> parse_config(Config, ["--width", "64"])
+    Config(width=64)
+    """
+    read = functools.partial(_read, cls, as_given=True)
+    return parse_flags(cls, args, default=default, presets=presets, prog=prog, read=read)
+
+
+def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = False) -> T:
+    """The dataclass `cls` from a YAML file, or from a run folder.
+
+    From a run, a `FitConfig` gets what `fit` was given as `config`, and any other class gets its
+    `metadata`. With `as_given`, the options are as they were before `TrainConfig.settle` completed
+    them from the data.
+    """
+    return from_values(cls, _read(cls, Path(path), as_given=as_given), Path(path))
+
+
+def _read(cls: type, path: Path, *, as_given: bool) -> Mapping[str, Any]:
+    if not issubclass(cls, FitConfig):
+        return read_options(path, cls, "metadata")
+    return read_options(path, cls, "given" if as_given else "config")

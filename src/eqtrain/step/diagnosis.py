@@ -1,0 +1,48 @@
+"""Finding the stage of a step at which values first become non-finite."""
+
+import collections
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.types import Batch
+from eqtrain.step.state import TrainState
+from eqtrain.step.transition import Transition
+
+
+class Stage(NamedTuple):
+    name: str
+    is_nonfinite: dict[str, Bool[Array, ""]]
+    """A flag for each leaf, by its path. A value that has no path is listed under `""`."""
+
+
+def nonfinite_leaves(transition: Transition, state: TrainState, batch: Batch) -> list[Stage]:
+    """The stages of the step from `state`, in the order in which values flow through them."""
+
+    @eqx.filter_jit
+    def check(state: TrainState, batch: Batch) -> list[Stage]:
+        stages = [Stage("batch", _flags(batch, "batch")), Stage("model", _flags(state.model))]
+        for _, report in transition.run_updates(state, batch):
+            outcome = report.outcome
+            bad_loss = ~jnp.isfinite(outcome.loss.value)
+            # Metrics are often the terms of the loss. They are blamed only if the loss is bad too.
+            terms = _flags({name: x.value for name, x in outcome.metrics.items()}, "metrics")
+            stages += [
+                Stage("loss", {"": bad_loss} | {path: x & bad_loss for path, x in terms.items()}),
+                Stage("layer state", _flags(outcome.model_state)),
+                Stage("gradient", _flags(report.grads)),
+                Stage("update", _flags(report.updates)),
+                Stage("gradient norm", {"": report.nonfinite}),
+            ]
+        return stages
+
+    return check(state, batch)
+
+
+def _flags(tree: PyTree, prefix: str = "") -> dict[str, Bool[Array, ""]]:
+    named = trees.named_arrays(tree, prefix)
+    flags = [(path, ~jnp.isfinite(leaf).all()) for path, leaf in named if trees.is_float(leaf)]
+    return collections.OrderedDict(flags)  # Unlike a dict, it keeps its order through `jit`.

@@ -1,0 +1,1 @@
+"""What a run stores, and the files that hold it. `RunFolder` knows their names."""
