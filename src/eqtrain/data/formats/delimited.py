@@ -1,6 +1,5 @@
 """Tables of text, as spreadsheets save them and people type them."""
 
-import codecs
 import contextlib
 import csv
 import dataclasses
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from eqtrain._base.errors import InputError, suggest
+from eqtrain._base.text import decode
 from eqtrain.data import naming
 from eqtrain.data.formats import spreadsheet, stored
 
@@ -20,14 +20,6 @@ _HEADER_WITHIN = 100
 _NAME = re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE)
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\x1a"
-# UTF-32's marks begin with UTF-16's, so they come first.
-_ENCODING_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +102,7 @@ def read_table(
     The header is the row with most of the `expected` names. Among equals, it is one for which
     `heads(row, next_row)` holds, then the fullest, then the first.
     """
-    text = _decode(path, _read_bytes(path))
+    text = _read_text(path)
     keys = set(map(_key, expected))
     candidates = []
     for delimiter in ",;\t|":
@@ -159,21 +151,13 @@ def _read_bytes(path: Path) -> bytearray:
     return data
 
 
-def _decode(path: Path, data: bytearray) -> str:
-    encodings = [name for mark, name in _ENCODING_BY_MARK.items() if data.startswith(mark)][:1]
-    start = data[:1000]
-    if not encodings and start.count(0) > len(start) / 10:
-        encodings = ["utf-16-be" if start[::2].count(0) > start[1::2].count(0) else "utf-16-le"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        with contextlib.suppress(UnicodeDecodeError):
-            return _without_nul(path, data.decode(encoding))
-    raise InputError(
-        f"{path} is no text in UTF-8, UTF-16 or Windows-1252. Save the table as CSV in UTF-8."
-    )
-
-
-def _without_nul(path: Path, text: str) -> str:
-    if (position := text.find("\0")) >= 0:
-        line = len(_LINE.findall(text, 0, position + 1))
+def _read_text(path: Path) -> str:
+    text = decode(_read_bytes(path))
+    if text is None:
+        raise InputError(
+            f"{path} is no text in UTF-8, UTF-16 or Windows-1252. Save the table as CSV in UTF-8."
+        )
+    if "\0" in text:
+        line = len(_LINE.findall(text, 0, text.index("\0") + 1))
         raise InputError(f"Line {line} of {path} has a zero byte. Save the table again, as CSV.")
     return text
