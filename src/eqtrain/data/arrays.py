@@ -9,8 +9,8 @@ from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.data.columns import Columns
+from eqtrain.data.directories import list_folder
 from eqtrain.data.formats import hdf5, idx, npy, stored
-from eqtrain.data.walking import list_folder
 
 _SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".hdf")
 

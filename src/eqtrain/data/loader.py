@@ -14,11 +14,11 @@ from jaxtyping import Int
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
+from eqtrain.data.collating import stack
 from eqtrain.data.columns import Columns
 from eqtrain.data.combining import Subset, as_source
 from eqtrain.data.prefetch import default_workers, map_ahead
 from eqtrain.data.source import blaming
-from eqtrain.data.stacking import stack
 from eqtrain.sharding import placement
 from eqtrain.sharding.layout import Layout
 

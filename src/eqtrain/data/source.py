@@ -12,7 +12,7 @@ from jaxtyping import Int, PyTree
 
 from eqtrain._base.errors import EqtrainError
 from eqtrain._base.types import Batch
-from eqtrain.data.stacking import stack
+from eqtrain.data.collating import stack
 
 
 class Source(abc.ABC):

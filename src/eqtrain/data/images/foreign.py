@@ -9,13 +9,13 @@ from jaxtyping import UInt8
 
 from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain.data import naming, prefetch
+from eqtrain.data.collating import is_pillow_image
 from eqtrain.data.combining import as_source
 from eqtrain.data.formats.decoding import to_array
 from eqtrain.data.images import conventions, labelling
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.options import Options
 from eqtrain.data.source import Source, blaming, spread
-from eqtrain.data.stacking import is_pillow_image
 
 _SAMPLE = 64
 

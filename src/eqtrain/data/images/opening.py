@@ -12,14 +12,14 @@ import numpy as np
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
-from eqtrain.data import arrays, naming, walking
+from eqtrain.data import arrays, directories, naming
 from eqtrain.data.combining import Concatenation
 from eqtrain.data.formats import delimited, idx
 from eqtrain.data.images import folders, packed, tables
 from eqtrain.data.images.dataset import ImageSource, ImageSplits
 from eqtrain.data.images.foreign import open_foreign
+from eqtrain.data.images.named_arrays import open_image_arrays
 from eqtrain.data.images.options import Options
-from eqtrain.data.images.stacks import open_image_arrays
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
@@ -118,7 +118,7 @@ def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
             return packed.open_packed(path, stored, options)
         return open_image_arrays(str(path), stored, options)
     files = arrays.array_files(path)
-    if not any(map(idx.stem, files)) and (names := walking.find_images(path)):
+    if not any(map(idx.stem, files)) and (names := directories.find_images(path)):
         if columns := options.columns.values():
             raise InputError(
                 f"The folder {path} has no table in which to look for {abridge(columns)}. "
@@ -130,8 +130,8 @@ def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
     if files:
         return open_image_arrays(str(path), arrays.read_folder(files), options)
     # torchvision keeps its IDX files in `MNIST/raw`.
-    inner = [Path(entry) for entry in walking.list_folder(path) if entry.is_dir()]
-    if len(inner) == 1 and not inner[0].is_symlink() and walking.list_folder(inner[0]):
+    inner = [Path(entry) for entry in directories.list_folder(path) if entry.is_dir()]
+    if len(inner) == 1 and not inner[0].is_symlink() and directories.list_folder(inner[0]):
         return open_path(inner[0], options)
     raise InputError(
         f"The data set is empty: the folder {path} holds no images, and no .npy, .npz, HDF5 or "
@@ -142,7 +142,7 @@ def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
 def find_table(path: Path, options: Options) -> Path | None:
     """`path` if it is a table. In a folder, its one table, provided that columns are asked for."""
     if path.is_dir():
-        found = [Path(x) for x in walking.list_folder(path) if delimited.is_table(Path(x))]
+        found = [Path(x) for x in directories.list_folder(path) if delimited.is_table(Path(x))]
         if not found or not (options.columns or options.image_column):
             return None
         if len(found) > 1:
@@ -153,7 +153,7 @@ def find_table(path: Path, options: Options) -> Path | None:
         raise InputError(f"{path} is a workbook. Save its sheet as CSV, and open that.")
     if delimited.is_table(path) or (path.suffix.lower() == ".txt" and not arrays.detect(path)):
         return path
-    if walking.is_image_name(path.name):
+    if directories.is_image_name(path.name):
         raise InputError(f"{path} is a single image. Give the folder that holds the images.")
     return None
 
@@ -192,9 +192,9 @@ def _open_all(paths: Sequence[PathLike], options: Options) -> ImageSource:
     options, parts = dataclasses.replace(options, images_only=True), []
     for path in map(arrays.require_path, paths):
         if path.is_dir():
-            root, names = path, walking.find_images(path)
+            root, names = path, directories.find_images(path)
         else:
-            root, names = path.parent, [path.name] * walking.is_image_name(path.name)
+            root, names = path.parent, [path.name] * directories.is_image_name(path.name)
         if names:
             found = options.channels or folders.count_channels(root, names)
             parts.append(folders.open_files(root, names, found, found))

@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Float64
 
 from eqtrain._base.errors import InputError, abridge, warn
-from eqtrain.data import naming, walking
+from eqtrain.data import directories, naming
 from eqtrain.data.formats import delimited
 from eqtrain.data.formats.numerals import parse_numbers
 from eqtrain.data.images import folders
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.images.finding import Finder
+from eqtrain.data.images.file_lookup import FileLookup
 from eqtrain.data.images.options import Options
 
 _FILE_WORDS = frozenset({"image", "img", "file", "filename", "filepath", "path", "id"})
@@ -124,9 +124,9 @@ def read_listing(path: Path, options: Options) -> Listing:
 
 
 def _heads_files(cells: list[str], below: list[str]) -> bool:
-    if any(map(walking.is_image_name, cells)):
+    if any(map(directories.is_image_name, cells)):
         return False
-    return any(map(walking.is_image_name, below)) or (
+    return any(map(directories.is_image_name, below)) or (
         any(map(_says_file, cells)) and sum(map(bool, cells)) >= sum(map(bool, below))
     )
 
@@ -145,11 +145,13 @@ def _self_evident(table: delimited.Table, options: Options) -> dict[str, int]:
 
 
 def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
-    if any(map(walking.is_image_name, table.header)):
+    if any(map(directories.is_image_name, table.header)):
         raise InputError(f"{table.path} has no header. Add a first row that names the columns.")
     sample = [cells for _, cells in itertools.islice(table.rows(), 100)]
     free = [i for i in range(len(table.header)) if i not in taken]
-    found = [i for i in free if any(walking.is_image_name(delimited.clean(x[i])) for x in sample)]
+    found = [
+        i for i in free if any(directories.is_image_name(delimited.clean(x[i])) for x in sample)
+    ]
     found = found or [i for i in free if _says_file(table.header[i])]
     if len(found) != 1:
         choices = abridge(repr(table.header[i]) for i in found or free)
@@ -161,7 +163,7 @@ def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
 
 
 def _find_files(root: Path, rows: list[int], cells: list[str]) -> tuple[list[str], list[Fault]]:
-    finder, files, faults = Finder(root), [], []
+    finder, files, faults = FileLookup(root), [], []
     for row, cell in zip(rows, cells, strict=True):
         found = finder.find(cell) if cell else []
         files.append(found[0] if len(found) == 1 else "")

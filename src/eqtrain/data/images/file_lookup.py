@@ -4,10 +4,10 @@ import functools
 import os
 from pathlib import Path
 
-from eqtrain.data import naming, walking
+from eqtrain.data import directories, naming
 
 
-class Finder:
+class FileLookup:
     """Looks files up below `root` by their path, their name, or their name without its suffix."""
 
     def __init__(self, root: Path) -> None:
@@ -29,7 +29,7 @@ class Finder:
     @functools.cached_property
     def _by_name(self) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}
-        for path in walking.find_images(self._root):
+        for path in directories.find_images(self._root):
             name = naming.composed(path.rpartition("/")[2]).casefold()
             for key in {name, _without_suffix(name)}:
                 index.setdefault(key, []).append(path)
