@@ -2,6 +2,8 @@ import contextlib
 import itertools
 import os
 import pickle
+import subprocess
+import sys
 import threading
 
 import h5py
@@ -208,3 +210,17 @@ def test_identity_follows_what_determines_the_batches():
 def test_bad_input(source, batch_size, message):
     with pytest.raises(et.InputError, match=message):
         et.Loader(source, batch_size, shuffle=False).batch(0)
+
+
+def test_a_loader_of_arrays_imports_no_image_reader_and_no_file_format():
+    script = """
+import sys
+import numpy as np
+from eqtrain import Loader
+
+Loader({"x": np.arange(8)}, 4).batch(0)
+Loader([{"x": np.ones(2), "y": 1}] * 8, 4, transform=lambda example, rng: example).batch(0)
+readers = "eqtrain.data.formats", "eqtrain.data.images", "PIL", "h5py", "charset_normalizer"
+print([name for name in sys.modules if name.startswith(readers)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

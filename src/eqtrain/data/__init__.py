@@ -1,27 +1,7 @@
 """Sources of examples for a `Loader`."""
 
-from eqtrain.data.arrays import open_arrays, read_arrays, write_arrays
-from eqtrain.data.directories import find_images
-from eqtrain.data.formats.decoding import read_image
-from eqtrain.data.formats.spreadsheet import write_csv
-from eqtrain.data.images.dataset import ImageSource, ImageSplits
-from eqtrain.data.images.opening import digits, open_images
-from eqtrain.data.pixels import resize, resize_and_crop
-from eqtrain.data.splitting import concatenate, split
+import lazy_loader
 
-__all__ = [
-    "ImageSource",
-    "ImageSplits",
-    "concatenate",
-    "digits",
-    "find_images",
-    "open_arrays",
-    "open_images",
-    "read_arrays",
-    "read_image",
-    "resize",
-    "resize_and_crop",
-    "split",
-    "write_arrays",
-    "write_csv",
-]
+# `__init__.pyi` lists the public names. Each is imported on first use, so that a `Loader` of arrays
+# does not pay for the image readers.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

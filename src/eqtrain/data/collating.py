@@ -11,7 +11,6 @@ from jaxtyping import PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.data.formats.decoding import to_array
 
 
 def stack(examples: Sequence[PyTree], name: Callable[[int], str]) -> Batch:
@@ -42,17 +41,21 @@ def _is_vector(node: Any) -> bool:
 
 
 def _stack_leaves(*rows: Any) -> np.ndarray:
-    if is_pillow_image(rows[0]):
-        rows = tuple(to_array(image, channels=None) for image in rows)
-    batch = np.array([np.asarray(row) for row in rows])
+    batch = np.array([_leaf_to_array(row) for row in rows])
     if batch.dtype == object and any(row is None for row in rows):
         raise ValueError("Some examples lack a value.")
     return batch
 
 
-def _shapes(example: PyTree) -> dict[str, Any]:
-    def shape(leaf: Any) -> tuple[int, ...]:
-        return to_array(leaf, channels=None).shape if is_pillow_image(leaf) else np.shape(leaf)
+def _leaf_to_array(leaf: Any) -> np.ndarray:
+    if not is_pillow_image(leaf):
+        return np.asarray(leaf)
+    # Imported here, so that a loader of plain arrays needs no image reader.
+    from eqtrain.data.formats.decoding import to_array
 
+    return to_array(leaf, channels=None)
+
+
+def _shapes(example: PyTree) -> dict[str, tuple[int, ...]]:
     leaves = jax.tree.leaves_with_path(example, is_leaf=_is_vector)
-    return {trees.dotted(path) or "example": shape(leaf) for path, leaf in leaves}
+    return {trees.dotted(path) or "example": _leaf_to_array(leaf).shape for path, leaf in leaves}

@@ -8,8 +8,7 @@ from jaxtyping import Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.types import Batch
-from eqtrain.data.formats.stored import take_rows
-from eqtrain.data.source import Source, digest, spread
+from eqtrain.data.source import Source, digest, spread, take_rows
 
 _HASHED_WHOLE = 2**24
 

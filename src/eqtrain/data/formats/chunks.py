@@ -5,6 +5,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 from jaxtyping import Int, UInt8
 
@@ -37,8 +38,6 @@ class RawChunks:
 
 def open_chunks(path: Path, name: str) -> RawChunks | None:
     """`None` if the array is stored in another way, or the system cannot read at an offset."""
-    import h5py
-
     with stored.reading(path), h5py.File(path, "r") as file:
         dataset: Any = file[name]
         is_raw = dataset.chunks and dataset.id.get_create_plist().get_nfilters() == 0

@@ -5,19 +5,17 @@ import errno
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt
+from PIL import Image, UnidentifiedImageError
 
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.data import pixels
 from eqtrain.data.formats import jpeg
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 MAX_PIXELS = 160_000_000
 
@@ -90,7 +88,7 @@ def is_grey_file(path: PathLike) -> bool:
 
 
 def to_array(
-    image: "Image", channels: int | None, dtype: Any = np.uint8
+    image: Image.Image, channels: int | None, dtype: Any = np.uint8
 ) -> UInt[np.ndarray, "height width channels"]:
     """A Pillow image of any mode, as `read_image` returns it."""
     channels = channels or (1 if _is_grey(image) else 3)
@@ -103,7 +101,7 @@ def to_array(
 
 
 def _opaque_to_array(
-    image: "Image", channels: int, dtype: Any
+    image: Image.Image, channels: int, dtype: Any
 ) -> UInt[np.ndarray, "height width channels"]:
     if image.mode not in ("L", "RGB"):
         image = image.convert("RGB")
@@ -117,14 +115,12 @@ def _deepen(array: UInt[np.ndarray, "*shape"], dtype: Any) -> UInt[np.ndarray, "
 
 
 @contextlib.contextmanager
-def _opened(path: PathLike) -> Iterator["Image"]:
-    import PIL.Image
-
+def _opened(path: PathLike) -> Iterator[Image.Image]:
     try:
         # Given a path, Pillow maps raw TIFFs into memory, and then scrambles the rotated ones.
-        with Path(path).open("rb") as file, PIL.Image.open(file, formats=_formats()) as image:
+        with Path(path).open("rb") as file, Image.open(file, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise PIL.Image.DecompressionBombError
+                raise Image.DecompressionBombError
             yield image
     except MemoryError:
         raise
@@ -135,13 +131,11 @@ def _opened(path: PathLike) -> Iterator["Image"]:
 
 
 def _explain(error: Exception) -> str:
-    import PIL.Image
-
-    if isinstance(error, PIL.Image.DecompressionBombError | PIL.Image.DecompressionBombWarning):
+    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return f"it is too large. The limit is {MAX_PIXELS:,} pixels; cut it into tiles."
     if isinstance(error, InputError):
         return str(error)
-    if isinstance(error, PIL.UnidentifiedImageError):
+    if isinstance(error, UnidentifiedImageError):
         return f"it is damaged, or none of {', '.join(_formats())}. Replace or remove it."
     cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return f"{cause.rstrip('.')}. Replace or remove it."
@@ -149,29 +143,25 @@ def _explain(error: Exception) -> str:
 
 @functools.cache
 def _formats() -> tuple[str, ...]:
-    import PIL.Image
-
-    PIL.Image.init()
-    return tuple(name for name in _FORMATS if name in PIL.Image.OPEN)
+    Image.init()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
-def _is_grey(image: "Image") -> bool:
+def _is_grey(image: Image.Image) -> bool:
     if image.mode in ("P", "PA"):
         palette = image.getpalette() or []
         return palette[0::3] == palette[1::3] == palette[2::3]
     return image.mode in ("1", "L", "LA", "La", *_WIDE_MODES) or _raw_mode(image) == "LA;16B"
 
 
-def _upright(image: "Image") -> "Image":
-    import PIL.Image
-
+def _upright(image: Image.Image) -> Image.Image:
     image.load()  # Loading turns a TIFF upright and removes its tag, so it must come first.
     # Unlike `ImageOps.exif_transpose`, this does not write the other tags, which may be invalid.
     transposition = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
-    return image.transpose(PIL.Image.Transpose[transposition]) if transposition else image
+    return image.transpose(Image.Transpose[transposition]) if transposition else image
 
 
-def _wide_to_array(image: "Image", dtype: Any) -> UInt[np.ndarray, "height width 1"]:
+def _wide_to_array(image: Image.Image, dtype: Any) -> UInt[np.ndarray, "height width 1"]:
     """Scales grey of more than 8 bits, which Pillow's `convert` would clip."""
     values = np.array(image)[..., None]
     white = 1 if image.mode == "F" else 65535
@@ -185,14 +175,14 @@ def _wide_to_array(image: "Image", dtype: Any) -> UInt[np.ndarray, "height width
     return pixels.quantize(values, 0, white, dtype)
 
 
-def _raw_mode(image: "Image") -> str:
+def _raw_mode(image: Image.Image) -> str:
     """How the file lays out a pixel. Pillow forgets this once the image is loaded."""
     tiles = getattr(image, "tile", None)
     arguments = tiles[0].args if tiles else ""
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
-def _has_16_bit_colour(image: "Image") -> bool:
+def _has_16_bit_colour(image: Image.Image) -> bool:
     return image.mode not in _WIDE_MODES and _raw_mode(image)[-4:] in (";16B", ";16L", ";16N")
 
 

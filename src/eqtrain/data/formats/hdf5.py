@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 
 from eqtrain._base import files
@@ -20,8 +21,6 @@ NEWEST = {"eqtrain.images": 1, "eqtrain.rollouts": 1}
 
 def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
     """Every data set of the file, by its path there."""
-    import h5py
-
     with h5py.File(path, "r") as file:
         kind, version = _attributes(file, "format", "format_version")
         if isinstance(kind, str) and kind in NEWEST:
@@ -41,8 +40,6 @@ def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
 
 def read_attributes(path: Path, *names: str) -> list[Any]:
     """Attributes of the file's root as Python values, with `None` for the absent."""
-    import h5py
-
     with stored.reading(path), h5py.File(path, "r") as file:
         return _attributes(file, *names)
 
@@ -54,8 +51,6 @@ def _attributes(file: Any, *names: str) -> list[Any]:
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
     """A new `h5py.File`, and a function that raises the `OSError` of any write that has failed."""
-    import h5py
-
     with _ForgivingFile(path, "w+") as raw:
         try:
             with h5py.File(raw, "w") as file:
@@ -99,8 +94,6 @@ def require_contained(dataset: Any, origin: str) -> None:
 
 
 def _open_dataset(path: Path, name: str, dataset: Any) -> stored.StoredArray:
-    import h5py
-
     origin = f"{name!r} in {path}"
     require_contained(dataset, origin)
     dtype = dataset.dtype
@@ -129,8 +122,6 @@ def _is_written(dataset: Any) -> bool:
 
 
 def _connect(path: Path, name: str, cache_bytes: int) -> Any:
-    import h5py
-
     return h5py.File(path, "r", rdcc_nbytes=cache_bytes)[name]
 
 

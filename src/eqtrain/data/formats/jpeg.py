@@ -7,12 +7,10 @@ have to wait for it. All that its decoder needs from the header is the size.
 import contextlib
 import io
 import struct
-from typing import TYPE_CHECKING
+
+from PIL import Image
 
 from eqtrain._base.types import PathLike
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _MAX_BYTES = 2**16
 _MAX_PIXELS = 2**22
@@ -22,10 +20,8 @@ _INERT = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)
 _SCAN = 0xFFDA
 
 
-def read_plain(path: PathLike) -> "Image | None":
+def read_plain(path: PathLike) -> Image.Image | None:
     """The decoded image, or `None` if anything about the file calls for the usual way."""
-    import PIL.Image
-
     with contextlib.suppress(OSError, ValueError, struct.error):
         with io.FileIO(path) as file:
             data = file.read(_MAX_BYTES)
@@ -33,7 +29,7 @@ def read_plain(path: PathLike) -> "Image | None":
             bits, height, width, components = _read_frame(data)
             if bits == 8 and components in (1, 3) and 0 < height * width <= _MAX_PIXELS:
                 mode = "L" if components == 1 else "RGB"
-                return PIL.Image.frombytes(mode, (width, height), data, "jpeg", mode, "")
+                return Image.frombytes(mode, (width, height), data, "jpeg", mode, "")
     return None
 
 

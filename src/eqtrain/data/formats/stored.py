@@ -17,6 +17,7 @@ from jaxtyping import Int
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, StorageError
+from eqtrain.data.source import take_rows
 
 MAX_INFLATION = 1032
 """Deflate cannot shrink data by more than this factor."""
@@ -29,6 +30,8 @@ Opener: TypeAlias = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 class StoredArray:
     """An array in a file, which `connect()` opens on first use. It pickles without the data."""
+
+    _takes_index_arrays = True  # Tells `take_rows` to ask for a whole batch at once.
 
     def __init__(
         self, origin: str, shape: tuple[int, ...], dtype: np.dtype, connect: Callable[[], Any]
@@ -52,13 +55,6 @@ class StoredArray:
             array = self._array
             found = take_rows(array, rows) if isinstance(rows, np.ndarray) else array[rows]
         return np.require(found, self.dtype, ["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
-
-
-def take_rows(array: Any, indices: Int[np.ndarray, " batch"]) -> np.ndarray:
-    if isinstance(array, np.ndarray | StoredArray):
-        return array[indices]
-    # HDF5 data sets and their like insist on increasing indices.
-    return np.array([np.asarray(array[index]) for index in indices.tolist()])
 
 
 class Header(NamedTuple):

@@ -10,11 +10,10 @@ from jaxtyping import Int, UInt8
 from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain.data import naming
 from eqtrain.data.formats.decoding import MAX_PIXELS
-from eqtrain.data.formats.stored import take_rows
 from eqtrain.data.images import conventions, labelling
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.options import Options
-from eqtrain.data.source import Source, digest, spread
+from eqtrain.data.source import Source, digest, spread, take_rows
 
 _SAMPLE_VALUES = 2**22
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 from jaxtyping import Int, UInt8
 
@@ -172,6 +173,4 @@ def _write_pixels(
 
 
 def _texts(values: Iterable[str]) -> np.ndarray:
-    import h5py
-
     return np.array([value.encode(errors="replace") for value in values], h5py.string_dtype())
