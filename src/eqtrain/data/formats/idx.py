@@ -33,8 +33,7 @@ def open_idx(path: Path) -> stored.StoredArray:
     if stored.is_gzipped(path):
         header.require_room(str(path), size * stored.MAX_INFLATION)
         return stored.compressed(str(path), opener, header)
-    if size > header.offset + header.nbytes:
-        raise stored.surplus(str(path), header)
+    header.require_exact_size(str(path), size)
     return stored.mapped(str(path), path, header)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 from numpy.lib import format as npy_format
 
 from eqtrain._base.errors import InputError
@@ -18,14 +19,16 @@ _PICKLED = "holds pickled objects, which could run code. Save arrays of numbers 
 
 
 def open_npy(path: Path) -> stored.StoredArray:
+    """The array in a `.npy` file, which NumPy maps into memory on first use."""
+    # `np.load` raises the same `ValueError` for pickles as for truncated files, and ignores surplus
+    # data. So the header is checked here, where each fault can get its own advice.
     with path.open("rb") as file:
         header = _read_header(str(path), file)
     if header.dtype.hasobject:
         raise InputError(f"{path} {_PICKLED}")
-    # Repeated calls of `np.save` on one file leave arrays that `np.load` never sees.
-    if path.stat().st_size > header.offset + header.nbytes:
-        raise stored.surplus(str(path), header)
-    return stored.mapped(str(path), path, header)
+    header.require_exact_size(str(path), path.stat().st_size)
+    connect = functools.partial(np.load, path.absolute(), mmap_mode="r", allow_pickle=False)
+    return stored.StoredArray(str(path), header.shape, header.dtype, connect)
 
 
 def open_npz(path: Path) -> dict[str, stored.StoredArray]:

@@ -77,6 +77,18 @@ class Header(NamedTuple):
                 f"{self.nbytes:,} bytes and more than the file holds. Copy or download it again."
             )
 
+    def require_exact_size(self, origin: str, size: int) -> None:
+        """Refuses a file of `size` bytes that holds less or more than the header describes.
+
+        Repeated calls of `np.save` on one file, for example, leave arrays that `np.load` never sees.
+        """
+        self.require_room(origin, size)
+        if size > self.offset + self.nbytes:
+            raise InputError(
+                f"{origin} holds more than the {self.dtype.name}{list(self.shape)} that its header "
+                "claims, so the header is wrong. Write the file again."
+            )
+
 
 def mapped(origin: str, path: Path, header: Header) -> StoredArray:
     """An array that lies in `path` as it would in memory."""
@@ -134,29 +146,19 @@ def _map(file: Path | IO[bytes], header: Header) -> np.ndarray:
 
 
 def _inflate(origin: str, opener: Opener, header: Header) -> np.ndarray:
+    """Decompresses an array: into memory if it is small, and otherwise into a temporary file."""
+    # Asking for one byte more than expected reveals surplus data. It also takes the decompressor to
+    # the end of the stream, where it verifies the checksum.
     size = header.offset + header.nbytes
     with opener() as stream:
         if size <= _INFLATE_IN_MEMORY:
-            data = stream.read(size)
-            _require_end(origin, header, stream, len(data))
+            data = stream.read(size + 1)
+            header.require_exact_size(origin, len(data))
             return np.ndarray(header.shape, header.dtype, data, header.offset, order=header.order)
         with tempfile.TemporaryFile() as scratch:
-            while block := stream.read(min(_BLOCK, size - scratch.tell())):
+            while block := stream.read(min(_BLOCK, size + 1 - scratch.tell())):
                 with files.writing(Path(tempfile.gettempdir())):
                     scratch.write(block)
                     scratch.flush()
-            _require_end(origin, header, stream, scratch.tell())
+            header.require_exact_size(origin, scratch.tell())
             return _map(scratch, header)
-
-
-def _require_end(origin: str, header: Header, stream: IO[bytes], size: int) -> None:
-    header.require_room(origin, size)
-    if stream.read(1):  # Reaching the end also verifies the checksum.
-        raise surplus(origin, header)
-
-
-def surplus(origin: str, header: Header) -> InputError:
-    return InputError(
-        f"{origin} holds more than the {header.dtype.name}{list(header.shape)} that its header "
-        "claims, so the header is wrong. Write the file again."
-    )
