@@ -190,3 +190,14 @@ def test_resize_and_crop_agrees_with_jax(shape, size, channels, noise):
 def test_importing_loads_no_file_library():
     code = "import sys, eqtrain.data; print({'PIL', 'h5py', 'tyro', 'tqdm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "layout", [{"photometric": "separated"}, {"photometric": "rgb", "extrasamples": [1]}]
+)
+def test_16_bit_cmyk_and_premultiplied_alpha_give_the_same_picture_as_8_bits(layout, tmp_path):
+    tifffile = pytest.importorskip("tifffile")
+    stored = np.random.default_rng(0).integers(0, 65536, (4, 5, 4), np.uint16)
+    tifffile.imwrite(path := tmp_path / "a.tif", stored, **layout)
+    expected = read_image(path).astype(int) * 257
+    np.testing.assert_array_equal(read_image(path, dtype=np.uint16), expected)

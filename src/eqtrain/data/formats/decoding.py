@@ -15,7 +15,7 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.data import pixels
-from eqtrain.data.formats import jpeg
+from eqtrain.data.formats import deep_colour, jpeg
 
 MAX_PIXELS = 160_000_000
 
@@ -77,8 +77,9 @@ def decode(
     if plain := jpeg.read_plain(path):
         return _opaque_to_array(plain, channels or len(plain.getbands()), dtype)
     with _opened(path) as image:
-        if dtype == np.uint16 and _has_16_bit_colour(image):
-            return pixels.to_channels(_read_16_bit_colour(path), channels)
+        if dtype == np.uint16 and deep_colour.is_supported(image):
+            samples = _read_byte(path, low=False) << 8 | _read_byte(path, low=True)
+            return pixels.to_channels(samples, channels)
         return to_array(image, channels, dtype)
 
 
@@ -151,7 +152,10 @@ def _is_grey(image: Image.Image) -> bool:
     if image.mode in ("P", "PA"):
         palette = image.getpalette() or []
         return palette[0::3] == palette[1::3] == palette[2::3]
-    return image.mode in ("1", "L", "LA", "La", *_WIDE_MODES) or _raw_mode(image) == "LA;16B"
+    return (
+        image.mode in ("1", "L", "LA", "La", *_WIDE_MODES)
+        or deep_colour.raw_mode(image) == "LA;16B"
+    )
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -175,35 +179,8 @@ def _wide_to_array(image: Image.Image, dtype: Any) -> UInt[np.ndarray, "height w
     return pixels.quantize(values, 0, white, dtype)
 
 
-def _raw_mode(image: Image.Image) -> str:
-    """How the file lays out a pixel. Pillow forgets this once the image is loaded."""
-    tiles = getattr(image, "tile", None)
-    arguments = tiles[0].args if tiles else ""
-    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
-
-
-def _has_16_bit_colour(image: Image.Image) -> bool:
-    return image.mode not in _WIDE_MODES and _raw_mode(image)[-4:] in (";16B", ";16L", ";16N")
-
-
-def _read_16_bit_colour(path: PathLike) -> UInt[np.ndarray, "height width channels"]:
-    """Pillow keeps the high byte of each sample. Told the other byte order, it keeps the low."""
-
-    def read(*, low: bool) -> np.ndarray:
-        with _opened(path) as opened:
-            image: Any = opened
-            layout = _raw_mode(image)
-            if layout == "LA;16B":  # As "RGBA", its four bytes arrive unchanged.
-                layout, keep = "RGBA", slice(int(low), None, 2)
-            else:
-                is_big = layout[-1] == "B" or (layout[-1] == "N" and not np.little_endian)
-                layout, keep = layout[:-1] + ("L" if is_big == low else "B"), slice(None)
-            image.tile = [
-                tile._replace(
-                    args=layout if isinstance(tile.args, str) else (layout, *tile.args[1:])
-                )
-                for tile in image.tile
-            ]
-            return np.array(_upright(image), np.uint16)[..., keep]
-
-    return read(low=False) << 8 | read(low=True)
+def _read_byte(path: PathLike, *, low: bool) -> UInt[np.ndarray, "height width channels"]:
+    """The low or the high byte of each sample of a 16-bit colour image, as uint16."""
+    with _opened(path) as image:
+        channels = deep_colour.select_byte(image, low=low)
+        return np.array(_upright(image), np.uint16)[..., channels]
