@@ -1,4 +1,9 @@
-"""Reading a long HDF5 array of bytes without h5py, which serves only one thread at a time."""
+"""Reading the pixels of a packed store straight from the file, without h5py.
+
+h5py holds a global lock, and has a fixed cost for each call that exceeds that of copying a small
+image. Through h5py, the `loading` benchmark's batches take about 3 times as long at 64 × 64 pixels,
+and 1.5 times at 256 × 256. So h5py is asked once where the chunks lie, and `os.preadv` reads them.
+"""
 
 import os
 import weakref

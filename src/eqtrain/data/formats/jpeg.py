@@ -1,7 +1,9 @@
-"""A short cut for small, plain JPEG files.
+"""A fast path for small JPEG files that have no metadata.
 
-Pillow parses a header in Python, which takes longer than decoding a thumbnail, and other threads
-have to wait for it. All that its decoder needs from the header is the size.
+`Image.open` parses the header in Python. That takes longer than decoding a thumbnail, and holds the
+GIL, so the loader's other threads wait. Pillow's decoder needs only the size and the number of
+channels, which this module reads itself. Through `Image.open`, the `loading` benchmark's batches
+take about 1.8 times as long at 64 × 64 pixels, and 1.2 times at 256 × 256.
 """
 
 import contextlib
