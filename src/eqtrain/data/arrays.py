@@ -1,5 +1,6 @@
 """Files of arrays, whatever their format."""
 
+import difflib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -62,13 +63,12 @@ def write_arrays(path: PathLike, arrays: Iterable[tuple[str, Any]], **attributes
 
 
 def require_path(path: PathLike) -> Path:
+    """`path` with `~` expanded. If nothing is there, the error suggests a similar name."""
     path = Path(path).expanduser()
     if not (path.is_file() or path.is_dir()):
-        siblings = (
-            [entry.name for entry in list_folder(path.parent)] if path.parent.is_dir() else []
-        )
-        nearest = suggest(path.name, siblings)
-        hint = nearest if nearest.startswith("Did") else "Check the path."
+        siblings = list_folder(path.parent) if path.parent.is_dir() else []
+        similar = difflib.get_close_matches(path.name, [entry.name for entry in siblings], n=1)
+        hint = f"Did you mean {similar[0]!r}?" if similar else "Check the path."
         raise InputError(f"There is no file or folder {path}. {hint}")
     return path
 

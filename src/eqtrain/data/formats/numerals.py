@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float64
 
 from eqtrain._base.errors import InputError
+from eqtrain.data.errors import NeedsOption
 
 
 def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -72,8 +73,9 @@ def _infer_decimal(cells: Sequence[str], rows: Sequence[int], origin: str, delim
     if delimiter == "," or (delimiter != ";" and not has_bare):
         doubts.pop(".", None)
     for mark, doubt in doubts.items():
-        raise InputError(
+        raise NeedsOption(
             f"{origin} has {doubt}, whose {mark!r} could mark decimals or thousands. "
-            'Set decimal to "." or ",".'
+            'Set decimal to "." or ",".',
+            "decimal",
         )
     return "."

@@ -7,6 +7,7 @@ from jaxtyping import Shaped, UInt8
 
 from eqtrain._base.errors import InputError, warn
 from eqtrain.data import pixels
+from eqtrain.data.errors import NeedsOption
 
 # Resampling overshoots a little, and so does rounding.
 _SLACK = 0.02
@@ -39,9 +40,10 @@ class Convention:
         return np.ascontiguousarray(images)
 
     def out_of_range(self, name: str, image: Shaped[np.ndarray, "..."]) -> InputError:
-        return InputError(
+        return NeedsOption(
             f"The values of {name} run from {image.min()} to {image.max()}, but the images are "
-            f"read as {self.black:g} to {self.white:g}. Mend it, or set pixel_range."
+            f"read as {self.black:g} to {self.white:g}. Mend it, or set pixel_range.",
+            "pixel_range",
         )
 
 
@@ -56,9 +58,10 @@ def has_channels_first(origin: str, shape: tuple[int, ...], stated: bool | None)
         )
     first, last = (len(shape) == 3 and 0 not in shape and shape[axis] <= 4 for axis in (0, -1))
     if stated is None and first and last:
-        raise InputError(
+        raise NeedsOption(
             f"The images of {origin} have the shape {shape}, so their channels could be first or "
-            "last. Say which with channels_first."
+            "last. Say which with channels_first.",
+            "channels_first",
         )
     if not {None: first or last, True: first, False: last}[stated]:
         raise InputError(
@@ -90,7 +93,8 @@ def infer_range(origin: str, sample: Shaped[np.ndarray, "..."]) -> tuple[float, 
     for (black, white), is_evident in evidence.items():
         if is_evident and Convention(False, black, white).fits(sample):
             return black, white
-    raise InputError(
+    raise NeedsOption(
         f"The values of {origin} run from {low:g} to {high:g}, so black and white are unknown. "
-        "Save the images as uint8 or as floats from 0 to 1, or set pixel_range."
+        "Save the images as uint8 or as floats from 0 to 1, or set pixel_range.",
+        "pixel_range",
     )

@@ -11,6 +11,7 @@ from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain.data import naming, prefetch
 from eqtrain.data.collating import is_pillow_image
 from eqtrain.data.combining import as_source
+from eqtrain.data.errors import NeedsOption
 from eqtrain.data.formats.decoding import to_array
 from eqtrain.data.images import conventions, labelling
 from eqtrain.data.images.dataset import ImageSource
@@ -97,10 +98,11 @@ def _image_field(example: Mapping[str, Any], column: str | None) -> str:
         return column
     keys = [key for key in keys if naming.IMAGE_WORDS & set(naming.words(key))] or keys
     if len(keys) != 1:
-        raise InputError(
+        raise NeedsOption(
             f"The examples have {len(keys)} fields that look like an image, among "
             f"{abridge(example)}. One must be a Pillow image or an array with 2 or 3 axes; "
-            "choose it with image_column."
+            "choose it with image_column.",
+            "image_column",
         )
     return keys[0]
 
@@ -129,9 +131,11 @@ def _roles(example: Mapping[str, Any], image: str, options: Options) -> dict[str
         fields = [key for key in small if key.casefold() in words]
         fields = fields or [key for key in small if words & set(naming.words(key))]
         if len(fields) > 1:
-            raise InputError(
+            raise NeedsOption(
                 f"Several fields could go with the images: {abridge(fields)}. "
-                "Choose one with label_column or target_column."
+                "Choose one with label_column or target_column.",
+                "label_column",
+                "target_column",
             )
         if fields:
             roles[role] = fields[0]

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float32, Shaped
+from jaxtyping import Bool, Float32, Shaped
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.data import naming
+from eqtrain.data.errors import NeedsOption
 from eqtrain.data.images.options import Options
 
 MAX_CLASSES = 1_000_000
@@ -87,14 +88,18 @@ def _labels(column: Column) -> Shaped[np.ndarray, " size"]:
     if values.dtype.kind == "U":
         return values
     fix = "Number the classes from 0, or read the array as target_column"
-    _refuse(column, ~_is_label(values.astype(np.float64)), "is no class number", fix)
+    _refuse(
+        column, ~_is_label(values.astype(np.float64)), "is no class number", fix, "target_column"
+    )
     return values.astype(np.int32)
 
 
 def _targets(column: Column, allowed: tuple[float, float] | None) -> Float32[np.ndarray, " size"]:
     values = _vector(column)
     if values.dtype.kind == "U":
-        raise InputError(f"{column.origin} holds text, not targets. Read it as label_column.")
+        raise NeedsOption(
+            f"{column.origin} holds text, not targets. Read it as label_column.", "label_column"
+        )
     with np.errstate(over="ignore"):
         targets = values.astype(np.float32)
     _refuse(column, ~np.isfinite(targets), "is not finite", "Mend or remove those examples")
@@ -104,10 +109,15 @@ def _targets(column: Column, allowed: tuple[float, float] | None) -> Float32[np.
     return targets
 
 
-def _refuse(column: Column, is_bad: np.ndarray, fault: str, fix: str) -> None:
-    if len(rows := np.flatnonzero(is_bad)):
+def _refuse(
+    column: Column, is_bad: Bool[np.ndarray, " size"], fault: str, fix: str, *options: str
+) -> None:
+    """Raises an error that lists the first bad rows, if any. `options` are those that `fix` names."""
+    rows = np.flatnonzero(is_bad)
+    if len(rows) > 0:
         shown = abridge((f"{row} ({column.values[row]})" for row in rows[:5]), limit=5)
-        raise InputError(
+        message = (
             f"The value of {column.origin} {fault} for {len(rows):,} of the images, "
             f"first at the index {shown}. {fix}."
         )
+        raise NeedsOption(message, *options) if options else InputError(message)

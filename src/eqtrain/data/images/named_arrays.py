@@ -9,6 +9,7 @@ from jaxtyping import Int, UInt8
 
 from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain.data import naming
+from eqtrain.data.errors import NeedsOption
 from eqtrain.data.formats.decoding import MAX_PIXELS
 from eqtrain.data.images import conventions, labelling
 from eqtrain.data.images.dataset import ImageSource
@@ -126,9 +127,10 @@ def _choose_images(origin: str, arrays: Mapping[str, Any], column: str | None) -
         _find(stacks, column) if column else _mentioning(stacks, naming.IMAGE_WORDS) or [*stacks]
     )
     if len(names) > 1:
-        raise InputError(
+        raise NeedsOption(
             f"Several arrays of {origin} could be the images: "
-            f"{_describe({name: stacks[name] for name in names})}. Choose one with image_column."
+            f"{_describe({name: stacks[name] for name in names})}. Choose one with image_column.",
+            "image_column",
         )
     return names[0]
 
@@ -155,9 +157,11 @@ def _read_columns(
     columns = {}
     for role, names in candidates.items():
         if len(names) > 1:
-            raise InputError(
+            raise NeedsOption(
                 f"Several arrays of {origin} could go with the images: {abridge(names)}. "
-                "Choose one with label_column or target_column."
+                "Choose one with label_column or target_column.",
+                "label_column",
+                "target_column",
             )
         for name in names:
             array, where = arrays[name], getattr(arrays[name], "origin", f"{name!r} in {origin}")

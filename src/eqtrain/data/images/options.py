@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from eqtrain._base.errors import InputError
+from eqtrain.data.errors import NeedsOption
 from eqtrain.data.pixels import require_channels
 
 
@@ -40,9 +40,9 @@ class Options:
         require_channels(self.channels)
         for name, ends in ("target_range", self.target_range), ("pixel_range", self.pixel_range):
             if ends is not None and not ends[0] < ends[1]:
-                raise InputError(f"{name} is a lower and a higher number, not {ends}.")
+                raise NeedsOption(f"{name} is a lower and a higher number, not {ends}.", name)
         if self.decimal not in (None, ".", ","):
-            raise InputError(f'decimal is "." or ",", not {self.decimal!r}.')
+            raise NeedsOption(f'decimal is "." or ",", not {self.decimal!r}.', "decimal")
 
     @property
     def columns(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ from jaxtyping import Int, UInt8
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
+from eqtrain.data.errors import NeedsOption
 from eqtrain.data.formats import hdf5
 from eqtrain.data.formats.chunks import RawChunks, open_chunks
 from eqtrain.data.formats.stored import StoredArray
@@ -83,7 +84,10 @@ def open_packed(
     (channels,) = hdf5.read_attributes(path, "channels")
     for role in options.columns:
         if f"train/{role}s" not in arrays:
-            raise InputError(f"{path} holds no {role}s. Pack the data again, with {role}_column.")
+            raise NeedsOption(
+                f"{path} holds no {role}s. Pack the data again, with {role}_column.",
+                f"{role}_column",
+            )
     splits = [x for x in ("train", "valid", "test") if x == "train" or f"{x}/pixels" in arrays]
     pixels = {split: _open_pixels(path, arrays, split, channels) for split in splits}
     classes = [x.decode() for x in arrays["classes"][:]] if "classes" in arrays else None

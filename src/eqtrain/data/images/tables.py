@@ -12,6 +12,7 @@ from jaxtyping import Float64
 
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain.data import directories, naming
+from eqtrain.data.errors import NeedsOption
 from eqtrain.data.formats import delimited
 from eqtrain.data.formats.numerals import parse_numbers
 from eqtrain.data.images import folders
@@ -63,10 +64,12 @@ def open_table(path: Path, options: Options) -> dict[str, ImageSource]:
         faults = abridge(listing.faults, separator="\n  ")
         count = f"{len({fault.row for fault in listing.faults}):,} of the {len(listing.rows):,}"
         if not (options.skip_bad_rows and "train" in listing.sound_rows()):
-            raise InputError(
+            raise NeedsOption(
                 f"{count} rows of {path} cannot be used:\n  {faults}\nMend them, or set "
                 f"skip_bad_rows. Images are looked for in {listing.root}, or in image_folder. "
-                "`eqtrain inspect --json` lists every row."
+                "`eqtrain inspect --json` lists every row.",
+                "skip_bad_rows",
+                "image_folder",
             )
         warn(f"Left out {count} rows of {path}:\n  {faults}")
     return to_sources(listing, options.channels)
@@ -106,7 +109,7 @@ def read_listing(path: Path, options: Options) -> Listing:
 
     root = Path(options.image_folder).expanduser() if options.image_folder else path.parent
     if not root.is_dir():
-        raise InputError(f"The image_folder {root} is no folder. Check the path.")
+        raise NeedsOption(f"The image_folder {root} is no folder. Check the path.", "image_folder")
     files, faults = _find_files(root, rows, cells.pop("image"))
     targets = None
     if (texts := cells.pop("target", None)) is not None:
@@ -155,9 +158,10 @@ def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
     found = found or [i for i in free if _says_file(table.header[i])]
     if len(found) != 1:
         choices = abridge(repr(table.header[i]) for i in found or free)
-        raise InputError(
+        raise NeedsOption(
             f"It is unclear which column of {table.path} names the images. "
-            f"Set image_column to one of: {choices}."
+            f"Set image_column to one of: {choices}.",
+            "image_column",
         )
     return found[0]
 

@@ -1,0 +1,71 @@
+"""Errors that advise an option say which, so that no caller has to search their text."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from eqtrain import InputError
+from eqtrain.data import open_images
+from eqtrain.data.commands import pack
+from eqtrain.data.errors import NeedsOption
+
+IMAGES = np.zeros((2, 6, 6), np.uint8)
+
+
+def advised(data, **options):
+    with pytest.raises(NeedsOption) as caught:
+        open_images(data, **options)
+    assert all(name in str(caught.value) for name in caught.value.options)
+    return caught.value.options
+
+
+@pytest.mark.parametrize(
+    "data, options, expected",
+    [
+        (np.zeros((2, 3, 5, 3)), {}, ("channels_first",)),
+        (IMAGES + 16.0, {}, ("pixel_range",)),
+        (IMAGES + 16.0, {"pixel_range": (0, 1)}, ("pixel_range",)),
+        (IMAGES, {"pixel_range": (1, 0)}, ("pixel_range",)),
+        (IMAGES, {"decimal": ";"}, ("decimal",)),
+        ({"a": IMAGES, "b": IMAGES}, {}, ("image_column",)),
+        ([{"a": IMAGES[0], "b": IMAGES[0]}], {}, ("image_column",)),
+        ({"x": IMAGES, "y": np.array([-1, 0])}, {}, ("target_column",)),
+    ],
+)
+def test_arrays(data, options, expected):
+    assert advised(data, **options) == expected
+
+
+@pytest.mark.parametrize(
+    "table, options, expected",
+    [
+        ("left,right\na.png,b.png", {}, ("image_column",)),
+        ("file\na.png\nc.png", {}, ("skip_bad_rows", "image_folder")),
+        ("file\na.png", {"image_folder": "nowhere"}, ("image_folder",)),
+        ("file;target\na.png;1,234", {}, ("decimal",)),
+    ],
+)
+def test_tables(table, options, expected, make_images):
+    path = make_images("a.png", "b.png") / "table.csv"
+    path.write_text(table)
+    assert advised(path, **options) == expected
+
+
+def test_a_store_without_the_column(make_images):
+    root = make_images("images/a.png")
+    pack(root / "images", root / "store.h5")
+    assert advised(root / "store.h5", group_column="patient") == ("group_column",)
+
+
+def test_it_is_an_input_error_and_pickles():
+    error = pickle.loads(pickle.dumps(NeedsOption("Set decimal.", "decimal")))
+    assert isinstance(error, InputError)
+    assert (str(error), error.options) == ("Set decimal.", ("decimal",))
+
+
+def test_importing_it_needs_no_jax():
+    script = "import sys, eqtrain.data.errors; print('jax' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
