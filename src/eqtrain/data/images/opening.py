@@ -69,19 +69,10 @@ def open_images(
     >>> data.train, data.valid, data.train.classes
     (ImageSource(5 grey images, labels), None, ('0', '1'))
     """
+    # Every field of `Options` is a keyword argument of the same name.
+    arguments = locals()
     options = Options(
-        channels=channels,
-        image_column=image_column,
-        label_column=label_column,
-        target_column=target_column,
-        group_column=group_column,
-        images_only=images_only,
-        image_folder=None if image_folder is None else Path(image_folder),
-        target_range=target_range,
-        decimal=decimal,
-        skip_bad_rows=skip_bad_rows,
-        pixel_range=pixel_range,
-        channels_first=channels_first,
+        **{field.name: arguments[field.name] for field in dataclasses.fields(Options)}
     )
     sources = open_path(data, options) if _is_path(data) else _open_object(data, options)
     warn_of_shared_groups(sources)

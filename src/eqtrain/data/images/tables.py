@@ -107,7 +107,7 @@ def read_listing(path: Path, options: Options) -> Listing:
     if not rows:
         raise InputError(f"The table {path} is empty below its header. Add a row per example.")
 
-    root = Path(options.image_folder).expanduser() if options.image_folder else path.parent
+    root = path.parent if options.image_folder is None else Path(options.image_folder).expanduser()
     if not root.is_dir():
         raise NeedsOption(f"The image_folder {root} is no folder. Check the path.", "image_folder")
     files, faults = _find_files(root, rows, cells.pop("image"))
