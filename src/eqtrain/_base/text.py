@@ -18,7 +18,7 @@ def decode(data: bytes | bytearray) -> str | None:
         threshold=math.inf,  # Names and numbers look chaotic, but are no reason to refuse a file.
         preemptive_behaviour=False,
     )
-    # The matches come best first, but that ranking can put "Ã†rÃ¸" (Windows-1252) before "Ærø".
+    # The matches come best first, but that ranking can put "Ã©" (Windows-1252) before "é" (UTF-8).
     # Bytes are hardly ever valid UTF-8 by accident, so UTF-8 wins whenever it matches.
     match = max(matches, key=lambda match: match.encoding == "utf_8", default=None)
     return None if match is None else str(match)

@@ -1,4 +1,4 @@
-"""Files of arrays, whatever their format."""
+"""Opening `.npy`, `.npz`, HDF5 and IDX files, and folders of them, as named arrays."""
 
 import difflib
 from collections.abc import Iterable
@@ -36,7 +36,8 @@ def open_arrays(path: PathLike, names: list[str] | tuple[str, ...] | None = None
         if name not in arrays:
             raise InputError(f"{path} has no array {name!r}. {suggest(name, arrays)}")
     chosen = {name: arrays[name] for name in names or arrays}
-    if len(lengths := {x.shape[:1] for x in chosen.values()}) > 1 or lengths == {()}:
+    lengths = {array.shape[:1] for array in chosen.values()}
+    if len(lengths) > 1 or lengths == {()}:  # A scalar has no rows.
         shapes = abridge(f"{name} {array.shape}" for name, array in chosen.items())
         raise InputError(
             f"The arrays of {path} do not all have one row per example: {shapes}. "
@@ -73,7 +74,7 @@ def require_path(path: PathLike) -> Path:
     return path
 
 
-def detect(path: Path) -> Literal["npy", "npz", "hdf5", "idx"] | None:
+def detect_format(path: Path) -> Literal["npy", "npz", "hdf5", "idx"] | None:
     """The format of a file, by its first bytes or else by its name."""
     with stored.reading(path), stored.open_maybe_gzipped(path) as file:
         start = file.read(8)
@@ -83,14 +84,15 @@ def detect(path: Path) -> Literal["npy", "npz", "hdf5", "idx"] | None:
         return "npz"
     if start == b"\x89HDF\r\n\x1a\n" or path.suffix.lower() in (".h5", ".hdf5", ".hdf"):
         return "hdf5"
-    if idx.is_magic(start) or idx.stem(path):
+    if idx.has_signature(start) or idx.stem(path):
         return "idx"
     return "npy" if path.suffix.lower() in (".npy", ".npz") else None
 
 
 def read_file(path: Path) -> dict[str, stored.StoredArray]:
+    """The arrays of one file by name. Only their headers are read."""
     with stored.reading(path):
-        match detect(path):
+        match detect_format(path):
             case "npy":
                 return {path.stem: npy.open_npy(path)}
             case "npz":
@@ -103,7 +105,7 @@ def read_file(path: Path) -> dict[str, stored.StoredArray]:
 
 
 def array_files(folder: Path) -> list[Path]:
-    """The files of arrays in `folder`. Of an IDX file and its gzipped twin, only the first."""
+    """The array files directly in `folder`, without gzipped copies of unpacked IDX files."""
     paths = [Path(entry) for entry in list_folder(folder) if entry.is_file()]
     unpacked = {idx.stem(path) for path in paths if path.suffix != ".gz"}
     return [
@@ -115,14 +117,15 @@ def array_files(folder: Path) -> list[Path]:
 
 
 def read_folder(paths: Iterable[Path]) -> dict[str, stored.StoredArray]:
-    """The arrays of several files. Those that share a file are named like `train/images`."""
+    """The arrays of several files by name. The array `images` in `train.npz` is `train/images`."""
     arrays = {}
     for path in paths:
-        prefix = f"{path.stem}/" if detect(path) in ("npz", "hdf5") else ""
+        prefix = f"{path.stem}/" if detect_format(path) in ("npz", "hdf5") else ""
         for name, array in read_file(path).items():
-            if arrays.setdefault(prefix + name, array) is not array:
+            if prefix + name in arrays:
                 raise InputError(
                     f"Both {arrays[prefix + name].origin} and {array.origin} would be called "
                     f"{prefix + name!r}. Move or rename one."
                 )
+            arrays[prefix + name] = array
     return arrays

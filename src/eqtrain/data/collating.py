@@ -1,4 +1,4 @@
-"""Making one batch of several examples."""
+"""Collating: stacking several examples into one batch."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -14,9 +14,9 @@ from eqtrain._base.types import Batch
 
 
 def stack(examples: Sequence[PyTree], name: Callable[[int], str]) -> Batch:
-    """Stacks `examples` leaf by leaf. `name(row)` is what an error calls one of them."""
+    """Stacks `examples` leaf by leaf. Error messages call the example in a row `name(row)`."""
     try:
-        return jax.tree.map(_stack_leaves, *examples, is_leaf=_is_vector)
+        return jax.tree.map(_stack_leaves, *examples, is_leaf=_is_list_of_numbers)
     except ValueError:
         shapes = [_shapes(example) for example in examples]
         for row, shape in enumerate(shapes):
@@ -29,15 +29,19 @@ def stack(examples: Sequence[PyTree], name: Callable[[int], str]) -> Batch:
 
 
 def is_pillow_image(value: Any) -> bool:
+    """Whether `value` is a Pillow image. It cannot be unless something has imported Pillow."""
     pillow = sys.modules.get("PIL.Image")
     return isinstance(value, getattr(pillow, "Image", ()))
 
 
-def _is_vector(node: Any) -> bool:
-    """Hugging Face gives arrays as nested lists, which JAX would take apart number by number."""
+def _is_list_of_numbers(node: Any) -> bool:
+    """Whether `node` is a list of numbers, perhaps nested, which counts as one array.
+
+    Hugging Face gives arrays as such lists, and JAX would treat each number as a leaf.
+    """
     if not isinstance(node, list):
         return False
-    return not node or isinstance(node[0], int | float | np.number) or _is_vector(node[0])
+    return not node or isinstance(node[0], int | float | np.number) or _is_list_of_numbers(node[0])
 
 
 def _stack_leaves(*rows: Any) -> np.ndarray:
@@ -57,5 +61,5 @@ def _leaf_to_array(leaf: Any) -> np.ndarray:
 
 
 def _shapes(example: PyTree) -> dict[str, tuple[int, ...]]:
-    leaves = jax.tree.leaves_with_path(example, is_leaf=_is_vector)
+    leaves = jax.tree.leaves_with_path(example, is_leaf=_is_list_of_numbers)
     return {trees.dotted(path) or "example": _leaf_to_array(leaf).shape for path, leaf in leaves}

@@ -1,5 +1,6 @@
 """A pytree of arrays as a source."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -8,9 +9,9 @@ from jaxtyping import Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.types import Batch
-from eqtrain.data.source import Source, digest, spread, take_rows
+from eqtrain.data.source import Source, digest, evenly_spaced, take_rows
 
-_HASHED_WHOLE = 2**24
+_MAX_BYTES_HASHED_WHOLE = 2**24
 
 
 class Columns(Source):
@@ -25,7 +26,9 @@ class Columns(Source):
 
     @staticmethod
     def accepts(source: Any) -> bool:
-        """Whether `source` is arrays. A list is not: it is a sequence of examples."""
+        """Whether `source` is an array or a pytree of them. A list counts as a sequence of
+        examples.
+        """
         if isinstance(source, list):
             return False
         return _is_tensor(source) or not jax.tree_util.all_leaves([source])
@@ -41,11 +44,12 @@ class Columns(Source):
 
     @property
     def fingerprint(self) -> str:
-        """A digest of small arrays, and otherwise of evenly spaced rows."""
-        sample = self.take(np.array(spread(len(self), 64)))
-        if len(self) * sum(x[:1].nbytes for x in jax.tree.leaves(sample)) <= _HASHED_WHOLE:
-            sample = jax.tree.map(lambda column: np.asarray(column[:]), self._arrays)
-        return digest(len(self), *(part for named in trees.named_leaves(sample) for part in named))
+        """A hash of all the data if it is small, and otherwise of evenly spaced rows."""
+        rows = self.take(np.array(evenly_spaced(len(self), 64)))
+        bytes_per_example = sum(column[:1].nbytes for column in jax.tree.leaves(rows))
+        if len(self) * bytes_per_example <= _MAX_BYTES_HASHED_WHOLE:
+            rows = jax.tree.map(lambda column: np.asarray(column[:]), self._arrays)
+        return digest(len(self), *itertools.chain.from_iterable(trees.named_leaves(rows)))
 
 
 def _is_tensor(value: Any) -> bool:

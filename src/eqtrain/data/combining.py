@@ -1,4 +1,4 @@
-"""Sources made of others: of any object with an index, of a part, or of several."""
+"""Sources that wrap others: any indexable object, a subset of a source, or several joined."""
 
 import bisect
 import itertools
@@ -37,6 +37,7 @@ def as_source(source: Any) -> Source:
 
 
 def _is_data_set(value: Any) -> bool:
+    """Whether a leaf of a pytree is a whole data set, and not an array or a string."""
     return hasattr(value, "__len__") and not (hasattr(value, "dtype") or isinstance(value, str))
 
 
@@ -60,7 +61,7 @@ class Indexable(Source):
 
     @property
     def fingerprint(self) -> str | None:
-        # Hashing examples will not do: many data sets augment them at random.
+        # The examples cannot be hashed, because many data sets augment them at random.
         return getattr(self.dataset, "fingerprint", None)
 
 
@@ -105,6 +106,7 @@ class Concatenation(Source):
     def name(self, index: int) -> str:
         part, index = self._locate(index)
         name = self.parts[part].name(index)
+        # A file's name is unique, but a bare "example 3" exists in every part.
         return f"{name} of source {part}" if name == super().name(index) else name
 
     @property
@@ -112,5 +114,6 @@ class Concatenation(Source):
         return digest(self._starts, *(part.fingerprint for part in self.parts))
 
     def _locate(self, index: int) -> tuple[int, int]:
+        """The part that holds example `index`, and the example's index within that part."""
         part = bisect.bisect_right(self._starts, index) - 1
         return part, index - self._starts[part]

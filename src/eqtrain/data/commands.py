@@ -17,8 +17,9 @@ from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.options import Options
 from eqtrain.data.images.sheet import draw_sheet
 
+# The empty name gives the options flags without a prefix: --channels, not --reading.channels.
 _Reading: TypeAlias = Annotated[Options, tyro.conf.arg(name="")]
-_AS_IT_SAYS = Options()
+_DEFAULT_READING = Options()
 
 
 def inspect(
@@ -29,7 +30,7 @@ def inspect(
     sheet: Path | None = None,
     sample: int | None = None,
     strict: bool = False,
-    reading: _Reading = _AS_IT_SAYS,
+    reading: _Reading = _DEFAULT_READING,
 ) -> None:
     """Says what a data set of images holds, and what is wrong with it.
 
@@ -39,7 +40,7 @@ def inspect(
         sheet: Draw a contact sheet of the training images into this PNG file.
         sample: Read only this many images of each split, evenly spaced, instead of all.
         strict: Fail if there is any problem.
-        reading: How to read the data, where it does not speak for itself.
+        reading: Options for data that is ambiguous.
     """
     require_at_least(1, sample=sample)
     if sheet is not None and sheet.suffix.lower() != ".png":
@@ -47,11 +48,12 @@ def inspect(
     report, sources = survey.survey(arrays.require_path(path), reading, sample)
     text = json_module.dumps(report, indent=2) if json else survey.to_text(report)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))  # Names may be any bytes.
+    # File names may hold characters that the terminal cannot show, so those are escaped.
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     if sheet is not None:
         if "train" not in sources:
             raise InputError(f"{path} has no usable image to draw. Mend the problems first.")
-        _refuse_input(sheet, sources)
+        _refuse_overwriting_an_image(sheet, sources)
         draw_sheet(sources["train"], sheet)
     if strict and report["problems"]:
         raise InputError(f"{path} has problems: {len(report['problems']):,} were found.")
@@ -66,7 +68,7 @@ def pack(
     shorter_side: int | None = None,
     skip_unreadable: bool = False,
     overwrite: bool = False,
-    reading: _Reading = _AS_IT_SAYS,
+    reading: _Reading = _DEFAULT_READING,
 ) -> None:
     """Decodes a data set of images into one HDF5 store, which is fast to read at random.
 
@@ -79,14 +81,14 @@ def pack(
         shorter_side: Shrink larger images until their shorter side is this long.
         skip_unreadable: Leave out damaged images, with a warning for each.
         overwrite: Replace the store if it exists.
-        reading: How to read the data, where it does not speak for itself.
+        reading: Options for data that is ambiguous.
     """
     require_at_least(1, size=min(size) if size else None, shorter_side=shorter_side)
     if size and shorter_side:
         raise InputError("Give size or shorter_side, not both.")
     source, out = arrays.require_path(source), out.expanduser()
     if out.exists():
-        if out.samefile(source) or out.is_dir() or not _is_store(out):
+        if out.samefile(source) or out.is_dir() or not packed.is_packed(out):
             raise InputError(f"{out} exists, and is no store to be replaced. Choose another name.")
         if not overwrite:
             raise InputError(f"{out} exists. Choose another name, or pass --overwrite.")
@@ -111,12 +113,9 @@ def pack(
     print(f"Packed {count:,} images into {out} ({out.stat().st_size / 1e6:,.1f} MB).")
 
 
-def _is_store(path: Path) -> bool:
-    return arrays.detect(path) == "hdf5" and packed.is_packed(path)
-
-
-def _refuse_input(path: Path, sources: dict[str, ImageSource]) -> None:
+def _refuse_overwriting_an_image(path: Path, sources: dict[str, ImageSource]) -> None:
     if path.exists():
-        names = (Path(x.name(index)) for x in sources.values() for index in range(len(x)))
-        if any(name.name == path.name and name.resolve() == path.resolve() for name in names):
+        images = (Path(source.name(i)) for source in sources.values() for i in range(len(source)))
+        # Resolving a path is slow, so the names are compared first.
+        if any(image.name == path.name and image.resolve() == path.resolve() for image in images):
             raise InputError(f"{path} is one of the data set's images. Choose another name.")

@@ -1,4 +1,4 @@
-"""Finding the images in a folder, in an order that no file system affects."""
+"""Listing folders and finding the images in them, in the same order on every file system."""
 
 import os
 import re
@@ -7,23 +7,33 @@ from pathlib import Path
 
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.files import is_run
-from eqtrain.data.naming import composed
+from eqtrain.data.naming import normalized
 
-_IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[bgpn]m|jp2|avif)$", re.IGNORECASE)
-_UNSUPPORTED = re.compile(r"\.(hei[cf]|jxl|dcm|svg|psd|exr|dng|cr[23]|nef|arw)$", re.IGNORECASE)
-# These are not worth opening to see whether they are images under another name.
-_OTHER = re.compile(r"\.(txt|[ct]sv|json|xml|ya?ml|md|np[yz]|mat|h5|gz|zip|db|ini)$", re.IGNORECASE)
-_LITTER = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
-_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
+_IMAGE_SUFFIX = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[bgpn]m|jp2|avif)$", re.IGNORECASE
+)
+_UNSUPPORTED_SUFFIX = re.compile(
+    r"\.(hei[cf]|jxl|dcm|svg|psd|exr|dng|cr[23]|nef|arw)$", re.IGNORECASE
+)
+# A file with an unknown suffix is opened, in case it is an image. These suffixes rule that out.
+_NON_IMAGE_SUFFIX = re.compile(
+    r"\.(txt|[ct]sv|json|xml|ya?ml|md|np[yz]|mat|h5|gz|zip|db|ini)$", re.IGNORECASE
+)
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
+_IMAGE_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL
+)
 
 
 def find_images(root: str | os.PathLike[str]) -> list[str]:
     """The images at any depth below `root`, in order, as relative paths with forward slashes."""
     root, images, unsupported = Path(root), [], []
     for name in _walk(os.fspath(root), "", frozenset()):
-        if _UNSUPPORTED.search(name):
+        if _UNSUPPORTED_SUFFIX.search(name):
             unsupported.append(name)
-        elif is_image_name(name) or (not _OTHER.search(name) and _begins_like_image(root / name)):
+        elif is_image_name(name) or (
+            not _NON_IMAGE_SUFFIX.search(name) and _has_image_signature(root / name)
+        ):
             images.append(name)
     if unsupported:
         warn(
@@ -34,41 +44,45 @@ def find_images(root: str | os.PathLike[str]) -> list[str]:
 
 
 def is_image_name(name: str) -> bool:
-    return _IMAGE.search(name) is not None
+    return _IMAGE_SUFFIX.search(name) is not None
 
 
-def _begins_like_image(path: Path) -> bool:
+def _has_image_signature(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return _IMAGE_START.match(file.read(12)) is not None
+            return _IMAGE_SIGNATURE.match(file.read(12)) is not None
     except OSError:
         return False
 
 
 def list_folder(folder: str | Path) -> list[os.DirEntry[str]]:
-    """The entries of `folder` by name, without hidden files and other systems' litter."""
+    """The entries of `folder`, sorted by name, without hidden files and system folders."""
     try:
         with os.scandir(folder) as entries:
-            kept = [e for e in entries if not e.name.startswith(".") and e.name not in _LITTER]
+            kept = [
+                e for e in entries if not e.name.startswith(".") and e.name not in _SYSTEM_FOLDERS
+            ]
     except OSError as error:
         raise InputError(f"Could not list the folder {folder}: {error.strerror}.") from error
-    return sorted(kept, key=lambda entry: (composed(entry.name), entry.name))
+    return sorted(kept, key=lambda entry: (normalized(entry.name), entry.name))
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+    """Yields the path of each file below `folder`, relative to it and preceded by `prefix`.
+
+    Links are followed. `ancestors` holds the real paths of the enclosing folders, to detect cycles.
+    """
     real = os.path.realpath(folder)
     if real in ancestors:  # A link back to a folder that is being read.
         return
     for entry in list_folder(folder):
         if entry.is_symlink() and not Path(entry.path).exists():
-            # A dangling image stays, so that reading it fails by name.
+            # A broken link to an image is kept, so that reading it gives an error with its name.
             if is_image_name(entry.name):
                 yield prefix + entry.name
             else:
                 warn(f"Left out {entry.path}, a link to something that does not exist.")
-        elif entry.is_dir():
-            if is_run(Path(entry.path)):  # Its samples are no training data.
-                continue
+        elif entry.is_dir() and not is_run(Path(entry.path)):  # A run's samples are not data.
             yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
         elif entry.is_file():
             yield prefix + entry.name

@@ -18,7 +18,7 @@ from eqtrain.data.collating import stack
 from eqtrain.data.columns import Columns
 from eqtrain.data.combining import Subset, as_source
 from eqtrain.data.prefetch import default_workers, map_ahead
-from eqtrain.data.source import blaming
+from eqtrain.data.source import noting_example
 from eqtrain.sharding import placement
 from eqtrain.sharding.layout import Layout
 
@@ -27,7 +27,8 @@ Indices: TypeAlias = Int[np.ndarray, " batch"]
 # Independent random streams under one seed.
 _SHUFFLE, _TRAIN, _EVALUATE = range(3)
 
-_RUN, _SMALL_BATCH_BYTES = 16, 2**16
+# Batches up to this size go to the devices several at a time. See `Loader._batches_per_transfer`.
+_SMALL_BATCH_BYTES, _SMALL_BATCHES_PER_TRANSFER = 2**16, 16
 
 
 class Loader:
@@ -69,11 +70,12 @@ class Loader:
         self.source = as_source(source)
         self.shuffle = shuffle
         self.transform = transform
-        whole = self.source.source if isinstance(self.source, Subset) else self.source
-        in_memory = isinstance(whole, Columns) and whole.in_memory
-        self._is_plain = in_memory and transform is None
+        # Indexing arrays in memory is so fast that worker threads would only add overhead.
+        underlying = self.source.source if isinstance(self.source, Subset) else self.source
+        in_memory = isinstance(underlying, Columns) and underlying.in_memory
+        self._only_indexes_memory = in_memory and transform is None
         if workers is None:
-            workers = 0 if self._is_plain else default_workers()
+            workers = 0 if self._only_indexes_memory else default_workers()
         self.workers = workers
 
     @property
@@ -92,7 +94,7 @@ class Loader:
         return self.num_examples // self.batch_size
 
     def indices(self, n: int) -> Indices:
-        """The examples of batch `n`, which a state takes when its `step` is `n`."""
+        """The indices of the examples in batch `n`, which is the batch of step `n`."""
         epoch, position = divmod(n, self.steps_per_epoch)
         start = position * self.batch_size
         if not self.shuffle:
@@ -107,45 +109,56 @@ class Loader:
         return map_ahead(self.batch, itertools.count(), self.workers)
 
     def stream(self, layout: Layout, start: int = 0) -> Generator[Batch, None, None]:
-        """The batches from `start` on, on the devices. Each process reads only its share."""
+        """The batches from `start` on, on the devices. Each process reads only its own rows."""
         rows = placement.local_rows(layout.batch_sharding, self.batch_size)
-        run = self._batches_at_once()
+        group_size = self._batches_per_transfer()
 
-        def read(n: int) -> Batch:
-            return self._read(self.indices(n)[rows], (_TRAIN, n // self.steps_per_epoch))
-
-        def load(first: int) -> list[Batch]:
-            local = [read(n) for n in range(first, first + run)]
+        def load_group(first: int) -> list[Batch]:
+            local = [
+                self._read(self.indices(n)[rows], (_TRAIN, n // self.steps_per_epoch))
+                for n in range(first, first + group_size)
+            ]
             return placement.from_local_rows(local, layout.batch_sharding, self.batch_size)
 
-        with contextlib.closing(map_ahead(load, itertools.count(start, run), self.workers)) as runs:
-            for batches in runs:
+        groups = map_ahead(load_group, itertools.count(start, group_size), self.workers)
+        with contextlib.closing(groups):
+            for batches in groups:
                 yield from batches
 
-    def _batches_at_once(self) -> int:
-        """Drawing small batches one by one would add a quarter to a small model's step."""
-        if not self._is_plain:
+    def _batches_per_transfer(self) -> int:
+        """How many batches `stream` puts on the devices in one call.
+
+        Each call has a fixed cost, which would add a quarter to the step of a small model. So small
+        batches of arrays in memory share a call.
+        """
+        if not self._only_indexes_memory:
             return 1
         example = jax.tree.leaves(self.source.take(np.zeros(1, int)))
         size = self.batch_size * sum(column.nbytes for column in example)
-        return _RUN if size <= _SMALL_BATCH_BYTES else 1
+        return _SMALL_BATCHES_PER_TRANSFER if size <= _SMALL_BATCH_BYTES else 1
 
     def _read(self, indices: Indices, stream: tuple[int, int]) -> Batch:
+        """The examples at `indices`, transformed and stacked.
+
+        `stream` is the purpose and the epoch. With the seed and an example's index, it determines
+        the random generator that the transform gets.
+        """
         if self.transform is None:
             return self.source.take(indices)
         examples = []
         for index in indices.tolist():
-            with blaming(self.source, index):
-                # A transform that works in place must not wear down the source.
-                example = jax.tree.map(_private_copy, self.source.example(index))
+            with noting_example(self.source, index):
+                # A transform that works in place must not change the source's own arrays.
+                example = jax.tree.map(_copy_if_array, self.source.example(index))
                 examples.append(self.transform(example, _generator(self.seed, *stream, index)))
         return stack(examples, lambda row: self.source.name(int(indices[row])))
 
 
 def evaluation_batches(loader: Loader, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
-    """Every example once, in order: batches on the devices, each with the index of its first.
+    """Every example once, in order, as pairs of a batch's first index and the batch on the devices.
 
-    Nothing is padded. If the last few examples do not divide over the devices, they are replicated.
+    Nothing is padded. If the last few examples do not divide evenly over the shards, they form a
+    batch of their own, which is replicated on all devices.
     """
     shards, total = layout.batch_shards, loader.num_examples
     divisible = total - total % shards
@@ -163,7 +176,11 @@ def evaluation_batches(loader: Loader, layout: Layout) -> Generator[tuple[int, B
 
 
 def loader_settings(loader: Loader) -> dict[str, Any]:
-    """What determines a loader's batches, as far as that can be seen. Checkpoints store it."""
+    """The settings that determine a loader's batches, which checkpoints store to compare on
+    resuming.
+
+    The transform is left out, since functions cannot be compared.
+    """
     return {
         "examples": loader.num_examples,
         "fingerprint": loader.source.fingerprint,
@@ -173,7 +190,7 @@ def loader_settings(loader: Loader) -> dict[str, Any]:
     }
 
 
-def _private_copy(leaf: Any) -> Any:
+def _copy_if_array(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
@@ -183,6 +200,7 @@ def _generator(seed: int, *stream: int) -> np.random.Generator:
 
 @functools.lru_cache(maxsize=4)
 def _permutation(seed: int, epoch: int, size: int) -> Int[np.ndarray, " size"]:
+    """The order of the examples in `epoch`. It is read-only, since the cache shares it."""
     order = _generator(seed, _SHUFFLE, epoch).permutation(size)
     order.flags.writeable = False
     return order

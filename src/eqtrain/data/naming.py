@@ -1,4 +1,4 @@
-"""What the names of folders, arrays, columns and classes say."""
+"""Interpreting the names of folders, arrays, columns and classes."""
 
 import re
 import unicodedata
@@ -18,10 +18,11 @@ _SPLITS = {
 }
 
 
-def composed(name: str) -> str:
-    """One spelling of a name, whatever the system and its locale.
+def normalized(name: str) -> str:
+    """`name` in Unicode's composed form (NFC), so that it compares equal on every system.
 
-    macOS stores `é` as two code points, and an ASCII locale lists it as two escaped bytes.
+    macOS stores `é` as two code points, and under an ASCII locale Python lists it as two escaped
+    bytes. Both become the single character.
     """
     if name.isascii():
         return name
@@ -29,30 +30,37 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", unescaped)
 
 
-def gist(name: str) -> str:
-    """What is left of `name` without its case, width, spacing and full stop."""
+def simplified(name: str) -> str:
+    """`name` without case, spaces, underscores or a final full stop, for loose comparison.
+
+    >>> simplified("Patient_Age."), simplified("patient age")
+    ('patientage', 'patientage')
+    """
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold()).rstrip(".")
 
 
 def words(name: str) -> list[str]:
-    """`["x", "train"]` for `X_train`, `xTrain` or `x/train`."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", composed(name))
+    """The lower-case words of `name`: `["x", "train"]` for `X_train`, `xTrain` or `x/train`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", normalized(name))
     return re.findall(r"[^\W_]+", spaced.casefold())
 
 
-def split_called(name: str) -> str | None:
-    """`"train"`, `"valid"` or `"test"`, if `name` is a word for one of them."""
+def canonical_split(name: str) -> str | None:
+    """The split that a word like `val` or `Testing` means: "train", "valid", "test" or `None`."""
     return _SPLITS.get(name.strip().casefold())
 
 
 def separate_split(name: str) -> tuple[str | None, list[str]]:
     """The split that a name like `x_train` mentions, if any, and its other words."""
-    splits = [split for word in words(name) if (split := split_called(word))]
-    return (splits[0] if splits else None), [w for w in words(name) if not split_called(w)]
+    splits = [split for word in words(name) if (split := canonical_split(word))]
+    return (splits[0] if splits else None), [w for w in words(name) if not canonical_split(w)]
 
 
 def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
-    """The distinct `names`: by value if all are whole numbers, so that class "10" is label 10."""
+    """The distinct `names` in the order of their labels.
+
+    Whole numbers are sorted by value, so that class "10" comes after "9" and not after "1".
+    """
     distinct = sorted(set(names))
     if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in distinct):
         distinct.sort(key=int)
@@ -60,5 +68,6 @@ def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def to_labels(names: Iterable[str], classes: Sequence[str]) -> Int32[np.ndarray, " size"]:
+    """The index of each of `names` in `classes`."""
     label_of = {name: label for label, name in enumerate(classes)}
     return np.fromiter((label_of[name] for name in names), np.int32)

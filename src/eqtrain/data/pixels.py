@@ -8,7 +8,8 @@ from jaxtyping import Shaped, UInt8
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 
-# The weights of ITU-R 601 in 16 bits. They are Pillow's, so files and arrays turn the same grey.
+# The weights of red, green and blue in grey (ITU-R 601), as fractions of 2**16. Pillow uses the
+# same, so an image gives the same grey from an array as from a file.
 _LUMA = np.array([19595, 38470, 7471], np.uint32)
 
 
@@ -29,13 +30,13 @@ def resize_and_crop(
     """
     height, width = size
     require_at_least(1, height=height, width=width)
-    return cover(image, height, width)
+    return resize_and_crop_unchecked(image, height, width)
 
 
-def cover(
+def resize_and_crop_unchecked(
     image: UInt8[np.ndarray, "height width channels"], height: int, width: int
 ) -> UInt8[np.ndarray, "new_height new_width channels"]:
-    """`resize_and_crop` without the checks of its arguments."""
+    """`resize_and_crop` without its run-time type checks, which are too slow for every example."""
     if image.shape[:2] == (height, width):
         return image
     scale = max(height / image.shape[0], width / image.shape[1])
@@ -84,10 +85,14 @@ def require_channels(channels: Any) -> None:
 def to_channels(
     images: Shaped[np.ndarray, "*pixels channels"], channels: int | None
 ) -> Shaped[np.ndarray, "*pixels new_channels"]:
-    """Unsigned grey or RGB, with or without alpha, as `channels` channels over white."""
+    """Converts images of an unsigned type to 1 or 3 channels. `None` keeps grey or RGB as it is.
+
+    An alpha channel, the last of 2 or 4, is removed by compositing the image over white.
+    """
     if images.shape[-1] in (2, 4):
         white = np.iinfo(images.dtype).max
         colour, alpha = images[..., :-1], images[..., -1:].astype(np.uint32)
+        # How far each pixel stays below white. Adding half the divisor rounds to the nearest.
         shade = (alpha * (white - colour) + white // 2) // white
         images = (white - shade).astype(images.dtype)
     if channels in (None, images.shape[-1]):
@@ -100,7 +105,7 @@ def to_channels(
 def quantize(
     values: Shaped[np.ndarray, "*shape"], low: float, high: float, dtype: Any = np.uint8
 ) -> Shaped[np.ndarray, "*shape"]:
-    """Maps `low` to black and `high` to the white of the unsigned `dtype`."""
+    """Scales `values` to the unsigned `dtype`, so that `low` is 0 and `high` its largest value."""
     white = np.iinfo(dtype).max
     if values.dtype == dtype and (low, high) == (0, white):
         return values

@@ -12,17 +12,19 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_RUN = 16  # Handing a thread one small image at a time would cost more than reading it.
+# Handing a thread one small image at a time would cost more than reading it.
+_ITEMS_PER_TASK = 16
 _SECONDS_BETWEEN_LINES = 5
 
 
 def map_ahead(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
-    """Like `map`, with `workers` threads running ahead. Closing the generator ends them.
+    """Like `map`, with `workers` threads that compute ahead. Closing the generator ends them.
 
-    An error in `fn` is raised in its turn, after the results before it.
+    An error in `fn` is raised when its result is due, after all earlier results.
     """
     if workers == 0:
-        for item in items:  # `map` would take a `StopIteration` from `fn` for the end.
+        # Not `map`, which would end silently if `fn` raised `StopIteration`.
+        for item in items:
             yield fn(item)
         return
     pool = ThreadPoolExecutor(workers, thread_name_prefix="eqtrain-data")
@@ -45,22 +47,23 @@ def default_workers() -> int:
 
 
 def map_with_progress(fn: Callable[[int], R], size: int, title: str) -> Generator[R, None, None]:
-    """`fn` of each index below `size`, on all cores. Progress goes to the standard error."""
+    """Yields `fn(0)` to `fn(size - 1)`, computed on threads, and shows progress on stderr."""
     from tqdm import tqdm
 
-    def run(start: int) -> list[R]:
-        return [fn(index) for index in range(start, min(start + _RUN, size))]
+    def run_task(start: int) -> list[R]:
+        return [fn(index) for index in range(start, min(start + _ITEMS_PER_TASK, size))]
 
-    # A log file gets a line now and then, instead of a bar.
-    is_log, done, last_line = not sys.stderr.isatty(), 0, time.monotonic()
+    is_log = not sys.stderr.isatty()  # A log file gets a line now and then, instead of a bar.
+    done, last_printed = 0, time.monotonic()
+    starts = range(0, size, _ITEMS_PER_TASK)
     with (
         tqdm(desc=title, total=size, unit=" examples", delay=0.5, disable=is_log) as bar,
-        contextlib.closing(map_ahead(run, range(0, size, _RUN), default_workers())) as runs,
+        contextlib.closing(map_ahead(run_task, starts, default_workers())) as tasks,
     ):
-        for results in runs:
+        for results in tasks:
             done += len(results)
             bar.update(len(results))
-            if is_log and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            if is_log and time.monotonic() - last_printed >= _SECONDS_BETWEEN_LINES:
                 print(f"{title}: {done:,} of {size:,}", file=sys.stderr)
-                last_line = time.monotonic()
+                last_printed = time.monotonic()
             yield from results

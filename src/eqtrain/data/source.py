@@ -1,4 +1,4 @@
-"""What the sources of this package have in common."""
+"""The base class of this package's sources, and the helpers that they share."""
 
 import abc
 import contextlib
@@ -22,7 +22,7 @@ class Source(abc.ABC):
     """
 
     _reads_batches = False
-    """Whether `take` does better than reading one example after another."""
+    """Whether `take` reads a whole batch at once, which is faster than one example at a time."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -34,7 +34,11 @@ class Source(abc.ABC):
     @property
     @abc.abstractmethod
     def fingerprint(self) -> str | None:
-        """A cheap digest that tells data sets apart, and stays the same when one is moved."""
+        """A cheap hash that tells data sets apart, and stays the same when one is moved.
+
+        Checkpoints store it, to notice a run that resumes on other data. So what each source
+        hashes, and how sources are nested, is stored format and must not change.
+        """
 
     def __getitem__(self, index: int | np.integer) -> PyTree:
         index, size = operator.index(index), len(self)
@@ -46,7 +50,7 @@ class Source(abc.ABC):
         """Several examples as a batch."""
         examples = []
         for index in indices.tolist():
-            with blaming(self, index):
+            with noting_example(self, index):
                 examples.append(self.example(index))
         return stack(examples, lambda row: self.name(int(indices[row])))
 
@@ -56,8 +60,11 @@ class Source(abc.ABC):
 
 
 @contextlib.contextmanager
-def blaming(source: Source, index: int) -> Iterator[None]:
-    """Notes the example on any error that does not already name it."""
+def noting_example(source: Source, index: int) -> Iterator[None]:
+    """Adds a note to any error raised inside, saying which example was being loaded.
+
+    eqtrain's own errors get no note if their message already names the example.
+    """
     try:
         yield
     except Exception as error:
@@ -75,18 +82,21 @@ def take_rows(array: Any, indices: Int[np.ndarray, " batch"]) -> np.ndarray:
     return np.array([np.asarray(array[index]) for index in indices.tolist()])
 
 
-def spread(size: int, count: int) -> list[int]:
+def evenly_spaced(size: int, count: int) -> list[int]:
     """Up to `count` evenly spaced indices below `size`."""
     return np.linspace(0, size - 1, min(size, count)).round().astype(int).tolist()
 
 
 def digest(*parts: Any) -> str:
-    """A short hash of arrays, and of values whose `repr` is the same everywhere."""
+    """A short hash of arrays and other values, which is the same on every machine.
+
+    Other values are hashed by their `repr`, so it must not contain an address.
+    """
     hashed = hashlib.sha256()
     for part in parts:
         if not isinstance(part, np.ndarray):
             hashed.update(ascii(part).encode())
-        elif part.dtype.kind in "OT":
+        elif part.dtype.kind in "OT":  # The bytes of objects and of variable strings are pointers.
             hashed.update(ascii(part.tolist()).encode())
         else:
             hashed.update(f"{part.dtype}{part.shape}".encode() + part.tobytes())

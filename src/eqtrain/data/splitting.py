@@ -52,16 +52,18 @@ def split(
             f"{len(source):,} examples."
         )
     held = _hold_out(groups, fraction, np.random.default_rng(seed))
-    sides = np.flatnonzero(~held), np.flatnonzero(held)
+    rest, held_out = np.flatnonzero(~held), np.flatnonzero(held)
     if isinstance(source, ImageSource):
-        return source.select(sides[0]), source.select(sides[1])
-    return Subset(source, sides[0]), Subset(source, sides[1])
+        return source.select(rest), source.select(held_out)
+    return Subset(source, rest), Subset(source, held_out)
 
 
 def _hold_out(
     groups: Shaped[np.ndarray, " size"], fraction: float, rng: np.random.Generator
 ) -> Bool[np.ndarray, " size"]:
+    """A mask of the examples to hold out: whole groups, drawn at random."""
     if groups.dtype.kind in "fO":
+        # Only NaN differs from itself.
         missing = [row for row, x in enumerate(groups.tolist()) if x is None or x != x]
         if missing:
             raise InputError(f"These examples have no group: {abridge(missing)}. Give each one.")
@@ -73,6 +75,7 @@ def _hold_out(
             "Hold nothing out, as with --valid-fraction 0."
         )
     order = rng.permutation(len(sizes))
+    # Take as many of the shuffled groups as come nearest to the fraction, but never all of them.
     totals = sizes[order].cumsum()[:-1]
     count = 1 + np.abs(totals - fraction * len(groups)).argmin()
     return np.isin(group_of, order[:count])
@@ -94,23 +97,22 @@ def concatenate(sources: Sequence[Any]) -> Any:
 
 
 def _concatenate_images(parts: Sequence[ImageSource]) -> ImageSource:
-    def traits(part: ImageSource) -> str:
-        known = [
-            name for name in ("labels", "targets", "groups") if getattr(part, name) is not None
-        ]
-        return ", ".join([f"channels={part.channels}", *known])
+    """Joins image sources, which must have the same channels and kinds of annotation."""
+
+    def describe(part: ImageSource) -> str:
+        return ", ".join([f"channels={part.channels}", *part._annotations])
 
     for position, part in enumerate(parts):
-        if traits(part) != traits(parts[0]):
+        if describe(part) != describe(parts[0]):
             raise InputError(
-                f"Source 0 has {traits(parts[0])}, but source {position} has {traits(part)}. "
+                f"Source 0 has {describe(parts[0])}, but source {position} has {describe(part)}. "
                 "Open them alike."
             )
     joined: dict[str, Any] = {
         name: np.concatenate([getattr(part, name) for part in parts])
-        for name in ("labels", "targets", "groups")
-        if getattr(parts[0], name) is not None
+        for name in parts[0]._annotations
     }
+    # Parts with different classes are renumbered by the union of their class names.
     if len({part.classes for part in parts}) > 1:
         classes = naming.sort_classes(name for part in parts for name in part.classes or ())
         labels = [naming.to_labels(part.classes or (), classes)[part.labels] for part in parts]
@@ -119,7 +121,7 @@ def _concatenate_images(parts: Sequence[ImageSource]) -> ImageSource:
         parts[0],
         _pixels=Concatenation([part._pixels for part in parts]),
         replace_unreadable=any(part.replace_unreadable for part in parts),
-        _warn_of_colour=any(part._warn_of_colour for part in parts),
+        _assumed_grey=any(part._assumed_grey for part in parts),
         replaced={},
         **joined,
     )

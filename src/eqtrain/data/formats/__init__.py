@@ -1,1 +1,1 @@
-"""One reader for each file format. None of them knows what the contents are for."""
+"""One reader for each file format. They return arrays or text, and do not interpret them."""

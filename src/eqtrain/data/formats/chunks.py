@@ -18,9 +18,9 @@ from eqtrain.data.formats import stored
 
 
 class RawChunks:
-    """An array of bytes whose chunks of `length` lie uncompressed at `offsets` in a file.
+    """An array of bytes, stored in uncompressed chunks of `length` bytes at `offsets` in a file.
 
-    A memory map would do too, but would count all that was ever read as the process's memory.
+    A memory map would also work, but every page ever read would count as the process's memory.
     """
 
     def __init__(self, path: Path, length: int, offsets: Int[np.ndarray, " chunks"]) -> None:
@@ -32,23 +32,30 @@ class RawChunks:
         return RawChunks, (self._path, self._length, self._offsets)
 
     def read_into(self, out: UInt8[np.ndarray, " size"], start: int) -> None:
+        """Fills `out` with the array's bytes from `start` on, which may span several chunks."""
         with stored.reading(self._path):
             while len(out):
                 chunk, within = divmod(start, self._length)
                 piece, offset = out[: self._length - within], self._offsets.item(chunk) + within
-                if not (count := os.preadv(self._descriptor, [piece.data], offset)):
+                count = os.preadv(self._descriptor, [piece.data], offset)
+                if count == 0:
                     raise EOFError("it is truncated")
                 out, start = out[count:], start + count
 
 
 def open_chunks(path: Path, name: str) -> RawChunks | None:
-    """`None` if the array is stored in another way, or the system cannot read at an offset."""
+    """A direct reader of the array `name`, or `None` if it has to be read through h5py.
+
+    That is so if the array is compressed, not chunked or incomplete, or if the system lacks
+    `os.preadv`, as Windows does.
+    """
     with stored.reading(path), h5py.File(path, "r") as file:
         dataset: Any = file[name]
         is_raw = dataset.chunks and dataset.id.get_create_plist().get_nfilters() == 0
         if not is_raw or file.userblock_size or not hasattr(os, "preadv"):
             return None
-        (length,), found = dataset.chunks, []
+        (length,) = dataset.chunks
+        found = []  # Where each chunk starts in the array, and where in the file.
         dataset.id.chunk_iter(lambda x: found.append((x.chunk_offset[0], x.byte_offset)))
         if [start for start, _ in found] != list(range(0, len(dataset), length)):
             return None

@@ -19,12 +19,13 @@ from eqtrain.data.formats import deep_colour, jpeg
 
 MAX_PIXELS = 160_000_000
 
-# Pillow knows more, but hands some of them (EPS) to other programs.
+# Pillow knows more formats, but runs other programs for some of them (Ghostscript for EPS).
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
-_WIDE_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
-# Other errors, such as too many open files, pass. Replacing the image would make runs differ.
-_FAULTS_OF_THE_FILE = (None, errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EINVAL)
-_ORIENTATION = 0x0112
+_DEEP_GREY_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
+# The errors that are the file's own fault. Others, such as too many open files, are temporary, and
+# must not get an image replaced: that would make two runs on the same data differ.
+_PERMANENT_ERRNOS = (None, errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EINVAL)
+_EXIF_ORIENTATION = 0x0112
 # The transposition that undoes each EXIF orientation.
 _UPRIGHT = {
     2: "FLIP_LEFT_RIGHT",
@@ -64,17 +65,19 @@ def read_image(
         raise InputError(f"dtype is uint8 or uint16, not {np.dtype(dtype)}.")
     if keep_alpha:
         with _opened(path) as image:
-            if image.has_transparency_data and image.mode not in _WIDE_MODES:
-                mode = "LA" if (channels or (1 if _is_grey(image) else 3)) == 1 else "RGBA"
-                return _deepen(np.array(_upright(image).convert("RGBA").convert(mode)), dtype)
+            if image.has_transparency_data and image.mode not in _DEEP_GREY_MODES:
+                is_grey = _is_grey(image) if channels is None else channels == 1
+                mode = "LA" if is_grey else "RGBA"
+                return _from_8_bits(np.array(_upright(image).convert("RGBA").convert(mode)), dtype)
     return decode(path, channels, np.dtype(dtype))
 
 
 def decode(
     path: PathLike, channels: int | None, dtype: Any = np.uint8
 ) -> UInt[np.ndarray, "height width channels"]:
-    """`read_image` without the checks of its arguments."""
-    if plain := jpeg.read_plain(path):
+    """`read_image` without its run-time type checks, which are too slow for every example."""
+    plain = jpeg.read_plain(path)
+    if plain is not None:
         return _opaque_to_array(plain, channels or len(plain.getbands()), dtype)
     with _opened(path) as image:
         if dtype == np.uint16 and deep_colour.is_supported(image):
@@ -94,10 +97,10 @@ def to_array(
     """A Pillow image of any mode, as `read_image` returns it."""
     channels = channels or (1 if _is_grey(image) else 3)
     image = _upright(image)
-    if image.mode in _WIDE_MODES:
-        return pixels.to_channels(_wide_to_array(image, dtype), channels)
+    if image.mode in _DEEP_GREY_MODES:
+        return pixels.to_channels(_deep_grey_to_array(image, dtype), channels)
     if image.has_transparency_data:
-        return _deepen(pixels.to_channels(np.array(image.convert("RGBA")), channels), dtype)
+        return _from_8_bits(pixels.to_channels(np.array(image.convert("RGBA")), channels), dtype)
     return _opaque_to_array(image, channels, dtype)
 
 
@@ -107,65 +110,72 @@ def _opaque_to_array(
     if image.mode not in ("L", "RGB"):
         image = image.convert("RGB")
     mode = "L" if channels == 1 else "RGB"
+    # Unlike `bytes`, a `bytearray` gives a writable array.
     data = bytearray((image if image.mode == mode else image.convert(mode)).tobytes())
-    return _deepen(np.ndarray((image.height, image.width, channels), np.uint8, data), dtype)
+    return _from_8_bits(np.ndarray((image.height, image.width, channels), np.uint8, data), dtype)
 
 
-def _deepen(array: UInt[np.ndarray, "*shape"], dtype: Any) -> UInt[np.ndarray, "*shape"]:
+def _from_8_bits(array: UInt[np.ndarray, "*shape"], dtype: Any) -> UInt[np.ndarray, "*shape"]:
+    """8-bit values as `dtype`. For uint16, the factor 257 takes 255 to 65535."""
     return array if dtype == np.uint8 else array * np.uint16(257)
 
 
 @contextlib.contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
+    """Opens an image without loading it. Errors inside the block become ones that name the file."""
     try:
         # Given a path, Pillow maps raw TIFFs into memory, and then scrambles the rotated ones.
-        with Path(path).open("rb") as file, Image.open(file, formats=_formats()) as image:
+        with Path(path).open("rb") as file, Image.open(file, formats=_available_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except MemoryError:
         raise
     except Exception as error:  # Pillow's parsers raise all kinds of errors on damaged files.
-        if isinstance(error, OSError) and error.errno not in _FAULTS_OF_THE_FILE:
+        if isinstance(error, OSError) and error.errno not in _PERMANENT_ERRNOS:
             raise InputError(f"Could not read {path}: {error.strerror}. Try again.") from error
         raise UnreadableImage(f"Could not read the image {path}: {_explain(error)}") from error
 
 
 def _explain(error: Exception) -> str:
+    """The cause of `error` and what to do about it, as the end of a message."""
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return f"it is too large. The limit is {MAX_PIXELS:,} pixels; cut it into tiles."
     if isinstance(error, InputError):
         return str(error)
     if isinstance(error, UnidentifiedImageError):
-        return f"it is damaged, or none of {', '.join(_formats())}. Replace or remove it."
+        return f"it is damaged, or none of {', '.join(_available_formats())}. Replace or remove it."
     cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return f"{cause.rstrip('.')}. Replace or remove it."
 
 
 @functools.cache
-def _formats() -> tuple[str, ...]:
+def _available_formats() -> tuple[str, ...]:
     Image.init()
     return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
 def _is_grey(image: Image.Image) -> bool:
+    """Whether the header says grey. No pixel is read."""
     if image.mode in ("P", "PA"):
         palette = image.getpalette() or []
         return palette[0::3] == palette[1::3] == palette[2::3]
+    # Pillow opens 16-bit grey with alpha as RGBA, so only its raw mode shows that it is grey.
     return (
-        image.mode in ("1", "L", "LA", "La", *_WIDE_MODES)
+        image.mode in ("1", "L", "LA", "La", *_DEEP_GREY_MODES)
         or deep_colour.raw_mode(image) == "LA;16B"
     )
 
 
 def _upright(image: Image.Image) -> Image.Image:
+    """`image`, loaded, and rotated or flipped as its EXIF orientation says."""
     image.load()  # Loading turns a TIFF upright and removes its tag, so it must come first.
-    # Unlike `ImageOps.exif_transpose`, this does not write the other tags, which may be invalid.
-    transposition = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+    # `ImageOps.exif_transpose` would also rewrite the other tags, and fail on invalid ones.
+    transposition = _UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION, 1))
     return image.transpose(Image.Transpose[transposition]) if transposition else image
 
 
-def _wide_to_array(image: Image.Image, dtype: Any) -> UInt[np.ndarray, "height width 1"]:
+def _deep_grey_to_array(image: Image.Image, dtype: Any) -> UInt[np.ndarray, "height width 1"]:
     """Scales grey of more than 8 bits, which Pillow's `convert` would clip."""
     values = np.array(image)[..., None]
     white = 1 if image.mode == "F" else 65535
@@ -174,8 +184,8 @@ def _wide_to_array(image: Image.Image, dtype: Any) -> UInt[np.ndarray, "height w
             f"its values run from {values.min()} to {values.max()}, outside 0 to {white}, "
             "so black and white are unknown. Save it with 8 or 16 bits."
         )
-    if (transparent := image.info.get("transparency")) is not None:
-        values[values == transparent] = white
+    if image.info.get("transparency") is not None:  # One grey level may stand for transparent.
+        values[values == image.info["transparency"]] = white
     return pixels.quantize(values, 0, white, dtype)
 
 

@@ -25,7 +25,7 @@ def raw_mode(image: Image.Image) -> str:
 
 
 def is_supported(image: Image.Image) -> bool:
-    """Whether `image`, which must not be loaded yet, has 16-bit samples that `select_byte` reads."""
+    """Whether `select_byte` works on `image`, which must not be loaded yet."""
     return _SUPPORTED.fullmatch(raw_mode(image)) is not None
 
 

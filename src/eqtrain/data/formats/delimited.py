@@ -1,4 +1,4 @@
-"""Tables of text, as spreadsheets save them and people type them."""
+"""Reading CSV and similar tables, with the quirks that spreadsheets and people give them."""
 
 import contextlib
 import csv
@@ -16,9 +16,10 @@ from eqtrain.data.formats import spreadsheet, stored
 
 MAX_TABLE_BYTES = 2**30
 
-_HEADER_WITHIN = 100
-_NAME = re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE)
+_MAX_ROWS_BEFORE_HEADER = 100
+_TABLE_SUFFIX = re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE)
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+# Byte order marks, zero-width spaces, direction marks, and the end-of-file character of DOS.
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\x1a"
 
 
@@ -35,22 +36,34 @@ class Table:
     def positions(self, name: str) -> list[int]:
         """The columns called `name`; failing that, those whose names differ in case or spacing."""
         exact = [i for i, cell in enumerate(self.header) if cell == name]
-        return exact or [i for i, cell in enumerate(self.header) if _key(cell) == _key(name)]
+        return exact or [
+            i
+            for i, cell in enumerate(self.header)
+            if _comparable_name(cell) == _comparable_name(name)
+        ]
 
     def position(self, name: str) -> int:
+        """The index of the one column called `name`. None or several are an error."""
         positions = self.positions(name)
         if not positions:
-            known = filter(None, self.header)
+            known = [cell for cell in self.header if cell]
             raise InputError(f"{self.path} has no column {name!r}. {suggest(name, known)}")
         if len(positions) > 1:
             raise InputError(f"{self.path} has {len(positions)} columns {name!r}. Rename them.")
         return positions[0]
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """The number and raw cells of each row below the header that says anything."""
+        """Yields the number and the raw cells of each data row, padded to the header's length.
+
+        Empty rows and repetitions of the header are skipped.
+        """
         width = len(self.header)
-        if self.delimiter == ",":  # Then a cell under no name may be the end of a decimal comma.
+        if self.delimiter == ",":
+            # An unquoted decimal comma splits "1,5" into two cells. To notice that, values in
+            # unnamed columns at the end count as surplus.
             width = max(i for i, cell in enumerate(self.header) if cell) + 1
+        # Titles may hold stray quotes, so the rows up to the header are parsed leniently, just to
+        # count their lines. The data rows are parsed strictly.
         number = self.header_row
         records = _records(self.text, self.delimiter)
         for _ in range(number):
@@ -64,7 +77,7 @@ class Table:
                         f"names {width}. Put quotes around any value that holds a "
                         f"{self.delimiter!r}."
                     )
-                if any(map(clean, cells)) and not self._is_header(cells):
+                if any(map(clean, cells)) and not self._repeats_header(cells):
                     yield number, cells + [""] * (len(self.header) - len(cells))
         except csv.Error as error:
             raise InputError(
@@ -81,62 +94,71 @@ class Table:
                 columns[role].append(clean(cells[position]))
         return numbers, columns
 
-    def _is_header(self, cells: Sequence[str]) -> bool:
-        """Files that were joined end to end repeat their header."""
+    def _repeats_header(self, cells: Sequence[str]) -> bool:
+        """Whether a row is the header again, as in files that were joined end to end."""
         return all(clean(cell) == name for cell, name in zip(cells, self.header, strict=False))
 
 
 def is_table(path: Path) -> bool:
-    return _NAME.search(path.name) is not None
+    return _TABLE_SUFFIX.search(path.name) is not None
 
 
 def clean(cell: str) -> str:
+    """`cell` without surrounding space, invisible marks, or a spreadsheet's text protection."""
     return spreadsheet.from_text(cell.strip(_INVISIBLE).strip())
 
 
 def read_table(
-    path: Path, expected: Sequence[str], heads: Callable[[list[str], list[str]], bool]
+    path: Path, expected: Sequence[str], looks_like_header: Callable[[list[str], list[str]], bool]
 ) -> Table:
-    """Reads the file, and finds its separator and its header among any titles.
+    """Reads a table, and finds its delimiter and its header, which may come after title rows.
 
-    The header is the row with most of the `expected` names. Among equals, it is one for which
-    `heads(row, next_row)` holds, then the fullest, then the first.
+    Each of the first rows is tried as the header, with each delimiter. The row with most of the
+    `expected` column names wins. Ties go to a row for which `looks_like_header(row, next_row)`
+    holds, then to the one with most filled cells, then to the first.
     """
     text = _read_text(path)
-    keys = set(map(_key, expected))
+    expected_names = set(map(_comparable_name, expected))
     candidates = []
     for delimiter in ",;\t|":
-        rows = []
-        with contextlib.suppress(csv.Error):  # The wrong separator may leave a quote open.
-            for number, cells in enumerate(_records(text, delimiter), 1):
-                if any(cells := list(map(clean, cells))):
-                    rows.append((number, cells))
-                if len(rows) > _HEADER_WITHIN:
-                    break
+        rows = _first_rows(text, delimiter)
         for (number, cells), (_, below) in itertools.pairwise([*rows, (0, [])]):
-            found = len(keys & set(map(_key, cells)))
-            score = found, heads(cells, below), sum(map(bool, cells))
+            found = len(expected_names & set(map(_comparable_name, cells)))
+            score = found, looks_like_header(cells, below), sum(map(bool, cells))
             candidates.append((score, delimiter, number, cells))
     if not candidates:
         raise InputError(f"The table {path} is empty. It needs a header, and a row per example.")
     _, delimiter, number, header = max(candidates, key=lambda candidate: candidate[0])
-    # To the csv module, a space after a closing quote is as bad as a missing quote.
-    padded = rf'(?<!")" +(?=[{delimiter}\r\n]|$)'
-    return Table(
-        path, re.sub(padded, '"', text) if '" ' in text else text, delimiter, number, header
-    )
+    if '" ' in text:
+        # The strict csv reader refuses spaces after a closing quote, so they are removed.
+        text = re.sub(rf'(?<!")" +(?=[{delimiter}\r\n]|$)', '"', text)
+    return Table(path, text, delimiter, number, header)
 
 
-def _key(name: str) -> str:
-    return naming.gist(name).replace("-", "").lstrip("#")
+def _first_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """The number and the cleaned cells of each row that could be the header."""
+    rows = []
+    with contextlib.suppress(csv.Error):  # The wrong delimiter may leave a quote open.
+        for number, cells in enumerate(_records(text, delimiter), 1):
+            if any(map(clean, cells)):
+                rows.append((number, [clean(cell) for cell in cells]))
+            if len(rows) > _MAX_ROWS_BEFORE_HEADER:
+                break
+    return rows
+
+
+def _comparable_name(name: str) -> str:
+    return naming.simplified(name).replace("-", "").lstrip("#")
 
 
 def _records(text: str, delimiter: str, skip_lines: int = 0, strict: bool = False) -> Any:
+    """A `csv.reader` of `text`. It gets one line at a time, so that a large text is not copied."""
     lines = itertools.islice((line[0] for line in _LINE.finditer(text)), skip_lines, None)
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _read_bytes(path: Path) -> bytearray:
+    """The file's contents, unzipped in blocks so that a zip bomb stops at the size limit."""
     data = bytearray()
     with stored.reading(path), stored.open_maybe_gzipped(path) as file:
         too_large = path.stat().st_size > MAX_TABLE_BYTES

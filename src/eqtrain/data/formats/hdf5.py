@@ -1,4 +1,4 @@
-"""HDF5 files, as long as they hold their data themselves."""
+"""Reading and writing HDF5 files. Data that an HDF5 file keeps in other files is refused."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
         file.visititems_links(links.__setitem__)
         for name, link in links.items():
             if isinstance(link, h5py.ExternalLink):
-                raise _points_outside(f"{name!r} in {path}")
+                raise _external_data_error(f"{name!r} in {path}")
         nodes = {name: file.get(name) for name in links}
         return {
             name: _open_dataset(path, name, node)
@@ -50,13 +50,18 @@ def _attributes(file: Any, *names: str) -> list[Any]:
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[tuple[Any, Callable[[], None]]]:
-    """A new `h5py.File`, and a function that raises the `OSError` of any write that has failed."""
+    """Yields a new `h5py.File`, and a function `check` that raises the error of any failed write.
+
+    Write errors are hidden from HDF5 (see `_ForgivingFile`), and raised when the block ends. Call
+    `check` now and then to stop earlier.
+    """
     with _ForgivingFile(path, "w+") as raw:
         try:
             with h5py.File(raw, "w") as file:
                 yield file, raw.check
         finally:
-            raw.check()  # The cause comes first: HDF5 may have stumbled over what was not written.
+            # After a failed write, HDF5 may raise a vague error. This replaces it by the cause.
+            raw.check()
 
 
 class _ForgivingFile(io.FileIO):
@@ -66,13 +71,13 @@ class _ForgivingFile(io.FileIO):
 
     def write(self, data: Any, /) -> int:
         rest = whole = memoryview(data).cast("B")
-        with self._deferring():
+        with self._remembering_errors():
             while rest:
                 rest = rest[super().write(rest) :]
         return len(whole)
 
     def truncate(self, size: int | None = None, /) -> int:
-        with self._deferring():
+        with self._remembering_errors():
             return super().truncate(size)
         return 0
 
@@ -81,7 +86,7 @@ class _ForgivingFile(io.FileIO):
             raise self._error
 
     @contextlib.contextmanager
-    def _deferring(self) -> Iterator[None]:
+    def _remembering_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -89,43 +94,51 @@ class _ForgivingFile(io.FileIO):
 
 
 def require_contained(dataset: Any, origin: str) -> None:
+    """Refuses a data set whose data lies in other files, which could be any file on the machine."""
     if dataset.is_virtual or dataset.external:
-        raise _points_outside(origin)
+        raise _external_data_error(origin)
 
 
 def _open_dataset(path: Path, name: str, dataset: Any) -> stored.StoredArray:
+    """Wraps an HDF5 data set without reading it. Contiguous numbers are mapped into memory."""
     origin = f"{name!r} in {path}"
     require_contained(dataset, origin)
     dtype = dataset.dtype
+    # Plain numbers have the same bytes in the file as in a NumPy array.
     is_plain = dtype.kind in "iuf" and dataset.id.get_type() == h5py.h5t.py_create(dtype)
-    if not _is_written(dataset):
+    if not _is_fully_written(dataset):
         message = (
             f"{origin} claims the shape {dataset.shape}, which is more than the file holds: "
             "some of it was never written. Write the file again."
         )
         return stored.refused(origin, dataset.shape, dtype, message)
-    if is_plain and (offset := dataset.id.get_offset()) and not dataset.file.userblock_size:
+    offset = dataset.id.get_offset() if is_plain else None  # Also `None` for chunked data.
+    if offset and not dataset.file.userblock_size:
         # h5py serves one thread at a time and one row a call. A memory map has neither limit.
         return stored.mapped(origin, path, stored.Header(offset, dataset.shape, dtype))
-    # A cache makes HDF5 read a whole chunk for one row, which only compression requires.
+    # With a chunk cache, HDF5 reads a whole chunk to get one row. That pays off only for compressed
+    # chunks, which have to be read whole anyway.
     cache_bytes = 2**26 if dataset.compression else 0
-    connect = functools.partial(_connect, path.absolute(), name, cache_bytes)
+    connect = functools.partial(_open_with_h5py, path.absolute(), name, cache_bytes)
     return stored.StoredArray(origin, dataset.shape, dtype, connect)
 
 
-def _is_written(dataset: Any) -> bool:
-    """HDF5 answers with zeros for data that it was promised and never given."""
+def _is_fully_written(dataset: Any) -> bool:
+    """Whether the file holds all of `dataset`. HDF5 silently returns zeros for unwritten parts."""
     if dataset.chunks is None:
         return math.prod(dataset.shape) == 0 or dataset.id.get_storage_size() > 0
-    grid = [-(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
-    return dataset.id.get_num_chunks() >= math.prod(grid)
+    chunks_per_axis = [
+        (size + chunk - 1) // chunk
+        for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)
+    ]
+    return dataset.id.get_num_chunks() >= math.prod(chunks_per_axis)
 
 
-def _connect(path: Path, name: str, cache_bytes: int) -> Any:
+def _open_with_h5py(path: Path, name: str, cache_bytes: int) -> Any:
     return h5py.File(path, "r", rdcc_nbytes=cache_bytes)[name]
 
 
-def _points_outside(origin: str) -> InputError:
+def _external_data_error(origin: str) -> InputError:
     return InputError(
         f"{origin} links to another file, and eqtrain follows no such link. "
         "Open that file itself, or copy its data into this one."

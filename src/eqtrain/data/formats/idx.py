@@ -16,12 +16,13 @@ _ENDING = re.compile(r"([-._]idx\d*([-._][a-z]+)?|[-._]ubyte)(\.gz)?$", re.IGNOR
 
 
 def stem(path: Path) -> str | None:
-    """`train-images` for `train-images-idx3-ubyte.gz`; `None` if no IDX file is named so."""
+    """`train-images` for `train-images-idx3-ubyte.gz`, or `None` for a name of another kind."""
     ending = _ENDING.search(path.name)
     return path.name[: ending.start()] if ending else None
 
 
-def is_magic(start: bytes) -> bool:
+def has_signature(start: bytes) -> bool:
+    """Whether a file starts as IDX does: two zero bytes, a type code, and the number of axes."""
     return len(start) >= 4 and start[:2] == b"\0\0" and start[2] in _DTYPES and start[3] > 0
 
 
@@ -39,9 +40,10 @@ def open_idx(path: Path) -> stored.StoredArray:
 
 def _read_header(path: Path, file: IO[bytes]) -> stored.Header:
     magic = file.read(4)
-    if is_magic(magic) and magic[3] <= 32:
+    if has_signature(magic) and magic[3] <= 32:
         rank = magic[3]
-        if len(sizes := file.read(4 * rank)) == 4 * rank:
+        sizes = file.read(4 * rank)
+        if len(sizes) == 4 * rank:
             shape = struct.unpack(f">{rank}I", sizes)
             return stored.Header(4 + 4 * rank, shape, np.dtype(_DTYPES[magic[2]]))
     raise InputError(f"{path} does not begin with an IDX header. Copy or download it again.")

@@ -16,33 +16,39 @@ from eqtrain._base.types import PathLike
 
 _MAX_BYTES = 2**16
 _MAX_PIXELS = 2**22
-_FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
-# JFIF, quantisation and Huffman tables, restarts, comments. EXIF and XMP may turn the picture.
-_INERT = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)
-_SCAN = 0xFFDA
+# The frame headers of baseline, extended and progressive JPEG.
+_FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)
+# JFIF, quantisation and Huffman tables, restart intervals and comments. Any other segment, such as
+# EXIF or XMP, may rotate the picture or change its colours, and is left to `Image.open`.
+_HARMLESS_MARKERS = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)
+_START_OF_SCAN = 0xFFDA
 
 
 def read_plain(path: PathLike) -> Image.Image | None:
-    """The decoded image, or `None` if anything about the file calls for the usual way."""
+    """The decoded image, or `None` if the file is large, damaged, not a JPEG, or has metadata."""
     with contextlib.suppress(OSError, ValueError, struct.error):
         with io.FileIO(path) as file:
             data = file.read(_MAX_BYTES)
         if len(data) < _MAX_BYTES and data.startswith(b"\xff\xd8"):
-            bits, height, width, components = _read_frame(data)
+            bits, height, width, components = _read_frame_header(data)
             if bits == 8 and components in (1, 3) and 0 < height * width <= _MAX_PIXELS:
                 mode = "L" if components == 1 else "RGB"
                 return Image.frombytes(mode, (width, height), data, "jpeg", mode, "")
     return None
 
 
-def _read_frame(data: bytes) -> tuple[int, ...]:
+def _read_frame_header(data: bytes) -> tuple[int, ...]:
+    """The bits per sample, height, width and number of channels of a JPEG file.
+
+    Raises `ValueError` if a segment before the pixel data is not known to be harmless.
+    """
     position, frame = 2, None
     while True:
         marker, length = struct.unpack_from(">HH", data, position)
-        if marker == _SCAN and frame:
+        if marker == _START_OF_SCAN and frame:
             return frame
-        if marker in _FRAMES and not frame:
+        if marker in _FRAME_MARKERS and not frame:
             frame = struct.unpack_from(">BHHB", data, position + 4)
-        elif marker not in _INERT or length < 2:
+        elif marker not in _HARMLESS_MARKERS or length < 2:
             raise ValueError("The file is not plain.")
         position += 2 + length

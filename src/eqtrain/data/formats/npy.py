@@ -32,6 +32,7 @@ def open_npy(path: Path) -> stored.StoredArray:
 
 
 def open_npz(path: Path) -> dict[str, stored.StoredArray]:
+    """The arrays of a `.npz` archive by name. `np.load` would read each one whole into memory."""
     with zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         if not members:
@@ -52,6 +53,7 @@ def _open_member(
         opener = functools.partial(_reading_member, path.absolute(), member.filename)
         return stored.compressed(origin, opener, header)
     with path.open("rb") as file:
+        # An uncompressed member is a `.npy` file inside the archive, so it can be mapped in place.
         # A member's local header has 30 fixed bytes, and ends with the lengths of two more fields.
         file.seek(member.header_offset + 26)
         start = member.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))

@@ -12,7 +12,7 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.types import PathLike
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec|march|april|june|july)"
-_ALTERED = re.compile(
+_SPREADSHEET_WOULD_ALTER = re.compile(
     rf"""'*(
         \s*[-=+@].* | [\t\r].*                  # a formula
       | 0\d+ | \d{{12,}} | \d*\.\d*0 | [\d.]+e[-+]?\d+  # a number that would be respelt
@@ -48,7 +48,7 @@ def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[Any
         writer.writerow([to_text(cell) if isinstance(cell, str) else cell for cell in row])
     text = buffer.getvalue()
     with files.replacing(Path(path)) as scratch:
-        # File names need not be valid Unicode.
+        # "replace", because a cell may hold a file name that is not valid Unicode.
         scratch.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig", "replace"))
 
 
@@ -58,11 +58,11 @@ def to_text(cell: str) -> str:
     >>> to_text("=1+1"), to_text("007"), to_text("7"), to_text("cat")
     ("'=1+1", "'007", '7', 'cat')
     """
-    return f"'{cell}" if _ALTERED.fullmatch(cell) else cell
+    return f"'{cell}" if _SPREADSHEET_WOULD_ALTER.fullmatch(cell) else cell
 
 
 def from_text(cell: str) -> str:
     """Undoes `to_text`, and the other common way to protect text: `="007"`."""
     if cell.startswith('="') and cell.endswith('"'):
         return cell[2:-1]
-    return cell[1:] if cell.startswith("'") and _ALTERED.fullmatch(cell) else cell
+    return cell[1:] if cell.startswith("'") and _SPREADSHEET_WOULD_ALTER.fullmatch(cell) else cell

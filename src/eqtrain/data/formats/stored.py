@@ -23,13 +23,17 @@ MAX_INFLATION = 1032
 """Deflate cannot shrink data by more than this factor."""
 
 _INFLATE_IN_MEMORY = 2**26
-_BLOCK = 2**20
+_BLOCK_BYTES = 2**20
 
 Opener: TypeAlias = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
 class StoredArray:
-    """An array in a file, which `connect()` opens on first use. It pickles without the data."""
+    """An array in a file, which reads rows only when it is indexed, from any thread.
+
+    `origin` is what error messages call it. `connect()` opens the underlying array on first use. A
+    pickle holds `connect` and not the data, so `connect` must be picklable.
+    """
 
     _takes_index_arrays = True  # Tells `take_rows` to ask for a whole batch at once.
 
@@ -54,11 +58,12 @@ class StoredArray:
                     self._array = self._connect()
             array = self._array
             found = take_rows(array, rows) if isinstance(rows, np.ndarray) else array[rows]
+        # Callers get an ordinary array in native byte order, not a read-only view of the file.
         return np.require(found, self.dtype, ["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
 
 
 class Header(NamedTuple):
-    """Where an array's bytes begin, and what they mean."""
+    """Where an array's bytes begin in its file, and how they are laid out."""
 
     offset: int
     shape: tuple[int, ...]
@@ -80,7 +85,7 @@ class Header(NamedTuple):
     def require_exact_size(self, origin: str, size: int) -> None:
         """Refuses a file of `size` bytes that holds less or more than the header describes.
 
-        Repeated calls of `np.save` on one file, for example, leave arrays that `np.load` never sees.
+        Repeated calls of `np.save` on one file, say, leave arrays that `np.load` never sees.
         """
         self.require_room(origin, size)
         if size > self.offset + self.nbytes:
@@ -91,25 +96,25 @@ class Header(NamedTuple):
 
 
 def mapped(origin: str, path: Path, header: Header) -> StoredArray:
-    """An array that lies in `path` as it would in memory."""
+    """An uncompressed array in `path`, which is mapped into memory on first use."""
     header.require_room(origin, path.stat().st_size)
     connect = functools.partial(_map, path.absolute(), header)
     return StoredArray(origin, header.shape, header.dtype, connect)
 
 
 def compressed(origin: str, opener: Opener, header: Header) -> StoredArray:
-    """An array in a stream that cannot seek. It is unpacked once, to disk if it is large."""
+    """An array in a compressed stream. A stream cannot seek, so it is unpacked on first use."""
     connect = functools.partial(_inflate, origin, opener, header)
     return StoredArray(origin, header.shape, header.dtype, connect)
 
 
 def refused(origin: str, shape: tuple[int, ...], dtype: np.dtype, message: str) -> StoredArray:
-    """An array that must not be read. The others in its file still can be."""
+    """An array that raises `message` when it is read, so that the rest of its file stays usable."""
     return StoredArray(origin, shape, dtype, functools.partial(_refuse, message))
 
 
 def is_gzipped(path: Path) -> bool:
-    """Goes by content, because browsers unpack a download and keep its name."""
+    """Whether the content is gzipped. Browsers may unpack a download and keep its `.gz`."""
     with path.open("rb") as file:
         return file.read(2) == b"\x1f\x8b"
 
@@ -156,7 +161,7 @@ def _inflate(origin: str, opener: Opener, header: Header) -> np.ndarray:
             header.require_exact_size(origin, len(data))
             return np.ndarray(header.shape, header.dtype, data, header.offset, order=header.order)
         with tempfile.TemporaryFile() as scratch:
-            while block := stream.read(min(_BLOCK, size + 1 - scratch.tell())):
+            while block := stream.read(min(_BLOCK_BYTES, size + 1 - scratch.tell())):
                 with files.writing(Path(tempfile.gettempdir())):
                     scratch.write(block)
                     scratch.flush()

@@ -1,4 +1,4 @@
-"""Telling how an array holds its images: the order of its axes, and what white is."""
+"""Inferring how an array stores images: where the channels are, and which value is white."""
 
 import dataclasses
 
@@ -9,8 +9,8 @@ from eqtrain._base.errors import InputError, warn
 from eqtrain.data import pixels
 from eqtrain.data.errors import NeedsOption
 
-# Resampling overshoots a little, and so does rounding.
-_SLACK = 0.02
+# The fraction of the range by which values may exceed it, since resampling overshoots a little.
+_TOLERANCE = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +22,13 @@ class Convention:
     white: float
 
     def fits(self, images: Shaped[np.ndarray, "..."]) -> bool:
+        """Whether all values lie between black and white, within the tolerance."""
         if images.dtype == np.uint8 and (self.black, self.white) == (0, 255):
             return True
-        slack = _SLACK * (self.white - self.black)
+        tolerance = _TOLERANCE * (self.white - self.black)
         return (
-            self.black - slack <= float(images.min()) and float(images.max()) <= self.white + slack
+            self.black - tolerance <= float(images.min())
+            and float(images.max()) <= self.white + tolerance
         )
 
     def apply(
@@ -48,27 +50,30 @@ class Convention:
 
 
 def has_channels_first(origin: str, shape: tuple[int, ...], stated: bool | None) -> bool:
-    """Whether images of `shape`, without the leading axis, are (C, H, W)."""
-    if len(shape) == 2 and 0 not in shape and (shape[1] not in (3, 4) or stated is not None):
-        return False
+    """Whether an image of `shape` is (C, H, W). `stated` is the user's `channels_first`."""
     if len(shape) == 2 and 0 not in shape:
-        raise InputError(
-            f"{origin} could be one colour image, or grey images of the size {shape}. "
-            "Give it four axes: (examples, height, width, channels)."
-        )
-    first, last = (len(shape) == 3 and 0 not in shape and shape[axis] <= 4 for axis in (0, -1))
-    if stated is None and first and last:
+        if stated is None and shape[1] in (3, 4):
+            raise InputError(
+                f"{origin} could be one colour image, or grey images of the size {shape}. "
+                "Give it four axes: (examples, height, width, channels)."
+            )
+        return False
+    has_three_axes = len(shape) == 3 and 0 not in shape
+    could_be_first = has_three_axes and shape[0] <= 4
+    could_be_last = has_three_axes and shape[-1] <= 4
+    if stated is None and could_be_first and could_be_last:
         raise NeedsOption(
             f"The images of {origin} have the shape {shape}, so their channels could be first or "
             "last. Say which with channels_first.",
             "channels_first",
         )
-    if not {None: first or last, True: first, False: last}[stated]:
+    is_first = could_be_first if stated is None else stated
+    if not (could_be_first if is_first else could_be_last):
         raise InputError(
             f"The rows of {origin} have the shape {shape}, which is no image's: that is (height, "
             "width), with up to 4 channels before or after. Reshape the array."
         )
-    return first if stated is None else stated
+    return is_first
 
 
 def infer_range(origin: str, sample: Shaped[np.ndarray, "..."]) -> tuple[float, float]:
@@ -83,7 +88,8 @@ def infer_range(origin: str, sample: Shaped[np.ndarray, "..."]) -> tuple[float, 
                 "If the images are binary, save them as bool, or set pixel_range to (0, 1)."
             )
         return 0, 255
-    # A range needs evidence, or else standardised and 4-bit images would pass for dark ones.
+    # The first range that holds the values is chosen, provided that they use enough of it.
+    # Otherwise standardised images, or ones from 0 to 16, would be read as very dark ones.
     evidence = {
         (0, 1): True,
         (-1, 1): low < -0.5,

@@ -1,4 +1,4 @@
-"""Images with what is known about each, wherever their pixels lie."""
+"""`ImageSource`: images with their labels, targets and groups, however the pixels are stored."""
 
 import dataclasses
 import statistics
@@ -10,8 +10,8 @@ from jaxtyping import Float32, Int, Int32, Shaped, UInt8
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain.data.combining import Subset
 from eqtrain.data.formats.decoding import UnreadableImage
-from eqtrain.data.pixels import cover, to_channels
-from eqtrain.data.source import Source, digest, spread
+from eqtrain.data.pixels import resize_and_crop_unchecked, to_channels
+from eqtrain.data.source import Source, digest, evenly_spaced
 
 _MAX_UNREADABLE_IN_A_ROW = 100
 
@@ -39,8 +39,8 @@ class ImageSource(Source):
     targets: Float32[np.ndarray, " size"] | None = None
     groups: Shaped[np.ndarray, " size"] | None = None
     replace_unreadable: bool = False
-    _warn_of_colour: bool = False
-    """Set where `channels` is 1 only because a sample of the images was grey."""
+    _assumed_grey: bool = False
+    """Whether `channels` is 1 only because a sample was grey. If so, colour gets a warning."""
     replaced: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -68,14 +68,16 @@ class ImageSource(Source):
         return digest(self._pixels.fingerprint, self.channels, self.labels, self.targets)
 
     def select(self, indices: Int[np.ndarray, " subset"]) -> "ImageSource":
-        """The examples at `indices`. A replacement comes from among them, so nothing leaks."""
-        columns = {"labels": self.labels, "targets": self.targets, "groups": self.groups}
-        selected = {name: x[indices] for name, x in columns.items() if x is not None}
+        """The examples at `indices`.
+
+        An unreadable image is replaced by one of these, so no image leaks from another split.
+        """
+        selected = {name: values[indices] for name, values in self._annotations.items()}
         return dataclasses.replace(self, _pixels=Subset(self._pixels, indices), **selected)
 
     def sample(self, count: int) -> "ImageSource":
         """Up to `count` evenly spaced examples."""
-        return self.select(np.array(spread(len(self), count)))
+        return self.select(np.array(evenly_spaced(len(self), count)))
 
     def usual_size(self) -> tuple[int, int]:
         """The median height and width of up to 101 evenly spaced images."""
@@ -97,9 +99,11 @@ class ImageSource(Source):
         return dataclasses.replace(self, _pixels=_Resized(self._pixels, (height, width)))
 
     def image(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
-        """Image `index` itself, never a replacement."""
+        """The pixels of image `index`. If it is unreadable, this raises even under
+        `replace_unreadable`.
+        """
         image = self._pixels.example(index)
-        if self._warn_of_colour and image.shape[-1] == 3 and (image != image[..., :1]).any():
+        if self._assumed_grey and image.shape[-1] == 3 and (image != image[..., :1]).any():
             warn(
                 f"{self.name(index)} is in colour, and is turned grey like the other images. "
                 "Set channels to 3 to keep its colour, or to 1 to confirm."
@@ -127,12 +131,20 @@ class ImageSource(Source):
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
-        """What the examples hold beside the image, for all of them at once."""
+        """The `"label"` and `"target"` of all examples, as arrays, where they are known."""
         columns = {"label": self.labels, "target": self.targets}
         return {name: column for name, column in columns.items() if column is not None}
 
+    @property
+    def _annotations(self) -> dict[str, np.ndarray]:
+        """Those of the fields `labels`, `targets` and `groups` that are not `None`."""
+        fields = {"labels": self.labels, "targets": self.targets, "groups": self.groups}
+        return {name: values for name, values in fields.items() if values is not None}
+
 
 class _Resized(Source):
+    """The images of `pixels`, scaled and centre-cropped to `size`."""
+
     def __init__(self, pixels: Source, size: tuple[int, int]) -> None:
         self._pixels, self._size = pixels, size
         self._reads_batches = pixels._reads_batches
@@ -141,7 +153,7 @@ class _Resized(Source):
         return len(self._pixels)
 
     def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
-        return cover(self._pixels.example(index), *self._size)
+        return resize_and_crop_unchecked(self._pixels.example(index), *self._size)
 
     def take(
         self, indices: Int[np.ndarray, " batch"]
@@ -151,7 +163,7 @@ class _Resized(Source):
         images = self._pixels.take(indices)
         if images.shape[1:3] == self._size:
             return images
-        return np.array([cover(image, *self._size) for image in images])
+        return np.array([resize_and_crop_unchecked(image, *self._size) for image in images])
 
     def name(self, index: int) -> str:
         return self._pixels.name(index)
@@ -162,7 +174,7 @@ class _Resized(Source):
 
 
 class ImageSplits(NamedTuple):
-    """The parts into which a data set of images comes divided. They share channels and classes."""
+    """The training, validation and test images of a data set. They share channels and classes."""
 
     train: ImageSource
     """The training images, or all images if the data has no splits."""

@@ -15,16 +15,16 @@ from eqtrain.data import naming
 from eqtrain.data.formats import decoding
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.options import Options
-from eqtrain.data.source import Source, digest, spread
+from eqtrain.data.source import Source, digest, evenly_spaced
 
 CHANNEL_SAMPLE = 1000
 
 
 class ImageFiles(Source):
-    """The pixels of the files `names` below `root`, as `channels` channels or their own."""
+    """The pixels of the files `names` below `root`. With `channels=None`, each keeps its own."""
 
     def __init__(self, root: Path, names: Sequence[str], channels: int | None) -> None:
-        self._shown, self._root = root, root.absolute()
+        self._root_as_given, self._root = root, root.absolute()
         self._names, self._channels = names, channels
 
     def __len__(self) -> int:
@@ -35,21 +35,21 @@ class ImageFiles(Source):
         return decoding.decode(path, self._channels)
 
     def name(self, index: int) -> str:
-        return str(self._shown / self._names[index])
+        return str(self._root_as_given / self._names[index])
 
     @property
     def fingerprint(self) -> str:
         """A digest of all names, and of the beginnings of a few files."""
         starts = []
-        for index in spread(len(self), 16):
+        for index in evenly_spaced(len(self), 16):
             with contextlib.suppress(OSError), (self._root / self._names[index]).open("rb") as file:
                 starts.append(file.read(2**16))
-        return digest(naming.composed("\n".join(self._names)), *starts)
+        return digest(naming.normalized("\n".join(self._names)), *starts)
 
 
 def count_channels(root: Path, names: Sequence[str]) -> int:
     """3 if the header of any file in an evenly spaced sample says colour, and otherwise 1."""
-    for index in spread(len(names), CHANNEL_SAMPLE):
+    for index in evenly_spaced(len(names), CHANNEL_SAMPLE):
         # A damaged file is reported when its turn comes.
         with contextlib.suppress(decoding.UnreadableImage):
             if not decoding.is_grey_file(root / names[index]):
@@ -57,28 +57,43 @@ def count_channels(root: Path, names: Sequence[str]) -> int:
     return 1
 
 
-def open_files(root: Path, names: Sequence[str], channels: int | None, found: int) -> ImageSource:
-    """Unlabelled files, as the `channels` asked for or else as those `found` by a sample."""
-    assumed_grey = channels is None and found == 1
-    files = ImageFiles(root, names, None if assumed_grey else found)
-    return ImageSource(files, found, _warn_of_colour=assumed_grey)
+def open_files(
+    root: Path, names: Sequence[str], requested: int | None, channels: int
+) -> ImageSource:
+    """The files `names` below `root`, as a source without labels.
+
+    Args:
+        root: The folder to which the names are relative.
+        names: The image files.
+        requested: The number of channels that the user asked for, if any.
+        channels: The number to use: the requested one, or else that of `count_channels`.
+    """
+    # The sample may have missed colour images. To notice them, files keep their own channels, and
+    # the `ImageSource` converts them with a warning.
+    assumed_grey = requested is None and channels == 1
+    files = ImageFiles(root, names, None if assumed_grey else channels)
+    return ImageSource(files, channels, _assumed_grey=assumed_grey)
 
 
 def open_folder(root: Path, names: list[str], options: Options) -> dict[str, ImageSource]:
     """The images `names` below `root`, by split."""
     # Archives often unpack into a folder that holds nothing but the real one.
     while len(top := _by_subfolder(names)) == 1 and "" not in top:
-        ((subfolder, names),) = top.items()
+        subfolder, names = top.popitem()
         root /= subfolder
-    found = options.channels or count_channels(root, names)
+    channels = options.channels or count_channels(root, names)
     sources, classes = {}, None
     for split, (folder, files) in _by_split(root, names).items():
-        source = open_files(folder, files, options.channels, found)
+        source = open_files(folder, files, options.channels, channels)
         subfolders = None if options.images_only else _class_of_each(folder, files)
         if subfolders and split == "train":
             classes = naming.sort_classes(subfolders)
-        if subfolders and classes and not (split == "test" and _is_wrapper(subfolders, classes)):
-            _require_known(folder, subfolders, classes)
+        if (
+            subfolders
+            and classes
+            and not (split == "test" and _is_unlabelled_folder(subfolders, classes))
+        ):
+            _require_known_classes(folder, subfolders, classes)
             labels = naming.to_labels(subfolders, classes)
             source = dataclasses.replace(source, labels=labels, classes=classes)
         sources[split] = source
@@ -86,7 +101,7 @@ def open_folder(root: Path, names: list[str], options: Options) -> dict[str, Ima
 
 
 def _by_subfolder(names: Sequence[str]) -> dict[str, list[str]]:
-    """What follows each first folder in `names`. Files in no folder are listed under `""`."""
+    """Groups paths by their first folder, which is cut off. Files in no folder are under `""`."""
     groups: dict[str, list[str]] = {}
     for name in names:
         first, slash, rest = name.partition("/")
@@ -95,9 +110,10 @@ def _by_subfolder(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _by_split(root: Path, names: list[str]) -> dict[str, tuple[Path, list[str]]]:
+    """Each split's folder, and its images relative to that. Without splits, all are "train"."""
     top = _by_subfolder(names)
-    splits = _name_splits([name for name in top if name])
-    if len(splits) < 2:  # Beside `bus` and `car`, a folder `train` is a class.
+    splits = _find_split_folders([name for name in top if name])
+    if len(splits) < 2:  # One such name is no split: beside `bus` and `car`, `train` is a class.
         inner = _by_subfolder(top[splits["train"]]) if "train" in splits else {}
         if len(inner) > 1 and "" not in inner:
             warn(
@@ -107,9 +123,10 @@ def _by_split(root: Path, names: list[str]) -> dict[str, tuple[Path, list[str]]]
         return {"train": (root, names)}
     if "train" not in splits:
         raise InputError(f"{root} has no folder to train on. Open one of {abridge(top)} instead.")
-    if loose := top.pop("", None):
-        warn(f"Left out the images beside the splits of {root}: {abridge(loose)}.")
-    if others := [name for name in top if name not in splits.values()]:
+    if "" in top:
+        warn(f"Left out the images beside the splits of {root}: {abridge(top[''])}.")
+    others = [name for name in top if name and name not in splits.values()]
+    if others:
         raise InputError(
             f"{root} has the splits {abridge(splits.values())}, but also images in "
             f"{abridge(others)}. Move those away, or open {root / splits['train']} alone."
@@ -118,8 +135,12 @@ def _by_split(root: Path, names: list[str]) -> dict[str, tuple[Path, list[str]]]
     return {split: (root / splits[split], top[splits[split]]) for split in ordered}
 
 
-def _name_splits(subfolders: Sequence[str]) -> dict[str, str]:
-    """The folder of each split: `train` and `val`, but also `seg_train` and `seg_test`."""
+def _find_split_folders(subfolders: Sequence[str]) -> dict[str, str]:
+    """The subfolder of each split, such as `train` and `val`, or `seg_train` and `seg_test`.
+
+    Names that differ only in the split's word and a trailing number form a family, and the largest
+    family is chosen.
+    """
     families: dict[tuple[str, ...], dict[str, str]] = {(): {}}
     for name in subfolders:
         split, others = naming.separate_split(re.sub(r"\d+$", "", name))
@@ -129,9 +150,10 @@ def _name_splits(subfolders: Sequence[str]) -> dict[str, str]:
 
 
 def _class_of_each(folder: Path, names: Sequence[str]) -> list[str] | None:
+    """Each image's first subfolder, or `None` if some images are in no subfolder."""
     loose = [name for name in names if "/" not in name]
     if not loose:
-        return [naming.composed(name.partition("/")[0]) for name in names]
+        return [naming.normalized(name.partition("/")[0]) for name in names]
     if len(loose) < len(names):
         warn(
             f"The images in {folder} get no labels, because some are in no subfolder: "
@@ -140,13 +162,14 @@ def _class_of_each(folder: Path, names: Sequence[str]) -> list[str] | None:
     return None
 
 
-def _is_wrapper(subfolders: Sequence[str], classes: Sequence[str]) -> bool:
-    """Competitions keep their unlabelled test images in one folder, such as `test/unknown`."""
+def _is_unlabelled_folder(subfolders: Sequence[str], classes: Sequence[str]) -> bool:
+    """Whether all images are in one subfolder that is no class, like a contest's `test/unknown`."""
     return len(set(subfolders)) == 1 and subfolders[0] not in classes
 
 
-def _require_known(folder: Path, subfolders: Sequence[str], classes: Sequence[str]) -> None:
-    if unknown := sorted(set(subfolders) - set(classes)):
+def _require_known_classes(folder: Path, subfolders: Sequence[str], classes: Sequence[str]) -> None:
+    unknown = sorted(set(subfolders) - set(classes))
+    if unknown:
         raise InputError(
             f"{folder} has classes that the training images lack: {abridge(unknown)}. "
             f"Rename or remove them. {suggest(unknown[0], classes)}"

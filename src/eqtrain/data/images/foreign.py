@@ -16,9 +16,9 @@ from eqtrain.data.formats.decoding import to_array
 from eqtrain.data.images import conventions, labelling
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.options import Options
-from eqtrain.data.source import Source, blaming, spread
+from eqtrain.data.source import Source, evenly_spaced, noting_example
 
-_SAMPLE = 64
+_EXAMPLES_TO_SAMPLE = 64
 
 
 class ForeignImages(Source):
@@ -48,25 +48,27 @@ def open_foreign(datasets: Mapping[str, Any], options: Options) -> dict[str, Ima
     """The images of each split's data set, with the labels or targets that go with them."""
     sources = {split: as_source(dataset) for split, dataset in datasets.items()}
     samples = {
-        split: {i: _read(source, i) for i in spread(len(source), _SAMPLE)}
+        split: {i: _read(source, i) for i in evenly_spaced(len(source), _EXAMPLES_TO_SAMPLE)}
         for split, source in sources.items()
     }
     key = _image_field(samples["train"][0], options.image_column)
-    convention = _convention([example[key] for example in samples["train"].values()], options)
+    convention = _infer_convention([example[key] for example in samples["train"].values()], options)
     images = {split: ForeignImages(source, key, convention) for split, source in sources.items()}
     found = max(images["train"].example(index).shape[-1] for index in samples["train"])
     columns = {
         split: {
             role: _read_column(datasets[split], source, field, samples[split])
-            for role, field in _roles(samples["train"][0], key, options).items()
+            for role, field in _fields_by_role(samples["train"][0], key, options).items()
             if field in samples[split][0]
         }
         for split, source in sources.items()
     }
-    known = labelling.interpret(columns, options)
-    guessed = options.channels is None and found == 1
+    annotations = labelling.to_annotations(columns, options)
+    assumed_grey = options.channels is None and found == 1
     return {
-        split: ImageSource(part, options.channels or found, _warn_of_colour=guessed, **known[split])
+        split: ImageSource(
+            part, options.channels or found, _assumed_grey=assumed_grey, **annotations[split]
+        )
         for split, part in images.items()
     }
 
@@ -76,16 +78,19 @@ def _fields(example: Any) -> Mapping[str, Any]:
     if isinstance(example, Mapping):
         return example
     if isinstance(example, tuple | list) and not isinstance(example[0], list):
-        return getattr(example, "_asdict", lambda: dict(zip("xy", example, strict=False)))()
+        names = getattr(example, "_fields", ("x", "y"))  # A named tuple has names of its own.
+        return dict(zip(names, example, strict=False))
     return {"x": example}
 
 
 def _read(source: Source, index: int) -> Mapping[str, Any]:
-    with blaming(source, index):
+    with noting_example(source, index):
         return _fields(source.example(index))
 
 
 def _image_field(example: Mapping[str, Any], column: str | None) -> str:
+    """The field that holds the image: `column`, or one named like an image, or the only one."""
+
     def is_image(value: Any) -> bool:
         with contextlib.suppress(ValueError):  # Lists of unequal lists.
             return is_pillow_image(value) or np.ndim(value) in (2, 3)
@@ -107,7 +112,7 @@ def _image_field(example: Mapping[str, Any], column: str | None) -> str:
     return keys[0]
 
 
-def _convention(images: Sequence[Any], options: Options) -> conventions.Convention:
+def _infer_convention(images: Sequence[Any], options: Options) -> conventions.Convention:
     if is_pillow_image(images[0]):
         return conventions.Convention(False, 0, 255)
     origin, arrays = "the data set", [np.asarray(image) for image in images]
@@ -118,18 +123,20 @@ def _convention(images: Sequence[Any], options: Options) -> conventions.Conventi
     )
 
 
-def _roles(example: Mapping[str, Any], image: str, options: Options) -> dict[str, str]:
+def _fields_by_role(example: Mapping[str, Any], image: str, options: Options) -> dict[str, str]:
+    """The fields that annotate the image, by their role in `labelling.to_annotations`."""
     roles = options.columns
     for field in roles.values():
         if field not in example:
             raise InputError(f"The examples have no field {field!r}. {suggest(field, example)}")
     if options.images_only or {"label", "target"} & roles.keys():
         return roles
-    # The second of a pair may be a mask or a caption's tokens, which is no reason to refuse it.
-    small = [key for key, x in example.items() if key != image and _is_single(x)]
+    # Only scalars can be labels or targets. The `y` of a pair may also be a mask or a caption's
+    # tokens, and is then ignored.
+    scalars = [key for key, x in example.items() if key != image and _is_scalar(x)]
     for role, words in ("either", naming.LABEL_WORDS), ("target", naming.TARGET_WORDS):
-        fields = [key for key in small if key.casefold() in words]
-        fields = fields or [key for key in small if words & set(naming.words(key))]
+        fields = [key for key in scalars if key.casefold() in words]
+        fields = fields or [key for key in scalars if words & set(naming.words(key))]
         if len(fields) > 1:
             raise NeedsOption(
                 f"Several fields could go with the images: {abridge(fields)}. "
@@ -142,7 +149,7 @@ def _roles(example: Mapping[str, Any], image: str, options: Options) -> dict[str
     return roles
 
 
-def _is_single(value: Any) -> bool:
+def _is_scalar(value: Any) -> bool:
     return isinstance(value, int | float | str | bytes) or getattr(value, "shape", 0) in ((), (1,))
 
 
@@ -155,13 +162,13 @@ def _read_column(
         values = list(dataset.with_format(None)[field])
     elif field == "y":  # torchvision
         values = getattr(dataset, "targets", None)
-    # A transform may stand between those and the examples.
-    is_faithful = (
+    # The data set may transform those stored values, so they are compared with the sample.
+    matches_examples = (
         values is not None
         and len(values) == len(source)
         and all(np.array_equal(values[i], example[field]) for i, example in sample.items())
     )
-    if not is_faithful:
+    if not matches_examples:
 
         def read(index: int) -> np.ndarray:
             return np.asarray(_read(source, index)[field])
@@ -172,6 +179,7 @@ def _read_column(
 
 
 def _class_names(dataset: Any, field: str) -> Sequence[str] | None:
+    """The class names that another library's data set gives for `field`, if any."""
     features = getattr(getattr(dataset, "dataset_info", dataset), "features", None)
     if hasattr(features, "keys") and field in (features or ()):  # Hugging Face, TFDS
         return getattr((features or {})[field], "names", None)

@@ -1,4 +1,4 @@
-"""Images in named arrays: which array is what, and which split it belongs to."""
+"""Images in named arrays: telling from the names which array is what, and of which split."""
 
 import math
 from collections.abc import Mapping
@@ -14,9 +14,9 @@ from eqtrain.data.formats.decoding import MAX_PIXELS
 from eqtrain.data.images import conventions, labelling
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.options import Options
-from eqtrain.data.source import Source, digest, spread, take_rows
+from eqtrain.data.source import Source, digest, evenly_spaced, take_rows
 
-_SAMPLE_VALUES = 2**22
+_VALUES_TO_SAMPLE = 2**22
 
 
 class ImageArray(Source):
@@ -47,7 +47,7 @@ class ImageArray(Source):
 
     @property
     def fingerprint(self) -> str:
-        return digest(len(self), self.take(np.array(spread(len(self), 16))))
+        return digest(len(self), self.take(np.array(evenly_spaced(len(self), 16))))
 
 
 def open_image_arrays(
@@ -55,46 +55,50 @@ def open_image_arrays(
 ) -> dict[str, ImageSource]:
     """The images among `arrays` by split, with the labels or targets that go with them."""
     by_split = _by_split(origin, arrays)
-    pixels, columns, black_and_white = {}, {}, options.pixel_range
-    for split in filter(by_split.__contains__, ("train", "valid", "test")):
+    pixels, columns, pixel_range = {}, {}, options.pixel_range
+    for split in [name for name in ("train", "valid", "test") if name in by_split]:
         name = _choose_images(origin, by_split[split], options.image_column)
         images = by_split[split].pop(name)
         where = getattr(images, "origin", f"{name!r} in {origin}")
         first = conventions.has_channels_first(where, images.shape[1:], options.channels_first)
         if images.shape[0] == 0:
             raise InputError(f"{where} is empty. A data set needs at least one example.")
+        # The two longest axes are the height and width, wherever the channels are.
         if math.prod(sorted(images.shape[1:])[-2:]) > MAX_PIXELS:
             raise InputError(f"The images of {where} exceed {MAX_PIXELS:,} pixels. Cut them up.")
-        black_and_white = black_and_white or conventions.infer_range(where, _sample(images))
-        pixels[split] = ImageArray(where, images, conventions.Convention(first, *black_and_white))
+        # The range is inferred once, from the training images, so that all splits are scaled alike.
+        pixel_range = pixel_range or conventions.infer_range(where, _sample(images))
+        pixels[split] = ImageArray(where, images, conventions.Convention(first, *pixel_range))
         columns[split] = _read_columns(origin, by_split[split], split, images.shape[0], options)
     channels = options.channels or max(part.example(0).shape[-1] for part in pixels.values())
-    known = labelling.interpret(columns, options)
-    return {split: ImageSource(pixels[split], channels, **known[split]) for split in pixels}
+    annotations = labelling.to_annotations(columns, options)
+    return {split: ImageSource(pixels[split], channels, **annotations[split]) for split in pixels}
 
 
 def _by_split(origin: str, arrays: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
+    """Groups arrays by the split in their names, and drops the splits that have no images."""
     by_split: dict[str | None, dict[str, Any]] = {}
     for name, array in arrays.items():
         by_split.setdefault(naming.separate_split(name)[0], {})[name] = array
     unsplit = by_split.get(None, {})
-    by_split = {split: x for split, x in by_split.items() if any(map(_is_stack, x.values()))}
+    by_split = {split: x for split, x in by_split.items() if any(map(_could_be_images, x.values()))}
     if not by_split:
         has_objects = any(array.dtype == object for array in arrays.values())
+        hint = " Arrays of objects, pickled or ragged, do not count." if has_objects else ""
         raise InputError(
             f"{origin} holds no images, which are an array of (examples, height, width), with or "
-            f"without channels. It has: {_describe(arrays) or 'nothing'}."
-            + " Arrays of objects, pickled or ragged, do not count."
-            * has_objects
+            f"without channels. It has: {_describe(arrays) or 'nothing'}.{hint}"
         )
-    if len(by_split) == 1:  # Then `x_test` is simply the data, and `labels` may go with it.
+    if len(by_split) == 1:
+        # A lone split is the training data, even if it is called `x_test`. Arrays that name no
+        # split, such as `labels`, belong to it.
         return {"train": unsplit | by_split.popitem()[1]}
     if "train" not in by_split and None not in by_split:
         raise InputError(f"{origin} has several splits, and none to train on: {_describe(arrays)}.")
     return {"train": unsplit} | by_split
 
 
-def _is_stack(array: Any) -> bool:
+def _could_be_images(array: Any) -> bool:
     return len(array.shape) >= 3
 
 
@@ -103,11 +107,12 @@ def _describe(arrays: Mapping[str, Any]) -> str:
 
 
 def _sample(images: Any) -> np.ndarray:
-    count = min(max(4, _SAMPLE_VALUES // math.prod(images.shape[1:])), 256)
-    return take_rows(images, np.array(spread(images.shape[0], count)))
+    """Evenly spaced images from which to infer the pixel range: fewer, the larger they are."""
+    count = min(max(4, _VALUES_TO_SAMPLE // math.prod(images.shape[1:])), 256)
+    return take_rows(images, np.array(evenly_spaced(images.shape[0], count)))
 
 
-def _find(arrays: Mapping[str, Any], column: str) -> list[str]:
+def _arrays_called(arrays: Mapping[str, Any], column: str) -> list[str]:
     """The arrays called `column`. In a file with splits, `y` finds `y_train` and `y_test` alike."""
     if column in arrays:
         return [column]
@@ -115,21 +120,25 @@ def _find(arrays: Mapping[str, Any], column: str) -> list[str]:
     return [name for name in arrays if naming.separate_split(name)[1][-len(wanted) :] == wanted]
 
 
-def _mentioning(arrays: Mapping[str, Any], words: frozenset[str]) -> list[str]:
+def _arrays_mentioning(arrays: Mapping[str, Any], words: frozenset[str]) -> list[str]:
+    """The names whose last part, after any slash, contains one of `words`."""
     return [name for name in arrays if words & set(naming.words(name.rpartition("/")[2]))]
 
 
 def _choose_images(origin: str, arrays: Mapping[str, Any], column: str | None) -> str:
-    stacks = {name: array for name, array in arrays.items() if _is_stack(array)}
-    if column is not None and not _find(stacks, column):
-        raise InputError(f"{origin} has no images called {column!r}. {suggest(column, stacks)}")
-    names = (
-        _find(stacks, column) if column else _mentioning(stacks, naming.IMAGE_WORDS) or [*stacks]
-    )
+    """The name of the array of images: `column`, or one named like images, or the only one."""
+    candidates = {name: array for name, array in arrays.items() if _could_be_images(array)}
+    if column is not None and not _arrays_called(candidates, column):
+        raise InputError(f"{origin} has no images called {column!r}. {suggest(column, candidates)}")
+    if column:
+        names = _arrays_called(candidates, column)
+    else:
+        names = _arrays_mentioning(candidates, naming.IMAGE_WORDS) or list(candidates)
     if len(names) > 1:
+        shapes = _describe({name: candidates[name] for name in names})
         raise NeedsOption(
-            f"Several arrays of {origin} could be the images: "
-            f"{_describe({name: stacks[name] for name in names})}. Choose one with image_column.",
+            f"Several arrays of {origin} could be the images: {shapes}. "
+            "Choose one with image_column.",
             "image_column",
         )
     return names[0]
@@ -138,22 +147,26 @@ def _choose_images(origin: str, arrays: Mapping[str, Any], column: str | None) -
 def _read_columns(
     origin: str, arrays: Mapping[str, Any], split: str, size: int, options: Options
 ) -> dict[str, labelling.Column]:
-    """The arrays that annotate `size` images, by role. That of `"either"` depends on its type."""
-    candidates = {role: _find(arrays, column) for role, column in options.columns.items()}
+    """The arrays that annotate `size` images, by their role in `labelling.to_annotations`.
+
+    Unless the options name a label or a target, those are recognised by their names.
+    """
+    candidates = {role: _arrays_called(arrays, column) for role, column in options.columns.items()}
     for role, column in options.columns.items():
         if not candidates[role] and split != "test":
             raise InputError(f"{origin} has no array {column!r}. {suggest(column, arrays)}")
     if not (options.images_only or {"label", "target"} & candidates.keys()):
-        flat = {name: x for name, x in arrays.items() if len(x.shape) in (1, 2)}
-        # Beside an array of labels, `classes` and `label_names` list what they mean.
+        # An array like `classes` or `label_names` lists the class names, and holds no labels,
+        # unless it has one row per image.
         flat = {
-            name: x
-            for name, x in flat.items()
-            if x.shape[0] == size or not {"classes", "names"} & set(naming.words(name))
+            name: array
+            for name, array in arrays.items()
+            if len(array.shape) in (1, 2)
+            and (array.shape[0] == size or not {"classes", "names"} & set(naming.words(name)))
         }
         unnamed = [name for name in flat if name == "arr_1"]  # From `np.savez(path, x, y)`.
-        candidates["either"] = _mentioning(flat, naming.LABEL_WORDS) or unnamed
-        candidates["target"] = _mentioning(flat, naming.TARGET_WORDS)
+        candidates["either"] = _arrays_mentioning(flat, naming.LABEL_WORDS) or unnamed
+        candidates["target"] = _arrays_mentioning(flat, naming.TARGET_WORDS)
     columns = {}
     for role, names in candidates.items():
         if len(names) > 1:
@@ -165,7 +178,7 @@ def _read_columns(
             )
         for name in names:
             array, where = arrays[name], getattr(arrays[name], "origin", f"{name!r} in {origin}")
-            if tuple(array.shape) == (1, size):  # MATLAB writes vectors so.
+            if tuple(array.shape) == (1, size):  # MATLAB stores a vector as one row.
                 columns[role] = labelling.Column(where, np.asarray(array[0]))
             elif tuple(array.shape[:1]) == (size,):
                 columns[role] = labelling.Column(where, np.asarray(array[:]))

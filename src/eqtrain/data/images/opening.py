@@ -1,4 +1,4 @@
-"""One way to open images, however they are kept."""
+"""`open_images`, which works out how a data set is stored and chooses the reader for it."""
 
 import dataclasses
 import itertools
@@ -44,7 +44,7 @@ def open_images(
 ) -> ImageSplits:
     """Opens a data set of images, which are read only when they are needed.
 
-    Most data needs no option. Where it is ambiguous, an error names the one that settles it.
+    Most data needs no option. Where it is ambiguous, an error names the option to set.
 
     Args:
         data: The path of a folder of images, a table that lists images, a packed store, or a
@@ -77,8 +77,12 @@ def open_images(
     sources = open_path(data, options) if _is_path(data) else _open_object(data, options)
     warn_of_shared_groups(sources)
     if replace_unreadable:
-        sources = {k: dataclasses.replace(x, replace_unreadable=True) for k, x in sources.items()}
-    # A competition's test images have no answers, so they cannot validate.
+        sources = {
+            split: dataclasses.replace(source, replace_unreadable=True)
+            for split, source in sources.items()
+        }
+    # Without a validation split, the test split serves as one, unless it lacks the training
+    # split's labels or targets, as in competitions.
     if "test" in sources and sources["test"].columns.keys() == sources["train"].columns.keys():
         sources["valid"] = sources.get("valid") or sources.pop("test")
     return ImageSplits(**sources)
@@ -99,21 +103,24 @@ def digits() -> ImageSource:
 
 
 def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
-    """The splits of the data set at `path`, under the names that it gives them."""
+    """The splits of the data set at `path`. Here a test split never stands in for validation."""
     path = arrays.require_path(path)
-    if table := find_table(path, options):
+    table = find_table(path, options)
+    if table is not None:
         return tables.open_table(table, options)
     if path.is_file():
         stored = arrays.read_file(path)
-        if arrays.detect(path) == "hdf5" and packed.is_packed(path):
+        if packed.is_packed(path):
             return packed.open_packed(path, stored, options)
         return open_image_arrays(str(path), stored, options)
     files = arrays.array_files(path)
-    if not any(map(idx.stem, files)) and (names := directories.find_images(path)):
-        if columns := options.columns.values():
+    # IDX files are the data even if there are images too. Other array files give way to images.
+    names = [] if any(map(idx.stem, files)) else directories.find_images(path)
+    if names:
+        if options.columns:
             raise InputError(
-                f"The folder {path} has no table in which to look for {abridge(columns)}. "
-                "Give the path of the table instead."
+                f"The folder {path} has no table in which to look for "
+                f"{abridge(options.columns.values())}. Give the path of the table instead."
             )
         return folders.open_folder(path, names, options)
     if len(files) == 1:
@@ -131,7 +138,10 @@ def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
 
 
 def find_table(path: Path, options: Options) -> Path | None:
-    """`path` if it is a table. In a folder, its one table, provided that columns are asked for."""
+    """The table that lists the images, or `None` if the data set is not given by a table.
+
+    That is `path` itself, or the only table in the folder `path` if an option names a column.
+    """
     if path.is_dir():
         found = [Path(x) for x in directories.list_folder(path) if delimited.is_table(Path(x))]
         if not found or not (options.columns or options.image_column):
@@ -142,7 +152,9 @@ def find_table(path: Path, options: Options) -> Path | None:
         return found[0]
     if path.suffix.lower() in _WORKBOOKS:
         raise InputError(f"{path} is a workbook. Save its sheet as CSV, and open that.")
-    if delimited.is_table(path) or (path.suffix.lower() == ".txt" and not arrays.detect(path)):
+    if delimited.is_table(path) or (
+        path.suffix.lower() == ".txt" and not arrays.detect_format(path)
+    ):
         return path
     if directories.is_image_name(path.name):
         raise InputError(f"{path} is a single image. Give the folder that holds the images.")
@@ -150,45 +162,50 @@ def find_table(path: Path, options: Options) -> Path | None:
 
 
 def warn_of_shared_groups(sources: Mapping[str, ImageSource]) -> None:
+    """Warns if a group, such as a patient, is in several splits, which flatters validation."""
     parts = [set(x.groups.tolist()) for x in sources.values() if x.groups is not None]
-    if shared := {group for a, b in itertools.combinations(parts, 2) for group in a & b}:
+    shared = {group for a, b in itertools.combinations(parts, 2) for group in a & b}
+    if shared:
         warn(f"These groups are in more than one split: {abridge(sorted(shared))}.")
 
 
 def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:
+    """The splits of data that is not a single path: arrays, data sets, or a list of paths."""
     if isinstance(data, ImageSplits):
         data = {name: part for name, part in data._asdict().items() if part is not None}
     elif isinstance(data, list | tuple) and data and all(map(_is_path, data)):
-        return {"train": _open_all(data, options)}
+        return {"train": _open_paths_as_one(data, options)}
     elif isinstance(data, tuple) and data and all(map(_is_array, data)):
         data = dict(zip("xy", data, strict=False))
     elif not isinstance(data, Mapping):
         data = {"x": data} if _is_array(data) else {"train": data}
+    # `data` is now a dictionary, either of arrays or of one data set for each split.
     if all(map(_is_array, data.values())):
         named = {k: np.asarray(x) if hasattr(x, "__dlpack__") else x for k, x in data.items()}
         return open_image_arrays("the data", named, options)
-    splits = {split: x for name, x in data.items() if (split := naming.split_called(name))}
-    if "train" not in splits or len(splits) < len(data):
+    splits = {naming.canonical_split(name) or "unknown": part for name, part in data.items()}
+    if "train" not in splits or "unknown" in splits or len(splits) < len(data):
         raise InputError(
             f"The data has the parts {abridge(data)}. Give a dictionary of arrays, or of data "
             "sets called train, valid and test."
         )
     if not all(isinstance(part, ImageSource) for part in splits.values()):
         return open_foreign(splits, options)
-    changes = {"channels": options.channels, "_warn_of_colour": False} if options.channels else {}
+    changes = {"channels": options.channels, "_assumed_grey": False} if options.channels else {}
     return {split: dataclasses.replace(part, **changes) for split, part in splits.items()}
 
 
-def _open_all(paths: Sequence[PathLike], options: Options) -> ImageSource:
+def _open_paths_as_one(paths: Sequence[PathLike], options: Options) -> ImageSource:
+    """All images of several image files, folders or data sets, as one source without labels."""
     options, parts = dataclasses.replace(options, images_only=True), []
     for path in map(arrays.require_path, paths):
         if path.is_dir():
             root, names = path, directories.find_images(path)
         else:
-            root, names = path.parent, [path.name] * directories.is_image_name(path.name)
+            root, names = path.parent, [path.name] if directories.is_image_name(path.name) else []
         if names:
-            found = options.channels or folders.count_channels(root, names)
-            parts.append(folders.open_files(root, names, found, found))
+            channels = options.channels or folders.count_channels(root, names)
+            parts.append(folders.open_files(root, names, requested=channels, channels=channels))
         else:
             parts += open_path(path, options).values()
     pixels = Concatenation([part._pixels for part in parts])

@@ -1,4 +1,4 @@
-"""How to read a data set of images."""
+"""The reading options that `open_images`, `eqtrain inspect` and `eqtrain pack` share."""
 
 import dataclasses
 from pathlib import Path
@@ -9,7 +9,7 @@ from eqtrain.data.pixels import require_channels
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """How to read the data, where it does not speak for itself."""
+    """Options for data that is ambiguous."""
 
     channels: int | None = None
     """1 for grey or 3 for RGB. By default, whichever the images are."""
@@ -46,7 +46,10 @@ class Options:
 
     @property
     def columns(self) -> dict[str, str]:
-        """The columns that were asked for beside the images', by role."""
-        names = self.label_column, self.target_column, self.group_column
-        roles = zip(("label", "target", "group"), names, strict=True)
-        return {role: name for role, name in roles if name is not None}
+        """The names given for the "label", "target" and "group" columns, by that role."""
+        names = {
+            "label": self.label_column,
+            "target": self.target_column,
+            "group": self.group_column,
+        }
+        return {role: name for role, name in names.items() if name is not None}

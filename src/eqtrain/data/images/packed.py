@@ -12,6 +12,7 @@ from jaxtyping import Int, UInt8
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
+from eqtrain.data.arrays import detect_format
 from eqtrain.data.errors import NeedsOption
 from eqtrain.data.formats import hdf5
 from eqtrain.data.formats.chunks import RawChunks, open_chunks
@@ -19,11 +20,11 @@ from eqtrain.data.formats.stored import StoredArray
 from eqtrain.data.images import labelling
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.options import Options
-from eqtrain.data.source import Source, digest, spread
+from eqtrain.data.source import Source, digest, evenly_spaced
 
 FORMAT = "eqtrain.images"
 
-_CHUNK = 2**20
+_CHUNK_BYTES = 2**20
 _ANNOTATIONS = ("labels", "targets", "groups")
 
 
@@ -63,7 +64,7 @@ class PackedImages(Source):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self._shapes, *map(self.example, spread(len(self), 16)))
+        return digest(self._shapes, *map(self.example, evenly_spaced(len(self), 16)))
 
     def _read_into(self, image: UInt8[np.ndarray, "height width channels"], index: int) -> None:
         flat, start = image.reshape(-1), self._starts.item(index)
@@ -74,13 +75,18 @@ class PackedImages(Source):
 
 
 def is_packed(path: Path) -> bool:
-    return hdf5.read_attributes(path, "format") == [FORMAT]
+    """Whether the file `path` is a store that `eqtrain pack` wrote."""
+    return detect_format(path) == "hdf5" and hdf5.read_attributes(path, "format") == [FORMAT]
 
 
 def open_packed(
     path: Path, arrays: Mapping[str, StoredArray], options: Options
 ) -> dict[str, ImageSource]:
-    """The splits of a store. It has one array for each role, so a column may have any name."""
+    """The splits of a store.
+
+    A store has at most one array each of labels, targets and groups, and does not keep the names of
+    the columns they came from. So `label_column` and its like select that array by any name.
+    """
     (channels,) = hdf5.read_attributes(path, "channels")
     for role in options.columns:
         if f"train/{role}s" not in arrays:
@@ -100,25 +106,30 @@ def open_packed(
         }
         for split in splits
     }
-    known = labelling.interpret(columns, options)
-    return {x: ImageSource(pixels[x], options.channels or channels, **known[x]) for x in splits}
+    annotations = labelling.to_annotations(columns, options)
+    return {
+        x: ImageSource(pixels[x], options.channels or channels, **annotations[x]) for x in splits
+    }
 
 
 def _open_pixels(
     path: Path, arrays: Mapping[str, StoredArray], split: str, channels: Any
 ) -> PackedImages:
+    """The pixels of one split, after checking that its arrays exist and agree with each other."""
     with contextlib.suppress(KeyError):
         pixels, sizes, names = (arrays[f"{split}/{x}"] for x in ("pixels", "sizes", "names"))
         columns = [names, *(arrays.get(f"{split}/{name}", names) for name in _ANNOTATIONS)]
+        # The order matters: `sizes` is read only once its type and shape are known to be right.
         if (
             channels in (1, 3)
             and (pixels.dtype, sizes.dtype, sizes.shape[1:]) == (np.uint8, np.int32, (2,))
-            and all(column.shape == sizes.shape[:1] != (0,) for column in columns)
-            and (sizes := sizes[:]).min() > 0
-            and pixels.shape == (channels * sizes.prod(1, np.float64).sum(),)
+            and len(sizes) > 0
+            and all(column.shape == (len(sizes),) for column in columns)
         ):
-            shapes = np.insert(sizes, 2, channels, axis=1)
-            return PackedImages(open_chunks(path, f"{split}/pixels") or pixels, shapes, names)
+            shapes = np.insert(sizes[:], 2, channels, axis=1)
+            # The product is taken in floats, which a damaged size cannot overflow.
+            if shapes.min() > 0 and pixels.shape == (shapes.prod(1, np.float64).sum(),):
+                return PackedImages(open_chunks(path, f"{split}/pixels") or pixels, shapes, names)
     raise InputError(
         f"The store {path} is damaged: the arrays of {split!r} are missing, or claim other data "
         "than it holds. Pack the data again."
@@ -128,23 +139,28 @@ def _open_pixels(
 def write_packed(
     path: Path, splits: Mapping[str, tuple[ImageSource, Iterable[np.ndarray | None]]]
 ) -> int:
-    """Stores and counts each split's images, with what its source knows. `None` leaves one out."""
+    """Writes a store atomically, and returns the number of images in it.
+
+    Each split is a source, which gives the names and annotations, and the pixels to store for each
+    of its examples. `None` in place of the pixels leaves that example out.
+    """
     train, count = splits["train"][0], 0
     with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, check):
         file.attrs.update(
             format=FORMAT, format_version=hdf5.NEWEST[FORMAT], channels=train.channels
         )
         if train.classes is not None:
-            file["classes"] = _texts(train.classes)
+            file["classes"] = _to_hdf5_strings(train.classes)
         for split, (source, images) in splits.items():
             group = file.create_group(split)
             kept = _write_pixels(group, images, check)
             if len(kept) == 0:
                 raise InputError(f"None of the {split} images is readable, so nothing was packed.")
-            group["names"] = _texts(map(source.name, kept.tolist()))
-            for name in _ANNOTATIONS:
-                if (column := getattr(source, name)) is not None:
-                    group[name] = _texts(column[kept]) if column.dtype.kind == "U" else column[kept]
+            group["names"] = _to_hdf5_strings(map(source.name, kept.tolist()))
+            for name, column in source._annotations.items():
+                group[name] = (
+                    _to_hdf5_strings(column[kept]) if column.dtype.kind == "U" else column[kept]
+                )
             count += len(kept)
     return count
 
@@ -152,13 +168,19 @@ def write_packed(
 def _write_pixels(
     group: Any, images: Iterable[np.ndarray | None], check: Callable[[], None]
 ) -> Int[np.ndarray, " kept"]:
+    """Writes a split's `pixels` and `sizes`, and returns the indices of the images not left out.
+
+    Pixels are buffered and written in whole chunks, so memory does not grow with the data set.
+    """
     pending, kept, sizes = bytearray(), array.array("q"), array.array("i")
 
     def flush(count: int) -> None:
-        if "pixels" not in group:  # A chunk takes its whole size, however few pixels it holds.
-            chunk = min(max(count, 1), _CHUNK)
+        if "pixels" not in group:
+            # A chunk takes its full size on disk, so a small split gets a smaller one.
+            chunk = min(max(count, 1), _CHUNK_BYTES)
             group.create_dataset("pixels", (0,), np.uint8, maxshape=(None,), chunks=(chunk,))
-        start = len(pixels := group["pixels"])
+        pixels = group["pixels"]
+        start = len(pixels)
         pixels.resize((start + count,))
         pixels[start:] = np.frombuffer(pending[:count], np.uint8)
         del pending[:count]
@@ -169,12 +191,12 @@ def _write_pixels(
             kept.append(index)
             sizes.extend(image.shape[:2])
             pending += image.tobytes()
-            if len(pending) >= _CHUNK:
-                flush(len(pending) // _CHUNK * _CHUNK)
+            if len(pending) >= _CHUNK_BYTES:
+                flush(len(pending) // _CHUNK_BYTES * _CHUNK_BYTES)
     flush(len(pending))
     group["sizes"] = np.array(sizes, np.int32).reshape(-1, 2)
     return np.array(kept)
 
 
-def _texts(values: Iterable[str]) -> np.ndarray:
+def _to_hdf5_strings(values: Iterable[str]) -> np.ndarray:
     return np.array([value.encode(errors="replace") for value in values], h5py.string_dtype())

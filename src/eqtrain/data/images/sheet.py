@@ -1,23 +1,24 @@
-"""A contact sheet: a data set at a glance."""
+"""Drawing a contact sheet: a grid of a data set's images with their labels."""
 
 import contextlib
 import math
 from pathlib import Path
 
+from PIL import Image, ImageDraw
+
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.pixels import to_channels
-from eqtrain.data.source import spread
+from eqtrain.data.source import evenly_spaced
 
+# Images per row, and in pixels: the side of an image, the height of its caption, and the gap.
 _COLUMNS, _SIDE, _CAPTION, _GAP = 8, 128, 16, 4
 
 
 def draw_sheet(source: ImageSource, path: Path) -> None:
     """Writes a PNG of evenly spaced examples, each whole, above its class or target."""
-    from PIL import Image, ImageDraw
-
-    indices = spread(len(source), _COLUMNS**2)
+    indices = evenly_spaced(len(source), _COLUMNS**2)
     width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
     columns, rows = min(len(indices), _COLUMNS), math.ceil(len(indices) / _COLUMNS)
     sheet = Image.new("RGB", (columns * width + _GAP, rows * height + _GAP), "gainsboro")
@@ -45,4 +46,5 @@ def _caption(source: ImageSource, index: int) -> str:
         parts.append(source.classes[source.labels[index]])
     if source.targets is not None:
         parts.append(f"{source.targets[index]:.4g}")
+    # A class named after a folder may not be valid Unicode, which Pillow could not draw.
     return (", ".join(parts) or f"#{index}").encode(errors="replace").decode()

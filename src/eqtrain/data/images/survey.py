@@ -1,6 +1,7 @@
-"""Going through a data set of images, to say what it holds and what is wrong with it."""
+"""The report of `eqtrain inspect`: what a data set of images holds, and what is wrong with it."""
 
 import collections
+import functools
 import hashlib
 import warnings
 from collections.abc import Iterable, Mapping
@@ -15,28 +16,29 @@ from eqtrain.data import prefetch
 from eqtrain.data.images import opening, tables
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.options import Options
-from eqtrain.data.source import spread
+from eqtrain.data.source import evenly_spaced
 
 VERSION = 1
 
 
-class Survey(NamedTuple):
-    report: dict[str, Any]
-    """What `eqtrain inspect --json` prints."""
-    sources: dict[str, ImageSource]
-
-
-class _Glance(NamedTuple):
+class _ImageSummary(NamedTuple):
     size: tuple[int, ...]
     histogram: Int[np.ndarray, " 256"]
     checksum: bytes
 
 
-def survey(path: Path, options: Options, sample: int | None) -> Survey:
-    """Reads every image, or `sample` of each split. Faults are reported instead of raised."""
+def survey(
+    path: Path, options: Options, sample: int | None
+) -> tuple[dict[str, Any], dict[str, ImageSource]]:
+    """Reads every image, or `sample` of each split, and collects faults instead of raising them.
+
+    Returns:
+        The report that `eqtrain inspect --json` prints, and the source of each split.
+    """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        if table := opening.find_table(path, options):
+        table = opening.find_table(path, options)
+        if table is not None:  # Not through `open_path`, which would stop at bad rows.
             listing = tables.read_listing(table, options)
             sources = tables.to_sources(listing, options.channels)
             examples, targets = len(listing.rows), listing.targets
@@ -44,7 +46,7 @@ def survey(path: Path, options: Options, sample: int | None) -> Survey:
         else:
             sources = opening.open_path(path, options)
             examples, problems = sum(map(len, sources.values())), []
-            targets = _joined(source.targets for source in sources.values())
+            targets = _concatenate_present(source.targets for source in sources.values())
         opening.warn_of_shared_groups(sources)
         pixels, unreadable, repeats = _read_images(sources, sample)
     problems += unreadable + repeats + list(dict.fromkeys(str(x.message) for x in caught))
@@ -58,9 +60,10 @@ def survey(path: Path, options: Options, sample: int | None) -> Survey:
         **_describe_classes(sources),
         **_describe_targets(targets),
     }
-    if (groups := _joined(source.groups for source in sources.values())) is not None:
+    groups = _concatenate_present(source.groups for source in sources.values())
+    if groups is not None:
         report["groups"] = len(np.unique(groups))
-    return Survey(report | {"problems": problems}, sources)
+    return report | {"problems": problems}, sources
 
 
 def _read_images(
@@ -71,21 +74,20 @@ def _read_images(
     first_seen: dict[bytes, tuple[str, int]] = {}
     unreadable, repeats = [], []
     for split, source in sources.items():
-        indices = spread(len(source), sample or len(source))
-        glances = prefetch.map_with_progress(
-            lambda i, source=source, indices=indices: _glance(source, indices[i]),
-            len(indices),
-            f"Reading {split}",
-        )
-        for index, glance in zip(indices, glances, strict=True):
-            if isinstance(glance, str):
-                unreadable.append(glance)
+        indices = evenly_spaced(len(source), sample or len(source))
+        summarize = functools.partial(_summarize, source.select(np.array(indices)))
+        summaries = prefetch.map_with_progress(summarize, len(indices), f"Reading {split}")
+        for index, summary in zip(indices, summaries, strict=True):
+            if isinstance(summary, str):
+                unreadable.append(summary)
                 continue
-            sizes[glance.size] += 1
-            histogram += glance.histogram
-            other, twin = first_seen.setdefault(glance.checksum, (split, index))
+            sizes[summary.size] += 1
+            histogram += summary.histogram
+            other, other_index = first_seen.setdefault(summary.checksum, (split, index))
             if other != split:
-                repeats.append(f"{source.name(index)} is the same as {sources[other].name(twin)}.")
+                repeats.append(
+                    f"{source.name(index)} is the same as {sources[other].name(other_index)}."
+                )
     if not sizes:
         return {"images_read": 0}, unreadable, repeats
     levels = np.arange(256) / 255
@@ -101,22 +103,24 @@ def _read_images(
     return statistics, unreadable, repeats
 
 
-def _glance(source: ImageSource, index: int) -> _Glance | str:
+def _summarize(source: ImageSource, index: int) -> _ImageSummary | str:
+    """The size, histogram and checksum of one image, or the error message if it is unreadable."""
     try:
         image = source.image(index)
     except InputError as error:
         return str(error)
+    # The height is hashed too, so that the same bytes in another shape are another image.
     checksum = hashlib.blake2b(image.tobytes(), digest_size=16, person=b"%d" % len(image)).digest()
-    return _Glance(image.shape[:2], np.bincount(image.ravel(), minlength=256), checksum)
+    return _ImageSummary(image.shape[:2], np.bincount(image.ravel(), minlength=256), checksum)
 
 
-def _joined(columns: Iterable[np.ndarray | None]) -> np.ndarray | None:
+def _concatenate_present(columns: Iterable[np.ndarray | None]) -> np.ndarray | None:
     present = [column for column in columns if column is not None]
     return np.concatenate(present) if present else None
 
 
 def _describe_classes(sources: Mapping[str, ImageSource]) -> dict[str, Any]:
-    labels = _joined(source.labels for source in sources.values())
+    labels = _concatenate_present(source.labels for source in sources.values())
     if labels is None:
         return {}
     classes = next(source.classes for source in sources.values() if source.classes)
@@ -128,11 +132,16 @@ def _describe_targets(targets: Float[np.ndarray, " size"] | None) -> dict[str, f
     if targets is None or np.isnan(targets).all():
         return {}
     valid = targets[~np.isnan(targets)].astype(np.float64)
-    return {f"target_{x}": float(getattr(valid, x)()) for x in ("mean", "std", "min", "max")}
+    return {
+        "target_mean": float(valid.mean()),
+        "target_std": float(valid.std()),
+        "target_min": float(valid.min()),
+        "target_max": float(valid.max()),
+    }
 
 
 def to_text(report: Mapping[str, Any]) -> str:
-    """`report`, for people."""
+    """`report` as the lines that `eqtrain inspect` prints."""
 
     def span(name: str) -> str:
         return " to ".join(f"{end:,}" for end in dict.fromkeys(report[name]))
@@ -160,5 +169,7 @@ def to_text(report: Mapping[str, Any]) -> str:
     if "groups" in report:
         lines["groups"] = f"{report['groups']:,}"
     problems = [f"{len(report['problems']):,}", *report["problems"]]
-    lines["problems"] = abridge(problems, limit=21, separator="\n    ") if problems[1:] else "none"
+    lines["problems"] = (
+        abridge(problems, limit=21, separator="\n    ") if report["problems"] else "none"
+    )
     return "\n".join([report["path"], *(f"  {name:10}{line}" for name, line in lines.items())])

@@ -26,6 +26,8 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Fault(NamedTuple):
+    """Why a row cannot be used. `row` is its number as a spreadsheet shows it."""
+
     row: int
     cause: str
 
@@ -35,7 +37,11 @@ class Fault(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Listing:
-    """Every row of a table, and what is wrong with any."""
+    """The parsed rows of a table, including the unusable ones, and their faults.
+
+    `rows` holds the row numbers, and `files` each row's image relative to `root`, or "" if it was
+    not found.
+    """
 
     path: Path
     root: Path
@@ -47,7 +53,7 @@ class Listing:
     """NaN where a row has no valid target."""
     faults: list[Fault]
 
-    def sound_rows(self) -> dict[str, list[int]]:
+    def usable_rows(self) -> dict[str, list[int]]:
         """The positions of the rows without a fault, by split."""
         faulty = {fault.row for fault in self.faults}
         splits: dict[str, list[int]] = {}
@@ -59,11 +65,12 @@ class Listing:
 
 
 def open_table(path: Path, options: Options) -> dict[str, ImageSource]:
+    """The images that a table lists, by split. Bad rows are an error unless `skip_bad_rows`."""
     listing = read_listing(path, options)
     if listing.faults:
         faults = abridge(listing.faults, separator="\n  ")
         count = f"{len({fault.row for fault in listing.faults}):,} of the {len(listing.rows):,}"
-        if not (options.skip_bad_rows and "train" in listing.sound_rows()):
+        if not (options.skip_bad_rows and "train" in listing.usable_rows()):
             raise NeedsOption(
                 f"{count} rows of {path} cannot be used:\n  {faults}\nMend them, or set "
                 f"skip_bad_rows. Images are looked for in {listing.root}, or in image_folder. "
@@ -76,12 +83,12 @@ def open_table(path: Path, options: Options) -> dict[str, ImageSource]:
 
 
 def to_sources(listing: Listing, channels: int | None) -> dict[str, ImageSource]:
-    """The sound rows of `listing`, by split."""
-    splits = listing.sound_rows()
-    sound = sorted(itertools.chain(*splits.values()))
-    found = channels or folders.count_channels(listing.root, [listing.files[i] for i in sound])
+    """The usable rows of `listing`, by split."""
+    splits = listing.usable_rows()
+    usable = sorted(itertools.chain(*splits.values()))
+    found = channels or folders.count_channels(listing.root, [listing.files[i] for i in usable])
     names, groups = listing.text.get("label", []), listing.text.get("group", [])
-    classes = naming.sort_classes(names[i] for i in sound) if names else None
+    classes = naming.sort_classes(names[i] for i in usable) if names else None
     sources = {}
     for split, kept in splits.items():
         source = folders.open_files(listing.root, [listing.files[i] for i in kept], channels, found)
@@ -90,17 +97,18 @@ def to_sources(listing: Listing, channels: int | None) -> dict[str, ImageSource]
             classes=classes,
             labels=naming.to_labels((names[i] for i in kept), classes) if classes else None,
             targets=None if listing.targets is None else listing.targets[kept].astype(np.float32),
-            groups=np.array([_group(groups[i]) for i in kept]) if groups else None,
+            groups=np.array([_normalize_group(groups[i]) for i in kept]) if groups else None,
         )
     return sources
 
 
 def read_listing(path: Path, options: Options) -> Listing:
+    """Reads a table and finds its images. Faults of single rows are collected, and not raised."""
     named = {"image": options.image_column} if options.image_column is not None else {}
     named |= options.columns
-    table = delimited.read_table(path, list(named.values()), _heads_files)
+    table = delimited.read_table(path, list(named.values()), _looks_like_header)
     positions = {role: table.position(name) for role, name in named.items()}
-    positions = _self_evident(table, options) | positions
+    positions = _columns_named_by_convention(table, options) | positions
     if "image" not in positions:
         positions["image"] = _find_image_column(table, taken=set(positions.values()))
     rows, cells = table.columns(positions)
@@ -112,8 +120,10 @@ def read_listing(path: Path, options: Options) -> Listing:
         raise NeedsOption(f"The image_folder {root} is no folder. Check the path.", "image_folder")
     files, faults = _find_files(root, rows, cells.pop("image"))
     targets = None
-    if (texts := cells.pop("target", None)) is not None:
-        targets, invalid = _read_targets(table, positions["target"], rows, texts, options)
+    if "target" in cells:
+        targets, invalid = _read_targets(
+            table, positions["target"], rows, cells.pop("target"), options
+        )
         faults += invalid
     if "split" in cells:
         cells["split"] = _read_splits(path, rows, cells["split"])
@@ -126,20 +136,26 @@ def read_listing(path: Path, options: Options) -> Listing:
     return Listing(path, root, rows, files, cells, targets, sorted(faults))
 
 
-def _heads_files(cells: list[str], below: list[str]) -> bool:
+def _looks_like_header(cells: list[str], below: list[str]) -> bool:
+    """Whether a row could be the header, given the row `below` it.
+
+    A header names no image itself. It stands above a row that does, or else has a cell like "file"
+    and at least as many filled cells as the next row, which a title rarely has.
+    """
     if any(map(directories.is_image_name, cells)):
         return False
     return any(map(directories.is_image_name, below)) or (
-        any(map(_says_file, cells)) and sum(map(bool, cells)) >= sum(map(bool, below))
+        any(map(_is_file_column_name, cells)) and sum(map(bool, cells)) >= sum(map(bool, below))
     )
 
 
-def _says_file(name: str) -> bool:
+def _is_file_column_name(name: str) -> bool:
+    """Whether `name` is like "file" or "Image Index". A longer phrase is more likely a title."""
     return bool(_FILE_WORDS & set(naming.words(name))) and len(naming.words(name)) <= 2
 
 
-def _self_evident(table: delimited.Table, options: Options) -> dict[str, int]:
-    """The columns whose names leave no doubt about their role."""
+def _columns_named_by_convention(table: delimited.Table, options: Options) -> dict[str, int]:
+    """The positions, by role, of the columns `split`, `label` or `class`, and `target`."""
     names = {"split": ["split"]}
     if not (options.images_only or options.label_column or options.target_column):
         names |= {"label": ["label", "class"], "target": ["target"]}
@@ -148,6 +164,7 @@ def _self_evident(table: delimited.Table, options: Options) -> dict[str, int]:
 
 
 def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
+    """The one column outside `taken` whose cells are image names, or else whose name says so."""
     if any(map(directories.is_image_name, table.header)):
         raise InputError(f"{table.path} has no header. Add a first row that names the columns.")
     sample = [cells for _, cells in itertools.islice(table.rows(), 100)]
@@ -155,7 +172,7 @@ def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
     found = [
         i for i in free if any(directories.is_image_name(delimited.clean(x[i])) for x in sample)
     ]
-    found = found or [i for i in free if _says_file(table.header[i])]
+    found = found or [i for i in free if _is_file_column_name(table.header[i])]
     if len(found) != 1:
         choices = abridge(repr(table.header[i]) for i in found or free)
         raise NeedsOption(
@@ -167,9 +184,10 @@ def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
 
 
 def _find_files(root: Path, rows: list[int], cells: list[str]) -> tuple[list[str], list[Fault]]:
-    finder, files, faults = FileLookup(root), [], []
+    """The image file of each row, or "" and a fault where there is not exactly one."""
+    lookup, files, faults = FileLookup(root), [], []
     for row, cell in zip(rows, cells, strict=True):
-        found = finder.find(cell) if cell else []
+        found = lookup.find(cell) if cell else []
         files.append(found[0] if len(found) == 1 else "")
         if len(found) > 1:
             faults.append(Fault(row, f"{cell!r} could be any of {abridge(sorted(found), limit=3)}"))
@@ -182,6 +200,7 @@ def _find_files(root: Path, rows: list[int], cells: list[str]) -> tuple[list[str
 def _read_targets(
     table: delimited.Table, position: int, rows: list[int], cells: list[str], options: Options
 ) -> tuple[Float64[np.ndarray, " rows"], list[Fault]]:
+    """The number in each row, or NaN and a fault where it is missing, invalid or out of range."""
     column, faults = table.header[position], []
     origin = f"The column {column!r} of {table.path}"
     targets = parse_numbers(cells, rows, origin, decimal=options.decimal, delimiter=table.delimiter)
@@ -195,8 +214,10 @@ def _read_targets(
 
 
 def _read_splits(path: Path, rows: list[int], cells: list[str]) -> list[str]:
-    split_of = {cell: naming.split_called(cell) for cell in set(cells)}
-    if "train" not in split_of.values():  # Folds, or a table of test images: all one part.
+    """Each row's split as "train", "valid" or "test", or "" where the cell is empty."""
+    split_of = {cell: naming.canonical_split(cell) for cell in set(cells)}
+    if "train" not in split_of.values():
+        # The column numbers folds, or the table lists only test images. Either is one split.
         return ["train"] * len(cells)
     for row, cell in zip(rows, cells, strict=True):
         if split_of[cell] is None and cell not in _MISSING:
@@ -208,20 +229,27 @@ def _read_splits(path: Path, rows: list[int], cells: list[str]) -> list[str]:
 
 
 def _class_names(path: Path, cells: list[str]) -> list[str]:
+    """The cells as class names, with a warning about names that differ only in case or spacing."""
     # One empty cell makes pandas write a whole column of integers as 1.0, 2.0, ...
-    name_of = {cell: re.sub(r"^(-?\d+)\.0$", r"\1", naming.composed(cell)) for cell in set(cells)}
-    spellings = collections.Counter(map(naming.gist, set(name_of.values())))
-    if alike := sorted({x for x in name_of.values() if spellings[naming.gist(x)] > 1}):
+    name_of = {cell: re.sub(r"^(-?\d+)\.0$", r"\1", naming.normalized(cell)) for cell in set(cells)}
+    spellings = collections.Counter(map(naming.simplified, set(name_of.values())))
+    alike = sorted({name for name in name_of.values() if spellings[naming.simplified(name)] > 1})
+    if alike:
         warn(f"These classes of {path} are spelt almost alike, and stay apart: {abridge(alike)}.")
     return [name_of[cell] for cell in cells]
 
 
-def _group(cell: str) -> str:
-    """`007` and `7.0` are one patient. Joining two groups by mistake would leak nothing."""
-    return re.sub(r"^0+(?=\d)|\.0$", "", naming.composed(cell).casefold())
+def _normalize_group(cell: str) -> str:
+    """One spelling of a group's name, so that `007` and `7.0` are the same patient.
+
+    This errs on the safe side: merging two groups leaks nothing between splits, but dividing one
+    does.
+    """
+    return re.sub(r"^0+(?=\d)|\.0$", "", naming.normalized(cell).casefold())
 
 
 def _warn_of_repeats(path: Path, rows: list[int], files: list[str]) -> None:
+    # `setdefault` below records the first row of each file, and returns it for the later ones.
     first_row: dict[str, int] = {}
     repeats = [
         f"{file} (rows {first_row[file]} and {row})"
