@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from eqtrain import EqtrainWarning, InputError
 from eqtrain.data import open_images, split, write_csv
 from eqtrain.data.formats import delimited
-from eqtrain.data.images.options import Options
 from eqtrain.data.images.tables import read_listing
+from eqtrain.data.options import Options
 from tests.data.reading import column, shades
 
 CLEAN = "file,age\na.png,1.5\nb.png,20\né.png,-3.25\n"

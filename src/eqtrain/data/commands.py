@@ -14,8 +14,8 @@ from eqtrain.data import arrays, pixels, prefetch
 from eqtrain.data.formats.decoding import UnreadableImage
 from eqtrain.data.images import opening, packed, survey
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.images.options import Options
 from eqtrain.data.images.sheet import draw_sheet
+from eqtrain.data.options import Options
 
 # The empty name gives the options flags without a prefix: --channels, not --reading.channels.
 _Reading: TypeAlias = Annotated[Options, tyro.conf.arg(name="")]

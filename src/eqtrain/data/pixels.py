@@ -77,11 +77,6 @@ def resize(
     )
 
 
-def require_channels(channels: Any) -> None:
-    if channels not in (None, 1, 3):
-        raise InputError(f"channels is 1 for grey or 3 for RGB, not {channels!r}.")
-
-
 def to_channels(
     images: Shaped[np.ndarray, "*pixels channels"], channels: int | None
 ) -> Shaped[np.ndarray, "*pixels new_channels"]:

@@ -16,6 +16,7 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.data import pixels
 from eqtrain.data.formats import deep_colour, jpeg
+from eqtrain.data.options import require_channels
 
 MAX_PIXELS = 160_000_000
 
@@ -60,7 +61,7 @@ def read_image(
     Raises:
         InputError: The file is missing, truncated, no image, or too large. The message names it.
     """
-    pixels.require_channels(channels)
+    require_channels(channels)
     if np.dtype(dtype) not in (np.uint8, np.uint16):
         raise InputError(f"dtype is uint8 or uint16, not {np.dtype(dtype)}.")
     if keep_alpha:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float64
 
 from eqtrain._base.errors import InputError
-from eqtrain.data.errors import NeedsOption
+from eqtrain.data.options import NeedsOption
 
 
 def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:

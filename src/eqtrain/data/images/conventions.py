@@ -7,7 +7,7 @@ from jaxtyping import Shaped, UInt8
 
 from eqtrain._base.errors import InputError, warn
 from eqtrain.data import pixels
-from eqtrain.data.errors import NeedsOption
+from eqtrain.data.options import NeedsOption
 
 # The fraction of the range by which values may exceed it, since resampling overshoots a little.
 _TOLERANCE = 0.02

@@ -14,7 +14,7 @@ from eqtrain._base.errors import InputError, abridge, suggest, warn
 from eqtrain.data import naming
 from eqtrain.data.formats import decoding
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.images.options import Options
+from eqtrain.data.options import Options
 from eqtrain.data.source import Source, digest, evenly_spaced
 
 CHANNEL_SAMPLE = 1000

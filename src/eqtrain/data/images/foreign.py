@@ -11,11 +11,10 @@ from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain.data import naming, prefetch
 from eqtrain.data.collating import is_pillow_image
 from eqtrain.data.combining import as_source
-from eqtrain.data.errors import NeedsOption
 from eqtrain.data.formats.decoding import to_array
 from eqtrain.data.images import conventions, labelling
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.images.options import Options
+from eqtrain.data.options import NeedsOption, Options
 from eqtrain.data.source import Source, evenly_spaced, noting_example
 
 _EXAMPLES_TO_SAMPLE = 64

@@ -8,8 +8,7 @@ from jaxtyping import Bool, Float32, Shaped
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.data import naming
-from eqtrain.data.errors import NeedsOption
-from eqtrain.data.images.options import Options
+from eqtrain.data.options import NeedsOption, Options
 
 MAX_CLASSES = 1_000_000
 

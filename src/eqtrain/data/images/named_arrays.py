@@ -9,11 +9,10 @@ from jaxtyping import Int, UInt8
 
 from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain.data import naming
-from eqtrain.data.errors import NeedsOption
 from eqtrain.data.formats.decoding import MAX_PIXELS
 from eqtrain.data.images import conventions, labelling
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.images.options import Options
+from eqtrain.data.options import NeedsOption, Options
 from eqtrain.data.source import Source, digest, evenly_spaced, take_rows
 
 _VALUES_TO_SAMPLE = 2**22

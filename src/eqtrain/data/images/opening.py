@@ -19,7 +19,7 @@ from eqtrain.data.images import folders, packed, tables
 from eqtrain.data.images.dataset import ImageSource, ImageSplits
 from eqtrain.data.images.foreign import open_foreign
 from eqtrain.data.images.named_arrays import open_image_arrays
-from eqtrain.data.images.options import Options
+from eqtrain.data.options import Options
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 

@@ -13,13 +13,12 @@ from jaxtyping import Int, UInt8
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
 from eqtrain.data.arrays import detect_format
-from eqtrain.data.errors import NeedsOption
 from eqtrain.data.formats import hdf5
 from eqtrain.data.formats.chunks import RawChunks, open_chunks
 from eqtrain.data.formats.stored import StoredArray
 from eqtrain.data.images import labelling
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.images.options import Options
+from eqtrain.data.options import NeedsOption, Options
 from eqtrain.data.source import Source, digest, evenly_spaced
 
 FORMAT = "eqtrain.images"

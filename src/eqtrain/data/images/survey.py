@@ -15,7 +15,7 @@ from eqtrain._base.errors import InputError, abridge
 from eqtrain.data import prefetch
 from eqtrain.data.images import opening, tables
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.images.options import Options
+from eqtrain.data.options import Options
 from eqtrain.data.source import evenly_spaced
 
 VERSION = 1

@@ -12,13 +12,12 @@ from jaxtyping import Float64
 
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain.data import directories, naming
-from eqtrain.data.errors import NeedsOption
 from eqtrain.data.formats import delimited
 from eqtrain.data.formats.numerals import parse_numbers
 from eqtrain.data.images import folders
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.file_lookup import FileLookup
-from eqtrain.data.images.options import Options
+from eqtrain.data.options import NeedsOption, Options
 
 _FILE_WORDS = frozenset({"image", "img", "file", "filename", "filepath", "path", "id"})
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})

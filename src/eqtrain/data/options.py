@@ -1,10 +1,25 @@
-"""The reading options that `open_images`, `eqtrain inspect` and `eqtrain pack` share."""
+"""The options for reading a data set of images, and the error that asks for one.
+
+`open_images` takes them as keyword arguments, and `eqtrain inspect` and `eqtrain pack` as flags.
+"""
 
 import dataclasses
 from pathlib import Path
 
-from eqtrain.data.errors import NeedsOption
-from eqtrain.data.pixels import require_channels
+from eqtrain._base.errors import InputError
+
+
+class NeedsOption(InputError):
+    """The data cannot be read until an option of `open_images` is set or corrected.
+
+    Attributes:
+        options: The keyword arguments that the message names. A program that offers them as flags
+            can add how the flags are spelt.
+    """
+
+    def __init__(self, message: str, *options: str) -> None:
+        super().__init__(message)
+        self.options: tuple[str, ...] = options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,3 +68,8 @@ class Options:
             "group": self.group_column,
         }
         return {role: name for role, name in names.items() if name is not None}
+
+
+def require_channels(channels: int | None) -> None:
+    if channels not in (None, 1, 3):
+        raise InputError(f"channels is 1 for grey or 3 for RGB, not {channels!r}.")

@@ -10,7 +10,7 @@ import pytest
 from eqtrain import InputError
 from eqtrain.data import open_images
 from eqtrain.data.commands import pack
-from eqtrain.data.errors import NeedsOption
+from eqtrain.data.options import NeedsOption
 
 IMAGES = np.zeros((2, 6, 6), np.uint8)
 
@@ -67,5 +67,5 @@ def test_it_is_an_input_error_and_pickles():
 
 
 def test_importing_it_needs_no_jax():
-    script = "import sys, eqtrain.data.errors; print('jax' in sys.modules)"
+    script = "import sys, eqtrain.data.options; print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
