@@ -1,6 +1,5 @@
 """A pytree of arrays as a source."""
 
-import itertools
 from typing import Any
 
 import jax
@@ -21,7 +20,9 @@ class Columns(Source):
 
     def __init__(self, arrays: PyTree) -> None:
         self._size = trees.leading_size(arrays, "source")
-        self.in_memory = all(map(_is_in_memory, jax.tree.leaves(arrays)))
+        self.in_memory = all(
+            _is_tensor(x) and not isinstance(x, np.memmap) for x in jax.tree.leaves(arrays)
+        )
         self._arrays = jax.tree.map(lambda x: np.asarray(x) if _is_tensor(x) else x, arrays)
 
     @staticmethod
@@ -29,9 +30,8 @@ class Columns(Source):
         """Whether `source` is an array or a pytree of them. A list counts as a sequence of
         examples.
         """
-        if isinstance(source, list):
-            return False
-        return _is_tensor(source) or not jax.tree_util.all_leaves([source])
+        is_container = not jax.tree_util.all_leaves([source])
+        return _is_tensor(source) or (is_container and not isinstance(source, list))
 
     def __len__(self) -> int:
         return self._size
@@ -49,13 +49,12 @@ class Columns(Source):
         bytes_per_example = sum(column[:1].nbytes for column in jax.tree.leaves(rows))
         if len(self) * bytes_per_example <= _MAX_BYTES_HASHED_WHOLE:
             rows = jax.tree.map(lambda column: np.asarray(column[:]), self._arrays)
-        return digest(len(self), *itertools.chain.from_iterable(trees.named_leaves(rows)))
+        return digest(
+            len(self),
+            *(part for name_and_array in trees.named_leaves(rows) for part in name_and_array),
+        )
 
 
 def _is_tensor(value: Any) -> bool:
     """Whether `value` is an array of NumPy, JAX, PyTorch or the like."""
     return hasattr(value, "__dlpack__")
-
-
-def _is_in_memory(column: Any) -> bool:
-    return _is_tensor(column) and not isinstance(column, np.memmap)

@@ -26,8 +26,8 @@ def as_source(source: Any) -> Source:
     if isinstance(source, Mapping) and not Columns.accepts(source):
         source = dict(source)  # An open .npz or HDF5 file, or a Hugging Face DatasetDict.
     if Columns.accepts(source):
-        leaves = trees.named_leaves(source)
-        if parts := [path for path, leaf in leaves if _is_data_set(leaf)]:
+        parts = [path for path, leaf in trees.named_leaves(source) if _is_data_set(leaf)]
+        if parts:
             raise InputError(f"The source holds the data sets {abridge(parts)}. Pass one of them.")
     if not isinstance(source, Source):
         source = Columns(source) if Columns.accepts(source) else Indexable(source)

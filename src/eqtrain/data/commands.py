@@ -87,11 +87,10 @@ def pack(
     if size and shorter_side:
         raise InputError("Give size or shorter_side, not both.")
     source, out = arrays.require_path(source), out.expanduser()
-    if out.exists():
-        if out.samefile(source) or out.is_dir() or not packed.is_packed(out):
-            raise InputError(f"{out} exists, and is no store to be replaced. Choose another name.")
-        if not overwrite:
-            raise InputError(f"{out} exists. Choose another name, or pass --overwrite.")
+    if out.exists() and (out.samefile(source) or out.is_dir() or not packed.is_packed(out)):
+        raise InputError(f"{out} exists, and is no store to be replaced. Choose another name.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Choose another name, or pass --overwrite.")
 
     def prepare(images: ImageSource, index: int) -> np.ndarray | None:
         try:
@@ -114,8 +113,7 @@ def pack(
 
 
 def _refuse_overwriting_an_image(path: Path, sources: dict[str, ImageSource]) -> None:
-    if path.exists():
-        images = (Path(source.name(i)) for source in sources.values() for i in range(len(source)))
-        # Resolving a path is slow, so the names are compared first.
-        if any(image.name == path.name and image.resolve() == path.resolve() for image in images):
-            raise InputError(f"{path} is one of the data set's images. Choose another name.")
+    images = (Path(source.name(i)) for source in sources.values() for i in range(len(source)))
+    # Resolving a path is slow, so the names are compared first.
+    if path.exists() and any(x.name == path.name and x.resolve() == path.resolve() for x in images):
+        raise InputError(f"{path} is one of the data set's images. Choose another name.")

@@ -14,11 +14,10 @@ from jaxtyping import Int
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
-from eqtrain.data.collating import stack
 from eqtrain.data.columns import Columns
 from eqtrain.data.combining import Subset, as_source
 from eqtrain.data.prefetch import default_workers, map_ahead
-from eqtrain.data.source import noting_example
+from eqtrain.data.source import read_batch
 from eqtrain.sharding import placement
 from eqtrain.sharding.layout import Layout
 
@@ -143,15 +142,16 @@ class Loader:
         `stream` is the purpose and the epoch. With the seed and an example's index, it determines
         the random generator that the transform gets.
         """
-        if self.transform is None:
+        transform = self.transform
+        if transform is None:
             return self.source.take(indices)
-        examples = []
-        for index in indices.tolist():
-            with noting_example(self.source, index):
-                # A transform that works in place must not change the source's own arrays.
-                example = jax.tree.map(_copy_if_array, self.source.example(index))
-                examples.append(self.transform(example, _generator(self.seed, *stream, index)))
-        return stack(examples, lambda row: self.source.name(int(indices[row])))
+
+        def read_transformed(index: int) -> Any:
+            # A transform that works in place must not change the source's own arrays.
+            example = jax.tree.map(_copy_if_array, self.source.example(index))
+            return transform(example, _generator(self.seed, *stream, index))
+
+        return read_batch(self.source, indices, read_transformed)
 
 
 def evaluation_batches(loader: Loader, layout: Layout) -> Generator[tuple[int, Batch], None, None]:

@@ -52,8 +52,8 @@ def canonical_split(name: str) -> str | None:
 
 def separate_split(name: str) -> tuple[str | None, list[str]]:
     """The split that a name like `x_train` mentions, if any, and its other words."""
-    splits = [split for word in words(name) if (split := canonical_split(word))]
-    return (splits[0] if splits else None), [w for w in words(name) if not canonical_split(w)]
+    splits = [_SPLITS[word] for word in words(name) if word in _SPLITS]
+    return (splits[0] if splits else None), [word for word in words(name) if word not in _SPLITS]
 
 
 def sort_classes(names: Iterable[str]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import hashlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -48,15 +48,22 @@ class Source(abc.ABC):
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> Batch:
         """Several examples as a batch."""
-        examples = []
-        for index in indices.tolist():
-            with noting_example(self, index):
-                examples.append(self.example(index))
-        return stack(examples, lambda row: self.name(int(indices[row])))
+        return read_batch(self, indices, self.example)
 
     def name(self, index: int) -> str:
         """What messages call example `index`: its file, if it has one of its own."""
         return f"example {index}"
+
+
+def read_batch(
+    source: Source, indices: Int[np.ndarray, " batch"], read: Callable[[int], PyTree]
+) -> Batch:
+    """Stacks `read(index)` for each index. Errors name the example as `source` does."""
+    examples = []
+    for index in indices.tolist():
+        with noting_example(source, index):
+            examples.append(read(index))
+    return stack(examples, lambda row: source.name(int(indices[row])))
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ def _hold_out(
     groups: Shaped[np.ndarray, " size"], fraction: float, rng: np.random.Generator
 ) -> Bool[np.ndarray, " size"]:
     """A mask of the examples to hold out: whole groups, drawn at random."""
-    if groups.dtype.kind in "fO":
+    if groups.dtype.kind in "fO":  # Only floats and objects can be missing.
         # Only NaN differs from itself.
         missing = [row for row, x in enumerate(groups.tolist()) if x is None or x != x]
         if missing:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import UInt
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
@@ -26,7 +26,6 @@ _DEEP_GREY_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 # The errors that are the file's own fault. Others, such as too many open files, are temporary, and
 # must not get an image replaced: that would make two runs on the same data differ.
 _PERMANENT_ERRNOS = (None, errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EINVAL)
-_EXIF_ORIENTATION = 0x0112
 # The transposition that undoes each EXIF orientation.
 _UPRIGHT = {
     2: "FLIP_LEFT_RIGHT",
@@ -172,7 +171,7 @@ def _upright(image: Image.Image) -> Image.Image:
     """`image`, loaded, and rotated or flipped as its EXIF orientation says."""
     image.load()  # Loading turns a TIFF upright and removes its tag, so it must come first.
     # `ImageOps.exif_transpose` would also rewrite the other tags, and fail on invalid ones.
-    transposition = _UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+    transposition = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return image.transpose(Image.Transpose[transposition]) if transposition else image
 
 

@@ -6,7 +6,6 @@ twice and joins the bytes. This module is the only one that touches Pillow's dec
 (`Image.tile`). It spares every install a dependency on a second PNG and TIFF library.
 """
 
-import re
 import sys
 from typing import Any
 
@@ -14,7 +13,9 @@ from PIL import Image
 
 # In these layouts, Pillow copies the bytes unchanged. CMYK and premultiplied alpha ("RGBa") need
 # arithmetic on whole samples, so they are left to Pillow's 8 bits.
-_SUPPORTED = re.compile(r"(RGB|RGBA|RGBX);16[BLN]|LA;16B")
+_SUPPORTED = {"LA;16B"} | {
+    f"{mode};16{order}" for mode in ("RGB", "RGBA", "RGBX") for order in "BLN"
+}
 
 
 def raw_mode(image: Image.Image) -> str:
@@ -26,7 +27,7 @@ def raw_mode(image: Image.Image) -> str:
 
 def is_supported(image: Image.Image) -> bool:
     """Whether `select_byte` works on `image`, which must not be loaded yet."""
-    return _SUPPORTED.fullmatch(raw_mode(image)) is not None
+    return raw_mode(image) in _SUPPORTED
 
 
 def select_byte(image: Any, *, low: bool) -> slice:

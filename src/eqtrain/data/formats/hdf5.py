@@ -21,10 +21,10 @@ NEWEST = {"eqtrain.images": 1, "eqtrain.rollouts": 1}
 
 def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
     """Every data set of the file, by its path there."""
+    kind, version = read_attributes(path, "format", "format_version")
+    if isinstance(kind, str) and kind in NEWEST:
+        files.require_format(path, version, NEWEST[kind])
     with h5py.File(path, "r") as file:
-        kind, version = _attributes(file, "format", "format_version")
-        if isinstance(kind, str) and kind in NEWEST:
-            files.require_format(path, version, NEWEST[kind])
         links = {}
         file.visititems_links(links.__setitem__)
         for name, link in links.items():
@@ -41,11 +41,7 @@ def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
 def read_attributes(path: Path, *names: str) -> list[Any]:
     """Attributes of the file's root as Python values, with `None` for the absent."""
     with stored.reading(path), h5py.File(path, "r") as file:
-        return _attributes(file, *names)
-
-
-def _attributes(file: Any, *names: str) -> list[Any]:
-    return [np.asarray(file.attrs.get(name)).tolist() for name in names]
+        return [np.asarray(file.attrs.get(name)).tolist() for name in names]
 
 
 @contextlib.contextmanager

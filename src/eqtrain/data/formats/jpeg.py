@@ -26,9 +26,8 @@ _START_OF_SCAN = 0xFFDA
 
 def read_plain(path: PathLike) -> Image.Image | None:
     """The decoded image, or `None` if the file is large, damaged, not a JPEG, or has metadata."""
-    with contextlib.suppress(OSError, ValueError, struct.error):
-        with io.FileIO(path) as file:
-            data = file.read(_MAX_BYTES)
+    with contextlib.suppress(OSError, ValueError, struct.error), io.FileIO(path) as file:
+        data = file.read(_MAX_BYTES)
         if len(data) < _MAX_BYTES and data.startswith(b"\xff\xd8"):
             bits, height, width, components = _read_frame_header(data)
             if bits == 8 and components in (1, 3) and 0 < height * width <= _MAX_PIXELS:

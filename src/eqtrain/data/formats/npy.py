@@ -1,11 +1,9 @@
 """NumPy's `.npy` and `.npz`, mapped into memory wherever they are not compressed."""
 
-import contextlib
 import functools
 import struct
 import tokenize
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -50,7 +48,7 @@ def _open_member(
         return stored.refused(origin, header.shape, header.dtype, f"{origin} {_PICKLED}")
     header.require_room(origin, member.file_size)
     if member.compress_type != zipfile.ZIP_STORED:
-        opener = functools.partial(_reading_member, path.absolute(), member.filename)
+        opener = functools.partial(_open_stream, path.absolute(), member.filename)
         return stored.compressed(origin, opener, header)
     with path.open("rb") as file:
         # An uncompressed member is a `.npy` file inside the archive, so it can be mapped in place.
@@ -60,14 +58,15 @@ def _open_member(
     return stored.mapped(origin, path, header._replace(offset=start + header.offset))
 
 
-@contextlib.contextmanager
-def _reading_member(path: Path, name: str) -> Iterator[IO[bytes]]:
-    with zipfile.ZipFile(path) as archive, archive.open(name) as file:
-        yield file
+def _open_stream(path: Path, name: str) -> IO[bytes]:
+    """A member of an archive. zipfile keeps the file open until the member is closed too."""
+    with zipfile.ZipFile(path) as archive:
+        return archive.open(name)
 
 
 def _read_header(origin: str, file: IO[bytes]) -> stored.Header:
     try:
+        # Version 3 differs from version 2 only in the encoding of field names.
         if npy_format.read_magic(file) == (1, 0):
             shape, fortran, dtype = npy_format.read_array_header_1_0(file)
         else:

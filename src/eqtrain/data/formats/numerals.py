@@ -61,10 +61,8 @@ def _infer_decimal(cells: Sequence[str], rows: Sequence[int], origin: str, delim
     # For each mark, the first cell that shows it, for the error messages.
     certain: dict[str, str] = {}
     ambiguous: dict[str, str] = {}
-    has_integers = False
     for row, cell in zip(rows, cells, strict=True):
         if "." not in cell and "," not in cell:
-            has_integers = has_integers or cell.isdigit()
             continue
         marks = [mark for mark, number in _NUMBER.items() if number.fullmatch(cell)]
         if len(marks) == 1:
@@ -81,7 +79,7 @@ def _infer_decimal(cells: Sequence[str], rows: Sequence[int], origin: str, delim
     # `1.234` has a decimal point in a comma-separated file, since locales that group thousands by
     # points separate cells by semicolons. With tabs or bars, it has one unless the column also has
     # integers, which would suggest a count like 987 beside 1.234.
-    if delimiter == "," or (delimiter != ";" and not has_integers):
+    if delimiter == "," or (delimiter != ";" and not any(cell.isdigit() for cell in cells)):
         ambiguous.pop(".", None)
     if ambiguous:
         mark, example = next(iter(ambiguous.items()))

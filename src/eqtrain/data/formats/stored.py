@@ -56,8 +56,9 @@ class StoredArray:
             with self._lock:
                 if self._array is None:
                     self._array = self._connect()
-            array = self._array
-            found = take_rows(array, rows) if isinstance(rows, np.ndarray) else array[rows]
+            found = (
+                take_rows(self._array, rows) if isinstance(rows, np.ndarray) else self._array[rows]
+            )
         # Callers get an ordinary array in native byte order, not a read-only view of the file.
         return np.require(found, self.dtype, ["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
 
@@ -98,14 +99,16 @@ class Header(NamedTuple):
 def mapped(origin: str, path: Path, header: Header) -> StoredArray:
     """An uncompressed array in `path`, which is mapped into memory on first use."""
     header.require_room(origin, path.stat().st_size)
-    connect = functools.partial(_map, path.absolute(), header)
-    return StoredArray(origin, header.shape, header.dtype, connect)
+    return StoredArray(
+        origin, header.shape, header.dtype, functools.partial(_map, path.absolute(), header)
+    )
 
 
 def compressed(origin: str, opener: Opener, header: Header) -> StoredArray:
     """An array in a compressed stream. A stream cannot seek, so it is unpacked on first use."""
-    connect = functools.partial(_inflate, origin, opener, header)
-    return StoredArray(origin, header.shape, header.dtype, connect)
+    return StoredArray(
+        origin, header.shape, header.dtype, functools.partial(_inflate, origin, opener, header)
+    )
 
 
 def refused(origin: str, shape: tuple[int, ...], dtype: np.dtype, message: str) -> StoredArray:

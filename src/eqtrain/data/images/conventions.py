@@ -1,6 +1,7 @@
 """Inferring how an array stores images: where the channels are, and which value is white."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Shaped, UInt8
@@ -32,21 +33,23 @@ class Convention:
         )
 
     def apply(
-        self, images: Shaped[np.ndarray, "batch ..."]
+        self, images: Shaped[np.ndarray, "batch ..."], name: Callable[[int], str]
     ) -> UInt8[np.ndarray, "batch height width channels"]:
+        """Converts `images`. If one is out of range, the error calls it `name(row)`."""
+        if not self.fits(images):
+            row = next(row for row, image in enumerate(images) if not self.fits(image))
+            raise NeedsOption(
+                f"The values of {name(row)} run from {images[row].min()} to {images[row].max()}, "
+                f"but the images are read as {self.black:g} to {self.white:g}. "
+                "Mend it, or set pixel_range.",
+                "pixel_range",
+            )
         if images.ndim == 3:
             images = images[..., None]
         elif self.channels_first:
             images = np.moveaxis(images, 1, -1)
         images = pixels.to_channels(pixels.quantize(images, self.black, self.white), None)
         return np.ascontiguousarray(images)
-
-    def out_of_range(self, name: str, image: Shaped[np.ndarray, "..."]) -> InputError:
-        return NeedsOption(
-            f"The values of {name} run from {image.min()} to {image.max()}, but the images are "
-            f"read as {self.black:g} to {self.white:g}. Mend it, or set pixel_range.",
-            "pixel_range",
-        )
 
 
 def has_channels_first(origin: str, shape: tuple[int, ...], stated: bool | None) -> bool:

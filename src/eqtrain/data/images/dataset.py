@@ -113,8 +113,8 @@ class ImageSource(Source):
     def _first_readable(self, index: int) -> tuple[int, UInt8[np.ndarray, "height width channels"]]:
         """The index and pixels of image `index`, or of the one that replaces it."""
         attempts = min(len(self), _MAX_UNREADABLE_IN_A_ROW)
-        for candidate in range(index, index + attempts):
-            candidate %= len(self)
+        for step in range(attempts):
+            candidate = (index + step) % len(self)
             try:
                 return candidate, self.image(candidate)
             except UnreadableImage as error:

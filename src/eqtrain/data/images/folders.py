@@ -131,8 +131,11 @@ def _by_split(root: Path, names: list[str]) -> dict[str, tuple[Path, list[str]]]
             f"{root} has the splits {abridge(splits.values())}, but also images in "
             f"{abridge(others)}. Move those away, or open {root / splits['train']} alone."
         )
-    ordered = [split for split in ("train", "valid", "test") if split in splits]
-    return {split: (root / splits[split], top[splits[split]]) for split in ordered}
+    return {
+        split: (root / splits[split], top[splits[split]])
+        for split in ("train", "valid", "test")
+        if split in splits
+    }
 
 
 def _find_split_folders(subfolders: Sequence[str]) -> dict[str, str]:
@@ -168,8 +171,7 @@ def _is_unlabelled_folder(subfolders: Sequence[str], classes: Sequence[str]) -> 
 
 
 def _require_known_classes(folder: Path, subfolders: Sequence[str], classes: Sequence[str]) -> None:
-    unknown = sorted(set(subfolders) - set(classes))
-    if unknown:
+    if unknown := sorted(set(subfolders) - set(classes)):
         raise InputError(
             f"{folder} has classes that the training images lack: {abridge(unknown)}. "
             f"Rename or remove them. {suggest(unknown[0], classes)}"

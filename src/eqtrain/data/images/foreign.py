@@ -33,10 +33,8 @@ class ForeignImages(Source):
         image = _fields(self._source.example(index))[self._key]
         if is_pillow_image(image):
             return to_array(image, channels=None)
-        image = np.asarray(image)
-        if not self._convention.fits(image):
-            raise self._convention.out_of_range(self.name(index), image)
-        return self._convention.apply(image[None])[0]
+        batch = np.asarray(image)[None]
+        return self._convention.apply(batch, lambda _: self.name(index))[0]
 
     @property
     def fingerprint(self) -> str | None:
@@ -77,8 +75,8 @@ def _fields(example: Any) -> Mapping[str, Any]:
     if isinstance(example, Mapping):
         return example
     if isinstance(example, tuple | list) and not isinstance(example[0], list):
-        names = getattr(example, "_fields", ("x", "y"))  # A named tuple has names of its own.
-        return dict(zip(names, example, strict=False))
+        # A named tuple has field names of its own.
+        return dict(zip(getattr(example, "_fields", ("x", "y")), example, strict=False))
     return {"x": example}
 
 

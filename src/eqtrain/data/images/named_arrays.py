@@ -36,10 +36,7 @@ class ImageArray(Source):
         self, indices: Int[np.ndarray, " batch"]
     ) -> UInt8[np.ndarray, "batch height width channels"]:
         images = take_rows(self._array, indices)
-        if not self._convention.fits(images):
-            row = next(row for row, image in enumerate(images) if not self._convention.fits(image))
-            raise self._convention.out_of_range(self.name(indices[row]), images[row])
-        return self._convention.apply(images)
+        return self._convention.apply(images, lambda row: self.name(indices[row]))
 
     def name(self, index: int) -> str:
         return f"image {index} of {self._origin}"
@@ -134,9 +131,9 @@ def _choose_images(origin: str, arrays: Mapping[str, Any], column: str | None) -
     else:
         names = _arrays_mentioning(candidates, naming.IMAGE_WORDS) or list(candidates)
     if len(names) > 1:
-        shapes = _describe({name: candidates[name] for name in names})
         raise NeedsOption(
-            f"Several arrays of {origin} could be the images: {shapes}. "
+            f"Several arrays of {origin} could be the images: "
+            f"{_describe({name: candidates[name] for name in names})}. "
             "Choose one with image_column.",
             "image_column",
         )

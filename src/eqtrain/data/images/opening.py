@@ -15,10 +15,8 @@ from eqtrain._base.types import PathLike
 from eqtrain.data import arrays, directories, naming
 from eqtrain.data.combining import Concatenation
 from eqtrain.data.formats import delimited, idx
-from eqtrain.data.images import folders, packed, tables
+from eqtrain.data.images import folders, foreign, named_arrays, packed, tables
 from eqtrain.data.images.dataset import ImageSource, ImageSplits
-from eqtrain.data.images.foreign import open_foreign
-from eqtrain.data.images.named_arrays import open_image_arrays
 from eqtrain.data.options import Options
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
@@ -105,14 +103,13 @@ def digits() -> ImageSource:
 def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
     """The splits of the data set at `path`. Here a test split never stands in for validation."""
     path = arrays.require_path(path)
-    table = find_table(path, options)
-    if table is not None:
+    if table := find_table(path, options):
         return tables.open_table(table, options)
     if path.is_file():
         stored = arrays.read_file(path)
         if packed.is_packed(path):
             return packed.open_packed(path, stored, options)
-        return open_image_arrays(str(path), stored, options)
+        return named_arrays.open_image_arrays(str(path), stored, options)
     files = arrays.array_files(path)
     # IDX files are the data even if there are images too. Other array files give way to images.
     names = [] if any(map(idx.stem, files)) else directories.find_images(path)
@@ -126,7 +123,7 @@ def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
     if len(files) == 1:
         return open_path(files[0], options)
     if files:
-        return open_image_arrays(str(path), arrays.read_folder(files), options)
+        return named_arrays.open_image_arrays(str(path), arrays.read_folder(files), options)
     # torchvision keeps its IDX files in `MNIST/raw`.
     inner = [Path(entry) for entry in directories.list_folder(path) if entry.is_dir()]
     if len(inner) == 1 and not inner[0].is_symlink() and directories.list_folder(inner[0]):
@@ -147,8 +144,10 @@ def find_table(path: Path, options: Options) -> Path | None:
         if not found or not (options.columns or options.image_column):
             return None
         if len(found) > 1:
-            names = abridge(table.name for table in found)
-            raise InputError(f"{path} has several tables: {names}. Give the path of one.")
+            raise InputError(
+                f"{path} has several tables: {abridge(table.name for table in found)}. "
+                "Give the path of one."
+            )
         return found[0]
     if path.suffix.lower() in _WORKBOOKS:
         raise InputError(f"{path} is a workbook. Save its sheet as CSV, and open that.")
@@ -182,7 +181,7 @@ def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:
     # `data` is now a dictionary, either of arrays or of one data set for each split.
     if all(map(_is_array, data.values())):
         named = {k: np.asarray(x) if hasattr(x, "__dlpack__") else x for k, x in data.items()}
-        return open_image_arrays("the data", named, options)
+        return named_arrays.open_image_arrays("the data", named, options)
     splits = {naming.canonical_split(name) or "unknown": part for name, part in data.items()}
     if "train" not in splits or "unknown" in splits or len(splits) < len(data):
         raise InputError(
@@ -190,7 +189,7 @@ def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:
             "sets called train, valid and test."
         )
     if not all(isinstance(part, ImageSource) for part in splits.values()):
-        return open_foreign(splits, options)
+        return foreign.open_foreign(splits, options)
     changes = {"channels": options.channels, "_assumed_grey": False} if options.channels else {}
     return {split: dataclasses.replace(part, **changes) for split, part in splits.items()}
 

@@ -13,8 +13,7 @@ from jaxtyping import Int, UInt8
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
 from eqtrain.data.arrays import detect_format
-from eqtrain.data.formats import hdf5
-from eqtrain.data.formats.chunks import RawChunks, open_chunks
+from eqtrain.data.formats import chunks, hdf5
 from eqtrain.data.formats.stored import StoredArray
 from eqtrain.data.images import labelling
 from eqtrain.data.images.dataset import ImageSource
@@ -24,7 +23,7 @@ from eqtrain.data.source import Source, digest, evenly_spaced
 FORMAT = "eqtrain.images"
 
 _CHUNK_BYTES = 2**20
-_ANNOTATIONS = ("labels", "targets", "groups")
+_ROLES = ("label", "target", "group")  # Their arrays are named in the plural.
 
 
 class PackedImages(Source):
@@ -32,7 +31,7 @@ class PackedImages(Source):
 
     def __init__(
         self,
-        pixels: StoredArray | RawChunks,
+        pixels: StoredArray | chunks.RawChunks,
         shapes: Int[np.ndarray, "size 3"],
         names: StoredArray,
     ) -> None:
@@ -67,7 +66,7 @@ class PackedImages(Source):
 
     def _read_into(self, image: UInt8[np.ndarray, "height width channels"], index: int) -> None:
         flat, start = image.reshape(-1), self._starts.item(index)
-        if isinstance(self._pixels, RawChunks):
+        if isinstance(self._pixels, chunks.RawChunks):
             self._pixels.read_into(flat, start)
         else:
             flat[:] = self._pixels[start : start + len(flat)]
@@ -98,10 +97,10 @@ def open_packed(
     classes = [x.decode() for x in arrays["classes"][:]] if "classes" in arrays else None
     columns = {
         split: {
-            name.removesuffix("s"): labelling.Column(column.origin, column[:], classes)
-            for name in _ANNOTATIONS
-            if (column := arrays.get(f"{split}/{name}")) is not None
-            and (not options.images_only or name.removesuffix("s") in options.columns)
+            role: labelling.Column(column.origin, column[:], classes)
+            for role in _ROLES
+            if (column := arrays.get(f"{split}/{role}s")) is not None
+            and (not options.images_only or role in options.columns)
         }
         for split in splits
     }
@@ -117,7 +116,7 @@ def _open_pixels(
     """The pixels of one split, after checking that its arrays exist and agree with each other."""
     with contextlib.suppress(KeyError):
         pixels, sizes, names = (arrays[f"{split}/{x}"] for x in ("pixels", "sizes", "names"))
-        columns = [names, *(arrays.get(f"{split}/{name}", names) for name in _ANNOTATIONS)]
+        columns = [names, *(arrays.get(f"{split}/{role}s", names) for role in _ROLES)]
         # The order matters: `sizes` is read only once its type and shape are known to be right.
         if (
             channels in (1, 3)
@@ -128,7 +127,9 @@ def _open_pixels(
             shapes = np.insert(sizes[:], 2, channels, axis=1)
             # The product is taken in floats, which a damaged size cannot overflow.
             if shapes.min() > 0 and pixels.shape == (shapes.prod(1, np.float64).sum(),):
-                return PackedImages(open_chunks(path, f"{split}/pixels") or pixels, shapes, names)
+                return PackedImages(
+                    chunks.open_chunks(path, f"{split}/pixels") or pixels, shapes, names
+                )
     raise InputError(
         f"The store {path} is damaged: the arrays of {split!r} are missing, or claim other data "
         "than it holds. Pack the data again."

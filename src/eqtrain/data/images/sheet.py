@@ -41,6 +41,7 @@ def draw_sheet(source: ImageSource, path: Path) -> None:
 
 
 def _caption(source: ImageSource, index: int) -> str:
+    """The example's class and target, or else its index."""
     parts = []
     if source.labels is not None and source.classes is not None:
         parts.append(source.classes[source.labels[index]])

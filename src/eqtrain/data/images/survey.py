@@ -37,8 +37,8 @@ def survey(
     """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        table = opening.find_table(path, options)
-        if table is not None:  # Not through `open_path`, which would stop at bad rows.
+        if table := opening.find_table(path, options):
+            # Not through `open_path`, which would stop at bad rows.
             listing = tables.read_listing(table, options)
             sources = tables.to_sources(listing, options.channels)
             examples, targets = len(listing.rows), listing.targets

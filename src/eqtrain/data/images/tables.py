@@ -12,11 +12,9 @@ from jaxtyping import Float64
 
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain.data import directories, naming
-from eqtrain.data.formats import delimited
-from eqtrain.data.formats.numerals import parse_numbers
-from eqtrain.data.images import folders
+from eqtrain.data.formats import delimited, numerals
+from eqtrain.data.images import file_lookup, folders
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.images.file_lookup import FileLookup
 from eqtrain.data.options import NeedsOption, Options
 
 _FILE_WORDS = frozenset({"image", "img", "file", "filename", "filepath", "path", "id"})
@@ -42,7 +40,6 @@ class Listing:
     not found.
     """
 
-    path: Path
     root: Path
     rows: list[int]
     files: list[str]
@@ -106,8 +103,8 @@ def read_listing(path: Path, options: Options) -> Listing:
     named = {"image": options.image_column} if options.image_column is not None else {}
     named |= options.columns
     table = delimited.read_table(path, list(named.values()), _looks_like_header)
-    positions = {role: table.position(name) for role, name in named.items()}
-    positions = _columns_named_by_convention(table, options) | positions
+    positions = _columns_named_by_convention(table, options)
+    positions |= {role: table.position(name) for role, name in named.items()}
     if "image" not in positions:
         positions["image"] = _find_image_column(table, taken=set(positions.values()))
     rows, cells = table.columns(positions)
@@ -132,7 +129,7 @@ def read_listing(path: Path, options: Options) -> Listing:
     if "label" in cells:
         cells["label"] = _class_names(path, cells["label"])
     _warn_of_repeats(path, rows, files)
-    return Listing(path, root, rows, files, cells, targets, sorted(faults))
+    return Listing(root, rows, files, cells, targets, sorted(faults))
 
 
 def _looks_like_header(cells: list[str], below: list[str]) -> bool:
@@ -184,7 +181,7 @@ def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
 
 def _find_files(root: Path, rows: list[int], cells: list[str]) -> tuple[list[str], list[Fault]]:
     """The image file of each row, or "" and a fault where there is not exactly one."""
-    lookup, files, faults = FileLookup(root), [], []
+    lookup, files, faults = file_lookup.FileLookup(root), [], []
     for row, cell in zip(rows, cells, strict=True):
         found = lookup.find(cell) if cell else []
         files.append(found[0] if len(found) == 1 else "")
@@ -202,7 +199,9 @@ def _read_targets(
     """The number in each row, or NaN and a fault where it is missing, invalid or out of range."""
     column, faults = table.header[position], []
     origin = f"The column {column!r} of {table.path}"
-    targets = parse_numbers(cells, rows, origin, decimal=options.decimal, delimiter=table.delimiter)
+    targets = numerals.parse_numbers(
+        cells, rows, origin, decimal=options.decimal, delimiter=table.delimiter
+    )
     low, high = options.target_range or (-_FLOAT32_MAX, _FLOAT32_MAX)
     for i in np.flatnonzero(~((targets >= low) & (targets <= high))).tolist():
         cause = "no number" if np.isnan(targets[i]) else f"outside {low:g} to {high:g}"
