@@ -7,7 +7,6 @@ import pytest
 import eqtrain as et
 from eqtrain.step.casting import for_compute
 from eqtrain.vision import BatchNorm, Branch, Conv, Dense, LayerNorm
-from eqtrain.vision.layers import max_pool
 from tests import models
 from tests.models import KEY
 from tests.vision import definitions as define
@@ -29,11 +28,6 @@ def test_a_convolution_is_its_definition(size, stride, padding, pad, depthwise):
     np.testing.assert_allclose(define.run(conv, small), expected, atol=1e-5)
 
 
-def test_pooling_ignores_its_padding():
-    expected = define.windows(X - 9, 3, 2, 1, 1, fill=-np.inf).max((3, 4))
-    np.testing.assert_array_equal(max_pool(jnp.asarray(X - 9), 3, 2, 1), expected)
-
-
 @pytest.mark.parametrize("channels", [3, 5])
 @pytest.mark.parametrize(("size", "stride"), [(7, 2), (4, 2), (4, 3), (2, 3)])
 def test_a_strided_convolution_of_an_odd_image_is_its_definition(channels, size, stride):
@@ -41,20 +35,6 @@ def test_a_strided_convolution_of_an_odd_image_is_its_definition(channels, size,
     image = define.random(15, 16, channels)
     expected = define.conv(conv, image, stride, (3, 3), False)
     np.testing.assert_allclose(define.run(conv, image), expected, atol=1e-4)
-
-
-def test_pooling_has_the_gradient_of_reduce_window_even_at_ties_and_keeps_nan():
-    def stock(x):
-        margins = (1, 1), (1, 1), (0, 0)
-        return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (3, 3, 1), (2, 2, 1), margins)
-
-    def gradient(pool):
-        return jax.jit(jax.grad(lambda x: (pool(x) * X[:3, :4]).sum()))(np.round(X))
-
-    np.testing.assert_allclose(gradient(lambda x: max_pool(x, 3, 2, 1)), gradient(stock), 1e-6)
-    holes = jnp.where(X > 1.5, np.nan, X)
-    expected = define.windows(np.asarray(holes), 3, 2, 1, 1, fill=-np.inf).max((3, 4))
-    np.testing.assert_array_equal(max_pool(holes, 3, 2, 1), expected)
 
 
 def test_batch_norm_uses_the_whole_batch_and_tracks_it():

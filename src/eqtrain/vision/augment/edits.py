@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real, UInt8
 
-from eqtrain.vision.layers import taps
+from eqtrain.ops.windows import shifted_views
 
 LEVELS = np.arange(256, dtype=np.float32)
 _LUMA = 0.299, 0.587, 0.114
@@ -110,8 +110,8 @@ def _take(values: UInt8[Array, " size"], places: Int[Array, "h w"]) -> UInt8[Arr
 def _smoothed(plane: UInt8[Array, "h w"]) -> Float[Array, "h w"]:
     """Pillow's SMOOTH filter, which leaves the border as it is."""
     (height, width), x = plane.shape, plane.astype(jnp.float32)
-    around = taps(jnp.pad(plane, 1), size=3, stride=1)
-    smoothed = sum((tap.astype(jnp.float32) for tap in around), 4 * x) / 13
+    neighbours = shifted_views(jnp.pad(plane, 1), size=3, stride=1)
+    smoothed = sum((view.astype(jnp.float32) for view in neighbours), 4 * x) / 13
     return jnp.where(inside(jnp.array([[1, 1], [height - 1, width - 1]]), x.shape), smoothed, x)
 
 

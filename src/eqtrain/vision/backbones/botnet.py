@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
+from eqtrain.ops.pooling import max_pool
 from eqtrain.vision.backbones.resnet import BlockV1
-from eqtrain.vision.layers import BatchNorm, Dense, NormedConv, max_pool, normal
+from eqtrain.vision.layers import BatchNorm, Dense, NormedConv, normal
 from eqtrain.vision.model import Backbone
 from eqtrain.vision.transformer import join_heads, patch_grid, softmax, split_heads
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
-from eqtrain.vision.layers import LayerNorm, NormedConv, max_pool, normal, split_key
+from eqtrain.ops.pooling import max_pool
+from eqtrain.vision.layers import LayerNorm, NormedConv, normal, split_key
 from eqtrain.vision.model import Backbone
 from eqtrain.vision.transformer import Attention, Block, Branch, Patches, gelu, patch_grid
 

@@ -8,7 +8,9 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
-from eqtrain.vision.layers import BatchNorm, Conv, NormedConv, Padding, max_pool
+from eqtrain.ops.pooling import max_pool
+from eqtrain.ops.windows import Padding
+from eqtrain.vision.layers import BatchNorm, Conv, NormedConv
 from eqtrain.vision.model import Backbone
 
 

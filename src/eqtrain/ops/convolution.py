@@ -1,0 +1,115 @@
+"""Convolution of one image with a square kernel.
+
+`conv` and `depthwise_conv` only choose a form. Each form is a function of its own, which takes the
+same arguments and, up to rounding, gives the same result as XLA's convolution.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from eqtrain.ops.windows import Padding, pad_widths, shifted_views
+
+
+def conv(
+    x: Float[Array, "h w inputs"],
+    weight: Float[Array, "size size inputs outputs"],
+    stride: int,
+    padding: Padding,
+) -> Float[Array, "new_h new_w outputs"]:
+    """Convolves `x` with `weight`, in the form that is fastest for these shapes on CPU.
+
+    As usual in deep learning, the kernel is not flipped, and the padding is zeros.
+    """
+    size = len(weight)
+    if size == 1 or min(x.shape[:2]) <= (size - 1) * stride:
+        return _conv_by_matmul(x, weight, stride, padding)
+    if stride > 1 and x.shape[2] <= 4:
+        return _conv_by_space_to_depth(x, weight, stride, padding)
+    return _conv_by_xla(x, weight, stride, padding)
+
+
+def depthwise_conv(
+    x: Float[Array, "h w channels"],
+    weight: Float[Array, "size size 1 channels"],
+    stride: int,
+    padding: Padding,
+) -> Float[Array, "new_h new_w channels"]:
+    """Convolves each channel of `x` with a kernel of its own."""
+    return _depthwise_conv_by_shifts(x, weight, stride, padding)
+
+
+def _conv_by_xla(
+    x: Float[Array, "h w inputs"],
+    weight: Float[Array, "size size inputs outputs"],
+    stride: int,
+    padding: Padding,
+) -> Float[Array, "new_h new_w outputs"]:
+    """XLA's own convolution, on a batch of one."""
+    return jax.lax.conv_general_dilated(
+        x[None],
+        weight,
+        (stride, stride),
+        pad_widths(x, len(weight), stride, padding)[:2],
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )[0]
+
+
+def _conv_by_matmul(
+    x: Float[Array, "h w inputs"],
+    weight: Float[Array, "size size inputs outputs"],
+    stride: int,
+    padding: Padding,
+) -> Float[Array, "new_h new_w outputs"]:
+    """One matrix product of the flattened windows and the flattened kernel (im2col).
+
+    On CPU, XLA's convolution is slow where the output is smaller than the kernel, as in the last
+    stages of a network on small images. A 1×1 convolution is a matrix product in any case.
+    """
+    size = len(weight)
+    views = shifted_views(jnp.pad(x, pad_widths(x, size, stride, padding)), size, stride)
+    return jnp.concatenate(list(views), axis=-1) @ weight.reshape(-1, weight.shape[3])
+
+
+def _conv_by_space_to_depth(
+    x: Float[Array, "h w inputs"],
+    weight: Float[Array, "size size inputs outputs"],
+    stride: int,
+    padding: Padding,
+) -> Float[Array, "new_h new_w outputs"]:
+    """A strided convolution, as one of stride 1 over `stride`² times as many channels.
+
+    With as few channels as a photograph has, XLA's convolution leaves most of a CPU's vector
+    lanes idle. Moving blocks of pixels into the channels, in image and kernel alike, fills them.
+    """
+    x = jnp.pad(x, pad_widths(x, len(weight), stride, padding))
+    height, width = ((side - len(weight)) // stride + 1 for side in x.shape[:2])
+    y = _conv_by_xla(_space_to_depth(x, stride), _space_to_depth(weight, stride), 1, 0)
+    # Padding the image to whole blocks may have added a row or a column of outputs.
+    return y[:height, :width]
+
+
+def _depthwise_conv_by_shifts(
+    x: Float[Array, "h w channels"],
+    weight: Float[Array, "size size 1 channels"],
+    stride: int,
+    padding: Padding,
+) -> Float[Array, "new_h new_w channels"]:
+    """A depthwise convolution, as a weighted sum of shifted copies of the image.
+
+    On CPU, this is eight times as fast as XLA's grouped convolution.
+    """
+    size = len(weight)
+    views = shifted_views(jnp.pad(x, pad_widths(x, size, stride, padding)), size, stride)
+    products = (view * w for view, w in zip(views, weight.reshape(size**2, -1), strict=True))
+    return sum(products)  # pyright: ignore[reportReturnType]
+
+
+def _space_to_depth(
+    x: Float[Array, "h w channels *rest"], size: int
+) -> Float[Array, "new_h new_w new_channels *rest"]:
+    """Moves each block of `size`×`size` pixels into the channels. Zeros complete the blocks."""
+    x = jnp.pad(x, [(0, -side % size) for side in x.shape[:2]] + [(0, 0)] * (x.ndim - 2))
+    height, width = len(x) // size, x.shape[1] // size
+    blocks = x.reshape(height, size, width, size, *x.shape[2:]).swapaxes(1, 2)
+    return blocks.reshape(height, width, -1, *x.shape[3:])

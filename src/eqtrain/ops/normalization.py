@@ -1,0 +1,48 @@
+"""Layer and batch normalisation of one example.
+
+These functions compute in the type of their arguments. Under mixed precision, it is the step that
+keeps normalisation layers in float32.
+"""
+
+import jax
+from jaxtyping import Array, Float
+
+
+def layer_norm(
+    x: Float[Array, "*places channels"],
+    weight: Float[Array, " channels"],
+    bias: Float[Array, " channels"],
+    epsilon: float,
+) -> Float[Array, "*places channels"]:
+    """Brings the last axis to mean 0 and variance 1, then applies `weight` and `bias`."""
+    x = x - x.mean(-1, keepdims=True)
+    variance = (x**2).mean(-1, keepdims=True)
+    return x * jax.lax.rsqrt(variance + epsilon) * weight + bias
+
+
+def batch_statistics(x: Float[Array, "*places channels"]) -> dict[str, Float[Array, " channels"]]:
+    """Each channel's `mean` and `variance`, over all other axes and over the whole batch.
+
+    Call it under a `vmap` whose axis is named `"batch"`. The variance is the biased one. It takes
+    a second pass over `x`, because E[x²] - E[x]² loses its precision where the mean is large.
+    """
+    axes = range(x.ndim - 1)
+    mean = jax.lax.pmean(x.mean(axes), "batch")
+    return {"mean": mean, "variance": jax.lax.pmean(((x - mean) ** 2).mean(axes), "batch")}
+
+
+def batch_norm(
+    x: Float[Array, "*places channels"],
+    weight: Float[Array, " channels"],
+    bias: Float[Array, " channels"],
+    epsilon: float,
+    *,
+    mean: Float[Array, " channels"],
+    variance: Float[Array, " channels"],
+) -> Float[Array, "*places channels"]:
+    """Normalises each channel by the given statistics, then applies `weight` and `bias`.
+
+    The statistics are `batch_statistics` in training, and their running averages in inference.
+    """
+    scale = weight * jax.lax.rsqrt(variance + epsilon)
+    return (x - mean) * scale + bias
