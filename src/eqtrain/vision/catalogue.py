@@ -1,4 +1,4 @@
-"""Models by name."""
+"""The catalogue of image models, which builds each from its name."""
 
 import functools
 import inspect
@@ -26,13 +26,14 @@ _BUILDERS = {
     for family, sizes in _FAMILIES.items()
     for name, options in sizes.items()
 }
+"""For each model name, its backbone class with that size's options filled in."""
 
 MODEL_NAMES = tuple(_BUILDERS)
 """Every name that `create_model` takes."""
 
 
 def options_of(name: str) -> list[str]:
-    """The keywords by which the model `name` can be altered."""
+    """The keyword options that `create_model` accepts for the model `name`."""
     if name not in _BUILDERS:
         raise InputError(f"There is no model {name!r}. Choose from: {', '.join(MODEL_NAMES)}.")
     parameters = inspect.signature(_BUILDERS[name]).parameters
@@ -43,10 +44,11 @@ def options_of(name: str) -> list[str]:
 def create_backbone(
     name: str, image_shape: tuple[int, int, int], *, key: PRNGKeyArray, **options: Any
 ) -> Backbone:
-    """The model `name` without a head. See `create_model`."""
+    """Builds the model `name` without a head. The arguments are as for `create_model`."""
     known = options_of(name)
-    if unknown := [option for option in options if option not in known]:
-        raise InputError(f"{name} has no option {unknown[0]}, only {abridge(known, limit=20)}.")
+    for option in options:
+        if option not in known:
+            raise InputError(f"{name} has no option {option}, only {abridge(known, limit=20)}.")
     return _BUILDERS[name](image_shape, **options, key=key)
 
 
@@ -54,14 +56,14 @@ def create_backbone(
 def create_model(
     name: str, image_shape: tuple[int, int, int], outputs: int, *, key: PRNGKeyArray, **options: Any
 ) -> Classifier:
-    """The model `name`, with random weights. Make it through `eqx.nn.make_with_state`.
+    """Builds the model `name` with random weights. Call it through `eqx.nn.make_with_state`.
 
     Args:
         name: One of `MODEL_NAMES`.
         image_shape: Height, width and channels.
         outputs: The number of classes, or of values to predict.
         key: Determines the weights.
-        **options: Replace the named size's own, such as `patch_size` or `stem_stride`.
+        **options: Override the defaults of the named model, such as `patch_size` or `stem_stride`.
 
     >>> import equinox as eqx, jax
     >>> build = eqx.nn.make_with_state(create_model)

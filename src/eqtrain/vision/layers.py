@@ -17,23 +17,30 @@ from eqtrain.ops import convolution, normalization
 from eqtrain.ops.windows import Padding
 
 TRUNCATED_STD = 0.87962566
-"""The standard deviation of a unit normal that is cut off at ±2."""
+"""The standard deviation of a unit normal distribution that is truncated at ±2."""
 
 
 def split_key(key: PRNGKeyArray | None, count: int) -> list[Any]:
-    """`jax.random.split` for a key that only dropout needs, and that may therefore be `None`."""
+    """Splits `key` into a list of `count` keys, or gives `count` times `None` if it is `None`.
+
+    Use it in a model whose key is optional because only dropout needs it.
+    """
     return [None] * count if key is None else list(jax.random.split(key, count))
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Float[Array, "..."]:
-    # A flat draw compiles three times as fast as one of four axes.
+    """Normal random weights with the standard deviation `std`."""
+    # Drawing a flat array compiles three times as fast as drawing one with four axes.
     return std * jax.random.normal(key, (math.prod(shape),)).reshape(shape)
 
 
 def lecun_normal(
     key: PRNGKeyArray, shape: tuple[int, ...], gain: float = 1.0
 ) -> Float[Array, "..."]:
-    """Truncated normal weights of deviation `gain / √fan_in`. The last axis is the outputs'."""
+    """Truncated normal weights with the standard deviation `gain / √fan_in`.
+
+    The last axis of `shape` counts the outputs, and the product of the others is the fan-in.
+    """
     if gain == 0:
         return jnp.zeros(shape)
     draws = jax.random.truncated_normal(key, -2, 2, (math.prod(shape),))
@@ -41,7 +48,15 @@ def lecun_normal(
 
 
 class Dense(eqx.Module):
-    """An affine map of the last axis."""
+    """A fully connected layer, `x @ weight + bias`, which acts on the last axis.
+
+    Args:
+        inputs: The size of the input's last axis.
+        outputs: The size of the output's last axis.
+        use_bias: Whether to add a bias, which starts at zero.
+        gain: A factor on the initial weights, which are LeCun normal. With 0 they start at zero.
+        key: Determines the initial weights.
+    """
 
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"] | None
@@ -64,7 +79,20 @@ class Dense(eqx.Module):
 
 
 class Conv(eqx.Module):
-    """A square convolution. A `depthwise` one filters each channel on its own."""
+    """A convolution with a square kernel, for one image of the shape (height, width, channels).
+
+    Args:
+        inputs: The input's channels.
+        outputs: The output's channels.
+        size: The side of the kernel.
+        stride: The step between windows, along both axes.
+        padding: The zeros to add on each side, or `"same"` for as many as give ⌈side / stride⌉
+            outputs. If that takes an odd number, the extra one goes at the end.
+        depthwise: Whether each channel is filtered on its own, by one kernel for each.
+        use_bias: Whether to add a bias, which starts at zero.
+        gain: A factor on the initial weights, which are LeCun normal. With 0 they start at zero.
+        key: Determines the initial weights.
+    """
 
     weight: Float[Array, "size size inputs outputs"]
     bias: Float[Array, " outputs"] | None
@@ -96,7 +124,7 @@ class Conv(eqx.Module):
 
 
 class LayerNorm(eqx.Module):
-    """Normalises the last axis."""
+    """Normalises the last axis to mean 0 and variance 1, then applies a learned scale and bias."""
 
     weight: Float[Array, " channels"]
     bias: Float[Array, " channels"]
@@ -111,9 +139,17 @@ class LayerNorm(eqx.Module):
 
 
 class BatchNorm(eqx.nn.StatefulLayer):
-    """Normalises each channel over all other axes, and the axis `"batch"` of `vmap`.
+    """Normalises each channel over all other axes of the example, and over the batch.
 
-    Its state is the running mean and variance, which `inference` uses and leaves unchanged.
+    In training, call it under `per_example` or `jax.vmap(..., axis_name="batch")`. It then uses the
+    batch's mean and variance, and keeps running averages of both in the layer state. In inference
+    mode it uses those averages, and leaves them unchanged.
+
+    Args:
+        channels: The size of the last axis.
+        gain: The initial value of the learned scale.
+        decay: The share of the running averages that each training call keeps.
+        epsilon: Added to the variance, to avoid dividing by zero.
     """
 
     weight: Float[Array, " channels"]
@@ -148,7 +184,11 @@ class BatchNorm(eqx.nn.StatefulLayer):
 
 
 class NormedConv(eqx.Module):
-    """A convolution, without a bias unless asked, and then a BatchNorm of this `gain`."""
+    """A convolution followed by a BatchNorm.
+
+    `gain` goes to the BatchNorm, and `options` to the `Conv`. The convolution has no bias by
+    default, because the BatchNorm would subtract it again.
+    """
 
     conv: Conv
     norm: BatchNorm

@@ -14,10 +14,11 @@ from eqtrain.vision.layers import BatchNorm, Dense
 
 
 class Backbone(eqx.Module):
-    """A network from one image to `features` numbers.
+    """The base class of networks that map one image to a vector of `features` numbers.
 
-    All are called alike, whether or not they have layer state. Train those with BatchNorm under
-    `per_example`, or `jax.vmap(..., axis_name="batch")`. Only dropout needs the key.
+    Every backbone is called as `features, state = backbone(image, state, key=key)`, whether or not
+    it has layer state. Only dropout and stochastic depth need the key. Train a backbone that has
+    BatchNorm under `per_example`, or under `jax.vmap(..., axis_name="batch")`.
     """
 
     features: eqx.AbstractVar[int]
@@ -33,7 +34,10 @@ class Backbone(eqx.Module):
 
 
 class Classifier(eqx.Module):
-    """A backbone and a dense layer, which starts at zero."""
+    """A backbone, and a dense head that maps its features to `outputs` logits.
+
+    The head's weights start at zero, so an untrained model finds all classes equally likely.
+    """
 
     backbone: Backbone
     head: Dense
@@ -54,10 +58,11 @@ class Classifier(eqx.Module):
 
 
 def freeze_statistics(model: PyTree, patterns: Sequence[str]) -> PyTree:
-    """`model` with the BatchNorms under these path patterns in inference mode.
+    """Returns `model` with the BatchNorms under these path patterns in inference mode.
 
-    They then use their running statistics in training too, and no longer update them. Give it
-    the patterns of `make_step`'s `freeze`.
+    Those layers then use their running statistics in training too, and no longer update them.
+    Freezing a layer's weights does not do that by itself, so pass the same patterns here as to
+    `make_step`'s `freeze`.
     """
 
     def freeze(key_path: Any, node: Any) -> Any:

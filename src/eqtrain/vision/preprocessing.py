@@ -15,21 +15,22 @@ from eqtrain._base.types import AnyArray
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.pixels import resize
 
-_CROP = re.compile(r"(crop_resize)|(crop_resize|resize_crop)_(\d+\.?\d*|\.\d+)")
+_CROP = re.compile(r"crop_resize|(?P<order>crop_resize|resize_crop)_(?P<amount>\d+\.?\d*|\.\d+)")
 
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """What a model expects of its input. The defaults are the usual ones for ImageNet.
+    """How an image is cropped, resized and normalised. The defaults are ImageNet's usual ones.
 
     Args:
-        size: The height and width.
+        size: The height and width of the model's input.
         mean: Subtracted from pixels in [0, 1]: one value, or one for each channel.
-        std: They are then divided by this.
-        crop: `crop_resize_P` takes the share P of the largest centred box that has the shape of
-            `size`; without P, the share is size / (size + 32). `resize_crop_P` stretches the
-            image to size / P (for P above 1, to size + P pixels) and takes its centre.
-        interpolation: How it is resized, with antialiasing.
+        std: What the pixels are then divided by: one value, or one for each channel.
+        crop: `crop_resize_P` crops the centre, then resizes it. The crop is the largest box with
+            the proportions of `size`, with its sides multiplied by P. Without P, that factor is
+            size / (size + 32). `resize_crop_P` first stretches the image to size / P (for P
+            above 1, to size + P pixels), then crops the centre.
+        interpolation: The filter for resizing, which is always antialiased.
 
     >>> Preprocessing((4, 4)).cut(np.zeros((30, 40, 3), np.uint8)).shape
     (4, 4, 3)
@@ -42,8 +43,8 @@ class Preprocessing:
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
 
     def __post_init__(self) -> None:
-        stretches, amount = self._parse_crop()
-        if not (amount > 0 and (stretches or amount <= 1)):
+        resizes_first, amount = self._parse_crop()
+        if not (amount > 0 and (resizes_first or amount <= 1)):
             raise InputError(f"The share in crop {self.crop!r} must lie in (0, 1].")
         if not (np.isfinite([*self.mean, *self.std]).all() and min(self.std, default=0) > 0):
             raise InputError(f"mean {self.mean} must be finite, and std {self.std} positive.")
@@ -51,46 +52,47 @@ class Preprocessing:
     def cut(
         self, image: UInt8[np.ndarray, "height width channels"]
     ) -> UInt8[np.ndarray, "new_height new_width channels"]:
-        """The part of `image` that evaluation sees, at the model's size. It runs on the host."""
-        (stretches, amount), size = self._parse_crop(), self.size
-        if stretches:
+        """Crops and resizes `image` to the model's size, as for evaluation. It runs on the host."""
+        (resizes_first, amount), size = self._parse_crop(), self.size
+        if resizes_first:
             height, width = (round(side + amount if amount > 1 else side / amount) for side in size)
-            return _centre(resize(image, (height, width), self.interpolation), size)
+            return _centre_crop(resize(image, (height, width), self.interpolation), size)
         zoom = amount * min(image.shape[0] / size[0], image.shape[1] / size[1])
         box = [max(1, round(side * zoom)) for side in size]
-        return resize(_centre(image, box), size, self.interpolation)
+        return resize(_centre_crop(image, box), size, self.interpolation)
 
     def transform(self, example: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        """`cut` as a `Loader`'s transform."""
+        """Applies `cut` to an example's image. Pass this method as a `Loader`'s `transform`."""
         return example | {"image": self.cut(example["image"])}
 
     @typechecked
     def normalize(
         self, pixels: Real[AnyArray, "*places channels"]
     ) -> Float[Array, "*places channels"]:
-        """The model's input, from values between 0 and 255."""
+        """Turns pixel values between 0 and 255 into the model's float32 input."""
         mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
         return (jnp.asarray(pixels, jnp.float32) / 255 - mean) / std
 
     @typechecked
     def denormalize(self, x: Float[AnyArray, "*places channels"]) -> UInt8[Any, "*places channels"]:
-        """A model's input as a picture to look at."""
-        return (
-            (255 * (x * np.array(self.std) + np.array(self.mean))).round().clip(0, 255).astype("u1")
-        )
+        """Undoes `normalize`, so that a model's input can be shown as a picture."""
+        pixels = 255 * (x * np.array(self.std) + np.array(self.mean))
+        return pixels.round().clip(0, 255).astype(np.uint8)
 
     def _parse_crop(self) -> tuple[bool, float]:
-        if not (match := _CROP.fullmatch(self.crop)):
+        """Whether `crop` resizes before it crops, and its number P."""
+        match = _CROP.fullmatch(self.crop)
+        if not match:
             raise InputError(
                 f"crop cannot be {self.crop!r}. Use crop_resize, or a form like crop_resize_0.95 "
                 "or resize_crop_0.875."
             )
-        share = float(match[3]) if match[3] else min(self.size) / (min(self.size) + 32)
-        return match[2] == "resize_crop", share
+        amount = float(match["amount"] or min(self.size) / (min(self.size) + 32))
+        return match["order"] == "resize_crop", amount
 
 
 def require_channels(preprocessing: Preprocessing, channels: int) -> None:
-    """Refuses a mean or a deviation that does not suit images with this many channels."""
+    """Raises unless `mean` and `std` each have one value, or one for each of the `channels`."""
     mean, std = preprocessing.mean, preprocessing.std
     if not {len(mean), len(std)} <= {1, channels}:
         raise InputError(
@@ -100,18 +102,22 @@ def require_channels(preprocessing: Preprocessing, channels: int) -> None:
 
 
 def pixel_statistics(images: ImageSource) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each channel's mean and deviation in [0, 1], over up to 500 evenly spaced images."""
+    """Each channel's mean and standard deviation, for pixels in [0, 1].
+
+    They are estimated from up to 500 evenly spaced images, each subsampled to at most 128 pixels a
+    side. The deviation is at least 0.01, so that a constant channel can be divided by it.
+    """
     moments = []
     for example in images.sample(500):
         image = example["image"]
-        every = math.ceil(max(image.shape) / 128)
-        pixels = image[::every, ::every] / 255
+        stride = math.ceil(max(image.shape) / 128)
+        pixels = image[::stride, ::stride] / 255
         moments.append([pixels.mean((0, 1)), (pixels**2).mean((0, 1))])
-    mean, square = np.mean(moments, axis=0)
-    std = np.sqrt(np.maximum(square - mean**2, 1e-4))
+    mean, mean_square = np.mean(moments, axis=0)
+    std = np.sqrt(np.maximum(mean_square - mean**2, 1e-4))
     return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())
 
 
-def _centre(image: np.ndarray, size: Any) -> np.ndarray:
+def _centre_crop(image: np.ndarray, size: Any) -> np.ndarray:
     top, left = ((whole - part + 1) // 2 for whole, part in zip(image.shape, size, strict=False))
     return image[top : top + size[0], left : left + size[1]]

@@ -18,7 +18,10 @@ def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 class MLP(eqx.Module):
-    """Two dense layers with a GELU between them: the exact one, unless `approximate`."""
+    """Two dense layers with a GELU between them, from `width` to `hidden` features and back.
+
+    The GELU is the exact one, or with `approximate` its tanh approximation.
+    """
 
     widen: Dense
     narrow: Dense
@@ -33,7 +36,8 @@ class MLP(eqx.Module):
 
     @typechecked
     def __call__(self, x: Float[Array, "*places width"]) -> Float[Array, "*places width"]:
-        return self.narrow((jax.nn.gelu if self.approximate else gelu)(self.widen(x)))
+        activation = jax.nn.gelu if self.approximate else gelu
+        return self.narrow(activation(self.widen(x)))
 
 
 class Attention(eqx.Module):
@@ -41,10 +45,12 @@ class Attention(eqx.Module):
 
     Args:
         width: The width of a token.
-        heads: How many heads share it.
-        use_bias: Whether queries, keys and values have a bias.
-        talking: Whether the heads are mixed before and after the softmax (Shazeer et al., 2020).
-        scale: The factor on the logits. By default 1 / √(a head's width).
+        heads: The number of heads, which must divide `width`.
+        use_bias: Whether the projections of queries, keys and values have a bias.
+        talking: Whether to use talking heads (Shazeer et al., 2020), which are mixed by a dense
+            layer before the softmax and by another after it.
+        scale: The factor on the logits. By default 1 / √(width / heads).
+        key: Determines the initial weights.
     """
 
     query: Dense
@@ -86,6 +92,7 @@ class Attention(eqx.Module):
         values: Float[Array, "keys width"],
         bias: Float[Array, "heads queries keys"] | None = None,
     ) -> Float[Array, "queries width"]:
+        """Lets each query attend to all keys. `bias` is added to the logits, and can mask them."""
         q, k, v = (
             split_heads(x, self.heads)
             for x in (self.query(queries), self.key(keys), self.value(values))
@@ -95,26 +102,39 @@ class Attention(eqx.Module):
         return self.output(join_heads(_mix_heads(self.mix_weights, weights) @ v))
 
 
-def split_heads(x: Float[Array, "tokens width"], heads: int) -> Float[Array, "heads tokens share"]:
+def split_heads(
+    x: Float[Array, "tokens width"], heads: int
+) -> Float[Array, "heads tokens head_width"]:
     return x.reshape(len(x), heads, -1).swapaxes(0, 1)
 
 
-def join_heads(x: Float[Array, "heads tokens share"]) -> Float[Array, "tokens width"]:
+def join_heads(x: Float[Array, "heads tokens head_width"]) -> Float[Array, "tokens width"]:
     return x.swapaxes(0, 1).reshape(x.shape[1], -1)
 
 
 def softmax(logits: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Over the last axis, computed in at least float32."""
+    """The softmax of the last axis, computed in at least float32. The type is kept."""
     wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
     return jax.nn.softmax(wide).astype(logits.dtype)
 
 
 def _mix_heads(mix: Dense | None, x: Float[Array, "heads q k"]) -> Float[Array, "heads q k"]:
+    """Applies the dense layer of talking heads, if there is one, along the axis of the heads."""
     return x if mix is None else jnp.moveaxis(mix(jnp.moveaxis(x, 0, -1)), -1, 0)
 
 
 class Branch(eqx.Module):
-    """What a residual branch passes before it is added: dropout, LayerScale, stochastic depth."""
+    """Dropout, LayerScale and stochastic depth, for the output of a residual branch.
+
+    Use it as `x + branch(layer(x), key=key)`. With the defaults it changes nothing.
+
+    Args:
+        width: The size of the last axis.
+        dropout: The probability that a single value is dropped.
+        drop_path: The probability that the whole branch is dropped for an example.
+        layer_scale: The initial value of a learned factor for each channel. By default there is no
+            such factor.
+    """
 
     scale: Float[Array, " width"] | None
     dropout: eqx.nn.Dropout
@@ -134,13 +154,18 @@ class Branch(eqx.Module):
     def __call__(
         self, x: Float[Array, "*places width"], *, key: PRNGKeyArray | None
     ) -> Float[Array, "*places width"]:
-        first, second = split_key(key, 2)
-        x = self.dropout(x if self.scale is None else x * self.scale, key=first)
-        return x * self.drop_path(jnp.ones((), x.dtype), key=second)
+        dropout_key, path_key = split_key(key, 2)
+        x = self.dropout(x if self.scale is None else x * self.scale, key=dropout_key)
+        # Dropout of a scalar keeps or drops the whole branch at once.
+        return x * self.drop_path(jnp.ones((), x.dtype), key=path_key)
 
 
 class Block(eqx.Module):
-    """A pre-norm transformer block. `use_bias`, `talking` and `scale` go to its `Attention`."""
+    """A pre-norm transformer block: attention, then an MLP, each on a residual branch.
+
+    `use_bias`, `talking` and `scale` go to its `Attention`. `dropout`, `drop_path` and
+    `layer_scale` go to the `Branch` of both halves.
+    """
 
     attention_norm: LayerNorm
     attention: Attention
@@ -183,24 +208,31 @@ class Block(eqx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "tokens width"]:
         """Updates the tokens `x`, which attend to each other and to any `context`."""
-        seen = self.attention_norm(x if context is None else jnp.concatenate([x, context]))
-        return self.finish(x, self.attention(seen[: len(x)], seen, seen), key=key)
+        normed = self.attention_norm(x if context is None else jnp.concatenate([x, context]))
+        return self.add_branches(x, self.attention(normed[: len(x)], normed, normed), key=key)
 
-    def finish(
+    def add_branches(
         self,
         x: Float[Array, "tokens width"],
         attended: Float[Array, "tokens width"],
         *,
         key: PRNGKeyArray | None,
     ) -> Float[Array, "tokens width"]:
-        """The rest of the block, for a variant that feeds its attention in another way."""
+        """Adds the attention's output `attended` to `x`, and then applies the MLP half.
+
+        It is a method of its own for variants, such as CvT, that compute the attention's inputs in
+        another way.
+        """
         first, second = split_key(key, 2)
         x += self.attention_branch(attended, key=first)
         return x + self.mlp_branch(self.mlp(self.mlp_norm(x)), key=second)
 
 
 class Patches(eqx.Module):
-    """Projects each patch of an image to a token. Zeros complete the last row and column."""
+    """Cuts an image into square patches, and projects each to a token.
+
+    If the patch size does not divide a side of the image, zeros complete the last row or column.
+    """
 
     projection: Dense
     size: int = eqx.field(static=True)
@@ -222,13 +254,14 @@ class Patches(eqx.Module):
 
 
 def patch_grid(image_shape: tuple[int, ...], size: int) -> tuple[int, int]:
+    """How many rows and columns of patches it takes to cover an image."""
     return math.ceil(image_shape[0] / size), math.ceil(image_shape[1] / size)
 
 
 def cut_patches(
     image: Float[Array, "h w channels"], size: int, grid: tuple[int, int]
 ) -> Float[Array, "patches size size channels"]:
-    """The patches of `image`, row by row, which must be as many as the model was made for."""
+    """The patches of `image`, row by row. They must form the `grid` that the model was made for."""
     (rows, columns), (height, width, channels) = grid, image.shape
     if patch_grid(image.shape, size) != grid:
         raise InputError(

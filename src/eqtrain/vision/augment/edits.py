@@ -1,7 +1,8 @@
-"""Changes to an image as data, so that choosing among many costs as much as making one.
+"""Changes to an image, described as data, so that choosing among many is cheap.
 
-Under `vmap`, a `switch` runs every branch. So an operation only describes its change with a few
-numbers. One description is chosen, and only then are the pixels touched.
+Each image of a batch draws its own operation, and under `vmap` a `jax.lax.switch` would run every
+operation on every image. So an operation does not touch the pixels. It returns an `Edit`, a few
+numbers that describe its change. `choose` selects one of those, and `apply` carries it out.
 """
 
 import math
@@ -16,77 +17,95 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real, UInt8
 from eqtrain.ops.windows import shifted_views
 
 LEVELS = np.arange(256, dtype=np.float32)
+"""The values that a channel of a pixel can have."""
 _LUMA = 0.299, 0.587, 0.114
+"""The weights of red, green and blue in a grey value, from ITU-R BT.601."""
 
 
 class Edit(NamedTuple):
-    """What to do to an image: at most one of these parts changes anything."""
+    """A description of one change to an image. At most one of its parts may change anything."""
 
     matrix: Float[ArrayLike, "2 3"] | None = None
-    """From a place (row, column, 1) in the result to its source. Pixel i covers [i, i + 1)."""
+    """An affine map from a position (row, column, 1) in the result to its source in the image.
+    Pixel i covers the interval [i, i + 1)."""
     table: Float[ArrayLike, "#channels 256"] | None = None
-    """The new value of each level."""
+    """A lookup table with the new value of each level, for each channel or for all."""
     grey: Float[ArrayLike, ""] | None = None
-    """How far to move towards the grey image."""
+    """The weight of the grey image in a blend with it. A negative one adds saturation."""
     blur: Float[ArrayLike, ""] | None = None
-    """How far to move towards the smoothed image."""
+    """The weight of the smoothed image in a blend with it. A negative one sharpens."""
     box: Float[ArrayLike, "2 2"] | None = None
-    """The first corner of a box to fill, and the corner just past it."""
+    """A box to fill: its top left corner, and its bottom right corner, which is excluded."""
 
 
 _NO_CHANGE = Edit(np.eye(2, 3), LEVELS[None], 0.0, 0.0, np.zeros((2, 2)))
+"""For each part of an `Edit`, the value that leaves the image as it is."""
 
 
 def choose(index: Int[Array, ""], edits: Sequence[Edit]) -> Edit:
-    """`edits[index]`, with every part that any of them has."""
+    """Selects `edits[index]`, where `index` may be traced.
 
-    def part(no_change: ArrayLike, *options: ArrayLike | None) -> Array | None:
+    The result's structure cannot depend on `index`. So it has every part that any of the edits has,
+    and those that the selected edit lacks are set to change nothing.
+    """
+
+    def select_part(no_change: ArrayLike, *options: ArrayLike | None) -> Array | None:
         if all(option is None for option in options):
             return None
         filled = (jnp.float32(no_change if option is None else option) for option in options)
         return jax.lax.select_n(index, *jnp.broadcast_arrays(*filled))
 
-    return Edit(*map(part, _NO_CHANGE, *edits))
+    return Edit(*map(select_part, _NO_CHANGE, *edits))
 
 
 def apply(
     edit: Edit, planes: UInt8[Array, "c h w"], *, fill: int, bilinear: bool
 ) -> UInt8[Array, "c h w"]:
-    """Makes the change. `fill` is the value of the box, and of what lies outside the image.
+    """Applies `edit` to an image.
 
-    The channels come first, because a CPU cannot vectorise a last axis of three.
+    Args:
+        edit: The change to make.
+        planes: The image with its channels first, because a CPU cannot vectorise over a last axis
+            of three.
+        fill: The value of the box, and of pixels whose source lies outside the image.
+        bilinear: Whether the affine map interpolates, rather than taking the nearest pixel.
     """
-    # Each part reads the original. In a chain, XLA would redo one part for each read of the next.
+    # Each part reads the original image and adds its difference from it, which is right because
+    # only one part changes anything. If each read the result of the one before, XLA would fuse
+    # them, and recompute the earlier part for every pixel that the later one reads.
     result = x = planes.astype(jnp.float32)
     if edit.table is not None:
         tables = to_bytes(jnp.broadcast_to(edit.table, (len(planes), 256)))
-        result += jax.vmap(_take)(tables, planes.astype(jnp.int32)) - x
+        result += jax.vmap(_look_up)(tables, planes.astype(jnp.int32)) - x
     if edit.matrix is not None:
         matrix = jnp.asarray(edit.matrix)
         result += jax.vmap(lambda plane: _warp(plane, matrix, fill, bilinear))(planes) - x
     if edit.grey is not None:
-        # From `x`, rather than the bytes, this would keep the whole pass from being vectorised.
-        result += edit.grey * (jnp.rint(greyed([planes[c : c + 1] for c in range(len(x))])) - x)
+        # Slicing the float image `x` here, rather than the bytes, would keep XLA from vectorising
+        # the whole fused loop.
+        result += edit.grey * (jnp.rint(to_grey([planes[c : c + 1] for c in range(len(x))])) - x)
     if edit.blur is not None:
         result += edit.blur * (jnp.rint(jax.vmap(_smoothed)(planes)) - x)
     if edit.box is not None:
-        result = jnp.where(inside(jnp.asarray(edit.box), x.shape[1:]), fill, result)
+        result = jnp.where(box_mask(jnp.asarray(edit.box), x.shape[1:]), fill, result)
     return to_bytes(result)
 
 
 def histogram(plane: UInt8[Array, "h w"]) -> Int[Array, " 256"]:
-    """How often each level occurs."""
+    """How often each of the 256 levels occurs in one channel."""
 
     def count(counts: Array, strip: Array) -> tuple[Array, None]:
         cells = counts.at[strip.astype(jnp.int32)]
         return cells.add(1, mode="promise_in_bounds", wrap_negative_indices=False), None
 
-    # For a whole batch at once, the indices would take 12 bytes a value, and leave the cache.
+    # Count in strips. For a whole batch at once, the scatter's indices would take 12 bytes for each
+    # pixel value, and would not fit into the CPU's cache.
     strips = plane.reshape(math.gcd(len(plane), 16), -1)
     return jax.lax.scan(count, jnp.zeros(256, jnp.int32), strips)[0]
 
 
-def inside(box: Float[Array, "2 2"], shape: tuple[int, ...]) -> Bool[Array, "h w"]:
+def box_mask(box: Float[Array, "2 2"], shape: tuple[int, ...]) -> Bool[Array, "h w"]:
+    """Which pixels of an image of this `shape` lie in `box`, which is as in `Edit.box`."""
     rows, columns = (
         (jnp.arange(size) >= box[0, axis]) & (jnp.arange(size) < box[1, axis])
         for axis, size in enumerate(shape[:2])
@@ -94,7 +113,8 @@ def inside(box: Float[Array, "2 2"], shape: tuple[int, ...]) -> Bool[Array, "h w
     return rows[:, None] & columns
 
 
-def greyed(channels: Sequence[Real[Array, "*places"]]) -> Float[Array, "*places"]:
+def to_grey(channels: Sequence[Real[Array, "*places"]]) -> Float[Array, "*places"]:
+    """The grey value of a list of channels: the luma if there are three, else their mean."""
     weights = _LUMA if len(channels) == 3 else [1 / len(channels)] * len(channels)
     return sum((w * x for w, x in zip(weights, channels, strict=True)), jnp.zeros(()))
 
@@ -103,35 +123,39 @@ def to_bytes(x: Float[Array, "*shape"]) -> UInt8[Array, "*shape"]:
     return jnp.rint(x).clip(0, 255).astype(jnp.uint8)
 
 
-def _take(values: UInt8[Array, " size"], places: Int[Array, "h w"]) -> UInt8[Array, "h w"]:
-    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _look_up(values: UInt8[Array, " size"], indices: Int[Array, "h w"]) -> UInt8[Array, "h w"]:
+    """`values[indices]`, without the cost of checking bounds or wrapping negative indices."""
+    return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _smoothed(plane: UInt8[Array, "h w"]) -> Float[Array, "h w"]:
     """Pillow's SMOOTH filter, which leaves the border as it is."""
     (height, width), x = plane.shape, plane.astype(jnp.float32)
     neighbours = shifted_views(jnp.pad(plane, 1), size=3, stride=1)
+    # The kernel is 3×3 ones with 5 in the centre, divided by 13.
     smoothed = sum((view.astype(jnp.float32) for view in neighbours), 4 * x) / 13
-    return jnp.where(inside(jnp.array([[1, 1], [height - 1, width - 1]]), x.shape), smoothed, x)
+    return jnp.where(box_mask(jnp.array([[1, 1], [height - 1, width - 1]]), x.shape), smoothed, x)
 
 
 def _warp(
     plane: UInt8[Array, "h w"], matrix: Float[Array, "2 3"], fill: int, bilinear: bool
 ) -> Float[Array, "h w"]:
+    """Resamples one channel through the affine map of `Edit.matrix`."""
     height, width = plane.shape
     rows, columns = jnp.arange(height)[:, None] + 0.5, jnp.arange(width) + 0.5
     y, x = (a * rows + b * columns + c for a, b, c in matrix)
 
-    def pixels(y: Float[Array, "h w"], x: Float[Array, "h w"]) -> Float[Array, "h w"]:
+    def pixels_at(y: Float[Array, "h w"], x: Float[Array, "h w"]) -> Float[Array, "h w"]:
         exists = (y >= 0) & (y < height) & (x >= 0) & (x < width)
         places = jnp.where(exists, y.astype(jnp.int32) * width + x.astype(jnp.int32), 0)
-        return jnp.where(exists, _take(plane.ravel(), places).astype(jnp.float32), fill)
+        return jnp.where(exists, _look_up(plane.ravel(), places).astype(jnp.float32), fill)
 
     if not bilinear:
-        return pixels(y, x)
+        return pixels_at(y, x)
+    # Blend the four pixels whose centres surround each position.
     top, left = jnp.floor(y - 0.5), jnp.floor(x - 0.5)
     down, right, mixed = y - 0.5 - top, x - 0.5 - left, jnp.zeros(())
     for row, row_weight in ((top, 1 - down), (top + 1, down)):
         for column, column_weight in ((left, 1 - right), (left + 1, right)):
-            mixed += row_weight * column_weight * pixels(row, column)
+            mixed += row_weight * column_weight * pixels_at(row, column)
     return mixed

@@ -8,21 +8,24 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqtrain._base.typecheck import typechecked
-from eqtrain.vision.augment.edits import inside
+from eqtrain.vision.augment.edits import box_mask
 
 
 @jax.custom_batching.custom_vmap
 def partner(example: PyTree) -> PyTree:
-    """Under `vmap`, the example half a batch away. Outside it, the example itself.
+    """The example to mix with: under `vmap`, the one half a batch away, and otherwise itself.
 
-    Accumulation deals the examples out in turn, so it keeps these pairs while a microbatch is
-    even. And unlike a permutation, a roll makes no device gather the whole batch.
+    The pairing is fixed, rather than a random permutation, for two reasons. Gradient accumulation
+    assigns examples to microbatches in turn, so the pairs stay the same as long as a microbatch has
+    an even size. And rolling a sharded batch makes no device gather all of it.
     """
     return example
 
 
 @partner.def_vmap
-def _(size: int, batched: list[PyTree], batch: PyTree) -> tuple[PyTree, PyTree]:
+def _partner_under_vmap(size: int, batched: list[PyTree], batch: PyTree) -> tuple[PyTree, PyTree]:
+    """The batching rule of `partner`, which rolls every batched leaf by half the batch."""
+
     def roll(is_batched: bool, x: Any) -> Any:
         return jnp.roll(x, size // 2, axis=0) if is_batched else x
 
@@ -33,7 +36,10 @@ def _(size: int, batched: list[PyTree], batch: PyTree) -> tuple[PyTree, PyTree]:
 def mixup(
     a: Float[Array, "h w c"], b: Float[Array, "h w c"], key: PRNGKeyArray, alpha: float = 0.2
 ) -> tuple[Float[Array, "h w c"], Float[Array, ""]]:
-    """A blend of two images, and the share of `a` in it, which is drawn from Beta(alpha, alpha)."""
+    """Blends two images, and returns the blend and the weight of `a` in it.
+
+    That weight is drawn from Beta(alpha, alpha).
+    """
     share = jax.random.beta(key, alpha, alpha, dtype=jnp.float32)
     return share * a + (1 - share) * b, share
 
@@ -42,8 +48,8 @@ def mixup(
 def cutmix(
     a: Float[Array, "h w c"], b: Float[Array, "h w c"], key: PRNGKeyArray
 ) -> tuple[Float[Array, "h w c"], Float[Array, ""]]:
-    """`b` with a random box of `a`, and the share of the pixels that the box covers."""
+    """Pastes a random box of `a` into `b`. Returns that, and the share of its pixels from `a`."""
     draws, size = jax.random.uniform(key, (3,)), np.array(a.shape[:2])
     centre, half = jnp.floor(draws[:2] * size), jnp.sqrt(draws[2]) * size / 2
-    mask = inside(jnp.stack([centre - half, centre + half]), a.shape)[..., None]
+    mask = box_mask(jnp.stack([centre - half, centre + half]), a.shape)[..., None]
     return jnp.where(mask, a, b), mask.mean(dtype=jnp.float32)

@@ -1,4 +1,4 @@
-"""The augmentations of classification, in their order."""
+"""The augmentations for image classification, combined in their usual order."""
 
 import dataclasses
 import re
@@ -15,6 +15,8 @@ from eqtrain.vision.augment.edits import to_bytes
 from eqtrain.vision.augment.randaugment import RandAugment
 from eqtrain.vision.preprocessing import Preprocessing
 
+# Matches a policy with `_` put in front. `cutmix` may stand before `mixup` or after it (the group
+# `late`), but not in both places.
 _POLICY = re.compile(
     r"(?P<cutmix>_cutmix)?(?P<mixup>_mixup(_(?P<alpha>\d*\.?\d+))?)?(?(cutmix)|(?P<late>_cutmix)?)"
     r"(_randaugment_(?P<code>\d+))?"
@@ -23,15 +25,18 @@ _POLICY = re.compile(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """Crop, flip, colour jitter, RandAugment, mixing, normalisation and erasing. All are optional.
+    """Crop, flip, colour jitter, RandAugment, mixing, normalisation and erasing, in that order.
+
+    All but the normalisation are optional, and are off by default.
 
     Args:
         crop_area: The least and the greatest share of an image that a random crop covers.
         flip: Whether to swap left and right, half of the time.
         jitter: The strength of `color_jitter`.
-        randaugment: What to apply next.
-        mixup: The alpha of mixup.
-        cutmix: Whether to use CutMix. With mixup too, half of each batch gets each.
+        randaugment: The `RandAugment` to apply after the colour jitter.
+        mixup: The alpha of mixup, or `None` for no mixup.
+        cutmix: Whether to use CutMix. If mixup is on too, the first half of each batch gets mixup
+            and the second half CutMix.
         mix_first: Whether mixing comes before colour jitter and RandAugment.
         erase: The probability of `random_erase`.
     """
@@ -56,15 +61,18 @@ class Augmentation:
 
     @staticmethod
     def parse(policy: str, **options: Any) -> "Augmentation":
-        """Reads `none`, or any of `cutmix`, `mixup[_ALPHA]` and `randaugment_K`, joined by `_`.
+        """Builds an augmentation from a policy string. `options` set the other fields.
 
-        K is the magnitude for two layers. Above 100, its hundreds are the number of layers.
+        The policy is `none`, or any of `cutmix`, `mixup[_ALPHA]` and `randaugment_K`, joined by
+        `_`. Up to 100, K is the magnitude of a RandAugment with two layers. Above 100, its
+        hundreds are the number of layers, and the rest is the magnitude.
 
         >>> parsed = Augmentation.parse("cutmix_mixup_0.4_randaugment_415")
         >>> parsed.mixup, parsed.randaugment.layers, parsed.randaugment.magnitude
         (0.4, 4, 15)
         """
-        if not (match := _POLICY.fullmatch("" if policy.lower() == "none" else f"_{policy}")):
+        match = _POLICY.fullmatch("" if policy.lower() == "none" else f"_{policy}")
+        if not match:
             raise InputError(
                 f"The augmentation cannot be {policy!r}. Give none, or join any of cutmix, "
                 "mixup[_ALPHA] and, last, randaugment_K, as in cutmix_mixup_randaugment_405."
@@ -85,9 +93,16 @@ class Augmentation:
         *,
         aspect: Float[ArrayLike, ""] | None = None,
     ) -> tuple[Float[Array, "new_h new_w c"], Float[Array, "*target"]]:
-        """One example's input and its target, such as a one-hot label. Use it in `per_example`.
+        """Augments one example, and returns the model's input and the mixed target.
 
-        `aspect` is as for `random_crop`. Without a crop, `image` has the model's size already.
+        Call it under `per_example`, because mixing takes a second example from the batch.
+
+        Args:
+            image: The image. Without `crop_area`, it must have the model's size already.
+            target: A target that can be blended, such as a one-hot label.
+            key: Determines all random choices.
+            preprocessing: Gives the size of the crop, and the normalisation.
+            aspect: As for `random_crop`.
         """
         crop_key, flip_key, colour_key, mix_key, erase_key = jax.random.split(key, 5)
         if self.crop_area is not None:
@@ -104,14 +119,16 @@ class Augmentation:
         return regions.random_erase(x, erase_key, self.erase) if self.erase else x, target
 
     def _distort(self, image: UInt8[Array, "h w c"], key: PRNGKeyArray) -> UInt8[Array, "h w c"]:
-        first, second = jax.random.split(key)
+        """Applies the colour jitter and RandAugment."""
+        jitter_key, randaugment_key = jax.random.split(key)
         if self.jitter:
-            image = regions.color_jitter(image, first, self.jitter)
-        return image if self.randaugment is None else self.randaugment(image, second)
+            image = regions.color_jitter(image, jitter_key, self.jitter)
+        return image if self.randaugment is None else self.randaugment(image, randaugment_key)
 
     def _mix(
         self, image: UInt8[Array, "h w c"], target: Float[Array, "*target"], key: PRNGKeyArray
     ) -> tuple[Float[Array, "h w c"], Float[Array, "*target"]]:
+        """Mixes the example with its partner in the batch. The image comes back as float32."""
         if self.mixup is None and not self.cutmix:
             return image.astype(jnp.float32), target
         other, other_target = mixing.partner((image, target))
@@ -120,6 +137,6 @@ class Augmentation:
         mixtures += [mixing.cutmix(*pair, key)] if self.cutmix else []
         mixed, share = mixtures[0]
         if len(mixtures) == 2:
-            is_early = 2 * jax.lax.axis_index("batch") < jax.lax.axis_size("batch")
-            mixed, share = jax.tree.map(lambda a, b: jnp.where(is_early, a, b), *mixtures)
+            in_first_half = 2 * jax.lax.axis_index("batch") < jax.lax.axis_size("batch")
+            mixed, share = jax.tree.map(lambda a, b: jnp.where(in_first_half, a, b), *mixtures)
         return mixed, share * target + (1 - share) * other_target

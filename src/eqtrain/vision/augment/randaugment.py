@@ -14,8 +14,11 @@ from eqtrain.vision.augment.operations import IMAGENET, XRAY, Given
 
 
 class _Style(NamedTuple):
+    """A list of operations, and how they are applied."""
+
     operations: dict
     probability: float
+    """The chance that a layer applies an operation, rather than being skipped."""
     fill: int
     bilinear: bool
 
@@ -31,11 +34,12 @@ class RandAugment:
     """Applies `layers` operations, each drawn uniformly from a list, to one uint8 image.
 
     Args:
-        layers: How many in a row.
+        layers: How many operations are applied, one after another.
         magnitude: Their strength, on the paper's scale: usually up to 10, but more is allowed.
-        style: The list. `"imagenet"` has the paper's 16 operations, and fills gaps with grey.
-            `"xray"` has nine of random strength, fills with black, and skips one layer in 11.
-        operations: The names of those to draw from. By default the whole list.
+        style: Which list to draw from. `"imagenet"` has the paper's 16 operations, and fills gaps
+            with grey. `"xray"` has nine operations of random strength, fills gaps with black, and
+            skips one layer in 11.
+        operations: The names of the operations to draw from. By default the style's whole list.
 
     >>> image = jnp.zeros((8, 8, 3), jnp.uint8)
     >>> int(RandAugment(layers=1, operations=("invert",))(image, jax.random.key(0)).min())
@@ -63,14 +67,15 @@ class RandAugment:
             choice_key, key = jax.random.split(key)
             return self._apply(self._draw(choice_key), planes, key), None
 
-        # As a loop it is compiled once, and XLA cannot fuse one layer into the next.
+        # With `scan` the layer is compiled only once, and XLA cannot fuse one layer into the next,
+        # which would make it recompute pixels.
         planes, _ = jax.lax.scan(
             layer, image.transpose(2, 0, 1), jax.random.split(key, self.layers)
         )
         return planes.transpose(1, 2, 0)
 
     def _draw(self, key: PRNGKeyArray) -> Int[Array, ""]:
-        """An index into `operations`, or their number for a layer that is skipped."""
+        """A random index into `operations`, or `len(operations)` if the layer is to be skipped."""
         count = len(self.operations)
         scaled = jax.random.uniform(key) / _STYLES[self.style].probability
         return jnp.minimum(scaled * count, count).astype(jnp.int32)
@@ -83,6 +88,6 @@ class RandAugment:
         given = Given(
             planes.shape[1:], jax.vmap(edits.histogram)(planes), self.magnitude / 10, uniform
         )
-        options = [style.operations[name](given) for name in self.operations]
-        edit = edits.choose(index, [*options, edits.Edit()])
+        candidates = [style.operations[name](given) for name in self.operations]
+        edit = edits.choose(index, [*candidates, edits.Edit()])  # The empty edit skips the layer.
         return edits.apply(edit, planes, fill=style.fill, bilinear=style.bilinear)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt8
 
 from eqtrain._base.typecheck import typechecked
-from eqtrain.vision.augment.edits import greyed, inside, to_bytes
+from eqtrain.vision.augment.edits import box_mask, to_bytes, to_grey
 
 _ATTEMPTS = 10
 
@@ -18,12 +18,19 @@ def random_box(
     aspect: Float[ArrayLike, ""],
     area: tuple[float, float],
     ratio: tuple[float, float],
-    otherwise: Float[ArrayLike, " 2"],
+    fallback: Float[ArrayLike, " 2"],
 ) -> Float[Array, "2 2"]:
-    """Two corners of a box, as fractions of an image whose width over height is `aspect`.
+    """Draws a box, and returns its top left and bottom right corners as fractions of the image.
 
-    Its share of the `area` is uniform, and its own `ratio` log-uniform. If ten draws do not fit,
-    it is centred and has the sides `otherwise`.
+    Ten candidates are drawn at once, and the first that fits into the image is placed at random.
+
+    Args:
+        key: Determines the box.
+        aspect: The image's width over its height.
+        area: The range of the box's share of the image, from which it is drawn uniformly.
+        ratio: The range of the box's width over its height, from which it is drawn log-uniformly.
+        fallback: The height and width, as fractions, of the centred box that is returned if no
+            candidate fits.
     """
     area_key, ratio_key, place_key = jax.random.split(key, 3)
     areas = jax.random.uniform(area_key, (_ATTEMPTS,), minval=area[0], maxval=area[1])
@@ -31,7 +38,7 @@ def random_box(
     ratios = jnp.exp(jax.random.uniform(ratio_key, (_ATTEMPTS,), minval=low, maxval=high)) / aspect
     candidates = jnp.sqrt(jnp.column_stack([areas / ratios, areas * ratios]))
     fits = (candidates <= 1).all(-1)
-    sides = jnp.where(fits.any(), candidates[fits.argmax()], otherwise)
+    sides = jnp.where(fits.any(), candidates[fits.argmax()], fallback)
     start = jnp.where(fits.any(), jax.random.uniform(place_key, (2,)), 0.5) * (1 - sides)
     return jnp.stack([start, start + sides])
 
@@ -50,20 +57,27 @@ def random_crop(
     Args:
         image: The whole image.
         key: Determines the part.
-        size: The result's height and width. The part's shape is within 3/4 and 4/3 of that.
-        area: The least and the greatest share of the image.
-        aspect: The image's true width over height, if it was stretched to make a batch.
+        size: The result's height and width. The part's aspect ratio is between 3/4 and 4/3 times
+            the result's.
+        area: The least and the greatest share of the image that the part covers.
+        aspect: The image's original width over height, if it was stretched to make a batch.
     """
     aspect = image.shape[1] / image.shape[0] if aspect is None else aspect
-    wanted = size[1] / size[0]
-    largest = jnp.minimum(jnp.array([aspect / wanted, wanted / aspect]), 1)
-    box = random_box(key, aspect, area, (wanted * 3 / 4, wanted * 4 / 3), otherwise=largest)
+    target_aspect = size[1] / size[0]
+    largest = jnp.minimum(jnp.array([aspect / target_aspect, target_aspect / aspect]), 1)
+    box = random_box(
+        key, aspect, area, (target_aspect * 3 / 4, target_aspect * 4 / 3), fallback=largest
+    )
     return resize_box(image, box, size)
 
 
 def resize_box(
     image: UInt8[Array, "h w c"], box: Float[Array, "2 2"], size: tuple[int, int]
 ) -> UInt8[Array, "new_h new_w c"]:
+    """Crops `box`, whose corners are fractions of the image, and resizes it to `size`.
+
+    Both happen in one resampling, so that no array's shape depends on the box.
+    """
     start, stop = box * np.array(image.shape[:2])
     zoom, shape = np.array(size) / (stop - start), (*size, image.shape[-1])
     x = image.astype(jnp.float32)
@@ -80,13 +94,15 @@ def random_flip(image: UInt8[Array, "h w c"], key: PRNGKeyArray) -> UInt8[Array,
 def color_jitter(
     image: UInt8[Array, "h w c"], key: PRNGKeyArray, strength: float
 ) -> UInt8[Array, "h w c"]:
-    """Scales brightness, contrast and saturation in turn, each by up to 1 ± `strength`."""
+    """Scales brightness, contrast and saturation in turn, by random factors in 1 ± `strength`."""
     x = image.astype(jnp.float32)
     factors = jax.random.uniform(key, (3,), minval=max(1 - strength, 0), maxval=1 + strength)
 
     def grey(x: Float[Array, "h w c"]) -> Float[Array, "h w 1"]:
-        return greyed(jnp.unstack(x, axis=-1))[..., None]
+        return to_grey(jnp.unstack(x, axis=-1))[..., None]
 
+    # Each factor scales the distance from a base image: black for brightness, the mean grey for
+    # contrast, and the grey image for saturation.
     bases = jnp.zeros_like, lambda x: grey(x).mean(), grey
     for factor, base in zip(factors, bases, strict=True):
         x = jnp.clip(base(x) + factor * (x - base(x)), 0, 255)
@@ -97,9 +113,12 @@ def color_jitter(
 def random_erase(
     x: Float[Array, "h w c"], key: PRNGKeyArray, probability: float = 0.25
 ) -> Float[Array, "h w c"]:
-    """Fills a box of 2 to 33% of a normalised image with noise (Zhong et al., 2017)."""
+    """With this `probability`, fills a box of the normalised image `x` with Gaussian noise.
+
+    The box covers 2 to 33% of the image (Zhong et al., 2017).
+    """
     coin_key, box_key, noise_key = jax.random.split(key, 3)
     aspect, size = x.shape[1] / x.shape[0], np.array(x.shape[:2])
-    box = random_box(box_key, aspect, (0.02, 1 / 3), (0.3, 1 / 0.3), otherwise=jnp.zeros(2))
-    erased = jax.random.bernoulli(coin_key, probability) & inside(jnp.rint(box * size), x.shape)
+    box = random_box(box_key, aspect, (0.02, 1 / 3), (0.3, 1 / 0.3), fallback=jnp.zeros(2))
+    erased = jax.random.bernoulli(coin_key, probability) & box_mask(jnp.rint(box * size), x.shape)
     return jnp.where(erased[..., None], jax.random.normal(noise_key, x.shape, x.dtype), x)

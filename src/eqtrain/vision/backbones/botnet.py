@@ -18,38 +18,41 @@ from eqtrain.vision.transformer import join_heads, patch_grid, softmax, split_he
 
 
 class SqueezeExcite(eqx.Module):
-    """Gates each channel by the means of all (Hu et al., 2017)."""
+    """Scales each channel by a gate that is computed from all channels' means (Hu et al., 2017)."""
 
     squeeze: Dense
     excite: Dense
 
     def __init__(self, width: int, *, key: PRNGKeyArray) -> None:
-        (first, second), hidden = jax.random.split(key), max(width // 16, 1)
-        self.squeeze, self.excite = (
-            Dense(width, hidden, key=first),
-            Dense(hidden, width, key=second),
-        )
+        first, second = jax.random.split(key)
+        hidden = max(width // 16, 1)
+        self.squeeze = Dense(width, hidden, key=first)
+        self.excite = Dense(hidden, width, key=second)
 
     def __call__(self, x: Float[Array, "h w width"]) -> Float[Array, "h w width"]:
         return x * jax.nn.sigmoid(self.excite(jax.nn.silu(self.squeeze(x.mean((0, 1))))))
 
 
 class RelativeAttention(eqx.Module):
-    """Attention over all places, with learned keys for the offsets down and across. Then a norm."""
+    """Self-attention over a feature map, with relative positions, followed by a BatchNorm.
+
+    There is a learned key for each vertical offset and for each horizontal one. The logit of a pair
+    of pixels also gets the query's product with the two keys for the offset between them.
+    """
 
     projection: Dense
-    row_keys: Float[Array, "2*h-1 share"]
-    column_keys: Float[Array, "2*w-1 share"]
+    row_keys: Float[Array, "2*h-1 head_width"]
+    column_keys: Float[Array, "2*w-1 head_width"]
     norm: BatchNorm
     heads: int = eqx.field(static=True)
 
     def __init__(self, width: int, heads: int, grid: tuple[int, int], *, key: PRNGKeyArray) -> None:
         if width % heads:
             raise InputError(f"{heads} heads cannot share the width {width}. Change their number.")
-        (first, *keys), share = jax.random.split(key, 3), width // heads
+        (first, *keys), head_width = jax.random.split(key, 3), width // heads
         self.projection = Dense(width, 3 * width, use_bias=False, key=first)
         self.row_keys, self.column_keys = (
-            normal(key, (2 * side - 1, share), share**-0.5)
+            normal(key, (2 * side - 1, head_width), head_width**-0.5)
             for side, key in zip(grid, keys, strict=True)
         )
         self.norm, self.heads = BatchNorm(width), heads
@@ -63,20 +66,27 @@ class RelativeAttention(eqx.Module):
         parts = jnp.split(self.projection(x.reshape(-1, width)), 3, axis=-1)
         q, k, v = (split_heads(part, self.heads) for part in parts)
         grid = q.reshape(self.heads, rows, columns, -1)
-        down = jnp.einsum("nijd,ikd->nijk", grid, self.row_keys[_offsets(rows)])
-        across = jnp.einsum("nijd,jld->nijl", grid, self.column_keys[_offsets(columns)])
+        # n is the head, (i, j) the query's pixel, and (k, l) the key's.
+        down = jnp.einsum("nijd,ikd->nijk", grid, self.row_keys[_offset_indices(rows)])
+        across = jnp.einsum("nijd,jld->nijl", grid, self.column_keys[_offset_indices(columns)])
         relative = (down[..., None] + across[..., None, :]).reshape(self.heads, rows * columns, -1)
         weights = softmax((q @ k.mT + relative) * q.shape[-1] ** -0.5)
         return self.norm(join_heads(weights @ v).reshape(x.shape), state)
 
 
-def _offsets(side: int) -> np.ndarray:
-    """For each query and key along an axis, the key's place less the query's, counted from 0."""
+def _offset_indices(side: int) -> np.ndarray:
+    """For each query and key along an axis, their offset as an index into the learned keys.
+
+    The offset, key minus query, runs from `1 - side` to `side - 1`, and is shifted to start at 0.
+    """
     return np.arange(side) - np.arange(side)[:, None] + side - 1
 
 
 class BoTNet(Backbone):
-    """Bottleneck blocks with SiLU and squeeze-excite. The last stage keeps its input's size."""
+    """A ResNet of bottleneck blocks, with SiLU activations and squeeze-and-excitation.
+
+    In the last stage, attention replaces each block's 3×3 convolution, and there is no stride.
+    """
 
     stem: NormedConv
     blocks: list[BlockV1]

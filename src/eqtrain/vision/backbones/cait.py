@@ -14,7 +14,11 @@ from eqtrain.vision.transformer import Block, Patches
 
 
 class CaiT(Backbone):
-    """Blocks with talking heads and LayerScale on the patches, then two of class attention."""
+    """Self-attention blocks on the patches, then two blocks of class attention.
+
+    The patches' blocks have talking heads. In class attention only the class token is updated, by
+    attending to itself and to the patches. All blocks have LayerScale.
+    """
 
     patches: Patches
     positions: Float[Array, "patches width"]
@@ -65,6 +69,7 @@ class CaiT(Backbone):
         return self.norm(token[0]), state
 
 
+# For each size: the width, the heads, and the rate of stochastic depth for each depth.
 _SHAPES = {
     "xxs": (192, 4, {24: 0.05, 36: 0.1}),
     "xs": (288, 6, {24: 0.05, 36: 0.1}),

@@ -15,7 +15,10 @@ _STEM_WIDTH = 64
 
 
 class LocalBlock(eqx.Module):
-    """A block whose MLP also has a depthwise convolution over the grid of patches."""
+    """A transformer block whose MLP also has a depthwise convolution over the grid of patches.
+
+    The class token has no place in that grid, so it bypasses the convolutions.
+    """
 
     attention_norm: LayerNorm
     attention: Attention
@@ -41,8 +44,8 @@ class LocalBlock(eqx.Module):
         *,
         key: PRNGKeyArray | None,
     ) -> tuple[Float[Array, "tokens width"], eqx.nn.State]:
-        (first, second), seen = split_key(key, 2), self.attention_norm(x)
-        x += self.branch(self.attention(seen, seen, seen), key=first)
+        (first, second), normed = split_key(key, 2), self.attention_norm(x)
+        x += self.branch(self.attention(normed, normed, normed), key=first)
         token, patches = jnp.split(self.mlp_norm(x), [1])
         y, state = self.widen(patches.reshape(*grid, -1), state)
         y, state = self.depthwise(gelu(y), state)
@@ -51,9 +54,11 @@ class LocalBlock(eqx.Module):
 
 
 class CeiT(Backbone):
-    """At the end, the last class token attends to those of all layers.
+    """A convolutional stem, `LocalBlock`s, and attention over the class tokens of all layers.
 
-    `patch_size` counts the pixels of the stem's output, which is 4 times smaller than the image.
+    In that final block, the last layer's class token attends to itself and to the earlier ones.
+
+    `patch_size` counts pixels of the stem's output, whose sides are a quarter of the image's.
     """
 
     stem: NormedConv
@@ -100,11 +105,12 @@ class CeiT(Backbone):
     ) -> tuple[Float[Array, " features"], eqx.nn.State]:
         x, state = self.stem(image, state)
         x = jnp.vstack([self.class_token, self.patches(max_pool(x, 3, 2, 1))]) + self.positions
-        (last_key, *keys), tokens = split_key(key, 1 + len(self.blocks)), []
-        for block, own in zip(self.blocks, keys, strict=True):
-            x, state = block(x, self.patches.grid, state, key=own)
-            tokens.append(x[0])
-        x = jnp.stack(tokens) + self.layer_positions
+        last_key, *keys = split_key(key, 1 + len(self.blocks))
+        class_tokens = []
+        for block, block_key in zip(self.blocks, keys, strict=True):
+            x, state = block(x, self.patches.grid, state, key=block_key)
+            class_tokens.append(x[0])
+        x = jnp.stack(class_tokens) + self.layer_positions
         return self.norm(self.layer_block(x[-1:], context=x[:-1], key=last_key)[0]), state
 
 

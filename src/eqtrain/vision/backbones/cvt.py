@@ -14,7 +14,10 @@ from eqtrain.vision.transformer import Block
 
 
 class ConvBlock(eqx.Module):
-    """A block whose queries, keys and values first pass a depthwise convolution each."""
+    """A transformer block with a depthwise convolution before the queries, keys and values.
+
+    The convolutions for the keys and the values have stride 2, so there are fewer of those.
+    """
 
     projections: list[NormedConv]
     block: Block
@@ -34,23 +37,31 @@ class ConvBlock(eqx.Module):
         *,
         key: PRNGKeyArray | None,
     ) -> tuple[Float[Array, "tokens width"], eqx.nn.State]:
-        """A token before those of the `grid` is the class token, and passes no convolution."""
+        """`x` holds the tokens of the `grid`, after the class token if there is one.
+
+        The class token bypasses the convolutions.
+        """
         token, patches = jnp.split(self.block.attention_norm(x), [len(x) - grid[0] * grid[1]])
         projected = []
         for projection in self.projections:
             y, state = projection(patches.reshape(*grid, -1), state)
             projected.append(jnp.vstack([token, y.reshape(-1, y.shape[-1])]))
-        return self.block.finish(x, self.block.attention(*projected), key=key), state
+        return self.block.add_branches(x, self.block.attention(*projected), key=key), state
 
 
 class Stage(eqx.Module):
+    """A strided convolution that makes tokens, a norm, and the blocks that act on those tokens."""
+
     conv: Conv
     norm: LayerNorm
     blocks: list[ConvBlock]
 
 
 class CvT(Backbone):
-    """Stages that shrink the image by 4, 2 and 2. It takes images of any size."""
+    """Stages that shrink the image by 4, 2 and 2. The class token joins in the last stage.
+
+    There are no position embeddings, so the model takes images of any size.
+    """
 
     stages: list[Stage]
     class_token: Float[Array, "1 width"]
@@ -73,13 +84,15 @@ class CvT(Backbone):
         for width, depth, heads in zip(widths, depths, stage_heads, strict=True):
             size, stride, padding = (3, 2, 1) if self.stages else (7, 4, 2)
             conv = Conv(inputs, width, size, stride=stride, padding=padding, key=next(keys))
-            # As in the authors' code, the logits are scaled by the whole width, not by a head's.
+            # As in the authors' code, the logits are divided by the root of the whole width, not of
+            # a head's width.
             options = {"scale": width**-0.5, "dropout": dropout, "drop_path": drop_path}
             blocks = [
                 ConvBlock(width, Block(width, heads, **options, key=next(keys)), key=next(keys))
                 for _ in range(depth)
             ]
-            self.stages.append(Stage(conv, LayerNorm(inputs := width), blocks))
+            self.stages.append(Stage(conv, LayerNorm(width), blocks))
+            inputs = width
         self.class_token = jnp.zeros((1, inputs))
         self.norm, self.features = LayerNorm(inputs), inputs
 
@@ -92,10 +105,11 @@ class CvT(Backbone):
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, " features"], eqx.nn.State]:
         keys = iter(split_key(key, sum(len(stage.blocks) for stage in self.stages)))
-        # The first convolution needs three pixels a side.
+        # The first convolution has no output unless each side has at least three pixels.
         x = jnp.pad(image, [(0, max(3 - side, 0)) for side in image.shape[:2]] + [(0, 0)])
         for stage in self.stages:
-            rows, columns, width = (x := stage.norm(stage.conv(x))).shape
+            x = stage.norm(stage.conv(x))
+            rows, columns, width = x.shape
             is_last, x = stage is self.stages[-1], x.reshape(-1, width)
             x = jnp.vstack([self.class_token, x]) if is_last else x
             for block in stage.blocks:
@@ -104,9 +118,9 @@ class CvT(Backbone):
         return self.norm(x), state
 
 
-_USUAL = {"widths": (64, 192, 384), "stage_heads": (1, 3, 6)}
+_STANDARD_WIDTHS = {"widths": (64, 192, 384), "stage_heads": (1, 3, 6)}
 SIZES = {
-    "cvt-13": _USUAL | {"depths": (1, 2, 10)},
-    "cvt-21": _USUAL | {"depths": (1, 4, 16)},
+    "cvt-13": _STANDARD_WIDTHS | {"depths": (1, 2, 10)},
+    "cvt-21": _STANDARD_WIDTHS | {"depths": (1, 4, 16)},
     "cvt-w24": {"widths": (192, 768, 1024), "depths": (2, 2, 20), "stage_heads": (3, 12, 16)},
 }

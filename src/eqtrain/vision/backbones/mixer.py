@@ -11,6 +11,8 @@ from eqtrain.vision.transformer import MLP, Branch, Patches
 
 
 class MixerBlock(eqx.Module):
+    """An MLP across the tokens, then one across the channels, each on a residual branch."""
+
     token_norm: LayerNorm
     token_mlp: MLP
     channel_norm: LayerNorm
@@ -32,7 +34,7 @@ class MixerBlock(eqx.Module):
 
 
 class Mixer(Backbone):
-    """MLPs across an image's patches and across their channels, in turn."""
+    """Mixer blocks on an image's patches. The features are the mean over all patches."""
 
     patches: Patches
     blocks: list[MixerBlock]
@@ -65,8 +67,8 @@ class Mixer(Backbone):
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, " features"], eqx.nn.State]:
         x = self.patches(image)
-        for block, own in zip(self.blocks, split_key(key, len(self.blocks)), strict=True):
-            x = block(x, key=own)
+        for block, block_key in zip(self.blocks, split_key(key, len(self.blocks)), strict=True):
+            x = block(x, key=block_key)
         return self.norm(x).mean(0), state
 
 

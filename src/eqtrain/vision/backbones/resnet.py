@@ -15,24 +15,37 @@ from eqtrain.vision.model import Backbone
 
 
 def _padding(size: int, symmetric: bool) -> Padding:
+    """PyTorch's padding if `symmetric`, else TensorFlow's, which puts an extra pixel last."""
     return size // 2 if symmetric else "same"
 
 
-def _branch(
+def _conv_arguments(
     inputs: int, width: int, stride: int, bottleneck: bool, symmetric: bool, key: PRNGKeyArray
 ) -> Iterator[dict[str, Any]]:
-    """The arguments of each convolution in a block's residual branch."""
+    """Yields the keyword arguments of each `Conv` on a block's residual branch."""
+    # Each layer is (output channels, kernel size, stride).
     layers = [(width, 3, stride), (width, 3, 1)]
     if bottleneck:
         layers = [(width // 4, 1, 1), (width // 4, 3, stride), (width, 1, 1)]
-    for (outputs, size, stride), own in zip(layers, jax.random.split(key, 3), strict=False):
-        sizes = {"inputs": inputs, "outputs": outputs, "size": size, "stride": stride}
-        yield sizes | {"padding": _padding(size, symmetric), "use_bias": False, "key": own}
+    for (outputs, size, stride), layer_key in zip(layers, jax.random.split(key, 3), strict=False):
+        yield {
+            "inputs": inputs,
+            "outputs": outputs,
+            "size": size,
+            "stride": stride,
+            "padding": _padding(size, symmetric),
+            "use_bias": False,
+            "key": layer_key,
+        }
         inputs = outputs
 
 
 class BlockV1(eqx.Module):
-    """Its `layers` take and return the layer state. A `gate` acts on what the last puts out."""
+    """A residual block with a BatchNorm after each convolution, and an activation after the sum.
+
+    Each of its `layers` is called as `y, state = layer(x, state)`, so BoTNet can replace one by
+    attention. The optional `gate`, such as squeeze-and-excitation, acts on the last layer's output.
+    """
 
     layers: list[Any]
     gate: Callable[[Array], Array] | None
@@ -53,12 +66,13 @@ class BlockV1(eqx.Module):
     ) -> None:
         self.gate, self.activation = gate, activation
         first, second = jax.random.split(key)
-        *inner, last = _branch(inputs, width, stride, bottleneck, symmetric, first)
+        *inner, last = _conv_arguments(inputs, width, stride, bottleneck, symmetric, first)
         self.layers = [NormedConv(**layer) for layer in inner]
+        # With a last scale of zero, a bottleneck block starts out as its shortcut alone.
         self.layers.append(NormedConv(**last, gain=0 if bottleneck else 1))
-        reshapes = (inputs, stride) != (width, 1)
+        changes_shape = (inputs, stride) != (width, 1)
         self.shortcut = (
-            NormedConv(inputs, width, 1, stride=stride, key=second) if reshapes else None
+            NormedConv(inputs, width, 1, stride=stride, key=second) if changes_shape else None
         )
 
     def __call__(
@@ -73,6 +87,8 @@ class BlockV1(eqx.Module):
 
 
 class BlockV2(eqx.Module):
+    """A pre-activation residual block, with a BatchNorm and a ReLU before each convolution."""
+
     norms: list[BatchNorm]
     convs: list[Conv]
     shortcut: Conv | None
@@ -88,12 +104,14 @@ class BlockV2(eqx.Module):
         key: PRNGKeyArray,
     ) -> None:
         first, second = jax.random.split(key)
-        layers = list(_branch(inputs, width, stride, bottleneck, symmetric, first))
+        layers = list(_conv_arguments(inputs, width, stride, bottleneck, symmetric, first))
         self.norms = [BatchNorm(layer["inputs"]) for layer in layers]
         self.convs = [Conv(**layer) for layer in layers]
-        reshapes = (inputs, stride) != (width, 1)
+        changes_shape = (inputs, stride) != (width, 1)
         self.shortcut = (
-            Conv(inputs, width, 1, stride=stride, use_bias=False, key=second) if reshapes else None
+            Conv(inputs, width, 1, stride=stride, use_bias=False, key=second)
+            if changes_shape
+            else None
         )
 
     def __call__(
@@ -114,13 +132,15 @@ class ResNet(Backbone):
 
     Args:
         image_shape: Height, width and channels. Only the channels matter.
-        depths: The blocks in each stage.
-        widths: The channels that each stage puts out.
-        bottleneck: Whether a block is 1×1, 3×3, 1×1, rather than twice 3×3.
-        version: 1 or 2.
-        stem_stride: 4 is a 7×7 convolution of stride 2 and a max-pool. For small images, 2 leaves
-            out the pool, and 1 is a 3×3 convolution.
-        symmetric_padding: Whether to pad as PyTorch does, rather than with the odd pixel last.
+        depths: The number of blocks in each stage.
+        widths: The output channels of each stage.
+        bottleneck: Whether a block's convolutions are 1×1, 3×3 and 1×1, rather than two of 3×3.
+        version: 1 for the original blocks, or 2 for those with pre-activation.
+        stem_stride: How much the stem shrinks the image. With 4 it is a 7×7 convolution of stride
+            2 and a max-pool. For small images, 2 leaves out the pool, and 1 makes the stem a
+            single 3×3 convolution.
+        symmetric_padding: Whether to pad both sides equally, as PyTorch does. Otherwise the
+            padding is `"same"`, which puts an extra pixel at the end.
     """
 
     stem: Conv
@@ -176,31 +196,41 @@ class ResNet(Backbone):
     ) -> tuple[Float[Array, " features"], eqx.nn.State]:
         x = self.stem(image)
         if self.version == 1:
-            x, state = self._activate(x, state)
+            x, state = self._norm_and_relu(x, state)
         if self.pool_padding is not None:
             x = max_pool(x, 3, 2, self.pool_padding)
         for stage in self.stages:
             for block in stage:
                 x, state = block(x, state)
         if self.version == 2:
-            x, state = self._activate(x, state)
+            x, state = self._norm_and_relu(x, state)
         return x.mean((0, 1)), state
 
-    def _activate(self, x: Array, state: eqx.nn.State) -> tuple[Array, eqx.nn.State]:
+    def _norm_and_relu(self, x: Array, state: eqx.nn.State) -> tuple[Array, eqx.nn.State]:
         x, state = self.norm(x, state)
         return jax.nn.relu(x), state
 
 
-def _sizes() -> Iterator[tuple[str, dict[str, Any]]]:
-    depths = {4: (1,), 6: (1, 1), 8: (1, 1, 1), 10: (1, 1, 1, 1), 18: (2, 2, 2, 2)}
-    depths |= {34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
-    depths |= {152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
-    for layers, blocks in depths.items():
-        first = 32 if layers <= 10 else 64 if layers <= 34 else 256
-        widths = tuple(first * 2**stage for stage in range(len(blocks)))
-        options = {"depths": blocks, "widths": widths, "bottleneck": layers >= 50}
-        yield f"resnet{layers}", options
-        yield f"resnet{layers}_v2", options | {"version": 2}
-
-
-SIZES = dict(_sizes())
+# For each number of layers: the blocks in each stage, and the width of the first stage.
+_SHAPES = {
+    4: ((1,), 32),
+    6: ((1, 1), 32),
+    8: ((1, 1, 1), 32),
+    10: ((1, 1, 1, 1), 32),
+    18: ((2, 2, 2, 2), 64),
+    34: ((3, 4, 6, 3), 64),
+    50: ((3, 4, 6, 3), 256),
+    101: ((3, 4, 23, 3), 256),
+    152: ((3, 8, 36, 3), 256),
+    200: ((3, 24, 36, 3), 256),
+}
+SIZES: dict[str, dict[str, Any]] = {
+    f"resnet{layers}{suffix}": {
+        "depths": depths,
+        "widths": tuple(width * 2**stage for stage in range(len(depths))),
+        "bottleneck": layers >= 50,
+        "version": version,
+    }
+    for layers, (depths, width) in _SHAPES.items()
+    for suffix, version in (("", 1), ("_v2", 2))
+}

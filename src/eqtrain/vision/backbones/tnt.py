@@ -15,7 +15,7 @@ from eqtrain.vision.transformer import Block, cut_patches, patch_grid
 
 
 class Summary(eqx.Module):
-    """From each patch's inner tokens to one outer token."""
+    """Projects the inner tokens of each patch, concatenated, to one outer token."""
 
     inner_norm: LayerNorm
     dense: Dense
@@ -32,7 +32,11 @@ class Summary(eqx.Module):
 
 
 class TNT(Backbone):
-    """In each layer, a block on the inner tokens adds to the outer ones, which then have theirs."""
+    """Two transformers: an inner one within each patch, and an outer one across the patches.
+
+    Each layer applies a block to the inner tokens, adds their `Summary` to the outer tokens, and
+    applies a block to those. The outer class token gives the features.
+    """
 
     pixels: Conv
     inner_positions: Float[Array, "inner_tokens inner_width"]

@@ -55,12 +55,13 @@ class ViT(Backbone):
         x = jnp.concatenate([self.class_token, self.patches(image)]) + self.positions
         *blocks, last = self.blocks
         *keys, last_key = split_key(key, len(self.blocks))
-        for block, own in zip(blocks, keys, strict=True):
-            x = block(x, key=own)
+        for block, block_key in zip(blocks, keys, strict=True):
+            x = block(x, key=block_key)
         # Nothing reads the patches after the last block, so it updates the class token alone.
         return self.norm(last(x[:1], x[1:], key=last_key)[0]), state
 
 
+# For each size: the width, the depth and the heads.
 _SHAPES = {"ti": (192, 12, 3), "s": (384, 12, 6), "b": (768, 12, 12), "l": (1024, 24, 16)}
 SIZES = {
     f"vit_{size}_patch{side}": {"width": width, "depth": depth, "heads": heads, "patch_size": side}

@@ -1,4 +1,4 @@
-"""A model with published weights."""
+"""Putting published weights into eqtrain's models."""
 
 import math
 import os
@@ -30,14 +30,16 @@ class Pretrained:
 
     Attributes:
         name: The model's name for `create_model`.
-        options: Its options there.
-        preprocessing: The input that it was trained on.
+        options: The keyword options to pass to `create_model` with that name.
+        preprocessing: The input size, crop and normalisation that the weights expect.
     """
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         published = Published(source)
         names = {name.removeprefix("vit.") for name in published.tensors}
-        family = next((family for family in (timm, transformers) if family.MARK in names), None)
+        family = next(
+            (family for family in (timm, transformers) if family.IDENTIFYING_TENSOR in names), None
+        )
         if family is None:
             raise InputError(
                 f"{source} is neither a timm ResNet nor a Hugging Face ViT, which are the models "
@@ -47,12 +49,12 @@ class Pretrained:
         self._source, self._arrays = source, dict(family.translate(published.tensors))
 
     def model(self, size: tuple[int, int] | None = None) -> Classifier:
-        """The model with its own head. Call this through `eqx.nn.make_with_state`.
+        """The model with its published head. Call this through `eqx.nn.make_with_state`.
 
         For another task, put its `backbone` into a new `Classifier`.
 
         Args:
-            size: The images' height and width, if not those that it was trained on.
+            size: The images' height and width, if they differ from those of pretraining.
         """
         outputs = len(self._arrays.get("head.bias", ()))
         if not outputs:
@@ -63,17 +65,19 @@ class Pretrained:
         )
 
     def fill(self, like: T) -> T:
-        """A backbone or a `Classifier`, or just its shapes, with these weights and statistics.
+        """Returns `like` with its weights and running statistics replaced by the published ones.
 
-        A ViT's positions are interpolated to its grid of patches.
+        `like` is a backbone or a `Classifier`, and may hold only shapes, as from
+        `eqx.filter_eval_shape`. A ViT's position embeddings are interpolated to its grid of
+        patches.
         """
-        backbone, arrays = like, self._arrays
         if isinstance(like, Classifier):
-            backbone, prefix = like.backbone, ""
+            backbone, prefix, arrays = like.backbone, "", self._arrays
         else:
-            arrays, prefix = {k: v for k, v in arrays.items() if "head." not in k}, "backbone"
+            backbone, prefix = like, "backbone"
+            arrays = {path: array for path, array in self._arrays.items() if "head." not in path}
         if isinstance(backbone, ViT):
-            positions = _regrid(arrays["backbone.positions"], backbone.patches.grid)
+            positions = _interpolate_positions(arrays["backbone.positions"], backbone.patches.grid)
             arrays = arrays | {"backbone.positions": positions}
         wanted = dict(trees.named_arrays(like, prefix))
         # Only shapes are compared, because published weights may be of any floating-point type.
@@ -87,9 +91,13 @@ class Pretrained:
         return trees.split(like)[1].fill(filled)
 
 
-def _regrid(
+def _interpolate_positions(
     positions: Float[np.ndarray, "tokens width"], grid: tuple[int, int]
 ) -> Float[Array | np.ndarray, "new_tokens width"]:
+    """Resizes the position embeddings of a square grid of patches to `grid`.
+
+    The first embedding is the class token's, and stays as it is.
+    """
     side, width = math.isqrt(len(positions) - 1), positions.shape[1]
     if grid == (side, side):
         return positions

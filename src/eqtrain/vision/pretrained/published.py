@@ -15,12 +15,18 @@ _WEIGHTS = "model.safetensors"
 
 
 class Published:
-    """A safetensors file, and the JSON files beside it. The format holds no code."""
+    """A model's safetensors file and the JSON files beside it. Reading them runs no code.
+
+    `source` is that file, its folder, or the name of a repository on the hub. A local path takes
+    precedence over a hub name that is spelt the same.
+    """
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.source, path = os.fspath(source), Path(source).expanduser()
-        is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.source) and path.suffix != ".safetensors"
-        if not (path.exists() or is_name):
+        is_hub_name = (
+            re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.source) and path.suffix != ".safetensors"
+        )
+        if not (path.exists() or is_hub_name):
             raise InputError(
                 f"There are no pretrained weights at {source}. Give a safetensors file, its "
                 "folder, or a hub name such as timm/resnet18.a1_in1k."
@@ -33,6 +39,7 @@ class Published:
 
     @functools.cached_property
     def tensors(self) -> dict[str, np.ndarray]:
+        """All tensors in the file, under their published names."""
         safetensors = import_extra("safetensors", extra="pretrained")
         try:
             with safetensors.safe_open(self._weights, "numpy") as file:
@@ -43,7 +50,7 @@ class Published:
             ) from error
 
     def settings(self, name: str) -> dict[str, Any]:
-        """What the JSON file `name` says; nothing if there is none."""
+        """The content of the JSON file `name` beside the weights, or `{}` if there is none."""
         path = self._download(name) if self._on_hub else self._weights.with_name(name)
         if path is None or not path.is_file():
             return {}
@@ -53,10 +60,13 @@ class Published:
             raise InputError(f"{path} is damaged: {error}. Mend or remove it.") from error
 
     def _download(self, name: str) -> Path | None:
+        """Fetches a file into the hub's cache, or returns `None` if the repository lacks it."""
         hub = import_extra("huggingface_hub", extra="pretrained")
         try:
             return Path(hub.hf_hub_download(self.source, name))
         except Exception as error:
+            # The hub raises a subclass of "not found" when it cannot be reached and the file is not
+            # cached. That does not show that the repository lacks the file.
             is_absent = isinstance(error, hub.errors.EntryNotFoundError)
             if is_absent and not isinstance(error, hub.errors.LocalEntryNotFoundError):
                 return None

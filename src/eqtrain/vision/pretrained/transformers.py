@@ -11,9 +11,11 @@ from eqtrain.vision.backbones.vit import SIZES
 from eqtrain.vision.preprocessing import Preprocessing
 from eqtrain.vision.pretrained.published import Published
 
-MARK = "encoder.layer.0.layernorm_before.weight"
+IDENTIFYING_TENSOR = "encoder.layer.0.layernorm_before.weight"
+"""A file that has a tensor of this name is taken for a Hugging Face ViT."""
 
 _BLOCK = r"encoder\.layer\.(\d+)\."
+# From a pattern for the start of a published name to the start of our path.
 _PATHS = {
     r"embeddings\.cls_token": "backbone.class_token",
     r"embeddings\.position_embeddings": "backbone.positions",
@@ -30,7 +32,7 @@ _PATHS = {
 
 
 def describe(published: Published) -> tuple[str, dict[str, Any], Preprocessing]:
-    """The model's name, its options and its preprocessing."""
+    """The name and options for `create_model`, and the preprocessing that the weights expect."""
     config, arrays = published.settings("config.json"), dict(translate(published.tensors))
     kind = config.get("model_type", "vit"), config.get("hidden_act", "gelu")
     if kind != ("vit", "gelu") or "backbone.positions" not in arrays:
@@ -46,28 +48,35 @@ def describe(published: Published) -> tuple[str, dict[str, Any], Preprocessing]:
         "heads": config.get("num_attention_heads", width // 64),
         "patch_size": patch_size,
     }
+    # Any ViT's name will do for an unusual size, because `options` override all of its sizes.
     name = next((name for name, size in SIZES.items() if size == options), "vit_b_patch16")
-    given = published.settings("preprocessor_config.json")
+    processor = published.settings("preprocessor_config.json")
     side = patch_size * round((len(arrays["backbone.positions"]) - 1) ** 0.5)
     preprocessing = Preprocessing(
         (side, side),
-        tuple(given.get("image_mean", [0.5] * 3)),
-        tuple(given.get("image_std", [0.5] * 3)),
+        tuple(processor.get("image_mean", [0.5] * 3)),
+        tuple(processor.get("image_std", [0.5] * 3)),
         crop="resize_crop_1",
-        interpolation="bicubic" if given.get("resample") == 3 else "bilinear",
+        # 3 is Pillow's code for bicubic resampling.
+        interpolation="bicubic" if processor.get("resample") == 3 else "bilinear",
     )
     return name, options | {"epsilon": config.get("layer_norm_eps", 1e-12)}, preprocessing
 
 
 def translate(tensors: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
-    """The tensors under their paths in a `Classifier`. An unknown one keeps its name."""
+    """Yields each tensor under its path in a `Classifier`, with its axes in our order.
+
+    An unknown tensor keeps its name, so that the error about it can quote that name.
+    """
     for name, tensor in tensors.items():
         name = name.removeprefix("vit.")
-        if name.startswith("pooler."):  # It serves pretraining only.
+        if name.startswith("pooler."):  # The classifier does not use the pooler.
             continue
         for pattern, path in _PATHS.items():
             name = re.sub(rf"^{pattern}\b", path, name)
         if tensor.ndim == 4:
+            # The patch embedding is published as a convolution, and ours is a dense layer.
             yield name, tensor.transpose(2, 3, 1, 0).reshape(-1, len(tensor))
         else:
+            # The class token and the positions have a batch axis. Matrices are (outputs, inputs).
             yield name, tensor[0] if tensor.ndim == 3 else tensor.T
