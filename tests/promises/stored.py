@@ -102,7 +102,7 @@ def architectures():
             thera.Thera,
             superres.ModelConfig(backbone=backbone, tail=tail),
         )
-    config = data.settle(particles.Config())
+    config = data.complete_config(particles.Config())
     for name in ("segnn", "egnn", "painn", "linear"):
         options = dataclasses.replace(config, model=particles.ModelConfig(name=name, depth=2))
         found[name] = simulators.create_model, options, data.make_case(options)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import eqtrain as et
 from eqtrain.recipes.particles.config import Config, ModelConfig, PushforwardConfig, RolloutConfig
-from eqtrain.recipes.particles.data import make_case, settle
+from eqtrain.recipes.particles.data import complete_config, make_case
 from eqtrain.recipes.particles.model import load
 from eqtrain.recipes.particles.train import train
 from tests import models
@@ -151,7 +151,8 @@ def test_the_force_file_runs_only_when_a_flag_allows_it_each_time(tmp_path, caps
     flags = "--model.name linear --steps 0 --devices 1 --data", data, "--run-dir", tmp_path / "run"
     assert "--run-force-file" in refusal(capsys, "particles train", *flags)
     constant = dataclasses.replace(Config().scene, force=(0, -2))
-    assert make_case(settle(Config(data=data, scene=constant))).force(None).tolist() == [0, -2]
+    case = make_case(complete_config(Config(data=data, scene=constant)))
+    assert case.force(None).tolist() == [0, -2]
     assert not marker.exists()
     command("particles train", *flags, "--run-force-file")
     marker.unlink()
@@ -173,7 +174,7 @@ def test_metadata_comes_from_the_fluid_of_the_training_split(tmp_path, capsys):
     assert "--periodic" in refusal(capsys, "particles metadata", tmp_path)
     command("particles metadata", tmp_path, "--periodic --bounds 1 2 1 2 --force 0 -1")
     assert "--overwrite" in refusal(capsys, "particles metadata", tmp_path)
-    scene = settle(Config(data=tmp_path)).scene
+    scene = complete_config(Config(data=tmp_path)).scene
     moves = [(np.diff(path[:, 3:].astype(float), axis=0) + 0.5) % 1 - 0.5 for path in paths]
     velocities = np.concatenate(moves).reshape(-1, 2)
     np.testing.assert_allclose(scene.velocity_mean, velocities.mean(0), 1e-6)
@@ -184,8 +185,8 @@ def test_metadata_comes_from_the_fluid_of_the_training_split(tmp_path, capsys):
 
 def test_the_example_folder_is_the_built_in_data(tmp_path):
     command("particles example", tmp_path)
-    scene = settle(Config(data=tmp_path)).scene
-    assert scene == settle(Config()).scene
+    scene = complete_config(Config(data=tmp_path)).scene
+    assert scene == complete_config(Config()).scene
     assert scene.spacing == pytest.approx(1 / 20, 0.1)
 
 
@@ -203,7 +204,7 @@ def test_the_example_folder_is_the_built_in_data(tmp_path):
 )
 def test_bad_metadata_is_named(changes, message, tmp_path):
     with pytest.raises(et.InputError, match=message):
-        settle(Config(data=scenes.write_folder(tmp_path, **changes)))
+        complete_config(Config(data=scenes.write_folder(tmp_path, **changes)))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import eqtrain as et
-from eqtrain.recipes.particles.neighbours import Sizes, find_edges, grown
+from eqtrain.recipes.particles.neighbours import Sizes, find_edges, grow_capacity
 from eqtrain.recipes.particles.space import Box
 
 COUNT = 48
@@ -83,8 +83,8 @@ def test_memory_is_linear_in_the_particles():
 
 
 def test_capacity_grows_in_few_steps_and_refuses_the_absurd():
-    sizes = {need: grown(Sizes(1000, 7), {"edges": need}) for need in range(1, 3000)}
+    sizes = {need: grow_capacity(Sizes(1000, 7), {"edges": need}) for need in range(1, 3000)}
     assert all(size.edges >= need and size.candidates == 7 for need, size in sizes.items())
     assert len(set(sizes.values())) == 8
     with pytest.raises(et.InputError, match="collapsed"):
-        grown(Sizes(1, 1), {"candidates": 2**31 - 1})
+        grow_capacity(Sizes(1, 1), {"candidates": 2**31 - 1})

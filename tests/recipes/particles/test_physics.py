@@ -13,7 +13,7 @@ from eqtrain.recipes.particles.loss import draw_unrolls, make_loss, push_forward
 from eqtrain.recipes.particles.models.base import Simulator
 from eqtrain.recipes.particles.models.gns import GNS
 from eqtrain.recipes.particles.neighbours import Sizes
-from eqtrain.recipes.particles.rollout import Roller, Rollout
+from eqtrain.recipes.particles.rollout import Rollout, RolloutRunner
 from eqtrain.recipes.particles.trajectories import padded
 from tests import models
 from tests.models import KEY
@@ -108,7 +108,9 @@ def test_the_loss_weighs_three_errors_and_each_example_alike():
 
 def test_the_true_law_rolls_out_the_truth_and_goes_on_past_it():
     examples = [padded(PATH[:31], TYPES, 18), padded(PATH[:9, :12], TYPES[:12], 18)]
-    rollouts = list(Roller(CASE, examples, 2)(*et.for_inference(GRAVITY), examples, beyond=29))
+    rollouts = list(
+        RolloutRunner(CASE, examples, 2)(*et.for_inference(GRAVITY), examples, beyond=29)
+    )
     assert [x.predicted.shape for x in rollouts] == [(60, 16, 2), (38, 12, 2)]
     np.testing.assert_allclose(rollouts[0].predicted[:, 2:], PATH[:, 2:], atol=2e-4)
     np.testing.assert_array_equal(
@@ -120,7 +122,9 @@ def test_a_rollout_that_overflows_loses_no_edge():
     model = models.build(GNS, ModelConfig(depth=1, width=4, embedding=2), CASE)
     examples, inference = [padded(PATH[:12], TYPES, 16)], et.for_inference(model)
     sparse, dense = (padded(1.5 + factor * (PATH[:1] - 1.5), TYPES, 16) for factor in (3, 0))
-    tight, ample = (next(Roller(CASE, [x], 1)(*inference, examples)) for x in (sparse, dense))
+    tight, ample = (
+        next(RolloutRunner(CASE, [x], 1)(*inference, examples)) for x in (sparse, dense)
+    )
     np.testing.assert_allclose(tight.predicted, ample.predicted, atol=1e-6)
 
 

@@ -12,12 +12,12 @@ import pytest
 import eqtrain as et
 from eqtrain.recipes.particles import scoring
 from eqtrain.recipes.particles.config import PRESETS, Config, FeatureConfig, ModelConfig
-from eqtrain.recipes.particles.data import float_width, make_case, open_split, settle
+from eqtrain.recipes.particles.data import complete_config, make_case, open_split, x64_if_requested
 from eqtrain.recipes.particles.loss import push_forward, weighted_error
 from eqtrain.recipes.particles.models.gns import GNS
 from eqtrain.recipes.particles.models.linear import Linear
 from eqtrain.recipes.particles.neighbours import Sizes
-from eqtrain.recipes.particles.rollout import Roller
+from eqtrain.recipes.particles.rollout import RolloutRunner
 from eqtrain.recipes.particles.trajectories import Pieces, Windows, padded
 from tests.models import KEY
 
@@ -34,7 +34,7 @@ class Stored:
             **dict(zip(vars(FeatureConfig()), map(self.settings.get, names), strict=True))
         )
         config = Config(data=folder, features=features, float64=float64, run_force_file=True)
-        self.config = settle(config)
+        self.config = complete_config(config)
         self.case = make_case(self.config)
         self.real = self.arrays["particle_type"] != -1
         self.capacity = Sizes(len(self.real) ** 2, len(self.real) ** 2)
@@ -89,7 +89,7 @@ def name(request):
 
 @pytest.fixture(params=[False, True], ids=["float32", "float64"])
 def stored(reference, name, request):
-    with float_width(Config(float64=request.param)):
+    with x64_if_requested(Config(float64=request.param)):
         yield Stored(reference / "particles" / name, request.param)
 
 
@@ -174,7 +174,7 @@ def test_particles_rollout(stored):
     piece = padded(*pieces[settings["valid_chunk_index"]].values(), len(real))
     np.testing.assert_array_equal(piece["position"], arrays["rollout.truth"])
     np.testing.assert_array_equal(piece["types"], arrays["rollout.particle_type"])
-    (rollout,) = Roller(case, [piece], 1)(*et.for_inference(stored.gns()), [piece])
+    (rollout,) = RolloutRunner(case, [piece], 1)(*et.for_inference(stored.gns()), [piece])
     stored.check(arrays["rollout.predicted"][:, real], rollout.predicted)
     stored.check(arrays["rollout.mse"] / real.mean(), scoring.measure(case, rollout, (), 1)["mse"])
 

@@ -1,4 +1,7 @@
-"""From positions to what a model sees, and from what it predicts to the next positions."""
+"""From particle positions to a model's input graph, and from its output to the next positions.
+
+Velocities and accelerations are differences between frames, so the unit of time is one frame.
+"""
 
 import dataclasses
 import math
@@ -21,34 +24,39 @@ Vectors: TypeAlias = Float[Array, "particles dim"]
 Types: TypeAlias = Int[Array, " particles"]
 Kind: TypeAlias = Literal["acceleration", "velocity"]
 
+# Particle types, numbered as in LagrangeBench, where 0 is fluid. Padding stands for particles that
+# do not exist, so that all examples can have the same shape.
 PADDING, WALL, MOVING_WALL, NUM_TYPES = -1, 1, 2, 9
 
 
 def is_kinematic(types: Int[Any, "*shape"]) -> Bool[Any, "*shape"]:
-    """Whether a particle's path is given, rather than predicted."""
+    """Whether a particle's path comes from the data, as a wall's does, and is not predicted."""
     return (types == WALL) | (types == MOVING_WALL) | (types == PADDING)
 
 
 def length(vectors: Float[Array, "*places dim"]) -> Float[Array, "*places"]:
-    """With a gradient of 0, not NaN, at 0."""
+    """The Euclidean length of each vector. At the zero vector the gradient is 0, not NaN."""
     squares = (vectors**2).sum(-1)
+    # The inner `where` keeps 0 away from `sqrt`, whose infinite slope would spoil the gradient.
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
 def direction(vectors: Float[Array, "*places dim"]) -> Float[Array, "*places dim"]:
-    """Unit vectors, or 0 for 0."""
+    """Each vector scaled to length 1. A zero vector stays zero."""
     lengths = length(vectors)[..., None]
     return vectors / jnp.where(lengths == 0, 1, lengths)
 
 
 @dataclasses.dataclass(frozen=True)
 class Scale:
+    """The mean and standard deviation along each axis, of velocities or of accelerations."""
+
     mean: Vector
     std: Vector
 
     @staticmethod
     def of(mean: Any, std: Any, config: FeatureConfig) -> "Scale":
-        """The data's statistics, widened by the noise."""
+        """From the data's statistics, with the variance of the training noise added."""
         mean, variance = np.array(mean, float), np.square(std)
         if config.isotropic:
             mean, variance = (np.full(len(x), x.mean()) for x in (mean, variance))
@@ -58,23 +66,29 @@ class Scale:
         return (x - np.array(self.mean, x.dtype)) / np.array(self.std, x.dtype)
 
     def restore(self, x: Float[Array, "*places dim"]) -> Float[Array, "*places dim"]:
+        """Undoes `normalize`."""
         return x * np.array(self.std, x.dtype) + np.array(self.mean, x.dtype)
 
 
 class Graph(eqx.Module):
-    """A model's input. An unused edge has the number of particles as its receiver and sender."""
+    """A model's input: the particles as nodes, and the pairs of neighbours as edges.
+
+    The list of edges has a fixed capacity. An unused edge has the number of particles as its
+    receiver and sender. That index is out of range, so sums over edges leave it out.
+    """
 
     velocities: Float[Array, "particles steps dim"]
-    """Normalised, the oldest first."""
+    """The normalised velocities of the history, the oldest first."""
     speeds: Float[Array, "particles steps"] | None
     walls: Float[Array, "particles 2 dim"] | None
-    """The distances to an open box's low and high sides, in radii, clipped to ±1."""
+    """The distances to the box's low and high sides, in units of the neighbour radius and
+    clipped to ±1. A periodic box has none."""
     force: Vectors | None
     types: Types
     receivers: Int[Array, " edges"]
     senders: Int[Array, " edges"]
     offsets: Float[Array, "edges dim"]
-    """From the sender to the receiver, in radii."""
+    """The vector from the sender to the receiver, in units of the neighbour radius."""
 
     @property
     def distances(self) -> Float[Array, "edges 1"]:
@@ -82,6 +96,7 @@ class Graph(eqx.Module):
 
     @property
     def node_features(self) -> Float[Array, "particles features"]:
+        """All of a particle's features but its type, flattened into one row."""
         parts = self.velocities, self.speeds, self.walls, self.force
         return jnp.hstack([x.reshape(len(x), -1) for x in parts if x is not None])
 
@@ -95,19 +110,21 @@ class Graph(eqx.Module):
 
     @property
     def node_vectors(self) -> Float[Array, "particles dim vectors"]:
-        """The features that turn with the scene."""
+        """The vector features, which rotate with the scene. Equivariant models take these."""
         parts = self.velocities, self.walls, None if self.force is None else self.force[:, None]
         return jnp.concatenate([x for x in parts if x is not None], axis=1).mT
 
     def node_scalars(self, *, speeds: bool) -> Float[Array, "particles scalars"]:
-        """The features that do not: the type, one-hot, after the speeds if those are wanted."""
+        """The features that rotation does not change: the speeds if asked, and the type."""
         types = jax.nn.one_hot(self.types, NUM_TYPES, dtype=self.velocities.dtype)
         return jnp.hstack([length(self.velocities), types]) if speeds else types
 
     def at_senders(self, x: Float[Array, "particles *rest"]) -> Float[Array, "edges *rest"]:
+        """For each edge, its sender's row of `x`."""
         return x.take(self.senders, 0, mode="clip")
 
     def at_receivers(self, x: Float[Array, "particles *rest"]) -> Float[Array, "edges *rest"]:
+        """For each edge, its receiver's row of `x`."""
         return x.take(self.receivers, 0, mode="clip", indices_are_sorted=True)
 
     def received(self, x: Float[Array, "edges *rest"]) -> Float[Array, "particles *rest"]:
@@ -119,7 +136,10 @@ class Graph(eqx.Module):
 
 
 class Motion(NamedTuple):
-    """One frame's change, in each of its forms. The first two are normalised."""
+    """The step to the next frame, in three equivalent forms.
+
+    The acceleration and the velocity are normalised. The position is in the data's own units.
+    """
 
     acceleration: Vectors
     velocity: Vectors
@@ -128,7 +148,10 @@ class Motion(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A physical setting, and how it is shown to a model."""
+    """The physical setting of a data set, with the conversions to and from a model's terms.
+
+    The name is LagrangeBench's. A case is hashable, so compiled functions can be cached by it.
+    """
 
     box: Box
     radius: float
@@ -136,13 +159,18 @@ class Case:
     acceleration: Scale
     features: FeatureConfig
     force: Callable[[Array], Array] | None = None
+    """The external force as a function of one particle's position."""
     dtype: Any = np.float32
     spacing: float = 1.0
     frame_time: float = 1.0
 
     @staticmethod
     def of(config: Config, force: Callable[[Array], Array] | None = None) -> "Case":
-        """From a settled configuration, and the function of its `force.py` if it uses one."""
+        """The case of a completed configuration.
+
+        `force` is the function from the data's `force.py`. A constant force in the configuration
+        takes precedence over it.
+        """
         scene: Any = config.scene
         return Case(
             Box(scene.low, scene.high, scene.periodic),
@@ -161,14 +189,14 @@ class Case:
         return len(self.box.low)
 
     def outline(self) -> Graph:
-        """A graph of one particle, from which a model reads the sizes of its features."""
+        """A graph of one particle, filled with zeros, from which a model reads its input sizes."""
         history = jax.ShapeDtypeStruct((self.features.history, 1, self.dim), self.dtype)
         shapes = jax.eval_shape(lambda x: self.graph(x, jnp.zeros(1, int), Sizes(1, 1)), history)
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[0])
 
     @et.typechecked
     def graph(self, history: Frames, types: Types, capacity: Sizes) -> tuple[Graph, Sizes]:
-        """The graph at the newest frame, and the capacity that it needed."""
+        """The graph at the newest frame, and the capacity that its neighbour search needed."""
         box, x = self.box, history[-1]
         velocities = self.velocity.normalize(box.displacement(history[1:], history[:-1]))
         velocities = velocities.swapaxes(0, 1)
@@ -192,42 +220,50 @@ class Case:
     def add_noise(
         self, window: Frames, types: Types, draws: Float[Array, "steps particles dim"]
     ) -> Frames:
-        """Adds a random walk to the history's velocities. Later frames keep its last offset."""
+        """Adds training noise to a window: a random walk in the velocities of its history.
+
+        `draws` are standard normal, one for each velocity. The frames after the history are shifted
+        like its last frame, so the target is the acceleration that undoes the noise in the
+        velocity. Kinematic particles get no noise.
+        """
+        # The first sum makes the noise in the velocities, and the second that in the positions.
         walk = (draws * (self.features.noise / math.sqrt(len(draws)))).cumsum(0).cumsum(0)
         walk = jnp.pad(walk, [(1, 0), (0, 0), (0, 0)])
         offsets = walk[np.arange(len(window)).clip(max=len(draws))]
         return jnp.where(is_kinematic(types)[:, None], window, self.box.shift(window, offsets))
 
     def observed(self, frames: Float[Array, "3 particles dim"]) -> Motion:
-        """The motion into the last of three frames."""
-        before, velocity = self.box.displacement(frames[1:], frames[:-1])
-        acceleration = self.acceleration.normalize(velocity - before)
+        """The true motion from the second of three frames to the third."""
+        last_velocity, velocity = self.box.displacement(frames[1:], frames[:-1])
+        acceleration = self.acceleration.normalize(velocity - last_velocity)
         return Motion(acceleration, self.velocity.normalize(velocity), frames[2])
 
     def integrate(self, history: Frames, kind: Kind, output: Vectors) -> Motion:
-        """The motion that a model's `output`, an acceleration or a velocity, stands for."""
-        before, output = (
-            self.box.displacement(history[-1], history[-2]),
-            output.astype(history.dtype),
-        )
+        """Turns a model's `output`, a normalised acceleration or velocity, into a `Motion`."""
+        last_velocity = self.box.displacement(history[-1], history[-2])
+        output = output.astype(history.dtype)
         if kind == "acceleration":
-            velocity = before + self.acceleration.restore(output)
+            velocity = last_velocity + self.acceleration.restore(output)
             forms = output, self.velocity.normalize(velocity)
         else:
             velocity = self.velocity.restore(output)
-            forms = self.acceleration.normalize(velocity - before), output
+            forms = self.acceleration.normalize(velocity - last_velocity), output
         return Motion(*forms, self.box.shift(history[-1], velocity))
 
     def predict(
         self, model: Any, history: Frames, types: Types, capacity: Sizes
     ) -> tuple[Motion, Sizes]:
+        """The motion that `model` predicts, and the capacity that the neighbour search needed."""
         graph, needed = self.graph(history, types, capacity)
         return self.integrate(history, model.predicts, model(graph)), needed
 
     def advance(
         self, model: Any, history: Frames, types: Types, given: Vectors, capacity: Sizes
     ) -> tuple[Frames, Sizes]:
-        """`history`, moved on by one frame in which kinematic particles are where `given` says."""
+        """Moves `history` on by one predicted frame, and also returns the capacity needed.
+
+        In the new frame, kinematic particles take their positions from `given`.
+        """
         motion, needed = self.predict(model, history, types, capacity)
         newest = jnp.where(is_kinematic(types)[:, None], given, motion.position)
         return jnp.concatenate([history[1:], newest[None]]), needed

@@ -15,12 +15,12 @@ Format: TypeAlias = Literal["h5", "vtk", "pkl", "gif"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SceneConfig:
-    """The box and the statistics. Each is by default what the data's metadata.json says."""
+    """The box and the data's statistics. Each option defaults to the data's metadata.json."""
 
     low: Vector | None = None
-    """The box's first corner."""
+    """The corner of the box with the lowest coordinates."""
     high: Vector | None = None
-    """Its opposite corner."""
+    """The corner of the box with the highest coordinates."""
     periodic: bool | None = None
     """Whether a particle that leaves on one side enters on the other."""
     radius: float | None = None
@@ -32,11 +32,11 @@ class SceneConfig:
     velocity_mean: Vector | None = None
     """The mean velocity, for each axis."""
     velocity_std: Vector | None = None
-    """Its standard deviation."""
+    """The standard deviation of the velocity, for each axis."""
     acceleration_mean: Vector | None = None
-    """The mean acceleration."""
+    """The mean acceleration, for each axis."""
     acceleration_std: Vector | None = None
-    """Its standard deviation."""
+    """The standard deviation of the acceleration, for each axis."""
     spacing: float | None = None
     """The usual distance between particles. Only the kinetic energy needs it."""
     frame_time: float | None = None
@@ -45,16 +45,17 @@ class SceneConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FeatureConfig:
-    """What a model is shown."""
+    """The model's input features."""
 
     history: int = 6
-    """The positions of each particle that it sees."""
+    """How many of each particle's latest positions the model sees."""
     noise: float = 3e-4
-    """The deviation of the random walk in the newest velocity, which training learns to undo."""
+    """The standard deviation of the random walk that training adds to the velocities, at the
+    newest one. The model learns to undo it."""
     isotropic: bool = False
     """Normalise all axes alike, as equivariant models need."""
     magnitudes: bool = False
-    """Also show the speeds."""
+    """Also give the model each particle's speeds."""
 
     def __post_init__(self) -> None:
         kit.require_at_least(2, history=self.history)
@@ -68,13 +69,13 @@ class ModelConfig:
     name: Literal["gns", "segnn", "egnn", "painn", "linear"] = "gns"
     """The architecture."""
     depth: int = 10
-    """Its rounds of message passing."""
+    """The number of rounds of message passing."""
     width: int = 128
-    """Its hidden features."""
+    """The number of hidden features."""
     mlp_layers: int = 2
     """The dense layers in each MLP of GNS."""
     embedding: int = 16
-    """The features by which GNS knows a particle's type."""
+    """The size of the embedding of a particle's type, in GNS."""
     steer_by: Literal["mean", "newest"] = "mean"
     """The velocity by which SEGNN orients each particle."""
     instance_norm: bool = False
@@ -95,11 +96,11 @@ class LossConfig:
     """The weights of the squared errors."""
 
     acceleration: float = 1.0
-    """Of the normalised acceleration."""
+    """The weight of the error in the normalised acceleration."""
     velocity: float = 0.0
-    """Of the normalised velocity."""
+    """The weight of the error in the normalised velocity."""
     position: float = 0.0
-    """Of the position, in the data's own units."""
+    """The weight of the error in the position, which is in the data's own units."""
 
     def __post_init__(self) -> None:
         kit.require_at_least(0, **vars(self))
@@ -112,11 +113,12 @@ class PushforwardConfig:
     """Training on the model's own predictions. Each batch draws one of the active stages."""
 
     after: tuple[int, ...] = (-1, 20_000, 300_000, 400_000)
-    """A stage is active once the step exceeds this."""
+    """For each stage, the training step after which it is active."""
     unrolls: tuple[int, ...] = (0, 1, 2, 3)
-    """The steps that it predicts, without gradients, before the one that counts."""
+    """For each stage, how many frames the model predicts without gradients, before the frame
+    that the loss is taken on."""
     weights: Vector = (18, 2, 1, 1)
-    """How likely it is, beside the other active stages."""
+    """For each stage, how likely it is to be drawn, relative to the other active stages."""
 
     def __post_init__(self) -> None:
         stages = list(zip(self.after, self.unrolls, self.weights, strict=False))
@@ -140,9 +142,9 @@ class RolloutConfig:
     count: int = 50
     """The most pieces to simulate."""
     batch_size: int | None = None
-    """How many at once. By default one for each device."""
+    """How many pieces to simulate at once. By default one for each device."""
     metrics: tuple[Measure, ...] = ("mse",)
-    """What to measure. The mse always is."""
+    """What to measure. The mse is always measured."""
     stride: int = 10
     """The frames between those at which e_kin and sinkhorn are measured."""
     save: tuple[Format, ...] = ()
@@ -159,7 +161,7 @@ class Config(et.TrainConfig):
     """Trains a simulator, by default of tracers in a vortex. Repeating the command resumes it."""
 
     recipe: ClassVar[str] = "particles"
-    # Data may move: its contents are compared instead.
+    # The data may move between resumptions, because its contents are compared instead of its path.
     free_on_resume: ClassVar[frozenset[str]] = et.TrainConfig.free_on_resume.union(
         ("data", "run_force_file", "spare_capacity")
     )
@@ -197,7 +199,8 @@ class Config(et.TrainConfig):
             raise et.InputError(f"spare_capacity must exceed -1, but is {self.spare_capacity}.")
 
 
-def _published(model: ModelConfig, rate: float, **options: Any) -> Config:
+def _published_config(model: ModelConfig, rate: float, **options: Any) -> Config:
+    """The training settings that all presets share, with this model and peak learning rate."""
     optimizer = et.OptimizerConfig(
         learning_rate=rate,
         schedule="exponential",
@@ -222,10 +225,10 @@ _ISOTROPIC = FeatureConfig(isotropic=True)
 _WITH_SPEEDS = FeatureConfig(isotropic=True, magnitudes=True)
 
 PRESETS = {
-    "original": _published(ModelConfig(), 5e-4),
-    "segnn": _published(ModelConfig(name="segnn", width=64), 5e-4, features=_ISOTROPIC),
-    "painn": _published(ModelConfig(name="painn", depth=5), 1e-4, features=_WITH_SPEEDS),
-    "egnn": _published(
+    "original": _published_config(ModelConfig(), 5e-4),
+    "segnn": _published_config(ModelConfig(name="segnn", width=64), 5e-4, features=_ISOTROPIC),
+    "painn": _published_config(ModelConfig(name="painn", depth=5), 1e-4, features=_WITH_SPEEDS),
+    "egnn": _published_config(
         ModelConfig(name="egnn", depth=5),
         1e-4,
         features=_WITH_SPEEDS,

@@ -16,12 +16,13 @@ import eqtrain as et
 from eqtrain.recipes.particles import vortex
 from eqtrain.recipes.particles.case import PADDING, Case
 from eqtrain.recipes.particles.config import Config
-from eqtrain.recipes.particles.metadata import compute_metadata, read_metadata, settle_scene
-from eqtrain.recipes.particles.neighbours import Sizes, find_edges, grown
+from eqtrain.recipes.particles.metadata import complete_scene, compute_metadata, read_metadata
+from eqtrain.recipes.particles.neighbours import Sizes, find_edges, grow_capacity
 from eqtrain.recipes.particles.trajectories import Trajectory, read_trajectories
 
 LEARNED_WITH = "radius", "velocity_mean", "velocity_std", "acceleration_mean", "acceleration_std"
-"""The parts of a scene that belong to a model's weights, rather than to the data at hand."""
+"""The options of a scene that a model's weights depend on. They stay as in training when the
+model is fine-tuned or run on other data."""
 
 _find_edges = jax.jit(find_edges, static_argnums=(2, 3, 4))
 
@@ -40,27 +41,37 @@ def open_split(data: Path | None, split: str, case: Case) -> list[Trajectory]:
 
 
 def metadata_of(data: Path | None) -> dict[str, Any]:
+    """The content of a data folder's `metadata.json`, or its like for the built-in vortices."""
     if data is None:
-        options = {"radius": vortex.RADIUS, "frame_time": vortex.FRAME_TIME, "periodic": True}
-        return compute_metadata(vortex.vortices("train"), bounds=vortex.BOUNDS, **options)
+        return compute_metadata(
+            vortex.vortices("train"),
+            bounds=vortex.BOUNDS,
+            periodic=True,
+            radius=vortex.RADIUS,
+            frame_time=vortex.FRAME_TIME,
+        )
     if not data.is_dir():
         fault = "is no folder" if data.exists() else "does not exist"
         raise et.InputError(f"{data} {fault}. Check the path: a data folder holds train.h5.")
     return read_metadata(data / "metadata.json")
 
 
-def settle(config: Config) -> Config:
-    """`config` with all that it left to the data's metadata."""
+def complete_config(config: Config) -> Config:
+    """Fills in the options of the scene that `config` leaves open, from the data's metadata.
+
+    It also records the checksum of the data's `force.py`, so that resuming notices a change to it.
+    """
     origin = (config.data or Path()) / "metadata.json"
-    scene = settle_scene(config.scene, metadata_of(config.data), origin)
+    scene = complete_scene(config.scene, metadata_of(config.data), origin)
     path = config.data and config.data / "force.py"
-    uses_file = path and path.exists() and scene.force is None
-    checksum = f"crc32:{zlib.crc32(path.read_bytes()):08x}" if path and uses_file else None
+    checksum = None
+    if path and path.exists() and scene.force is None:
+        checksum = f"crc32:{zlib.crc32(path.read_bytes()):08x}"
     return config.settle(scene=dataclasses.replace(scene, force_file=checksum))
 
 
 def make_case(config: Config) -> Case:
-    """The case of a settled configuration. It runs the data's `force.py`, if that is allowed."""
+    """The case of a completed configuration. It runs the data's `force.py`, if that is allowed."""
     if not config.scene.force_file:
         return Case.of(config)
     path = (config.data or Path()) / "force.py"
@@ -74,6 +85,7 @@ def make_case(config: Config) -> Case:
 
 
 def _run_force_file(path: Path, dim: int) -> Callable[[Array], Array]:
+    """Executes a `force.py`, and returns its `force_fn` after checking the shape that it gives."""
     names: dict[str, Any] = {"__name__": "force", "__file__": str(path)}
     try:
         exec(compile(path.read_bytes(), path, "exec"), names)
@@ -86,24 +98,33 @@ def _run_force_file(path: Path, dim: int) -> Callable[[Array], Array]:
 
 
 def measure_capacity(case: Case, examples: Iterable[Any], spare: float) -> Sizes:
-    """Room for the neighbours in the last frame of each of these examples, and a share more."""
+    """A capacity for the neighbour search that fits the last frame of each of these examples.
+
+    `spare` is the share of extra room to add to the most that any of them needs.
+    """
     most, capacity = np.ones(2, int), None
     for example in examples:
         positions, exists = example["position"][-1].astype(case.dtype), example["types"] != PADDING
+        # Edges are counted even where they do not fit, but only among the candidates that do. So
+        # only the candidates need room here. The first guess is 8 particles in each nearby cell.
         capacity = capacity or Sizes(1, 8 * 3**case.dim * len(positions))
         while True:
             needed = _find_edges(positions, exists, case.box, case.radius, capacity).needed
             if needed.candidates <= capacity.candidates:
                 break
-            capacity = grown(capacity, {"candidates": int(needed.candidates)})
+            capacity = grow_capacity(capacity, {"candidates": int(needed.candidates)})
         most = np.maximum(most, jax.device_get(needed))
-    # Candidates cost far less than edges, and recompiling for either costs the same.
+    # Candidates get more spare room: they cost far less than edges, and an overflow of either costs
+    # the same recompilation.
     return Sizes(math.ceil(most[0] * (1 + spare)), math.ceil(most[1] * (1.25 + spare)))
 
 
 @contextlib.contextmanager
-def float_width(config: Config) -> Iterator[None]:
-    """Turns on JAX's 64-bit types meanwhile, if asked. The loader's threads need them too."""
+def x64_if_requested(config: Config) -> Iterator[None]:
+    """Turns on JAX's 64-bit types inside the `with` block, if `config.float64` is set.
+
+    It changes the global setting, not this thread's, because the loader's threads need it too.
+    """
     before = jax.config.read("jax_enable_x64")
     jax.config.update("jax_enable_x64", before or config.float64)
     try:

@@ -1,4 +1,4 @@
-"""Rolling out a stored run, on its own data or on other."""
+"""Rolling out a trained model, for the commands `rollout` and `simulate`."""
 
 import dataclasses
 import warnings
@@ -13,78 +13,94 @@ from eqtrain.recipes.particles.case import PADDING, Case
 from eqtrain.recipes.particles.config import Config, RolloutConfig, SceneConfig
 from eqtrain.recipes.particles.data import (
     LEARNED_WITH,
-    float_width,
+    complete_config,
     make_case,
     metadata_of,
     open_split,
-    settle,
+    x64_if_requested,
 )
 from eqtrain.recipes.particles.model import load
 from eqtrain.recipes.particles.outputs import clear_rollouts, write_rollouts
-from eqtrain.recipes.particles.rollout import Roller
+from eqtrain.recipes.particles.rollout import RolloutRunner
 from eqtrain.recipes.particles.scoring import measure, summarize
 from eqtrain.recipes.particles.trajectories import Pieces
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
-    run_dir: Path
-    data: Path | None
-    weights: kit.Weights
-    run_force_file: bool
-    output: Path
-    overwrite: bool
+def roll_out_run(
+    run_dir: Path,
+    data: Path | None,
+    options: RolloutConfig,
+    *,
+    split: str,
+    frames: int,
+    beyond: int,
+    count: int | None,
+    weights: kit.Weights,
+    run_force_file: bool,
+    output: Path,
+    overwrite: bool,
+) -> dict[str, np.ndarray]:
+    """Writes rollouts of a run's model to `output`, and returns each one's mean errors.
 
-    def run(
-        self, options: RolloutConfig, split: str, *, frames: int, beyond: int, count: int | None
-    ) -> dict[str, np.ndarray]:
-        """Writes the rollouts, and returns each one's mean errors."""
-        for name in ("rollouts.h5", "summary.json"):
-            kit.output_path(self.output / name, inputs=[self.data])
-        model, _, config = load(self.run_dir, self.weights)
-        config = dataclasses.replace(config, run_force_file=self.run_force_file)
-        if self.data is not None and not self.data.is_file():
-            config = _moved_to(self.data, config)
-        with float_width(config):
-            case = make_case(config)
-            trajectories = open_split(self.data or config.data, split, case)
-            pieces = Pieces(trajectories, case.features.history, frames, count)
-            _warn_if_outside(case, next(iter(pieces)))
-            clear_rollouts(self.output, overwrite=self.overwrite)
-            roller = Roller(case, pieces.sample(), options.batch_size)
-            rollouts = roller(*et.for_inference(model), pieces, beyond=beyond)
-            results = (
-                (rollout, measure(case, rollout, options.metrics, options.stride))
-                for rollout in tqdm(rollouts, total=len(pieces), leave=False, disable=None)
-            )
-            return summarize(write_rollouts(self.output, options.save, case, results))
+    `data` is a data folder, one file of trajectories, or `None` for the run's own data. `frames`
+    and `count` choose the `Pieces` of its `split`, and each goes on for `beyond` unscored frames.
+    `options` gives the batch size, the metrics with their stride, and the formats to write.
+    """
+    for name in ("rollouts.h5", "summary.json"):  # Neither may replace an input.
+        kit.output_path(output / name, inputs=[data])
+    model, _, config = load(run_dir, weights)
+    config = dataclasses.replace(config, run_force_file=run_force_file)
+    if data is not None and not data.is_file():
+        config = _adapt_to_data(data, config)
+    with x64_if_requested(config):
+        case = make_case(config)
+        trajectories = open_split(data or config.data, split, case)
+        pieces = Pieces(trajectories, case.features.history, frames, count)
+        _warn_if_outside(case, next(iter(pieces)))
+        clear_rollouts(output, overwrite=overwrite)
+        runner = RolloutRunner(case, pieces.sample(), options.batch_size)
+        rollouts = runner(*et.for_inference(model), pieces, beyond=beyond)
+        results = (
+            (rollout, measure(case, rollout, options.metrics, options.stride))
+            for rollout in tqdm(rollouts, total=len(pieces), leave=False, disable=None)
+        )
+        return summarize(write_rollouts(output, options.save, case, results))
 
 
-def _moved_to(data: Path, config: Config) -> Config:
-    """`config` with the box and the force of other data."""
-    own, bounds = config.scene, metadata_of(data).get("bounds")
-    if isinstance(bounds, list) and len(bounds) != len(own.low or ()):
+def _adapt_to_data(data: Path, config: Config) -> Config:
+    """A run's `config`, with the box and the force of another data folder.
+
+    The radius and the statistics stay as in training. Data is refused if it would change which
+    features the model gets: by its number of axes, by being periodic, or by having a force.
+    """
+    trained, bounds = config.scene, metadata_of(data).get("bounds")
+    if isinstance(bounds, list) and len(bounds) != len(trained.low or ()):
         raise et.InputError(
             f"{data} has {len(bounds)} axes, unlike the run's data. Choose another."
         )
-    kept = {name: getattr(own, name) for name in LEARNED_WITH}
-    moved = settle(dataclasses.replace(config, data=data, scene=SceneConfig(**kept)))
-    # A constant that took the place of a file in training does so here too.
-    if own.force is not None and moved.scene.force is None and not config.run_force_file:
-        moved = settle(dataclasses.replace(moved, scene=SceneConfig(force=own.force, **kept)))
+    kept = {name: getattr(trained, name) for name in LEARNED_WITH}
+    adapted = complete_config(dataclasses.replace(config, data=data, scene=SceneConfig(**kept)))
+    # If training used a constant force in place of a `force.py`, keep that constant, unless the new
+    # data has a constant of its own or its `force.py` may run.
+    if trained.force is not None and adapted.scene.force is None and not config.run_force_file:
+        adapted = complete_config(
+            dataclasses.replace(adapted, scene=SceneConfig(force=trained.force, **kept))
+        )
     for trait, has in {
         "is periodic": lambda scene: scene.periodic,
         "has a force": lambda scene: bool(scene.force or scene.force_file),
     }.items():
-        if has(moved.scene) != has(own):
+        if has(adapted.scene) != has(trained):
             raise et.InputError(f"Of {data} and the run's data, only one {trait}. Choose another.")
-    return moved
+    return adapted
 
 
 def _warn_if_outside(case: Case, example: dict[str, np.ndarray]) -> None:
+    """Warns if over a tenth of the particles start outside the box, which suggests wrong units."""
     start = example["position"][0, example["types"] != PADDING]
     beyond = np.maximum(case.box.low - start, start - case.box.high)
-    if (share := np.mean((beyond > case.radius).any(-1))) > 0.1:
+    share = np.mean((beyond > case.radius).any(-1))
+    if share > 0.1:
         warnings.warn(
             f"{share:.0%} of the particles start outside the box, which runs from {case.box.low} "
             f"to {case.box.high}. Check their units, or give a data folder with its own bounds.",

@@ -1,4 +1,8 @@
-"""The objective: the error of one step from a noisy history, which the model may have moved on."""
+"""The training loss: the error of one predicted frame, from a history with noise.
+
+With the pushforward trick, the model first advances that history by a few frames without gradients.
+It then learns to correct the kind of error that it makes itself in a rollout.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +20,11 @@ from eqtrain.recipes.particles.neighbours import Sizes
 
 
 def make_loss(config: Config, case: Case, capacity: Sizes) -> Callable[..., Any]:
-    """The loss for windows of `position` and `types`: the mean of each example's own mean."""
+    """The loss for batches of windows, `{"position", "types"}`.
+
+    Each example counts equally, however many particles it has. The metrics report a `Demand` for
+    each size of the neighbour search, so that `fit` repeats a step that overflows `capacity`.
+    """
 
     @et.per_example
     def loss_fn(
@@ -25,12 +33,18 @@ def make_loss(config: Config, case: Case, capacity: Sizes) -> Callable[..., Any]
         window, types = example["position"].astype(case.dtype), example["types"]
         draws = jax.random.normal(key, (case.features.history - 1, *window.shape[1:]), case.dtype)
         window = case.add_noise(window, types, draws)
+        # `context.key` is shared by the batch, so all its examples are unrolled equally far.
         unrolls = draw_unrolls(config.pushforward, context.step, context.key)
         history, earlier = push_forward(model, case, window, types, unrolls, capacity)
         predicted, needed = case.predict(model, history, types, capacity)
         true = case.observed(jax.lax.dynamic_slice_in_dim(window, len(history) - 2 + unrolls, 3))
-        demands = map(et.Demand, map(jnp.maximum, earlier, needed), capacity)
-        metrics = dict(zip(Sizes._fields, demands, strict=True)) | {"unrolls": unrolls}
+        metrics = {
+            "edges": et.Demand(jnp.maximum(earlier.edges, needed.edges), capacity.edges),
+            "candidates": et.Demand(
+                jnp.maximum(earlier.candidates, needed.candidates), capacity.candidates
+            ),
+            "unrolls": unrolls,
+        }
         return weighted_error(config.loss, case, predicted, true, types), metrics
 
     return loss_fn
@@ -39,6 +53,7 @@ def make_loss(config: Config, case: Case, capacity: Sizes) -> Callable[..., Any]
 def draw_unrolls(
     config: PushforwardConfig, step: Int[Array, ""], key: PRNGKeyArray
 ) -> Int[Array, ""]:
+    """Draws one of the stages that are active at `step`, and returns its number of unrolls."""
     weights = jnp.where(step > jnp.array(config.after), jnp.array(config.weights, float), 0)
     return jax.random.choice(key, jnp.array(config.unrolls), p=weights / weights.sum())
 
@@ -51,7 +66,10 @@ def push_forward(
     unrolls: Int[Array, ""] | int,
     capacity: Sizes,
 ) -> tuple[Frames, Sizes]:
-    """The window's history, moved on by the model without gradients, and the capacity needed."""
+    """Advances the window's history by `unrolls` predicted frames, without gradients.
+
+    Returns the new history, and the most capacity that any of those frames needed.
+    """
     length, (arrays, rest) = case.features.history, eqx.partition(model, eqx.is_array)
     model = eqx.combine(jax.lax.stop_gradient(arrays), rest)
 
@@ -60,13 +78,14 @@ def push_forward(
         return history, jax.tree.map(jnp.maximum, carry[1], needed)
 
     start = window[:length], Sizes(jnp.int32(0), jnp.int32(0))
+    # A window with only one frame after its history is never unrolled, so it needs no loop.
     return jax.lax.fori_loop(0, unrolls, advance, start) if len(window) > length + 1 else start
 
 
 def weighted_error(
     weights: LossConfig, case: Case, predicted: Motion, true: Motion, types: Types
 ) -> Float[Array, ""]:
-    """Summed over the axes, and averaged over the particles that are predicted."""
+    """The weighted squared error, summed over axes and averaged over non-kinematic particles."""
     errors = {
         "acceleration": predicted.acceleration - true.acceleration,
         "velocity": predicted.velocity - true.velocity,

@@ -27,6 +27,7 @@ _KEYS = _STATISTICS | {
     "periodic": "periodic_boundary_conditions",
     "radius": "default_connectivity_radius",
 }
+"""For each option that a scene must have, its key in `metadata.json`."""
 _FRAMES_AT_ONCE = 200
 
 
@@ -44,52 +45,61 @@ def read_metadata(path: Path) -> dict[str, Any]:
     return content
 
 
-def settle_scene(scene: SceneConfig, metadata: Mapping[str, Any], origin: Any) -> SceneConfig:
-    """`scene`, with what it leaves open taken from `metadata`, and checked."""
+def complete_scene(scene: SceneConfig, metadata: Mapping[str, Any], origin: Any) -> SceneConfig:
+    """Fills in the options that `scene` leaves as `None` from `metadata`, and checks them all.
 
-    def numbers(key: str, rank: int) -> Any:
+    `origin` names the metadata in error messages.
+    """
+
+    def read_numbers(key: str, rank: int) -> Any:
+        """The entry `key` as a float (rank 0), a tuple (1) or a tuple of rows (2), or `None`."""
         if metadata.get(key) is None:
             return None
         try:
             values = np.array(metadata[key])
         except ValueError:
-            values = np.array("ragged")
+            values = np.array("ragged")  # Rows of unequal length. The check below refuses a string.
         if values.dtype.kind not in "biuf" or values.ndim != rank:
             form = ["a number", "a list of numbers", "a list of pairs"][rank]
             raise et.InputError(f"{key} in {origin} must be {form}, but is {metadata[key]!r}.")
         return tuple(values.astype(float).tolist()) if rank else float(values)
 
-    found = {name: numbers(key, 1) for name, key in (_STATISTICS | {"force": "force"}).items()}
-    found |= {"radius": numbers(_KEYS["radius"], 0), "spacing": numbers("dx", 0)}
-    if bounds := numbers("bounds", 2):
+    found = {
+        **{name: read_numbers(key, 1) for name, key in _STATISTICS.items()},
+        "force": read_numbers("force", 1),
+        "radius": read_numbers(_KEYS["radius"], 0),
+        "spacing": read_numbers("dx", 0),
+    }
+    if bounds := read_numbers("bounds", 2):
         if len(bounds[0]) != 2:
             raise et.InputError(f"bounds in {origin} must have a low and a high end for each axis.")
         found["low"], found["high"] = zip(*bounds, strict=True)
-    if flags := numbers(_KEYS["periodic"], 1):
+    if flags := read_numbers(_KEYS["periodic"], 1):
         found["periodic"] = any(flags)
-    if (solver_step := numbers("dt", 0)) is not None:
-        found["frame_time"] = solver_step * (numbers("write_every", 0) or 1)
+    if (solver_step := read_numbers("dt", 0)) is not None:
+        found["frame_time"] = solver_step * (read_numbers("write_every", 0) or 1)
     scene = dataclasses.replace(
         scene, **{k: v for k, v in found.items() if getattr(scene, k) is None}
     )
-    _check(scene, origin)
+    _check_scene(scene, origin)
     return scene
 
 
-def _check(scene: Any, origin: Any) -> None:
+def _check_scene(scene: Any, origin: Any) -> None:
+    """Raises if a required option is missing, or any is out of range or of the wrong length."""
     for name, value in vars(scene).items():
         flag = f"--scene.{name.replace('_', '-')}"
         if value is None and name in _KEYS:
             raise et.InputError(f"{origin} lacks {_KEYS[name]}. Add it, or give {flag}.")
         if value is None or isinstance(value, bool | str):
             continue
-        least = scene.low if name == "high" else -math.inf
-        least = 0 if name.endswith(("std", "radius", "spacing", "time")) else least
+        lower_bound = scene.low if name == "high" else -math.inf
+        lower_bound = 0 if name.endswith(("std", "radius", "spacing", "time")) else lower_bound
         fits = not isinstance(value, tuple) or len(value) == len(scene.low)
-        if not (fits and np.all(np.isfinite(value) & np.greater(value, least))):
+        if not (fits and np.all(np.isfinite(value) & np.greater(value, lower_bound))):
             raise et.InputError(
                 f"The {name} from {origin} or {flag} is {value}. It must be finite and above "
-                f"{least}, and a vector has one value for each of the {len(scene.low)} axes."
+                f"{lower_bound}, and a vector has one value for each of the {len(scene.low)} axes."
             )
 
 
@@ -101,16 +111,23 @@ def compute_metadata(
     radius: float | None = None,
     frame_time: float = 1.0,
 ) -> dict[str, Any]:
-    """The statistics are those of the fluid particles, which have the type 0."""
+    """The content of a `metadata.json` for these trajectories.
+
+    The statistics are those of the fluid particles, which have the type 0. Without `bounds` the box
+    is the particles' extent, and without `radius` that is 1.45 times their spacing.
+    """
     if bounds is None:
         if periodic:
             raise et.InputError("The size of a periodic box cannot be guessed. Give --bounds.")
-        ends = [(x.min((0, 1)), x.max((0, 1))) for x in _pieces(trajectories, fluid_only=False)]
+        ends = [
+            (x.min((0, 1)), x.max((0, 1))) for x in _frame_chunks(trajectories, fluid_only=False)
+        ]
         low, high = np.min(ends, (0, 1)).tolist(), np.max(ends, (0, 1)).tolist()
         bounds = list(zip(low, high, strict=True))
     box = Box(*zip(*bounds, strict=True), periodic=periodic)  # pyright: ignore[reportCallIssue]
+    # For each chunk of frames: the count, the sum and the sum of squares, along each axis.
     moments = {"vel": [], "acc": []}
-    for frames in _pieces(trajectories, fluid_only=True):
+    for frames in _frame_chunks(trajectories, fluid_only=True):
         velocities = box.displacement(frames[1:], frames[:-1])
         if not periodic and len(frames) > 1 and (np.abs(velocities) > 0.75 * box.sides).any():
             raise et.InputError(
@@ -118,17 +135,20 @@ def compute_metadata(
                 "--periodic and --bounds."
             )
         for name, values in {"vel": velocities, "acc": np.diff(velocities, axis=0)}.items():
+            # Leave out the overlap with the next chunk, which would otherwise count twice.
             rows = values[:_FRAMES_AT_ONCE].reshape(-1, len(bounds))
             moments[name].append([np.full(len(bounds), len(rows)), rows.sum(0), (rows**2).sum(0)])
     statistics = {}
     for name, parts in moments.items():
-        if not parts or not (sums := np.sum(parts, 0))[0].all():
+        sums = np.sum(parts, 0)
+        if not parts or not sums[0].all():
             raise et.InputError("The statistics need three frames of fluid particles, of type 0.")
         mean, square = sums[1:] / sums[0]
         std = np.sqrt(np.maximum(square - mean**2, 0))
         statistics[f"{name}_mean"] = mean.tolist()
+        # An axis without motion gets the deviation 1, so that normalising can divide by it.
         statistics[f"{name}_std"] = np.where(std < 1e-7, 1, std).tolist()
-    spacing = _spacing(trajectories[0], box)
+    spacing = _estimate_spacing(trajectories[0], box)
     return {
         "dim": len(bounds),
         "bounds": [list(pair) for pair in bounds],
@@ -142,18 +162,22 @@ def compute_metadata(
     }
 
 
-def _pieces(trajectories: Sequence[Trajectory], *, fluid_only: bool) -> Iterator[np.ndarray]:
-    """Runs of frames, which overlap by the two that an acceleration needs."""
+def _frame_chunks(trajectories: Sequence[Trajectory], *, fluid_only: bool) -> Iterator[np.ndarray]:
+    """Yields the trajectories a few frames at a time, since one may not fit into memory.
+
+    Consecutive chunks overlap by the two frames that an acceleration needs.
+    """
     for trajectory in trajectories:
         chosen = trajectory.types == 0 if fluid_only else trajectory.types != PADDING
         for start in range(0, len(trajectory) if chosen.any() else 0, _FRAMES_AT_ONCE):
             yield trajectory.frames(start, start + _FRAMES_AT_ONCE + 2)[:, chosen].astype(float)
 
 
-def _spacing(trajectory: Trajectory, box: Box) -> float:
+def _estimate_spacing(trajectory: Trajectory, box: Box) -> float:
     """The median distance to a particle's `dim`-th nearest neighbour, in the first frame.
 
-    On a lattice that is its spacing. The very nearest would fall far below that with any disorder.
+    On a lattice, that is the lattice's spacing. The distance to the very nearest neighbour would
+    fall far below it with any disorder. At most 200 particles are sampled.
     """
     points = trajectory.frames(0, 1)[0, trajectory.types != PADDING].astype(float)
     rank = min(points.shape[1], len(points) - 1)

@@ -1,4 +1,4 @@
-"""The simulators by name."""
+"""Building a simulator from its configuration, and loading a trained one."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import eqtrain as et
 from eqtrain import kit
 from eqtrain.recipes.particles.case import Case
 from eqtrain.recipes.particles.config import Config
-from eqtrain.recipes.particles.data import float_width
+from eqtrain.recipes.particles.data import x64_if_requested
 from eqtrain.recipes.particles.models.base import Simulator
 from eqtrain.recipes.particles.models.egnn import EGNN
 from eqtrain.recipes.particles.models.gns import GNS
@@ -23,7 +23,10 @@ _MODELS = {"gns": GNS, "segnn": SEGNN, "egnn": EGNN, "painn": PaiNN, "linear": L
 
 
 def create_model(config: Config, case: Case, *, key: PRNGKeyArray) -> Simulator:
-    """Its weights have the type that `config.precision` says, also beside float64 positions."""
+    """Builds the simulator that `config.model` names, with random weights.
+
+    The weights have the type that `config.precision` says, even if positions are float64.
+    """
     model = _MODELS[config.model.name](config.model, case, key=key)
     dtype = et.Precision.parse(config.precision).param
     return jax.tree.map(lambda x: jnp.astype(x, dtype) if eqx.is_inexact_array(x) else x, model)
@@ -32,11 +35,12 @@ def create_model(config: Config, case: Case, *, key: PRNGKeyArray) -> Simulator:
 def load(run_dir: str | Path, weights: kit.Weights = "best") -> tuple[Simulator, None, Config]:
     """A run's model in inference mode, its layer state, and its configuration.
 
-    This runs no `force.py`.
+    This runs no `force.py`: the model's shapes depend only on whether there is a force, so a
+    function that gives zeros stands in for it.
     """
     config = Config.of_run(run_dir)
     case = Case.of(config, jnp.zeros_like if config.scene.force_file else None)
-    with float_width(config):
+    with x64_if_requested(config):
         like = eqx.filter_eval_shape(create_model, config, case, key=jax.random.key(0))
         model = et.load_weights(run_dir, like, which=weights)
     return eqx.nn.inference_mode(model), None, config

@@ -1,4 +1,4 @@
-"""The truth beside the prediction. Of three axes, the first two are shown."""
+"""Pictures of a rollout beside the truth. A 3D scene is projected onto its first two axes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,8 +16,9 @@ _SLOW_TO_FAST = np.array([(30, 60, 150), (30, 160, 160), (240, 190, 40), (210, 5
 def draw_frames(
     case: Case, rollout: Rollout, frames: Sequence[int]
 ) -> Iterator[UInt8[np.ndarray, "height width 3"]]:
-    """Particles are coloured by their speed, and walls are grey."""
+    """Yields a picture for each of these frames. Particles are coloured by speed, walls grey."""
     paths = {"truth": rollout.truth, "prediction": rollout.predicted}
+    # A new scene has no truth beyond the frames that the model was given.
     if len(rollout.truth) == case.features.history:
         del paths["truth"]
     reference = next(iter(paths.values()))
@@ -34,6 +35,7 @@ def draw_frames(
 def _panel(
     case: Case, path: np.ndarray, types: np.ndarray, frame: int, name: str, fastest: float
 ) -> UInt8[np.ndarray, "height width 3"]:
+    """One frame of `path`, captioned with `name`. The speed `fastest` gets the last colour."""
     zoom = _SIDE / case.box.sides[:2].max()
     width, height = (zoom * case.box.sides[:2]).round().astype(int).tolist()
     picture = Image.new(

@@ -1,4 +1,4 @@
-"""How far a rollout is from the truth. The frames that the model was given do not count."""
+"""The errors of a rollout. The frames of history that the model was given do not count."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,12 +17,17 @@ from eqtrain.recipes.particles.space import Box
 
 Path: TypeAlias = Float[np.ndarray, "frames particles dim"]
 Curves: TypeAlias = dict[str, Float[np.ndarray, " _frames"]]
+"""For each measure, its values over the frames of one rollout."""
 
 HORIZONS = 1, 5, 10, 20, 50, 100
+"""The numbers of frames over which errors are also averaged, as `mse5` is over five."""
 
 
 def measure(case: Case, rollout: Rollout, measures: Collection[Measure], stride: int) -> Curves:
-    """`compare`, and `mse_baseline`: the error of carrying on at a constant velocity."""
+    """The curves of `compare` for a rollout, and `mse_baseline`. Without a truth there are none.
+
+    The baseline is the error of letting every particle carry on at its last known velocity.
+    """
     known, truth = case.features.history, rollout.truth.astype(float)
     if len(truth) == known:
         return {}
@@ -54,15 +59,19 @@ def compare(
 
 
 def summarize(rollouts: Iterable[Curves]) -> dict[str, np.ndarray]:
-    """Each rollout's means over time. `loss` is the whole mse, and `mse5` that of five frames."""
+    """For each measure, an array with each rollout's mean over time.
+
+    `loss` is the mse over all frames, and a name such as `mse5` is the mse over the first five.
+    """
     means: dict[str, list[float]] = {}
     for curves in rollouts:
-        for name, curve in _spans(curves).items():
+        for name, curve in _curves_to_average(curves).items():
             means.setdefault(name, []).append(float(curve.mean()))
     return {name: np.array(values) for name, values in means.items()}
 
 
-def _spans(curves: Mapping[str, np.ndarray]) -> Curves:
+def _curves_to_average(curves: Mapping[str, np.ndarray]) -> Curves:
+    """The curves under their reported names, and their beginnings up to each of `HORIZONS`."""
     spans = {k.replace("mse", "loss"): v for k, v in curves.items() if not k.startswith("e_kin_")}
     for name in curves.keys() & {"mse", "mae"}:
         spans |= {f"{name}{h}": curves[name][:h] for h in HORIZONS if h <= len(curves[name])}
@@ -72,14 +81,18 @@ def _spans(curves: Mapping[str, np.ndarray]) -> Curves:
 
 
 def _kinetic_energy(case: Case, path: Path) -> Float[np.ndarray, " steps"]:
-    """Without the factor ½, as LagrangeBench has it."""
+    """The total kinetic energy at each step, without the factor ½, as LagrangeBench has it."""
     velocities = case.box.displacement(path[1:], path[:-1]) / case.frame_time
     return case.spacing**case.dim * (velocities**2).sum((1, 2))
 
 
 @functools.cache
 def sinkhorn_divergence(box: Box) -> Callable[..., Any]:
-    """For squared distances, with ε at 5% of their mean. It needs the extra `sinkhorn`."""
+    """A compiled function that gives the Sinkhorn divergence between two sets of positions.
+
+    The cost is the squared distance in `box`, and the regularisation ε is 5% of the mean cost. It
+    needs the extra `sinkhorn`.
+    """
     ott = kit.import_extra("ott", extra="sinkhorn")
 
     def divergence(a: Float[Array, "n dim"], b: Float[Array, "n dim"]) -> Float[Array, ""]:

@@ -9,7 +9,10 @@ from jaxtyping import Float
 
 @dataclasses.dataclass(frozen=True)
 class Box:
-    """Its methods take NumPy or JAX arrays, and keep their type."""
+    """An axis-aligned box, which is periodic along all of its axes or none.
+
+    Its methods take NumPy or JAX arrays, and return the same kind of array with the same dtype.
+    """
 
     low: tuple[float, ...]
     high: tuple[float, ...]
@@ -22,17 +25,18 @@ class Box:
     def displacement(
         self, to: Float[Any, "*#places dim"], start: Float[Any, "*#places dim"]
     ) -> Float[Any, "*places dim"]:
-        """In a periodic box, to the nearest image."""
+        """`to - start`. In a periodic box, it is the shortest way, which may cross the sides."""
         difference = to - start
         if not self.periodic:
             return difference
-        # Unlike a modulo, this leaves small differences exact.
+        # Subtracting whole sides leaves a small difference exact, where a modulo would round it.
         sides = self.sides.astype(difference.dtype)
         return difference - sides * (difference / sides).round()
 
     def shift(
         self, start: Float[Any, "*#places dim"], by: Float[Any, "*#places dim"]
     ) -> Float[Any, "*places dim"]:
+        """`start + by`, wrapped back into the box if that is periodic."""
         moved = start + by
         if not self.periodic:
             return moved

@@ -18,17 +18,21 @@ from eqtrain.recipes.particles.case import NUM_TYPES, PADDING
 
 @dataclasses.dataclass(frozen=True)
 class Trajectory:
+    """The positions of a set of particles over time. `name` identifies it in error messages."""
+
     name: str
     position: Any
-    """Of the shape (frames, particles, dim). It is read when it is sliced."""
+    """An array of the shape (frames, particles, dim), which may stay on disk until sliced."""
     types: Int[np.ndarray, " particles"]
 
     def __len__(self) -> int:
         return self.position.shape[0]
 
     def frames(self, start: int, stop: int) -> Float[np.ndarray, "frames particles dim"]:
+        """Reads these frames, with padding particles at 0. Raises if a position is not finite."""
         frames = np.where(self.types[:, None] == PADDING, 0, self.position[start:stop])
-        if not (finite := np.isfinite(frames).all((1, 2))).all():
+        finite = np.isfinite(frames).all((1, 2))
+        if not finite.all():
             raise et.InputError(
                 f"Frame {start + finite.argmin()} of {self.name} has a non-finite position. "
                 f"Mend it, or give a particle that does not exist the type {PADDING}."
@@ -37,16 +41,19 @@ class Trajectory:
 
 
 def read_trajectories(path: Path) -> list[Trajectory]:
-    """Each `position` in an HDF5 or `.npz` file, with the `particle_type` beside it.
+    """Opens each array called `position` in an HDF5 or `.npz` file as a trajectory.
 
-    Without that, all particles are fluid. A `position` may also be a single frame.
+    The types come from `particle_type` in the same group. Without that array, all particles are
+    fluid. A `position` may also be a single frame, of the shape (particles, dim).
     """
     arrays, found = read_arrays(path), []
     groups = [name.removesuffix("position") for name in arrays if name.split("/")[-1] == "position"]
+    # Sorting by length first puts numbered groups in numerical order: 9 before 10.
     for group in sorted(groups, key=lambda name: (len(name), name)):
         position, name = arrays[f"{group}position"], f"{path}:{group}".rstrip(":/")
         position = position[:][None] if len(position.shape) == 2 else position
-        if len(shape := position.shape) != 3 or shape[2] not in (2, 3) or not all(shape):
+        shape = position.shape
+        if len(shape) != 3 or shape[2] not in (2, 3) or not all(shape):
             raise et.InputError(
                 f"The position of {name} is {shape}, but must be (frames, particles, 2 or 3)."
             )
@@ -73,16 +80,20 @@ def _are_types(values: np.ndarray) -> bool:
 
 
 def write_trajectories(path: Path, trajectories: Sequence[Trajectory]) -> None:
-    def arrays() -> Iterator[tuple[str, np.ndarray]]:
-        for number, trajectory in enumerate(trajectories):
-            yield f"{number:05}/position", trajectory.position[:]
-            yield f"{number:05}/particle_type", trajectory.types
-
-    write_arrays(path, arrays())
+    """Writes an HDF5 file with one numbered group for each trajectory."""
+    arrays = (
+        (f"{number:05}/{name}", array)
+        for number, trajectory in enumerate(trajectories)
+        for name, array in (
+            ("position", trajectory.position[:]),
+            ("particle_type", trajectory.types),
+        )
+    )
+    write_arrays(path, arrays)
 
 
 def padded(frames: np.ndarray, types: np.ndarray, particles: int) -> dict[str, np.ndarray]:
-    """An example with as many rows as the largest of its kind."""
+    """An example that is filled up with padding particles, to a total of `particles`."""
     missing = particles - len(types)
     return {
         "position": np.pad(frames, [(0, 0), (0, missing), (0, 0)]),
@@ -91,19 +102,23 @@ def padded(frames: np.ndarray, types: np.ndarray, particles: int) -> dict[str, n
 
 
 def fingerprint(examples: Iterable[dict[str, np.ndarray]]) -> str:
+    """A short hash of these examples, by which resuming notices that the data has changed."""
     arrays = (x.tobytes() for example in examples for x in example.values())
     return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
 
 
 class Windows:
-    """A source of `length` frames at a time, which start `stride` frames apart."""
+    """A source for a `Loader`, whose examples are `length` consecutive frames of a trajectory.
+
+    Windows start `stride` frames apart. All are padded to the largest number of particles.
+    """
 
     def __init__(self, trajectories: Sequence[Trajectory], length: int, stride: int = 1) -> None:
         self._trajectories, self.length, self._stride = trajectories, length, stride
         counts = (len(range(0, len(x) - length + 1, stride)) for x in trajectories)
-        self._firsts = [0, *itertools.accumulate(counts)]
+        self._first_indices = [0, *itertools.accumulate(counts)]
         self._particles = max(len(x.types) for x in trajectories)
-        if not self._firsts[-1]:
+        if not self._first_indices[-1]:
             longest = max(trajectories, key=len)
             raise et.InputError(
                 f"A window has {length} frames, but the longest trajectory, {longest.name}, has "
@@ -111,19 +126,17 @@ class Windows:
             )
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._first_indices[-1]
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        number = bisect.bisect_right(self._firsts, index) - 1
-        trajectory, start = (
-            self._trajectories[number],
-            (index - self._firsts[number]) * self._stride,
-        )
+        number = bisect.bisect_right(self._first_indices, index) - 1
+        trajectory = self._trajectories[number]
+        start = (index - self._first_indices[number]) * self._stride
         frames = trajectory.frames(start, start + self.length)
         return padded(frames, trajectory.types, self._particles)
 
     def sample(self, count: int) -> list[dict[str, np.ndarray]]:
-        """Evenly spaced windows."""
+        """Up to `count` evenly spaced windows."""
         return [self[int(n)] for n in np.linspace(0, len(self) - 1, min(count, len(self)))]
 
     @property
@@ -132,10 +145,16 @@ class Windows:
 
 
 class Pieces:
-    """The first `count` examples to roll out: disjoint windows of a history and `frames` more.
+    """The first `count` parts of the trajectories to roll out. `frames` says which parts.
 
-    With `frames` at -1 each is a whole trajectory. With 0 it is just the last history of one, and
-    a shorter one is continued backwards, at the velocity of its first frames or at rest.
+    Args:
+        trajectories: What to cut the pieces from.
+        history: The number of frames that the model is given.
+        frames: If positive, the pieces are disjoint windows of a history and that many frames more.
+            With -1, each is a whole trajectory. With 0, each is only the last history of a
+            trajectory. One that is too short for that is extended backwards, at the velocity of its
+            first two frames, or at rest if it has only one.
+        count: The most pieces. By default all.
     """
 
     def __init__(
@@ -157,6 +176,7 @@ class Pieces:
         return map(self._example, range(self._count))
 
     def sample(self) -> Iterator[dict[str, np.ndarray]]:
+        """Up to eight evenly spaced pieces."""
         return map(self._example, range(0, self._count, 1 + self._count // 8))
 
     def _example(self, index: int) -> dict[str, np.ndarray]:
@@ -166,7 +186,8 @@ class Pieces:
         frames = trajectory.frames(
             0 if self._frames else max(len(trajectory) - self._history, 0), len(trajectory)
         )
-        if missing := max(self._history - len(frames), 0):
+        missing = self._history - len(frames)
+        if missing > 0:
             velocity = frames[min(1, len(frames) - 1)] - frames[0]
             before = frames[0] - np.arange(missing, 0, -1)[:, None, None] * velocity
             frames = np.concatenate([before, frames])

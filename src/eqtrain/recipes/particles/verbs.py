@@ -1,4 +1,4 @@
-"""Using a trained simulator, given only its run folder, and preparing data."""
+"""The commands that use a trained simulator, given its run folder, or that prepare data."""
 
 import dataclasses
 import json
@@ -20,8 +20,8 @@ from eqtrain.recipes.particles.data import (
     metadata_of,
     open_split,
 )
-from eqtrain.recipes.particles.job import Job
-from eqtrain.recipes.particles.metadata import compute_metadata, settle_scene
+from eqtrain.recipes.particles.job import roll_out_run
+from eqtrain.recipes.particles.metadata import complete_scene, compute_metadata
 from eqtrain.recipes.particles.model import load
 from eqtrain.recipes.particles.trajectories import Pieces, read_trajectories, write_trajectories
 
@@ -52,10 +52,10 @@ def rollout(
             By default the run's own data.
         split: The part of a data folder to use.
         frames: The frames to predict and score, or -1 for whole trajectories.
-        beyond: Frames to go on for after those, unscored. Walls then stand still.
+        beyond: Further frames to simulate after those, without scoring. Walls then stand still.
         count: The most pieces to simulate. By default all.
-        batch_size: How many at once. By default one for each device.
-        metrics: What to measure. The mse always is.
+        batch_size: How many pieces to simulate at once. By default one for each device.
+        metrics: What to measure. The mse is always measured.
         stride: The frames between those at which e_kin and sinkhorn are measured.
         save: The formats to write: HDF5, VTK for ParaView, LagrangeBench's pickles, animations.
         run_force_file: Allow the data's force.py to run. It can do whatever you can.
@@ -72,14 +72,25 @@ def rollout(
         split if data is None else data.name if data.is_file() else f"{data.resolve().name}-{split}"
     )
     folder = output or run_dir / "rollouts" / name
-    job = Job(run_dir, data, weights, run_force_file, folder, overwrite=overwrite or not output)
-    means = job.run(options, split, frames=frames, beyond=beyond, count=count)
+    means = roll_out_run(
+        run_dir,
+        data,
+        options,
+        split=split,
+        frames=frames,
+        beyond=beyond,
+        count=count,
+        weights=weights,
+        run_force_file=run_force_file,
+        output=folder,
+        overwrite=overwrite or not output,
+    )
     summary = {name: {"mean": x.mean(), "std": x.std()} for name, x in sorted(means.items())}
-    _write_json(job.output / "summary.json", summary)
+    _write_json(folder / "summary.json", summary)
     print(f"{len(means['loss'])} rollouts", f"{'':16}{'mean':>12}{'std':>12}", sep="\n")
     for name, row in summary.items():
         print(f"{name:16}{row['mean']:12.4g}{row['std']:12.4g}")
-    print(f"Wrote {job.output}")
+    print(f"Wrote {folder}")
 
 
 def simulate(
@@ -109,9 +120,20 @@ def simulate(
     """
     kit.require_at_least(1, **{"--frames": frames})
     folder = output or run_dir / "simulations" / scene.resolve().stem
-    job = Job(run_dir, scene, weights, run_force_file, folder, overwrite=overwrite or not output)
-    job.run(RolloutConfig(save=save), "test", frames=0, beyond=frames, count=None)
-    print(f"Wrote {job.output}")
+    roll_out_run(
+        run_dir,
+        scene,
+        RolloutConfig(save=save),
+        split="test",
+        frames=0,
+        beyond=frames,
+        count=None,
+        weights=weights,
+        run_force_file=run_force_file,
+        output=folder,
+        overwrite=overwrite or not output,
+    )
+    print(f"Wrote {folder}")
 
 
 def metadata(
@@ -136,7 +158,8 @@ def metadata(
         force: A constant external force.
         overwrite: Replace a metadata.json that is there.
     """
-    if (path := data / "metadata.json").exists() and not overwrite:
+    path = data / "metadata.json"
+    if path.exists() and not overwrite:
         raise et.InputError(f"{path} exists already. Add --overwrite to replace it.")
     trajectories = read_trajectories(data / "train.h5")
     dim = trajectories[0].position.shape[2]
@@ -145,10 +168,12 @@ def metadata(
     pairs = list(zip(bounds[::2], bounds[1::2], strict=False)) if bounds else []
     if bounds is not None and not (len(bounds) == 2 * dim and all(a < b for a, b in pairs)):
         raise et.InputError(f"--bounds takes a low and a high end for each of the {dim} axes.")
-    options = {"periodic": periodic, "radius": radius, "frame_time": frame_time}
-    content = compute_metadata(trajectories, bounds=pairs or None, **options)
+    content = compute_metadata(
+        trajectories, bounds=pairs or None, periodic=periodic, radius=radius, frame_time=frame_time
+    )
     content |= {"force": list(force)} if force else {}
-    settle_scene(SceneConfig(), content, "these options")
+    # Refuse now what training would refuse later.
+    complete_scene(SceneConfig(), content, "these options")
     _write_json(path, content)
     print(f"Wrote {path}, with the radius {content['default_connectivity_radius']}.")
 
@@ -171,10 +196,12 @@ VERBS = rollout, simulate, metadata, example
 
 
 def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], Any]:
-    """What `eqtrain export` writes: one frame further, in float32, for the data's particle count.
+    """The function that `eqtrain export` writes, and an example of its input.
 
-    It takes `position` and `types`. Kinematic particles stay where they are. `complete` is false
-    where there were over twice as many neighbours as in the training data.
+    The function advances a batch of histories by one frame, in float32 and for the data's number of
+    particles. It takes `position` and `types`. Kinematic particles stay where they are. In its
+    result, `complete` is false for a scene whose neighbours did not fit, which happens at about
+    twice as many as in the training data.
     """
     model, _, config = load(run_dir, weights)
     if config.scene.force_file:
@@ -190,8 +217,10 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], An
         return {"position": history, "complete": fits}
 
     start = next(iter(starts))
-    batch = {"position": start["position"][None].astype(np.float32), "types": start["types"][None]}
-    return jax.vmap(advance), batch
+    return jax.vmap(advance), {
+        "position": start["position"][None].astype(np.float32),
+        "types": start["types"][None],
+    }
 
 
 def _write_json(path: Path, content: Any) -> None:

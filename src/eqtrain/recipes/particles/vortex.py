@@ -20,16 +20,19 @@ RADIUS = 1.6 / _SIDE
 
 @functools.cache
 def vortices(split: str) -> list[Trajectory]:
+    """The trajectories of `split`, which are the same on every call and in every process."""
     rng = np.random.default_rng(list(_TRAJECTORIES).index(split))
     return [
-        Trajectory(f"vortex {number} of {split}", _trace(rng), np.zeros(_SIDE**2, np.int32))
+        Trajectory(
+            f"vortex {number} of {split}", _simulate_tracers(rng), np.zeros(_SIDE**2, np.int32)
+        )
         for number in range(_TRAJECTORIES[split])
     ]
 
 
-def _trace(rng: np.random.Generator) -> Float[np.ndarray, "frames particles 2"]:
-    """Each has its own centre and speed."""
-    centre, speed, tick = rng.random(2), rng.uniform(0.5, 1), FRAME_TIME / _SUBSTEPS
+def _simulate_tracers(rng: np.random.Generator) -> Float[np.ndarray, "frames particles 2"]:
+    """The paths of a jittered lattice of tracers, in a vortex of random centre and speed."""
+    centre, speed, dt = rng.random(2), rng.uniform(0.5, 1), FRAME_TIME / _SUBSTEPS
 
     def flow(points: np.ndarray, time: float) -> np.ndarray:
         x, y = (math.tau * (points - centre)).T
@@ -38,7 +41,8 @@ def _trace(rng: np.random.Generator) -> Float[np.ndarray, "frames particles 2"]:
 
     lattice = np.indices((_SIDE, _SIDE)).reshape(2, -1).T
     path = [(lattice + rng.uniform(0.3, 0.7, lattice.shape)) / _SIDE]
-    for time in tick * np.arange((_FRAMES - 1) * _SUBSTEPS):
-        halfway = path[-1] + tick / 2 * flow(path[-1], time)
-        path.append(path[-1] + tick * flow(halfway, time + tick / 2))
+    # Integrate by the midpoint method, with several steps for each frame.
+    for time in dt * np.arange((_FRAMES - 1) * _SUBSTEPS):
+        halfway = path[-1] + dt / 2 * flow(path[-1], time)
+        path.append(path[-1] + dt * flow(halfway, time + dt / 2))
     return (np.array(path[::_SUBSTEPS]) % 1).astype(np.float32)

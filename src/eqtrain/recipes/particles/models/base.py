@@ -15,14 +15,19 @@ from eqtrain.vision import Dense
 
 
 class Simulator(eqx.Module):
-    """Made as `Model(config, case, key=key)`. It computes in the type of its weights."""
+    """The base class of the models, which are built as `Model(config, case, key=key)`.
+
+    Calling one casts the graph to the type of the weights, and passes it to `forward`.
+    """
 
     predicts: ClassVar[Kind] = "acceleration"
+    """What the output stands for: a normalised acceleration, or a normalised velocity."""
 
     @et.typechecked
     def __call__(self, graph: Graph) -> Float[Array, "particles dim"]:
         weights = filter(eqx.is_inexact_array, jax.tree.leaves(self))
-        # Under mixed precision the norms stay wide.
+        # Under mixed precision the norms stay in float32, so the narrowest type among the weights
+        # is the one to compute in.
         return self.forward(graph.astype(min((x.dtype for x in weights), key=lambda t: t.itemsize)))
 
     @abc.abstractmethod
@@ -40,7 +45,10 @@ def xavier_dense(
 
 
 class Perceptron(eqx.Module):
-    """Two of those with a SiLU between them. `options` go to the second."""
+    """Two `xavier_dense` layers with a SiLU between them, on the concatenation of its inputs.
+
+    `options` go to the second layer.
+    """
 
     first: Dense
     second: Dense
@@ -62,10 +70,11 @@ def edge_dense(
     nodes: Float[Array, "particles width"],
     edges: Float[Array, "edges features"],
 ) -> Float[Array, "edges outputs"]:
-    """`layer` on each edge's sender, receiver and own features, joined in that order.
+    """Applies `layer` to each edge's sender, receiver and own features, concatenated.
 
-    There are far fewer particles than edges, so their share is computed before it is handed out.
+    The concatenation is never built. There are far fewer particles than edges, so the particles'
+    parts of the product are computed once for each particle, and then gathered for the edges.
     """
     sender, receiver, own = jnp.split(layer.weight, [nodes.shape[1], 2 * nodes.shape[1]])
-    received = nodes @ receiver if layer.bias is None else nodes @ receiver + layer.bias
-    return graph.at_senders(nodes @ sender) + graph.at_receivers(received) + edges @ own
+    at_receiver = nodes @ receiver if layer.bias is None else nodes @ receiver + layer.bias
+    return graph.at_senders(nodes @ sender) + graph.at_receivers(at_receiver) + edges @ own

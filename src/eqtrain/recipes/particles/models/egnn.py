@@ -14,6 +14,12 @@ from eqtrain.vision import Dense
 
 
 class Layer(eqx.Module):
+    """The MLPs of one round of message passing, which `EGNN.forward` applies.
+
+    `edge` computes the messages, and `node` updates the particles' features. `push` scales a
+    particle's move along each of its edges, and `drift` its move along its velocity.
+    """
+
     edge: Perceptron
     node: Perceptron
     push: Perceptron
@@ -22,13 +28,20 @@ class Layer(eqx.Module):
     def __init__(self, config: ModelConfig, case: Case, *, key: PRNGKeyArray) -> None:
         keys, width = jax.random.split(key, 4), config.width
         self.edge = Perceptron(2 * width + 2, width, width, key=keys[0])
-        self.node = Perceptron(2 * width + (case.force is not None), width, width, key=keys[1])
+        self.node = Perceptron(
+            2 * width + (0 if case.force is None else 1), width, width, key=keys[1]
+        )
+        # Small initial weights keep an untrained model's moves small, however many layers add to
+        # them.
         small = {"use_bias": False, "gain": min(case.frame_time, 1) / config.depth}
         self.push, self.drift = (Perceptron(width, width, 1, **small, key=key) for key in keys[2:])
 
 
 class EGNN(Simulator):
-    """It tracks how far each particle has moved, which is more exact than where it is."""
+    """Each layer moves the particles a little, and the total move is the predicted velocity.
+
+    It tracks displacements rather than positions, since small numbers lose less to rounding.
+    """
 
     predicts: ClassVar[Kind] = "velocity"
 
@@ -50,13 +63,15 @@ class EGNN(Simulator):
         force = [] if graph.force is None else [length(graph.force)[:, None]]
         moved = jnp.zeros_like(velocity)
         for layer in self.layers:
-            apart = (
+            separations = (
                 graph.at_senders(moved) - graph.at_receivers(moved) - self.radius * graph.offsets
             )
-            edges = jnp.hstack([(apart**2).sum(-1, keepdims=True), graph.distances])
+            edges = jnp.hstack([(separations**2).sum(-1, keepdims=True), graph.distances])
             hidden = jax.nn.silu(edge_dense(layer.edge.first, graph, nodes, edges))
             messages = jax.nn.silu(layer.edge.second(hidden))
             nodes += layer.node(nodes, graph.received(messages), *force)
-            moved += jax.ops.segment_sum(apart * layer.push(messages), graph.senders, len(nodes))
+            moved += jax.ops.segment_sum(
+                separations * layer.push(messages), graph.senders, len(nodes)
+            )
             moved += layer.drift(nodes) * velocity
         return self.scale.normalize(moved)

@@ -16,7 +16,7 @@ from eqtrain.vision import TRUNCATED_STD, Dense
 
 
 class CentredNorm(eqx.Module):
-    """A LayerNorm for rows whose mean is 0 already."""
+    """A LayerNorm for rows whose mean is 0 already, as `MLP` arranges."""
 
     weight: Float[Array, " width"]
     bias: Float[Array, " width"]
@@ -29,7 +29,10 @@ class CentredNorm(eqx.Module):
 
 
 class MLP(eqx.Module):
-    """Dense layers with ReLUs between them. Without `outputs` of its own, a LayerNorm ends it."""
+    """Dense layers with ReLUs between them.
+
+    If `outputs` is not given, the output has the model's width and passes through a LayerNorm.
+    """
 
     layers: list[Dense]
     norm: CentredNorm | None
@@ -48,9 +51,11 @@ class MLP(eqx.Module):
     def __call__(
         self, x: Any, apply_first: Callable[[Dense, Any], Array] = Dense.__call__
     ) -> Float[Array, "rows outputs"]:
+        """`apply_first(layer, x)` applies the first layer, so that `edge_dense` can do that."""
         layers = self.layers
         if self.norm is not None:
-            # Centring the last weights centres every output, and saves a pass over the edges.
+            # Centring the last layer's weights and bias centres every output row. That saves the
+            # LayerNorm a pass over all edges.
             layers = [
                 *layers[:-1],
                 jax.tree.map(lambda w: w - w.mean(-1, keepdims=True), layers[-1]),
@@ -62,6 +67,8 @@ class MLP(eqx.Module):
 
 
 class Block(eqx.Module):
+    """One round of message passing, which updates the edges and then the particles."""
+
     edge: MLP
     node: MLP
 
@@ -81,6 +88,8 @@ class Block(eqx.Module):
 
 
 class GNS(Simulator):
+    """Encodes particles and edges, passes messages, and decodes each particle's acceleration."""
+
     embedding: Float[Array, "types features"]
     node_encoder: MLP
     edge_encoder: MLP

@@ -10,6 +10,8 @@ from eqtrain.vision import Dense
 
 
 class Linear(Simulator):
+    """One dense layer on each particle's own features and the number of its type."""
+
     dense: Dense
 
     def __init__(self, config: ModelConfig, case: Case, *, key: PRNGKeyArray) -> None:

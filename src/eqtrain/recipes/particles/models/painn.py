@@ -17,16 +17,24 @@ Vectors: TypeAlias = Float[Array, "particles dim width"]
 
 _GAUSSIANS, _LARGEST_CHANGE = 20, 100.0
 _CUTOFF = 1.5
-"""In radii, as the edges' lengths are."""
+"""The distance at which the filters fall to zero, in units of the neighbour radius."""
 
 
-def _add(scalars: Scalars, vectors: Vectors, ds: Scalars, dv: Vectors) -> tuple[Scalars, Vectors]:
-    """Adds clipped changes. Clipping a vector's length, not its parts, keeps its direction."""
+def _add_clipped(
+    scalars: Scalars, vectors: Vectors, ds: Scalars, dv: Vectors
+) -> tuple[Scalars, Vectors]:
+    """Adds the changes `ds` to the scalars and `dv` to the vectors, after limiting their size.
+
+    A vector is clipped by its length, not by its components, so that it keeps its direction and the
+    model stays equivariant.
+    """
     excess = jnp.maximum(length(dv.mT) / _LARGEST_CHANGE, 1)[:, None]
     return scalars + ds.clip(-_LARGEST_CHANGE, _LARGEST_CHANGE), vectors + dv / excess
 
 
 class Layer(eqx.Module):
+    """The paper's message block, followed by its update block."""
+
     filters: Dense
     message: Perceptron
     mix: Dense
@@ -46,18 +54,22 @@ class Layer(eqx.Module):
         basis: Float[Array, "edges gaussians"],
         graph: Graph,
     ) -> tuple[Scalars, Vectors]:
+        # Messages: the senders' features, weighted by learned functions of the distance.
         filters = self.filters(basis) * (jnp.cos(jnp.pi / _CUTOFF * graph.distances) + 1) / 2
         ds, along, carried = jnp.split(filters * graph.at_senders(self.message(scalars)), 3, -1)
         dv = along[:, None] * graph.directions[..., None]
         dv += carried[:, None] * graph.at_senders(vectors)
-        scalars, vectors = _add(scalars, vectors, graph.received(ds), graph.received(dv))
+        scalars, vectors = _add_clipped(scalars, vectors, graph.received(ds), graph.received(dv))
 
+        # Update: within each particle, scalars and vectors act on each other.
         u, v = jnp.split(self.mix(vectors), 2, -1)
         ds, by_product, gate = jnp.split(self.update(scalars, length(v.mT)), 3, -1)
-        return _add(scalars, vectors, ds + by_product * (u * v).sum(1), gate[:, None] * u)
+        return _add_clipped(scalars, vectors, ds + by_product * (u * v).sum(1), gate[:, None] * u)
 
 
 class GatedBlock(eqx.Module):
+    """The paper's gated equivariant block, which reduces the features for the readout."""
+
     mix: Dense
     gate: Perceptron
 
@@ -73,6 +85,11 @@ class GatedBlock(eqx.Module):
 
 
 class PaiNN(Simulator):
+    """Layers on scalar and vector features. The last remaining vector is the acceleration.
+
+    `centres` and `widths` are those of the learned Gaussian basis in which distances are expanded.
+    """
+
     scalar_embedding: Dense
     vector_embedding: Dense
     centres: Float[Array, " gaussians"]

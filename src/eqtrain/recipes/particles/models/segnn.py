@@ -1,7 +1,8 @@
 """The steerable E(3)-equivariant graph network (Brandstetter et al., 2021), up to degree 1.
 
-Of scalars and vectors, the tensor product with a direction has only four paths, and needs no
-library. They hold in two dimensions as they do in a plane of three.
+The features are scalars (degree 0) and vectors (degree 1). Their tensor product with an attribute
+of the same degrees then has only four paths, which are written out here and need no library. The
+same formulas hold in two dimensions, taken as a plane in three.
 """
 
 import math
@@ -30,9 +31,11 @@ def _join(*parts: Features) -> Features:
 
 
 class Steered(eqx.Module):
-    """A linear map of the tensor product of features and an attribute, whose scalar part is 1.
+    """A linear map of the tensor product of the features and an attribute.
 
-    If `gated`, a SiLU acts on the scalars, and further scalars gate the vectors.
+    The attribute has a vector part, which is passed in, and a scalar part, which is always 1. If
+    `gated`, a SiLU acts on the output's scalars, and each vector is scaled by the sigmoid of an
+    extra scalar.
     """
 
     to_scalars: Dense | None
@@ -42,15 +45,18 @@ class Steered(eqx.Module):
     def __init__(
         self, inputs: int, scalars: int, vectors: int, *, gated: bool = False, key: PRNGKeyArray
     ) -> None:
-        """`inputs` counts scalars and vectors together."""
-        (first, second), self.gated = jax.random.split(key), gated
-        self.to_scalars = Dense(inputs, scalars + gated * vectors, key=first) if scalars else None
+        """`inputs` counts scalars and vectors together. `scalars` and `vectors` count outputs."""
+        first, second = jax.random.split(key)
+        self.gated, gates = gated, vectors if gated else 0
+        self.to_scalars = Dense(inputs, scalars + gates, key=first) if scalars else None
         self.to_vectors = Dense(inputs, vectors, use_bias=False, key=second)
 
     def __call__(self, x: Features, attribute: Float[Array, "rows dim"]) -> Features:
         attribute = attribute[..., None]
         from_scalars, from_vectors = jnp.split(self.to_vectors.weight, [x.scalars.shape[1]])
+        # The paths to vectors: scalar × the attribute's vector, and vector × its scalar.
         vectors = (x.scalars @ from_scalars)[:, None] * attribute + x.vectors @ from_vectors
+        # The paths to scalars: scalar × the attribute's scalar, and vector · its vector.
         invariants = jnp.hstack([x.scalars, (x.vectors * attribute).sum(1) / _ROOT_3])
         scalars = invariants[:, :0] if self.to_scalars is None else self.to_scalars(invariants)
         if not self.gated:
@@ -60,7 +66,10 @@ class Steered(eqx.Module):
 
 
 class InstanceNorm(eqx.Module):
-    """Normalises over a scene's real particles. Vectors are scaled, and never shifted."""
+    """Normalises each feature over the particles of one scene, leaving out the padding.
+
+    Vectors are scaled but never shifted, because a shift would break equivariance.
+    """
 
     scalar_weight: Float[Array, " width"]
     scalar_bias: Float[Array, " width"]
@@ -81,11 +90,14 @@ class InstanceNorm(eqx.Module):
 
 
 class Layer(eqx.Module):
+    """One round of message passing, on `n` scalars and `n` vectors for each particle."""
+
     message: list[Steered]
     update: list[Steered]
     norm: InstanceNorm | None
 
     def __init__(self, n: int, *, normed: bool, key: PRNGKeyArray) -> None:
+        # The inputs and the gating of two layers for the messages, and two for the update.
         shapes = (4 * n + 2, True), (2 * n, True), (4 * n, True), (2 * n, False)
         layers = [
             Steered(inputs, n, n, gated=gated, key=key)
@@ -109,7 +121,11 @@ class Layer(eqx.Module):
 
 
 class SEGNN(Simulator):
-    """It has n scalars and n vectors, for the least n whose layers are as large as dense ones."""
+    """Message passing in which every layer is steered by an edge's or a particle's attribute.
+
+    The features are n scalars and n vectors, with n = ⌈width / 2⌉. That is the least n for which a
+    layer has as many weights as a dense one of that width.
+    """
 
     embedding: Steered
     layers: list[Layer]
@@ -126,7 +142,8 @@ class SEGNN(Simulator):
         self.steer_by = config.steer_by
 
     def forward(self, graph: Graph) -> Float[Array, "particles dim"]:
-        # The spherical harmonics of degree 1 are the direction, times √3.
+        # The attributes are spherical harmonics. Those of degree 1 are the direction times √3. A
+        # particle's attribute is that of its velocity, plus the mean of its edges' attributes.
         edge_attribute = _ROOT_3 * graph.directions
         velocity = graph.velocities.mean(1) if self.steer_by == "mean" else graph.velocities[:, -1]
         neighbours = graph.received(jnp.ones_like(graph.distances)).clip(min=1)
