@@ -202,7 +202,10 @@ def test_particles_learning_rate(reference):
     from eqtrain.run.optimizer import RateSchedule
 
     rates = json.loads((reference / "particles" / "schedule.json").read_text())["learning_rate"]
-    config = dataclasses.replace(PRESETS["original"].optimizer, learning_rate=rates["0"])
+    # The file does not state the initial rate, so it follows from the earliest one that is listed.
+    preset, earliest = PRESETS["original"].optimizer, min(rates, key=int)
+    initial = rates[earliest] / preset.decay_factor ** (int(earliest) / preset.horizon)
+    config = dataclasses.replace(preset, learning_rate=initial)
     schedule = RateSchedule(config, 0, config.horizon, None)
     actual = schedule(schedule.init()._replace(updates=jnp.array(list(map(int, rates)))))
     np.testing.assert_allclose(actual, list(rates.values()), 1e-5)
