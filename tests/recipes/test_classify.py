@@ -10,7 +10,7 @@ import pytest
 import eqtrain as et
 from eqtrain import kit
 from eqtrain.recipes.classify.config import PRESETS, AugmentConfig, Config
-from eqtrain.recipes.classify.data import settle, training_loader
+from eqtrain.recipes.classify.data import complete_config, training_loader
 from eqtrain.recipes.classify.loss import make_loss, scores
 from eqtrain.recipes.classify.model import load
 from eqtrain.recipes.classify.train import train
@@ -209,7 +209,7 @@ def test_what_was_measured_follows_the_data_unless_weights_depend_on_it(run_dir,
         et.save_image(tmp_path / ["blå", "green"][number % 2] / f"{number}.png", np.ones(shape))
     images, stored = et.data.open_images(tmp_path).train, Config.of_run(run_dir)
     given = et.parse_config(Config, ["--config", str(run_dir), "--image-size", "None"])
-    fresh = settle(given, images)
+    fresh = complete_config(given, images)
     assert (fresh.image_size, fresh.model.mean, fresh.classes) == (
         (20, 24),
         (1, 1, 1),

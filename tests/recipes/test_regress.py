@@ -11,7 +11,7 @@ import eqtrain as et
 from eqtrain import kit
 from eqtrain.optim.optimizer import decay_mask
 from eqtrain.recipes.regress.config import PRESETS, Config
-from eqtrain.recipes.regress.data import open_data, settle, turned_digits
+from eqtrain.recipes.regress.data import complete_config, open_data, turned_digits
 from eqtrain.recipes.regress.model import Head, Regressor, load
 from tests import models
 from tests.recipes.commands import command, picture, refusal
@@ -128,7 +128,7 @@ def test_the_demonstration_keeps_a_digits_copies_on_one_side():
     train, valid = open_data(Config())
     assert not set(train.groups) & set(valid.groups)
     assert len(train) + len(valid) == len(turned_digits()) == 6 * 1797
-    assert settle(Config(), train).target_std == pytest.approx(120 / 12**0.5, 0.02)
+    assert complete_config(Config(), train).target_std == pytest.approx(120 / 12**0.5, 0.02)
 
 
 def test_data_without_usable_targets_is_refused(table, tmp_path, capsys):
@@ -136,4 +136,4 @@ def test_data_without_usable_targets_is_refused(table, tmp_path, capsys):
     assert "--target-column" in refusal(capsys, "regress train", *run)
     images = turned_digits()
     with pytest.raises(et.InputError, match="Every training target is 3"):
-        settle(Config(), dataclasses.replace(images, targets=0 * images.targets + 3))
+        complete_config(Config(), dataclasses.replace(images, targets=0 * images.targets + 3))

@@ -13,13 +13,13 @@ class AugmentConfig:
     """Random changes to the training images. They run on the device."""
 
     policy: str = "none"
-    """Any of cutmix, mixup[_ALPHA] and randaugment_K, joined by _. K = 405 is four layers of
-    magnitude 5."""
+    """Any of cutmix, mixup[_ALPHA] and randaugment_K, joined by _. For example, K = 405 means
+    four layers of magnitude 5."""
     crop_area: tuple[float, float] | None = None
     """Train on random crops that cover between these shares of an image, such as 0.08 1."""
     canvas: int | None = None
-    """The side at which images go to the device to be cropped. By default the images' own size,
-    up to 1.5 times the model's."""
+    """The side to which images are resized before the device crops them. By default the images'
+    own size, up to 1.5 times the model's."""
     flip: bool = False
     """Swap left and right, half of the time."""
     jitter: float = 0.0

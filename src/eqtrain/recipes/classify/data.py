@@ -12,7 +12,10 @@ from eqtrain.recipes.classify.config import Config
 
 
 def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
-    """The training and validation images of `data`, else of `config.data`, else the digits."""
+    """The training and validation images, with labels that index the same classes.
+
+    They come from `data` if that is given, else from `config.data`, else from the built-in digits.
+    """
     if data is None:
         data = config.data or digits()
     train, valid = config.open_data(data, label_column=config.label_column)
@@ -21,16 +24,20 @@ def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSourc
 
 
 def with_classes(images: ImageSource, classes: Sequence[str] | None, origin: Any) -> ImageSource:
-    """`images`, with labels that index `classes`. They are matched by name."""
+    """Returns `images` with labels that index `classes`, matching the classes by name.
+
+    With `classes` at `None`, the images keep their own. `origin` names the data in error messages.
+    """
     if images.labels is None or images.classes is None:
         raise et.InputError(
             f"The images of {origin} have no labels. Put each class into a subfolder of its own, "
             "or give a table and its --label-column."
         )
-    if len(classes := classes or images.classes) < 2:
+    classes = classes or images.classes
+    if len(classes) < 2:
         raise et.InputError(f"There is only the class {min(classes)!r}, and it takes at least two.")
-    places = {name: place for place, name in enumerate(classes)}
-    labels = np.array([places.get(name, -1) for name in images.classes], np.int32)[images.labels]
+    indices = {name: index for index, name in enumerate(classes)}
+    labels = np.array([indices.get(name, -1) for name in images.classes], np.int32)[images.labels]
     if labels.min() < 0:
         unknown = images.classes[images.labels[labels.argmin()]]
         raise et.InputError(
@@ -40,8 +47,11 @@ def with_classes(images: ImageSource, classes: Sequence[str] | None, origin: Any
     return dataclasses.replace(images, labels=labels, classes=tuple(classes))
 
 
-def settle(config: Config, images: ImageSource) -> Config:
-    """`config` with all that it left to the data, or to pretrained weights."""
+def complete_config(config: Config, images: ImageSource) -> Config:
+    """Fills in the options that `config` leaves open, from the data or pretrained weights.
+
+    Those are the image size, the channels, the classes and the backbone's options.
+    """
     model, shape = config.model.settle(images, config.size)
     return config.settle(
         model=model, image_size=shape[:2], channels=shape[2], classes=images.classes
@@ -50,16 +60,21 @@ def settle(config: Config, images: ImageSource) -> Config:
 
 def evaluation_loader(config: Config, images: ImageSource) -> et.Loader:
     """Batches of `{"image": uint8, "label": int32}` in the model's shape."""
-    preprocessing = config.model.preprocessing(config.image_shape)
-    return config.make_loader(images, transform=preprocessing.transform)
+    return config.make_loader(
+        images, transform=config.model.preprocessing(config.image_shape).transform
+    )
 
 
 def training_loader(config: Config, images: ImageSource) -> et.Loader:
-    """For random crops, whole images are stretched to one size, and come with their `aspect`."""
+    """Batches of training images, which the loss augments on the device.
+
+    For random crops the device needs whole images, in one shape. So each is stretched to a common
+    canvas, and comes with its original `aspect`, by which the crop undoes the stretch.
+    """
     if config.augment.crop_area is None:
         return evaluation_loader(config, images)
-    own = max(images.usual_size())
-    usual = [min(own, round(1.5 * side)) for side in config.image_shape[:2]]
+    usual_side = max(images.usual_size())
+    usual = [min(usual_side, round(1.5 * side)) for side in config.image_shape[:2]]
     canvas = config.augment.canvas or usual[0], config.augment.canvas or usual[1]
 
     def stretch(example: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:

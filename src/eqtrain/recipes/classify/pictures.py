@@ -13,7 +13,7 @@ from eqtrain.data import write_csv
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.loss import make_augment
 
-_PICTURED, _MOST_LABELLED = 64, 30
+_PICTURED, _MAX_LABELLED_CLASSES = 64, 30
 _CELL, _MARGIN, _BLUE = 32, 96, np.array([8, 69, 148])
 
 
@@ -38,10 +38,13 @@ def log_pictures(config: Config, loader: et.Loader) -> Callable[[et.Event], None
 def draw_confusion(
     counts: Int[np.ndarray, "classes classes"], classes: Sequence[str]
 ) -> UInt8[np.ndarray, "height width 3"]:
-    """True classes run down, and guesses across. Each row is shaded by its own shares."""
+    """A picture of the matrix, with true classes down and predicted classes across.
+
+    A cell is shaded by its share of its row. With many classes, names and counts are left out.
+    """
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     colours = (255 + np.sqrt(shares)[..., None] * (_BLUE - 255)).astype(np.uint8)
-    if len(classes) > _MOST_LABELLED:
+    if len(classes) > _MAX_LABELLED_CLASSES:
         zoom = max(1, 1000 // len(classes))
         return colours.repeat(zoom, 0).repeat(zoom, 1)
     cells = colours.repeat(_CELL, 0).repeat(_CELL, 1)
@@ -52,7 +55,7 @@ def draw_confusion(
         ImageDraw.Draw(names).text((_MARGIN - 4, centre), name[:16], "black", anchor="rm")
     picture.paste(names)
     turned = names.transpose(Image.Transpose.ROTATE_270)
-    for number in range(len(classes)):  # Turning the names reverses their order.
+    for number in range(len(classes)):  # Rotating the names reversed their order.
         left = _CELL * (len(classes) - 1 - number)
         label = turned.crop((left, 0, left + _CELL, _MARGIN))
         picture.paste(label, (_MARGIN + _CELL * number, 0))

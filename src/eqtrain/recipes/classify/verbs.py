@@ -1,4 +1,4 @@
-"""Using a trained classifier, given only its run folder."""
+"""The commands that use a trained classifier, given only its run folder."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, UInt8
+from jaxtyping import Array, Float, UInt8
 
 import eqtrain as et
 from eqtrain import kit
@@ -44,18 +44,22 @@ def predict(
     output = kit.output_path(output or run_dir / "predictions.csv", inputs=images)
     model, state, config = load(run_dir, weights)
     source, classes = config.open_unlabelled(images), config.classes or ()
-    probabilities, top = _probabilities(config), min(top, len(classes))
+    top = min(top, len(classes))
 
     def likeliest(model: Classifier, batch: dict[str, Array], key: Any, state: Any) -> Any:
-        return jax.lax.top_k(probabilities(model, state, batch["image"]), top)
+        return jax.lax.top_k(_probabilities(config, model, state, batch["image"]), top)
 
-    loader = evaluation_loader(config, source)
-    values, guesses = et.predict(*et.for_inference(model, state), loader, likeliest)
+    values, guesses = et.predict(
+        *et.for_inference(model, state), evaluation_loader(config, source), likeliest
+    )
     suffixes = ["", *(f"_{rank}" for rank in range(2, top + 1))]
     header = [name + suffix for suffix in suffixes for name in ("class", "probability")]
     rows = [[source.name(index)] for index in range(len(source))]
-    for row, *ranking in zip(rows, guesses, values.astype(float).round(6), strict=True):
-        row += [cell for c, p in zip(*ranking, strict=True) for cell in (classes[c], p)]
+    for row, labels, probabilities in zip(
+        rows, guesses, values.astype(float).round(6), strict=True
+    ):
+        for label, probability in zip(labels, probabilities, strict=True):
+            row += [classes[label], probability]
     write_csv(output, ["image", *header], rows)
     print(f"Wrote {output}")
 
@@ -83,13 +87,12 @@ def evaluate(
     else:
         images = config.open_test_data(data, label_column=config.label_column)
         images = with_classes(images, config.classes, data)
-    loader = evaluation_loader(config, images)
     measured: dict[str, Any] = et.evaluate(
-        *et.for_inference(model, state), loader, make_measure(config)
+        *et.for_inference(model, state), evaluation_loader(config, images), make_measure(config)
     )
-    if (counts := measured.pop("confusion", None)) is not None and confusion is not None:
-        path = kit.output_path(confusion, inputs=[data])
-        write_confusion(path, counts, config.classes or ())
+    counts = measured.pop("confusion", None)
+    if counts is not None and confusion is not None:
+        write_confusion(kit.output_path(confusion, inputs=[data]), counts, config.classes or ())
     print(json.dumps({"examples": len(images), **measured}))
 
 
@@ -97,18 +100,20 @@ VERBS = predict, evaluate
 
 
 def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
-    """What `eqtrain export` writes: from uint8 images of the model's shape to probabilities."""
+    """The function that `eqtrain export` writes, and an example of its input.
+
+    It maps a batch of uint8 images of the model's shape to the probabilities of the classes.
+    """
     model, state, config = load(run_dir, weights)
     example = np.zeros((1, *config.image_shape), np.uint8)
-    return functools.partial(_probabilities(config), model, state), example
+    return functools.partial(_probabilities, config, model, state), example
 
 
-def _probabilities(config: Config) -> Callable[..., Array]:
+def _probabilities(
+    config: Config,
+    model: Classifier,
+    state: eqx.nn.State,
+    images: UInt8[Array, "batch height width channels"],
+) -> Float[Array, "batch classes"]:
     preprocessing = config.model.preprocessing(config.image_shape)
-
-    def probabilities(
-        model: Classifier, state: eqx.nn.State, images: UInt8[Array, "batch height width channels"]
-    ) -> Array:
-        return jax.nn.softmax(logits_of(model, state, preprocessing, images))
-
-    return probabilities
+    return jax.nn.softmax(logits_of(model, state, preprocessing, images))

@@ -14,12 +14,12 @@ class AugmentConfig:
     """RandAugment on the device. Leave out any operation that would change the target."""
 
     layers: int = 0
-    """How many operations in a row. Each is skipped one time in 11."""
+    """How many operations are applied in a row. Each is skipped one time in 11."""
     magnitude: float = 5.0
-    """Their strength, up to 10."""
+    """The strength of the operations, up to 10."""
     operations: tuple[str, ...] = ()
-    """Those to draw from. By default all: flip, translate, desaturate, autocontrast, equalize,
-    contrast, brightness, cutout and rotate."""
+    """The operations to draw from. By default all: flip, translate, desaturate, autocontrast,
+    equalize, contrast, brightness, cutout and rotate."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,14 +36,14 @@ class Config(kit.ImageTrainConfig):
     target_range: tuple[float, float] | None = None
     """The lowest and the highest valid target."""
     target_mean: float | None = None
-    """The model learns targets less this. By default their mean in training."""
+    """Subtracted from the targets to standardise them. By default their mean in training."""
     target_std: float | None = None
-    """They are then divided by this. By default their deviation in training."""
+    """What the centred targets are divided by. By default their deviation in training."""
     model: kit.BackboneConfig = kit.BackboneConfig(name="resnet8_v2")
     head_width: int = 256
     """The width of the head's dense layers."""
     head_dropout: float = 0.25
-    """The dropout rate between them."""
+    """The dropout rate in the head's dense layers."""
     augment: AugmentConfig = AugmentConfig()
 
     steps: int | str | None = 1500
@@ -80,7 +80,8 @@ class Config(kit.ImageTrainConfig):
             raise et.InputError(f"head_dropout must lie in [0, 1), but is {self.head_dropout}.")
 
 
-# The original's rate and penalty are for a loss in years², which is larger by this factor.
+# The original's learning rate and L2 penalty are for a loss in years². Ours is in standardised
+# units, and so is smaller by the variance of the ages. The preset converts both by this factor.
 _AGE_VARIANCE = 16.6**2
 
 PRESETS = {

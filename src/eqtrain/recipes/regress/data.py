@@ -1,4 +1,4 @@
-"""Images with a number each."""
+"""The images to regress on, each with one number as its target."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ _TURNS_PER_DIGIT, _LARGEST_ANGLE = 6, 60
 
 
 def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
-    """The training and validation images of `data`, else of `config.data`, else turned digits."""
+    """The training and validation images, which must have targets.
+
+    They come from `data` if that is given, else from `config.data`, else from `turned_digits`.
+    """
     if data is None:
         data = config.data or turned_digits()
     train, valid = config.open_data(
@@ -25,6 +28,7 @@ def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSourc
 
 
 def targets_of(images: ImageSource, origin: Any) -> np.ndarray:
+    """The images' targets in float64. If there are none, the error names them as `origin`."""
     if images.targets is None:
         raise et.InputError(
             f"The images of {origin} have no targets. Give a table or arrays, and name the one "
@@ -34,9 +38,10 @@ def targets_of(images: ImageSource, origin: Any) -> np.ndarray:
 
 
 def turned_digits() -> ImageSource:
-    """The built-in digits at 16×16, each turned anticlockwise by several angles, in degrees.
+    """The built-in digits at 16×16, each rotated several times. The target is the angle.
 
-    The copies of a digit are one group, so validation sees only unknown handwriting.
+    Angles are in degrees, anticlockwise. The copies of a digit form one group, which a split keeps
+    together, so validation sees only handwriting that training did not.
     """
     source = digits()
     larger = [Image.fromarray(resize(x["image"], (16, 16))[..., 0]) for x in source]
@@ -50,8 +55,11 @@ def turned_digits() -> ImageSource:
     return open_images(arrays, target_column="angle", group_column="digit").train
 
 
-def settle(config: Config, images: ImageSource) -> Config:
-    """`config` with all that it left to the training data, or to pretrained weights."""
+def complete_config(config: Config, images: ImageSource) -> Config:
+    """Fills in the options that `config` leaves open, from the data or pretrained weights.
+
+    Those are the image size, the channels, the targets' statistics and the backbone's options.
+    """
     model, shape = config.model.settle(images, config.size)
     targets = targets_of(images, "the data")
     if config.target_std is None and np.ptp(targets) == 0:
@@ -67,5 +75,6 @@ def settle(config: Config, images: ImageSource) -> Config:
 
 def make_loader(config: Config, images: ImageSource) -> et.Loader:
     """Batches of `{"image": uint8, "target": float32}` in the model's shape."""
-    preprocessing = config.model.preprocessing(config.image_shape)
-    return config.make_loader(images, transform=preprocessing.transform)
+    return config.make_loader(
+        images, transform=config.model.preprocessing(config.image_shape).transform
+    )

@@ -24,7 +24,7 @@ def estimate(
     key: PRNGKeyArray | None = None,
     cast: Callable[[Array], Array] = lambda x: x,
 ) -> tuple[Float[Array, ""], eqx.nn.State]:
-    """The model's answer, in the targets' units."""
+    """The model's prediction for one image in the targets' units, and the new layer state."""
     x = config.model.preprocessing(config.image_shape).normalize(image)
     standardised, state = model(cast(x), state, key=key)
     mean, std = config.target_mean or 0.0, config.target_std or 1.0
@@ -32,7 +32,10 @@ def estimate(
 
 
 def make_loss(config: Config) -> Callable[..., Any]:
-    """The L2 penalty is the optimiser's, and is not part of the loss that is logged."""
+    """The squared error of the standardised target, with `rmse` and `mae` as metrics.
+
+    The L2 penalty is applied by the optimiser, so it is not part of the loss that is logged.
+    """
     augment = RandAugment(style="xray", **vars(config.augment))
     unit = config.target_std or 1.0
 
@@ -58,6 +61,8 @@ def make_loss(config: Config) -> Callable[..., Any]:
 
 
 def make_predict(config: Config) -> Callable[..., Any]:
+    """The function for `et.predict` that gives each image's prediction, in the targets' units."""
+
     @et.per_example
     def predict(
         model: Regressor,
@@ -75,7 +80,7 @@ def make_predict(config: Config) -> Callable[..., Any]:
 def scores(
     config: Config, guesses: Float[np.ndarray, " size"], targets: Float[np.ndarray, " size"]
 ) -> dict[str, float]:
-    """`rmse_baseline` is the error of always answering with `target_mean`."""
+    """The errors of these predictions. `rmse_baseline` is that of predicting `target_mean`."""
     errors = guesses.astype(np.float64) - targets
     rmse = float(np.sqrt(np.mean(errors**2)))
     return {

@@ -15,6 +15,8 @@ from eqtrain.vision import Backbone, BatchNorm, Dense, split_key
 
 
 class Head(eqx.Module):
+    """A projection, a residual branch of two dense layers, and a dense layer to one number."""
+
     projection: Dense
     norm: BatchNorm
     layers: list[Dense]
@@ -23,6 +25,7 @@ class Head(eqx.Module):
 
     def __init__(self, features: int, width: int, dropout: float, *, key: PRNGKeyArray) -> None:
         last, *keys = jax.random.split(key, 3)
+        # With a gain of 0 the weights start at zero and draw nothing, so the key can be reused.
         self.projection = Dense(features, width, gain=0, key=key)
         self.norm = BatchNorm(width)
         self.layers = [Dense(width, width, key=key) for key in keys]
@@ -34,8 +37,8 @@ class Head(eqx.Module):
     ) -> tuple[Float[Array, ""], eqx.nn.State]:
         x = self.projection(features)
         y, state = self.norm(x, state)
-        for layer, own in zip(self.layers, split_key(key, len(self.layers)), strict=True):
-            y = jax.nn.relu(self.dropout(layer(y), key=own))
+        for layer, layer_key in zip(self.layers, split_key(key, len(self.layers)), strict=True):
+            y = jax.nn.relu(self.dropout(layer(y), key=layer_key))
         return self.output(x + y)[0], state
 
 

@@ -1,4 +1,4 @@
-"""The plot of predicted against true."""
+"""A scatter plot of the predictions against the targets."""
 
 import numpy as np
 from jaxtyping import Float, UInt8
@@ -10,7 +10,7 @@ _SIDE, _MARGIN, _MOST_POINTS = 400, 56, 20_000
 def draw_scatter(
     targets: Float[np.ndarray, " size"], guesses: Float[np.ndarray, " size"]
 ) -> UInt8[np.ndarray, "height width 3"]:
-    """Both axes span the targets. A guess beyond them is drawn at the edge."""
+    """Both axes span the targets' range. A prediction beyond it is drawn at the edge."""
     spare = 0.05 * (np.ptp(targets) or 1)
     low, high = targets.min() - spare, targets.max() + spare
     left, right, top, bottom = _MARGIN, _MARGIN + _SIDE, 12, 12 + _SIDE
@@ -20,7 +20,8 @@ def draw_scatter(
     def place(values: np.ndarray) -> np.ndarray:
         return _SIDE * np.nan_to_num((values - low) / (high - low)).clip(0, 1)
 
-    for tick, offset in zip(ticks := _ticks(low, high), place(ticks), strict=True):
+    ticks = _ticks(low, high)
+    for tick, offset in zip(ticks, place(ticks), strict=True):
         draw.line([left + offset, top, left + offset, bottom], "gainsboro")
         draw.line([left, bottom - offset, right, bottom - offset], "gainsboro")
         draw.text((left + offset, bottom + 6), f"{tick:g}", "black", anchor="mt")
@@ -36,7 +37,8 @@ def draw_scatter(
 
 
 def _ticks(low: float, high: float) -> Float[np.ndarray, " ticks"]:
-    """Up to eight round numbers."""
+    """About eight or fewer round numbers between `low` and `high`, evenly spaced."""
     power = 10 ** np.floor(np.log10((high - low) / 8))
     spacing = next(power * n for n in (1, 2, 5, 10) if (high - low) / (power * n) <= 8)
+    # Adding 0.0 turns -0.0 into 0.0, so that no label reads "-0".
     return spacing * np.arange(np.ceil(low / spacing), high / spacing) + 0.0

@@ -1,4 +1,4 @@
-"""Using a trained regressor, given only its run folder."""
+"""The commands that use a trained regressor, given only its run folder."""
 
 import json
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def predict(
     output = kit.output_path(output or run_dir / "predictions.csv", inputs=images)
     model, state, config = load(run_dir, weights)
     source = config.open_unlabelled(images)
-    guesses = _guess(model, state, config, source)
+    guesses = _predict_all(model, state, config, source)
     write_csv(
         output,
         ["image", "prediction"],
@@ -68,9 +68,10 @@ def evaluate(
     if data is None:
         images = config.own_validation(*open_data(config))
     else:
-        columns = {"target_column": config.target_column, "target_range": config.target_range}
-        images = config.open_test_data(data, **columns)
-    targets, guesses = targets_of(images, data), _guess(model, state, config, images)
+        images = config.open_test_data(
+            data, target_column=config.target_column, target_range=config.target_range
+        )
+    targets, guesses = targets_of(images, data), _predict_all(model, state, config, images)
     if plot is not None:
         et.save_image(plot, draw_scatter(targets, guesses))
     print(json.dumps({"examples": len(images), **scores(config, guesses, targets)}))
@@ -80,14 +81,18 @@ VERBS = predict, evaluate
 
 
 def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
-    """What `eqtrain export` writes: from uint8 images of the model's shape to numbers."""
+    """The function that `eqtrain export` writes, and an example of its input.
+
+    It maps a batch of uint8 images of the model's shape to predictions in the targets' units.
+    """
     model, state, config = load(run_dir, weights)
     example = np.zeros((1, *config.image_shape), np.uint8)
     return jax.vmap(lambda image: estimate(config, model, state, image)[0]), example
 
 
-def _guess(
+def _predict_all(
     model: Regressor, state: eqx.nn.State, config: Config, images: ImageSource
 ) -> np.ndarray:
-    loader = make_loader(config, images)
-    return et.predict(*et.for_inference(model, state), loader, make_predict(config))
+    return et.predict(
+        *et.for_inference(model, state), make_loader(config, images), make_predict(config)
+    )

@@ -1,6 +1,7 @@
 """The backbones: EDSR-baseline (Lim et al., 2017) and RDN (Zhang et al., 2018).
 
-The `reach` of a network is how many pixels away an input can still change an output.
+Both map an image to features of the same height and width. A network's `reach` is the radius of its
+receptive field: how many pixels away an input can still change an output.
 """
 
 import equinox as eqx
@@ -14,6 +15,8 @@ from eqtrain.vision import Conv
 
 
 class EDSR(eqx.Module):
+    """Residual blocks of two convolutions each, with a skip connection around all of them."""
+
     entry: Conv
     blocks: list[tuple[Conv, Conv]]
     exit: Conv
@@ -37,6 +40,8 @@ class EDSR(eqx.Module):
 
 
 class DenseBlock(eqx.Module):
+    """A residual block in which each convolution sees the outputs of all earlier ones."""
+
     layers: list[Conv]
     fusion: Conv
 
@@ -49,13 +54,15 @@ class DenseBlock(eqx.Module):
         self.fusion = Conv(widths[-1], config.width, 1, key=last)
 
     def __call__(self, x: Float[Array, "h w width"]) -> Float[Array, "h w width"]:
-        grown = x
+        features = x
         for layer in self.layers:
-            grown = jnp.concatenate([grown, jax.nn.relu(layer(grown))], axis=-1)
-        return x + self.fusion(grown)
+            features = jnp.concatenate([features, jax.nn.relu(layer(features))], axis=-1)
+        return x + self.fusion(features)
 
 
 class RDN(eqx.Module):
+    """Dense blocks in sequence, whose outputs are all fused at the end."""
+
     entry: Conv
     second: Conv
     blocks: list[DenseBlock]
@@ -78,5 +85,6 @@ class RDN(eqx.Module):
         start = self.entry(image)
         x, outputs = self.second(start), []
         for block in self.blocks:
-            outputs.append(x := block(x))
+            x = block(x)
+            outputs.append(x)
         return start + self.exit(self.fusion(jnp.concatenate(outputs, axis=-1)))

@@ -17,31 +17,31 @@ class ModelConfig:
     width: int = 64
     """The backbone's channels."""
     depth: int = 16
-    """Its residual or dense blocks."""
+    """The number of the backbone's residual or dense blocks."""
     dense_layers: int = 8
-    """The convolutions in a dense block."""
+    """The number of convolutions in each dense block of RDN."""
     growth: int = 64
-    """The channels that each of them adds."""
+    """The channels that each convolution in a dense block adds."""
     tail: Literal["air", "plus", "pro"] = "air"
-    """What follows the backbone: nothing, ConvNeXt blocks, or SwinIR."""
+    """What follows the backbone: nothing (air), ConvNeXt blocks (plus), or SwinIR (pro)."""
     convnext_widths: tuple[int, ...] = (64,) * 6 + (96,) * 7 + (128,) * 3
-    """The channels of each block of plus."""
+    """The channels of each ConvNeXt block, for the plus tail."""
     swin_width: int = 180
-    """The channels inside pro."""
+    """The channels inside SwinIR, for the pro tail."""
     swin_depths: tuple[int, ...] = (7, 6)
-    """The blocks in each of its groups."""
+    """The number of blocks in each of SwinIR's groups."""
     swin_heads: int = 6
-    """Its attention heads."""
+    """The number of SwinIR's attention heads."""
     swin_window: int = 8
-    """The side of its windows, which is even."""
+    """The side of SwinIR's attention windows, which must be even."""
     swin_mlp_ratio: int = 2
-    """How much wider its MLPs are."""
+    """How many times wider SwinIR's MLPs are than their input."""
     swin_outputs: int = 64
-    """The channels that it puts out."""
+    """The channels that SwinIR puts out."""
     drop_path: float = 0.1
-    """The rate of stochastic depth in its last block. It rises from 0 in the first."""
+    """The rate of stochastic depth in SwinIR's last block. It rises from 0 in the first."""
     components: int | None = None
-    """The sines in the field of each pixel. By default 32 for air, and otherwise 512."""
+    """The number of sines in each pixel's field. By default 32 for air, and otherwise 512."""
     max_frequency: float = 16.0
     """The largest initial frequency, in half turns per source pixel."""
     initial_amplitude: float = 1.0
@@ -73,13 +73,13 @@ class PatchConfig:
     size: int = 48
     """The side of the source patch."""
     scales: tuple[float, float] = (1.2, 4.0)
-    """The least and the greatest magnification. A small image gets those that it allows."""
+    """The least and the greatest magnification. A small image limits them to what fits."""
     shrink_probability: float = 0.5
-    """How often the target is itself shrunk from a larger crop."""
+    """The probability that the target is itself shrunk from a larger crop."""
     max_shrink: float = 2.0
-    """The greatest factor of that."""
+    """The greatest factor by which the target is shrunk."""
     samples: int | None = None
-    """The target pixels that the loss sees. By default as many as the source has."""
+    """How many target pixels the loss sees. By default as many as the source patch has."""
 
     def __post_init__(self) -> None:
         if self.size < 1 or (self.samples is not None and self.samples < 1):
@@ -100,7 +100,7 @@ class Config(et.TrainConfig):
     """Trains a model that enlarges images by any factor. Repeating the command resumes it."""
 
     recipe: ClassVar[str] = "superres"
-    # Data may move: its contents are compared instead.
+    # The data may move between resumptions, because its contents are compared instead of its path.
     free_on_resume: ClassVar[frozenset[str]] = et.TrainConfig.free_on_resume.union(
         ("data", "valid_data", "cache_megabytes")
     )
@@ -113,15 +113,15 @@ class Config(et.TrainConfig):
     valid_fraction: float = 0.1
     """The share held out for validation, if there are no other validation images."""
     valid_patches: int = 256
-    """How many patches are validated on. They are the same each time."""
+    """The number of validation patches, which are the same each time."""
     cache_megabytes: int = 1024
-    """How much memory may keep images that have been decoded."""
+    """The memory for keeping decoded images."""
     patch: PatchConfig = PatchConfig(size=24)
     model: ModelConfig = ModelConfig(
         width=32, depth=4, max_frequency=2.0, initial_amplitude=0.01, add_mean=False
     )
     loss: Literal["mae", "mse"] = "mae"
-    """The error of a pixel."""
+    """The error of a pixel: absolute (mae) or squared (mse)."""
     tv_weight: float = 1e-4
     """The weight of the field's total variation, which keeps it smooth at large scales."""
 

@@ -1,4 +1,4 @@
-"""The tail called plus: ConvNeXt blocks (Liu et al., 2022)."""
+"""The `plus` tail: ConvNeXt blocks (Liu et al., 2022)."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,8 @@ from eqtrain.vision import MLP, Conv, Dense, LayerNorm
 
 
 class Block(eqx.Module):
+    """A depthwise convolution, a LayerNorm and an MLP, on a residual branch."""
+
     depthwise: Conv
     norm: LayerNorm
     mlp: MLP
@@ -25,6 +27,8 @@ class Block(eqx.Module):
 
 
 class Projection(eqx.Module):
+    """Changes the number of channels between two blocks."""
+
     norm: LayerNorm
     dense: Dense
 
@@ -44,7 +48,8 @@ class ConvNeXt(eqx.Module):
         for width, keys in zip(widths, jax.random.split(key, (len(widths), 2)), strict=True):
             if width != inputs:
                 self.layers.append(Projection(LayerNorm(inputs), Dense(inputs, width, key=keys[0])))
-            self.layers.append(Block(inputs := width, key=keys[1]))
+            self.layers.append(Block(width, key=keys[1]))
+            inputs = width
         self.outputs, self.reach = inputs, len(widths)
 
     @et.typechecked

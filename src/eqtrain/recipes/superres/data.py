@@ -21,11 +21,14 @@ _TRAINING = (
     "ihc.png text.png"
 )
 _HELD_OUT = "camera.png chelsea.png rocket.jpg"
-_BATCHES_PER_PASS = 16
+_MIN_BATCHES_PER_EPOCH = 16
 
 
 def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
-    """The training and validation images of `data`, else of `config.data`, else scikit-image's."""
+    """The training and validation images.
+
+    They come from `data` if that is given, else from `config.data`, else from scikit-image.
+    """
     if data is None:
         data = config.data or {"train": photographs(_TRAINING), "valid": photographs(_HELD_OUT)}
     train, valid, _ = config.read.open(data, channels=3, images_only=True)
@@ -37,17 +40,23 @@ def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSourc
 
 
 def photographs(names: str) -> ImageSource:
+    """Opens the sample images of scikit-image with these space-separated file names."""
     folder = Path(str(kit.import_extra("skimage", extra="superres").__file__)).with_name("data")
     return open_images([folder / name for name in names.split()], channels=3).train
 
 
 class Photographs:
-    """A source of `length` image numbers, which go round `images`. `patch` is its transform."""
+    """A source for a `Loader`, whose `length` examples are indices into `images`.
+
+    Pass `patch` as the loader's transform, to turn each index into a random patch. The source can
+    thus be longer than `images`, and an image that is used again gives another patch. Decoded
+    images are cached, as far as `config.cache_megabytes` allows.
+    """
 
     def __init__(self, config: Config, images: ImageSource, length: int, *, augment: bool) -> None:
         self.fingerprint = images.fingerprint
         self._images, self._length, self._augment = images, length, augment
-        self._patch, self._room = config.patch, config.cache_megabytes * 2**20
+        self._patch, self._free_bytes = config.patch, config.cache_megabytes * 2**20
         self._cache: dict[int, np.ndarray] = {}
         self._too_small: set[int] = set()
         self._lock = threading.Lock()
@@ -56,10 +65,12 @@ class Photographs:
         return self._length
 
     def __getitem__(self, index: int) -> int:
-        # Fewer places than images are spread over all of them.
+        # A source longer than the images cycles through them. A shorter one takes images evenly
+        # from the whole list, rather than only the first.
         return index * max(len(self._images), self._length) // self._length % len(self._images)
 
     def patch(self, number: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Draws one example from the image with this index."""
         return draw_example(self.usable(number), self._patch, rng, augment=self._augment)
 
     def usable(self, number: int) -> UInt8[np.ndarray, "height width 3"]:
@@ -67,33 +78,38 @@ class Photographs:
         count, size = len(self._images), self._patch.size
         for candidate in (n % count for n in range(number, number + count)):
             if candidate not in self._too_small:
-                if min((image := self._read(candidate)).shape[:2]) >= size:
+                image = self._read(candidate)
+                if min(image.shape[:2]) >= size:
                     return image
                 self._too_small.add(candidate)
-                message = (
-                    f"{self._images.name(candidate)} is smaller than a patch of {size} pixels."
+                warnings.warn(
+                    f"{self._images.name(candidate)} is smaller than a patch of {size} pixels. "
+                    "It is passed over.",
+                    et.EqtrainWarning,
+                    stacklevel=1,
                 )
-                warnings.warn(f"{message} It is passed over.", et.EqtrainWarning, stacklevel=1)
         raise et.InputError(f"No image has {size} pixels on both sides. Lower --patch.size.")
 
     def _read(self, number: int) -> UInt8[np.ndarray, "height width 3"]:
-        if (image := self._cache.get(number)) is None:
+        """Decodes an image, or takes it from the cache. Several loader threads may call this."""
+        image = self._cache.get(number)
+        if image is None:
             image = self._images[number]["image"]
             with self._lock:
-                if number not in self._cache and image.nbytes <= self._room:
-                    self._cache[number], self._room = image, self._room - image.nbytes
+                if number not in self._cache and image.nbytes <= self._free_bytes:
+                    self._cache[number], self._free_bytes = image, self._free_bytes - image.nbytes
         return image
 
 
 def training_loader(config: Config, images: ImageSource) -> et.Loader:
-    """A few images are repeated, so that they fill whole batches."""
-    repeats = math.ceil(_BATCHES_PER_PASS * config.batch_size / len(images))
+    """Batches of augmented patches. A small data set is repeated, to fill whole batches."""
+    repeats = math.ceil(_MIN_BATCHES_PER_EPOCH * config.batch_size / len(images))
     source = Photographs(config, images, repeats * len(images), augment=True)
     return config.make_loader(source, transform=source.patch)
 
 
 def evaluation_loader(config: Config, images: ImageSource) -> et.Loader:
-    """Its patches are neither flipped nor turned, and also have the `bicubic` answer."""
+    """Batches of patches without augmentation, which also hold the `bicubic` baseline."""
     source = Photographs(config, images, config.valid_patches, augment=False)
     return config.make_loader(source, transform=source.patch)
 
@@ -105,7 +121,12 @@ def draw_example(
     *,
     augment: bool,
 ) -> dict[str, np.ndarray]:
-    """A source patch, and some pixels of the target that it was shrunk from."""
+    """Draws a target from `image`, shrinks it to a source patch, and samples target pixels.
+
+    The example holds the `source`, the colours of the sampled pixels as `target`, their `cells` and
+    `offsets` as `locate` gives them, and the field's `time`, which is 1 / magnification². Without
+    `augment` it also holds `bicubic`, the colours that bicubic interpolation gives those pixels.
+    """
     target = _draw_target(image, config, rng, augment=augment)
     size, side = config.size, len(target)
     source, count = resize(target, (size, size), "bicubic"), config.samples or size**2
@@ -124,10 +145,14 @@ def _draw_target(
     *,
     augment: bool,
 ) -> UInt8[np.ndarray, "side side 3"]:
-    room = min(image.shape[:2]) / config.size
-    scale = rng.uniform(*np.minimum(config.scales, room))
+    """A random square crop, larger than the source patch by a random magnification.
+
+    With `augment`, it may be shrunk from a still larger crop, and is flipped and rotated at random.
+    """
+    largest_scale = min(image.shape[:2]) / config.size
+    scale = rng.uniform(*np.minimum(config.scales, largest_scale))
     shrinks = augment and rng.random() < config.shrink_probability
-    shrink = rng.uniform(1, max(1, min(config.max_shrink, room / scale))) if shrinks else 1
+    shrink = rng.uniform(1, max(1, min(config.max_shrink, largest_scale / scale))) if shrinks else 1
     crop = round(config.size * scale * shrink)
     top, left = (rng.integers(extent - crop + 1) for extent in image.shape[:2])
     side = max(int(crop / shrink), config.size)

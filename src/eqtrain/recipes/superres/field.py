@@ -1,4 +1,8 @@
-"""The heat field: around each source pixel, a sum of sines that fade as heat spreads."""
+"""The neural heat field: around each source pixel, a sum of sines that decay with time.
+
+The field solves the heat equation, so a later time gives a blurred field. Choosing the time by the
+magnification removes the frequencies that the output's pixels are too coarse to show.
+"""
 
 import math
 
@@ -13,12 +17,15 @@ from eqtrain.recipes.superres.waves import cos, sin
 from eqtrain.vision import Dense
 
 _WAVES_IN_CACHE = 2**17
+"""How many sines, over all pixels of a chunk, `on_grid` works on at once. This many stay in a
+CPU's cache."""
 
 
 class HeatField(eqx.Module):
     """Φ(r, t) = Σ A sin(r·W + φ) exp(-|W|² κ t), at the offset r from a source pixel's centre.
 
-    The hypernetwork, `amplitudes` and `phases`, gives A and φ from that pixel's encoding.
+    The layers `amplitudes` and `phases` are the hypernetwork, which computes A and φ from that
+    pixel's encoding. The `frequencies` W and the `diffusivity` κ are shared by all pixels.
     """
 
     amplitudes: Dense
@@ -30,6 +37,7 @@ class HeatField(eqx.Module):
         (first, second, third), components = jax.random.split(key, 3), config.num_components
         self.amplitudes = Dense(channels, 3 * components, gain=config.initial_amplitude, key=first)
         self.phases = Dense(channels, components, key=second)
+        # The frequencies start out uniformly distributed over a disc.
         areas, turns = jax.random.uniform(third, (2, components))
         directions = jnp.stack([jnp.cos(math.tau * turns), jnp.sin(math.tau * turns)])
         self.frequencies = config.max_frequency * math.pi * jnp.sqrt(areas) * directions
@@ -42,9 +50,12 @@ class HeatField(eqx.Module):
         offsets: Float[Array, "queries 2"],
         time: Float[ArrayLike, ""],
     ) -> tuple[Float[Array, "queries 3"], Float[Array, "queries 3 2"]]:
-        """Φ at scattered places, and its Jacobian with respect to the offset at time 0."""
-        amplitudes, angles = self._waves(encodings, offsets)
-        values = (amplitudes * (sin(angles) * self._fading(time))[:, None]).sum(-1)
+        """Φ at scattered points, and its Jacobian with respect to the offset at time 0.
+
+        Training uses this form, and penalises the Jacobian as the total variation.
+        """
+        amplitudes, angles = self._amplitudes_and_angles(encodings, offsets)
+        values = (amplitudes * (sin(angles) * self._decay(time))[:, None]).sum(-1)
         slopes = (amplitudes * cos(angles)[:, None]) @ self.frequencies.T
         return values, slopes
 
@@ -56,22 +67,24 @@ class HeatField(eqx.Module):
         steps: Float[Array, "places 2"],
         time: Float[ArrayLike, ""],
     ) -> Float[Array, "pixels 3 places"]:
-        """Φ of each pixel at the offsets `start + steps`, as two matrix products.
+        """Φ of each pixel at the offsets `start + steps`. Enlarging whole images uses this form.
 
-        sin(a + b) = sin a cos b + cos a sin b, where a is the pixel's own and b is shared by all.
-        On a regular grid, whatever its scale, only the start differs from pixel to pixel.
+        On a regular grid of any scale, all source pixels share the same `steps`, and only the start
+        differs. So each angle is a + b, where a depends only on the pixel and b only on the step.
+        With sin(a + b) = sin a cos b + cos a sin b, the sum over the components becomes two matrix
+        products, and needs far fewer sines.
         """
-        shared, fading = (steps @ self.frequencies).T, self._fading(time)[:, None]
-        sines, cosines = sin(shared) * fading, cos(shared) * fading
+        shared, decay = (steps @ self.frequencies).T, self._decay(time)[:, None]
+        sines, cosines = sin(shared) * decay, cos(shared) * decay
 
-        def one(pixel: tuple[Array, Array]) -> Float[Array, "3 places"]:
-            amplitudes, own = self._waves(*pixel)
+        def decode_pixel(pixel: tuple[Array, Array]) -> Float[Array, "3 places"]:
+            amplitudes, own = self._amplitudes_and_angles(*pixel)
             return (amplitudes * sin(own)) @ cosines + (amplitudes * cos(own)) @ sines
 
         chunk = min(len(starts), max(1, _WAVES_IN_CACHE // len(shared)))
-        return jax.lax.map(one, (encodings, starts), batch_size=chunk)
+        return jax.lax.map(decode_pixel, (encodings, starts), batch_size=chunk)
 
-    def _waves(
+    def _amplitudes_and_angles(
         self, encoding: Float[Array, "*places channels"], offset: Float[Array, "*places 2"]
     ) -> tuple[Float[Array, "*places 3 components"], Float[Array, "*places components"]]:
         amplitudes = self.amplitudes(encoding).reshape(*encoding.shape[:-1], 3, -1)
@@ -79,5 +92,6 @@ class HeatField(eqx.Module):
         angles = self.phases(encoding) + offset[..., :1] * down + offset[..., 1:] * across
         return amplitudes, angles
 
-    def _fading(self, time: Float[ArrayLike, ""]) -> Float[Array, " components"]:
+    def _decay(self, time: Float[ArrayLike, ""]) -> Float[Array, " components"]:
+        """The factor exp(-|W|² κ t) for each component."""
         return jnp.exp(-(self.frequencies**2).sum(0) * self.diffusivity * time)

@@ -12,19 +12,24 @@ from eqtrain.recipes.superres.model import Thera
 
 
 def make_loss(config: Config) -> Callable[..., Any]:
-    """`psnr` and `psnr_gain` are those of all patches' pooled error, so a flat one cannot rule."""
+    """The loss for batches of examples as `draw_example` makes them.
+
+    `psnr`, and `psnr_gain` over bicubic interpolation, are computed from the error pooled over all
+    patches. In a mean of each patch's own PSNR, a flat patch with almost no error would dominate.
+    """
 
     @et.per_example
     def loss_fn(
         model: Thera, example: dict[str, Array], key: PRNGKeyArray
     ) -> tuple[Float[Array, ""], dict[str, Any]]:
-        queries = example["cells"], example["offsets"], example["time"]
-        prediction, jacobian = model(example["source"] / 255, *queries, key=key)
+        prediction, jacobian = model(
+            example["source"] / 255, example["cells"], example["offsets"], example["time"], key=key
+        )
         target = example["target"] / 255
         mse = jnp.mean((prediction - target) ** 2)
         metrics = {"mae": jnp.abs(prediction - target).mean(), "mse": mse}
         loss = metrics[config.loss]
-        if config.tv_weight:  # Otherwise the compiler drops the Jacobian.
+        if config.tv_weight:  # If the Jacobian is not used, the compiler does not compute it.
             metrics["tv"] = jnp.abs(jacobian).mean()
             loss += config.tv_weight * metrics["tv"]
         ratios = {"psnr": et.Mean(mse, 1, _decibels)}

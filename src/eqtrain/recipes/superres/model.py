@@ -1,4 +1,4 @@
-"""The whole model. Images are RGB in [0, 1], and places are (row, column)."""
+"""The whole model. Images are RGB in [0, 1], and positions are (row, column)."""
 
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from eqtrain.recipes.superres.convnext import ConvNeXt
 from eqtrain.recipes.superres.field import HeatField
 from eqtrain.recipes.superres.swin import SwinIR
 
+# The normalisation of the model's input, as in the original implementation.
 MEAN = np.array([0.4488, 0.4371, 0.4040], np.float32)
 STD = 0.5
 
@@ -23,16 +24,18 @@ STD = 0.5
 def locate(
     indices: Int[np.ndarray, "*shape"], size: int, source_size: int
 ) -> tuple[Int[np.ndarray, "*shape"], Float[np.ndarray, "*shape"]]:
-    """For pixels along an axis of `size`: the source pixel under each, and the offset in it.
+    """Finds output pixels in the source, along an axis that grows from `source_size` to `size`.
 
-    Integers decide, so a centre on the border of two source pixels is always in the second.
+    For each of `indices`, it returns the source pixel under that pixel's centre, and the offset
+    from the source pixel's centre, in [-0.5, 0.5). The arithmetic is in integers, so a centre on
+    the border of two source pixels always falls into the second, whatever the rounding.
     """
     cells, remainders = np.divmod((2 * indices.astype(np.int64) + 1) * source_size, 2 * size)
     return cells.astype(np.int32), (remainders / (2 * size) - 0.5).astype(np.float32)
 
 
 class Thera(eqx.Module):
-    """An encoder, and a heat field that adds detail to each source pixel."""
+    """An encoder (a backbone and a tail), and a heat field that adds detail to each pixel."""
 
     backbone: EDSR | RDN
     tail: ConvNeXt | SwinIR | None
@@ -55,19 +58,22 @@ class Thera(eqx.Module):
 
     @property
     def reach(self) -> int:
-        """How many pixels away the source can still change an encoding."""
+        """The radius of the encoder's receptive field, in source pixels."""
         return self.backbone.reach + (0 if self.tail is None else self.tail.reach)
 
     @property
     def alignment(self) -> int:
-        """A part of an image is encoded like the whole if it starts at a multiple of this."""
+        """A tile must start at a multiple of this, so that attention windows stay in place."""
         return self.tail.window if isinstance(self.tail, SwinIR) else 1
 
     @et.typechecked
     def encode(
         self, source: Float[Array, "h w 3"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "h w channels"]:
-        """Computes in the type of the weights. Only training with the pro tail needs the key."""
+        """The features of each source pixel, computed in the type of the weights.
+
+        Only training with the `pro` tail needs the key, for stochastic depth.
+        """
         x = self.backbone(((source - MEAN) / STD).astype(self.backbone.entry.weight.dtype))
         return x if self.tail is None else self.tail(x, key=key)
 
@@ -81,13 +87,13 @@ class Thera(eqx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "queries 3"], Float[Array, "queries 3 2"]]:
-        """The unclipped colours at places that `locate` found, and the field's Jacobian there.
+        """The unclipped colours at scattered points, and the field's Jacobian there.
 
-        `time` is 1 / magnification².
+        `cells` and `offsets` are as `locate` gives them, and `time` is 1 / magnification².
         """
         rows, columns = cells.T
         values, slopes = self.field(self.encode(source, key=key)[rows, columns], offsets, time)
-        return self._colour(values, source[rows, columns]), slopes
+        return self._to_colour(values, source[rows, columns]), slopes
 
     @et.typechecked
     def decode(
@@ -100,30 +106,38 @@ class Thera(eqx.Module):
         column_steps: Float[Array, " across"],
         time: Float[ArrayLike, ""],
     ) -> Float[Array, "h*down w*across 3"]:
-        """The unclipped colours of each source pixel, at the offsets `start + steps`."""
+        """The unclipped colours on a regular grid, with `down` × `across` points in each pixel.
+
+        Along each axis, a source pixel's points lie at the offsets `start + steps` from its centre.
+        """
         height, width, _ = source.shape
-        starts, steps = _pairs(row_starts, column_starts), _pairs(row_steps, column_steps)
+        starts, steps = (
+            _grid_points(row_starts, column_starts),
+            _grid_points(row_steps, column_steps),
+        )
         values = self.field.on_grid(encoding.reshape(height * width, -1), starts, steps, time)
         values = values.reshape(height, width, 3, len(row_steps), -1).transpose(0, 3, 1, 4, 2)
-        return self._colour(values, source[:, None, :, None]).reshape(
+        return self._to_colour(values, source[:, None, :, None]).reshape(
             height * len(row_steps), -1, 3
         )
 
     def magnify(
         self, source: Float[Array, "h w 3"], scale: int
     ) -> Float[Array, "scale*h scale*w 3"]:
-        """`source`, enlarged by a whole factor in one piece."""
+        """Enlarges `source` by a whole factor, all at once rather than in tiles."""
         steps, (rows, columns) = (jnp.arange(scale) + 0.5) / scale - 0.5, source.shape[:2]
         starts = jnp.zeros(rows), jnp.zeros(columns)
         return self.decode(source, self.encode(source), *starts, steps, steps, 1 / scale**2)
 
-    def _colour(
+    def _to_colour(
         self, values: Float[Array, "*places 3"], source: Array
     ) -> Float[Array, "*places 3"]:
+        """Adds the field's `values`, which are in normalised units, to the source's colours."""
         return STD * values + source + (MEAN if self.add_mean else 0)
 
 
-def _pairs(rows: Float[Array, " h"], columns: Float[Array, " w"]) -> Float[Array, "h*w 2"]:
+def _grid_points(rows: Float[Array, " h"], columns: Float[Array, " w"]) -> Float[Array, "h*w 2"]:
+    """Every (row, column) pair, row by row."""
     return jnp.stack(jnp.meshgrid(rows, columns, indexing="ij"), axis=-1).reshape(-1, 2)
 
 

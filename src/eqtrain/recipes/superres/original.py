@@ -1,4 +1,4 @@
-"""A model from the parameters of the original implementation."""
+"""Converting the parameters of the original implementation of Thera into our model."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ Parameters: TypeAlias = Mapping[str, np.ndarray]
 
 _SWIN_BLOCK = r"refine/RSTB_(\d+)/BasicLayer_0/SwinTransformerBlock_(\d+)/"
 _OUR_BLOCK = r"tail.groups.\1.blocks.\2."
-# The first pattern that matches the start of a path replaces it.
+# From a pattern for the start of an original path to the start of ours. The first match counts.
 _PATHS = {
     r"k$": "field.diffusivity",
     r"components$": "field.frequencies",
@@ -53,10 +53,14 @@ _PATHS = {
 
 
 def convert(parameters: Parameters, origin: Any = "The checkpoint") -> tuple[Thera, ModelConfig]:
-    """The model, and its sizes as the parameters show them. Each must find its place."""
+    """Our model with these parameters, and the configuration that their shapes imply.
+
+    Every parameter must have a place in the model, and every place a parameter. `origin` names the
+    checkpoint in error messages.
+    """
     try:
         arrays = dict(_translate(parameters))
-        config = _sizes(arrays)
+        config = _infer_config(arrays)
     except (LookupError, ValueError) as error:
         raise et.InputError(f"{origin} is no whole model of Thera: {error!r}.") from error
 
@@ -65,7 +69,7 @@ def convert(parameters: Parameters, origin: Any = "The checkpoint") -> tuple[The
             return leaf
         path = jax.tree_util.keystr(key_path, simple=True, separator=".")
         array = arrays.pop(path, None)
-        # There, a dense layer on an image is a 1×1 convolution.
+        # The original stores a dense layer that acts on an image as a 1×1 convolution.
         if array is None or array.shape not in (leaf.shape, (1, 1, *leaf.shape)):
             found = "nothing" if array is None else array.shape
             raise et.InputError(f"{origin} has {found} for {path}, which is {leaf.shape}.")
@@ -80,6 +84,7 @@ def convert(parameters: Parameters, origin: Any = "The checkpoint") -> tuple[The
 
 
 def _translate(parameters: Parameters) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the parameters under our paths, splitting those that the original keeps fused."""
     for path, array in parameters.items():
         path = re.sub(r"/(kernel|scale)$", "/weight", path)
         for pattern, replacement in _PATHS.items():
@@ -89,7 +94,8 @@ def _translate(parameters: Parameters) -> Iterator[tuple[str, np.ndarray]]:
                 yield path.replace("qkv", name), part
         elif path.startswith("out_conv/"):
             *amplitudes, phases = np.split(array, 4, -1)
-            # There, each component has its three colours together.
+            # The original has one layer for amplitudes and phases. It orders the amplitudes by
+            # component and then by colour, and we order them by colour first.
             by_colour = np.concatenate(amplitudes, -1).reshape(*phases.shape, 3).swapaxes(-1, -2)
             flat = by_colour.reshape(*phases.shape[:-1], -1)
             yield path.replace("out_conv/", "field.amplitudes."), flat
@@ -98,10 +104,16 @@ def _translate(parameters: Parameters) -> Iterator[tuple[str, np.ndarray]]:
             yield path, array
 
 
-def _sizes(arrays: Parameters) -> ModelConfig:
+def _infer_config(arrays: Parameters) -> ModelConfig:
+    """The model's sizes, from the paths and shapes of the translated parameters."""
+
     def count(prefix: str) -> int:
-        present = lambda n: any(path.startswith(f"{prefix}.{n}.") for path in arrays)  # noqa: E731
-        return len(list(itertools.takewhile(present, itertools.count())))
+        """The length of the list at `prefix`, which is the first index that no path has."""
+        return next(
+            n
+            for n in itertools.count()
+            if not any(path.startswith(f"{prefix}.{n}.") for path in arrays)
+        )
 
     def outputs(layer: str) -> int:
         return arrays[f"{layer}.weight"].shape[-1]

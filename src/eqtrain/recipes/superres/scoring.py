@@ -17,18 +17,20 @@ WINDOW = 11
 
 @et.typechecked
 def errors(prediction: Picture, target: Picture, *, luma: bool) -> Float[np.ndarray, "h w _"]:
+    """The differences in each channel, or with `luma` in the brightness of ITU-R BT.601."""
     difference = prediction.astype(np.float64) - target
     return difference @ [[65.738], [129.057], [25.064]] / 256 if luma else difference
 
 
 def psnr(prediction: Picture, target: Picture, *, luma: bool) -> float:
+    """The peak signal-to-noise ratio in decibels, which is infinite for equal images."""
     mse = np.mean(errors(prediction, target, luma=luma) ** 2)
     return float(-10 * np.log10(mse)) if mse else np.inf
 
 
 @et.typechecked
 def ssim(prediction: Picture, target: Picture, *, luma: bool) -> float:
-    """Wang et al. (2004), with a Gaussian window and a range of 1."""
+    """The structural similarity (Wang et al., 2004), with a Gaussian window and a range of 1."""
     a, b = prediction.astype(np.float64), target.astype(np.float64)
     if luma:
         a, b = ((16 + x @ [[65.481], [128.553], [24.966]]) / 255 for x in (a, b))
@@ -40,6 +42,7 @@ def ssim(prediction: Picture, target: Picture, *, luma: bool) -> float:
 
 
 def _local_mean(x: Float[np.ndarray, "h w c"]) -> Float[np.ndarray, "h-10 w-10 c"]:
+    """The Gaussian-weighted mean of each window that lies wholly inside the image."""
     weights = np.exp(-((np.arange(WINDOW) - WINDOW // 2) ** 2) / (2 * 1.5**2))
     for axis in range(2):
         x = np.lib.stride_tricks.sliding_window_view(x, WINDOW, axis) @ (weights / weights.sum())
@@ -49,7 +52,11 @@ def _local_mean(x: Float[np.ndarray, "h w c"]) -> Float[np.ndarray, "h-10 w-10 c
 def score(
     upscale: Upscaler, image: UInt8[np.ndarray, "h w 3"], scale: int, *, luma: bool, border: int
 ) -> tuple[dict[str, float], Picture] | None:
-    """Shrinks `image`, enlarges it again, and compares. `None` if it is too small for that."""
+    """Shrinks `image` by `scale`, enlarges it again, and compares the result with the original.
+
+    Returns the PSNR and SSIM of the model and of bicubic interpolation, and the model's prediction.
+    The `border` pixels on each side are not scored. If that leaves too few, it returns `None`.
+    """
     height, width = (side - side % scale for side in image.shape[:2])
     if min(height, width) < 2 * border + WINDOW:
         return None

@@ -1,4 +1,4 @@
-"""The tail called pro: SwinIR (Liang et al., 2021), for images of any size."""
+"""The `pro` tail: SwinIR (Liang et al., 2021), for images of any size."""
 
 import equinox as eqx
 import jax
@@ -14,6 +14,7 @@ _EPSILON = 1e-5
 
 
 def to_windows(x: Shaped[Array, "h w c"], side: int) -> Shaped[Array, "windows tokens c"]:
+    """Cuts an image into square windows, and flattens each into a sequence of tokens."""
     height, width, channels = x.shape
     x = x.reshape(height // side, side, width // side, side, channels)
     return x.swapaxes(1, 2).reshape(-1, side * side, channels)
@@ -22,12 +23,17 @@ def to_windows(x: Shaped[Array, "h w c"], side: int) -> Shaped[Array, "windows t
 def from_windows(
     windows: Float[Array, "windows tokens c"], side: int, height: int
 ) -> Float[Array, "h w c"]:
+    """Undoes `to_windows`, for an image of this `height`."""
     x = windows.reshape(height // side, -1, side, side, windows.shape[-1])
     return x.swapaxes(1, 2).reshape(height, -1, windows.shape[-1])
 
 
 class Block(eqx.Module):
-    """Attention within windows, which are moved down and right by `shift`, and an MLP."""
+    """A transformer block whose attention stays within windows.
+
+    The windows are moved down and right by `shift`, which lets alternate blocks connect them.
+    `positions` holds a learned bias for each head and each offset between two pixels of a window.
+    """
 
     attention_norm: LayerNorm
     attention: Attention
@@ -62,7 +68,9 @@ class Block(eqx.Module):
         places = np.indices((side, side)).reshape(2, -1)
         down, across = places[:, :, None] - places[:, None] + side - 1
         bias = self.positions.T[:, (2 * side - 1) * down + across]
-        # What the roll brings round from the far edge is no neighbour.
+        # Shifting rolls the image, so the last windows mix pixels from opposite edges, which are
+        # not neighbours. Number the four zones that the seams make, and mask attention between
+        # zones.
         rows, columns = (jnp.arange(size) >= size - self.shift for size in (height, width))
         zones = to_windows((2 * rows[:, None] + columns)[..., None], side)
 
@@ -75,6 +83,8 @@ class Block(eqx.Module):
 
 
 class Group(eqx.Module):
+    """Blocks and a final convolution on one residual branch: the paper's RSTB."""
+
     blocks: list[Block]
     conv: Conv
 
@@ -82,12 +92,14 @@ class Group(eqx.Module):
         self, x: Float[Array, "h w width"], *, key: PRNGKeyArray | None
     ) -> Float[Array, "h w width"]:
         y = x
-        for block, own in zip(self.blocks, split_key(key, len(self.blocks)), strict=True):
-            y = block(y, key=own)
+        for block, block_key in zip(self.blocks, split_key(key, len(self.blocks)), strict=True):
+            y = block(y, key=block_key)
         return x + self.conv(y)
 
 
 class SwinIR(eqx.Module):
+    """Groups of Swin blocks. The input is mirrored to fill whole windows, and cropped again."""
+
     entry: Conv
     entry_norm: LayerNorm
     groups: list[Group]
@@ -125,7 +137,7 @@ class SwinIR(eqx.Module):
         padding = (0, -height % self.window), (0, -width % self.window), (0, 0)
         start = self.entry(jnp.pad(x, padding, "reflect"))
         x = self.entry_norm(start)
-        for group, own in zip(self.groups, split_key(key, len(self.groups)), strict=True):
-            x = group(x, key=own)
+        for group, group_key in zip(self.groups, split_key(key, len(self.groups)), strict=True):
+            x = group(x, key=group_key)
         x = start + self.exit(self.exit_norm(x))
         return jax.nn.leaky_relu(self.output(x))[:height, :width]

@@ -14,22 +14,29 @@ from eqtrain.recipes.superres.pictures import log_pictures
 
 
 def train(config: Config, data: Any = None) -> et.Result:
-    """Trains, or resumes. `data`, anything that `open_images` takes, replaces `config.data`."""
+    """Trains the model, or resumes its run.
+
+    `data` replaces `config.data`, and may be anything that `open_images` takes.
+    """
     train_images, valid_images = open_data(config, data)
     loader = training_loader(config, train_images)
     step = make_step(config, loader)
     state = step.init_from(
         lambda key: Thera(config.model, key=key), key=jax.random.key(config.seed)
     )
-    valid = valid_images and evaluation_loader(config, valid_images)
-    draw = log_pictures(config, step, valid_images) if valid_images else None
-    result = config.fit(step, state, loader, valid=valid, pictures=draw)
+    result = config.fit(
+        step,
+        state,
+        loader,
+        valid=valid_images and evaluation_loader(config, valid_images),
+        pictures=log_pictures(config, step, valid_images) if valid_images else None,
+    )
     config.announce(f"Enlarge images with: eqtrain superres upscale {config.run_dir} IMAGES")
     return result
 
 
 def make_step(config: Config, loader: et.Loader) -> et.Step:
-    """The field stays in float32, since half precision is too coarse for its phases."""
+    """The training step. The field stays in float32, since its phases need that precision."""
     overrides = config.precision_overrides | {"field": "p=f32,c=f32,o=f32"}
     config = dataclasses.replace(config, precision_overrides=overrides)
     return config.make_step(make_loss(config), loader)

@@ -1,4 +1,8 @@
-"""Reading a pickled checkpoint without running anything that it names."""
+"""Reading a pickled checkpoint without running any code that it names.
+
+A pickle can call any function that it can import. Here each name that a checkpoint needs maps to a
+harmless stand-in, and any other name is refused.
+"""
 
 import pickle
 from pathlib import Path
@@ -8,13 +12,13 @@ import numpy as np
 
 import eqtrain as et
 
-_DEEPEST, _MOST_ENTRIES = 16, 100_000
+_MAX_DEPTH, _MAX_ENTRIES = 16, 100_000
 
 
-class _Inert:
-    """Stands for an object of no interest, such as a part of the optimiser's state."""
+class _Ignored:
+    """Stands in for an object that is not needed, such as a part of the optimiser's state."""
 
-    def __new__(cls, *arguments: Any) -> "_Inert":
+    def __new__(cls, *arguments: Any) -> "_Ignored":
         return super().__new__(cls)
 
     def __setstate__(self, state: Any) -> None:
@@ -22,6 +26,8 @@ class _Inert:
 
 
 class _Dtype:
+    """Stands in for `numpy.dtype`, and admits only plain numbers, never Python objects."""
+
     def __init__(self, code: Any, *flags: Any) -> None:
         if code not in ("f2", "f4", "f8", "i4", "i8", "u4", "b1"):
             raise pickle.UnpicklingError(f"it holds an array of {code!r}, which is no plain number")
@@ -32,7 +38,7 @@ class _Dtype:
 
 
 class _Array:
-    """Takes what NumPy pickles of an array, so that NumPy's own unpickling never sees it."""
+    """Stands in for a NumPy array, so that NumPy's own unpickling never sees the file's data."""
 
     def __init__(self, *arguments: Any) -> None:
         self.value: np.ndarray | None = None
@@ -45,6 +51,7 @@ class _Array:
 
 
 def _jax_array(function: Any, arguments: Any, state: Any, extra: Any) -> _Array:
+    """Stands in for JAX's `_reconstruct_array`, which wraps a pickled NumPy array."""
     array = _Array()
     array.__setstate__(state)
     return array
@@ -52,14 +59,14 @@ def _jax_array(function: Any, arguments: Any, state: Any, extra: Any) -> _Array:
 
 _ALLOWED = {
     "flax.core.frozen_dict.FrozenDict": dict,
-    "numpy.ndarray": _Inert,
+    "numpy.ndarray": _Ignored,
     "numpy.dtype": _Dtype,
     "numpy.core.multiarray._reconstruct": _Array,
     "numpy._core.multiarray._reconstruct": _Array,
     "jax._src.array._reconstruct_array": _jax_array,
-    "optax._src.base.EmptyState": _Inert,
-    "optax._src.transform.ScaleByAdamState": _Inert,
-    "optax._src.transform.ScaleByScheduleState": _Inert,
+    "optax._src.base.EmptyState": _Ignored,
+    "optax._src.transform.ScaleByAdamState": _Ignored,
+    "optax._src.transform.ScaleByScheduleState": _Ignored,
 }
 
 
@@ -71,7 +78,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_parameters(path: Path) -> dict[str, np.ndarray]:
-    """The arrays under `model` and `params`, by their paths, such as `out_conv/kernel`."""
+    """The arrays in `checkpoint["model"]["params"]`, by paths such as `out_conv/kernel`."""
     try:
         with path.open("rb") as file:
             content = _Unpickler(file).load()
@@ -84,14 +91,14 @@ def read_parameters(path: Path) -> dict[str, np.ndarray]:
             raise et.InputError(f"{path} is no checkpoint of Thera: it lacks the entry {name!r}.")
         content = content[name]
     arrays, pending = {}, [((), content)]
-    for _ in range(_MOST_ENTRIES):  # A pickle may contain itself.
+    for _ in range(_MAX_ENTRIES):  # The walk is bounded, because a pickle may contain itself.
         if not pending:
             return arrays
         names, node = pending.pop()
-        if isinstance(node, dict) and len(names) < _DEEPEST:
+        if isinstance(node, dict) and len(names) < _MAX_DEPTH:
             pending += [((*names, str(name)), child) for name, child in node.items()]
         elif isinstance(node, _Array) and node.value is not None:
             arrays["/".join(names)] = node.value
         else:
             raise et.InputError(f"{path} has something other than an array at {'/'.join(names)}.")
-    raise et.InputError(f"{path} has more than {_MOST_ENTRIES:,} entries, unlike any checkpoint.")
+    raise et.InputError(f"{path} has more than {_MAX_ENTRIES:,} entries, unlike any checkpoint.")

@@ -1,4 +1,7 @@
-"""Enlarging an image of any size, tile by tile."""
+"""Enlarging an image of any size within a memory budget.
+
+The image is encoded in tiles that overlap, and each tile is decoded in smaller blocks.
+"""
 
 import itertools
 import math
@@ -19,24 +22,33 @@ _decode: Any = eqx.filter_jit(Thera.decode)
 
 
 class Span(NamedTuple):
-    """The source pixels that a tile encodes along one axis, and those of them that it decodes."""
+    """The extent of a tile along one axis, in source pixels."""
 
     seen: slice
+    """The pixels that the tile encodes, including its overlap with its neighbours."""
     own: range
+    """The pixels among those that it decodes. Each pixel is decoded by one tile."""
 
 
 class Axis:
-    """How the output's pixels lie in the source's, along one axis."""
+    """How the output's pixels lie in the source's, along one axis.
+
+    Attributes:
+        cells: For each output pixel, the source pixel that it lies in.
+        firsts: For each source pixel, the first output pixel in it. A last entry marks the end.
+        starts: For each source pixel, the offset of that first output pixel from its centre.
+        steps: The offsets of successive output pixels from the first, for as many as a source pixel
+            can hold. If the scale is not whole, some source pixels hold one fewer.
+    """
 
     def __init__(self, source_size: int, size: int) -> None:
         self.cells, offsets = locate(np.arange(size), size, source_size)
         self.firsts = np.searchsorted(self.cells, np.arange(source_size + 1))
-        """Each source pixel's first output pixel."""
         self.starts = offsets[self.firsts.clip(max=size - 1)]
         self.steps = np.arange(math.ceil(size / source_size), dtype="f4") * (source_size / size)
 
     def outputs(self, own: range) -> tuple[slice, np.ndarray]:
-        """The output pixels in these source pixels, and where `decode` puts each."""
+        """The output pixels in these source pixels, and their indices in `decode`'s result."""
         span = slice(self.firsts[own.start], self.firsts[own.stop])
         cells = self.cells[span]
         ranks = np.arange(span.start, span.stop) - self.firsts[cells]
@@ -44,10 +56,10 @@ class Axis:
 
 
 class Upscaler:
-    """Runs a model in tiles that overlap by its reach, so that they leave no trace.
+    """Enlarges images in tiles, which overlap by the model's reach so that they leave no seams.
 
     Args:
-        model: In inference mode.
+        model: The model, in inference mode.
         megabytes: The memory for the work on one tile. The result takes 15 bytes a pixel besides.
         ensemble: Whether to average the results for the image's four rotations.
     """
@@ -55,7 +67,7 @@ class Upscaler:
     def __init__(self, model: Thera, *, megabytes: float = 512, ensemble: bool = True) -> None:
         if not 0 < megabytes < math.inf:
             raise et.InputError(f"The memory budget must be a positive number, but is {megabytes}.")
-        self._model, self._budget, self._turns = model, megabytes * 2**20, 4 if ensemble else 1
+        self._model, self._budget, self._rotations = model, megabytes * 2**20, 4 if ensemble else 1
         self._tile_side = self._largest_tile()
 
     @et.typechecked
@@ -65,29 +77,40 @@ class Upscaler:
         size: tuple[int, int],
         progress: Callable[[float], Any] = lambda share: None,
     ) -> Float[np.ndarray, "height width 3"]:
-        """`image` at `size`, in [0, 1]. `progress` hears of each share of the work that is done."""
+        """Enlarges `image` to `size`, with values in [0, 1].
+
+        After each block, `progress` is called with that block's share of the whole work.
+        """
         if min(size) < 1 or math.prod(size) > _MOST_PIXELS:
             raise et.InputError(
                 f"The result would be {size[0]}×{size[1]}, but needs from 1 to {_MOST_PIXELS:,} "
                 "pixels. Choose another scale or size."
             )
         total = np.zeros((*size, 3), np.float32)
-        share = 1 / (self._turns * math.prod(image.shape[:2]))
-        for turn in range(self._turns):
-            self._add(np.rot90(image, turn), np.rot90(total, turn), lambda n: progress(n * share))
-        total /= self._turns
+        share = 1 / (self._rotations * math.prod(image.shape[:2]))
+        for turn in range(self._rotations):
+            self._add_enlargement(
+                np.rot90(image, turn), np.rot90(total, turn), lambda n: progress(n * share)
+            )
+        total /= self._rotations
         return total.clip(0, 1, out=total)
 
-    def _add(self, image: np.ndarray, total: np.ndarray, done: Callable[[int], Any]) -> None:
+    def _add_enlargement(
+        self, image: np.ndarray, total: np.ndarray, done: Callable[[int], Any]
+    ) -> None:
+        """Adds the enlarged `image` to `total` in place, and tells `done` each block's pixels."""
         down, across = (Axis(image.shape[axis], total.shape[axis]) for axis in range(2))
-        # Two unequal magnifications count as their geometric mean.
+        # The time is 1 / magnification². Two unequal magnifications count as their geometric mean.
         time = np.float32(image.size / total.size)
         side = self._block_side(len(down.steps) * len(across.steps))
         for rows, columns in itertools.product(*map(self._spans, image.shape[:2])):
             source = image[rows.seen, columns.seen] / np.float32(255)
             encoding = np.asarray(_encode(self._model, source))
-            for ys, xs in itertools.product(_cut(rows.own, side), _cut(columns.own, side)):
-                # Repeating the last row and column gives every block one shape, and one program.
+            for ys, xs in itertools.product(
+                _split_range(rows.own, side), _split_range(columns.own, side)
+            ):
+                # A block at the edge is filled up by repeating its last row and column. All blocks
+                # then have the same shape, and the decoder is compiled only once.
                 y, x = (np.minimum(part.start + np.arange(side), part[-1]) for part in (ys, xs))
                 block = np.ix_(y - rows.seen.start, x - columns.seen.start)
                 offsets = down.starts[y], across.starts[x], down.steps, across.steps
@@ -97,7 +120,11 @@ class Upscaler:
                 done(len(ys) * len(xs))
 
     def _spans(self, size: int) -> list[Span]:
-        """Tiles of nearly one length, since each other shape costs a compilation."""
+        """Divides an axis of `size` source pixels into overlapping tiles.
+
+        The tiles have the same length as far as possible, since each new shape is compiled anew.
+        All start at a multiple of the model's alignment.
+        """
         side, unit, reach = self._tile_side, self._model.alignment, self._model.reach
         if size <= side:
             return [Span(slice(0, size), range(size))]
@@ -122,7 +149,10 @@ class Upscaler:
         ]
 
     def _largest_tile(self) -> int:
-        """From what the compiler says that a small one takes."""
+        """The side of the largest tile that can be encoded within the budget.
+
+        It is extrapolated from the memory that the compiler reports for a small tile.
+        """
         probe = np.zeros((_PROBE_SIDE, _PROBE_SIDE, 3), np.float32)
         used = _encode.lower(self._model, probe).compile().compiled.memory_analysis()
         per_pixel = (used.temp_size_in_bytes + 2 * used.output_size_in_bytes) / _PROBE_SIDE**2
@@ -130,9 +160,9 @@ class Upscaler:
         return max(4, int(math.sqrt(self._budget / per_pixel)) // unit) * unit
 
     def _block_side(self, outputs_per_pixel: int) -> int:
-        """The source pixels that are decoded at once, at some 64 bytes for each output pixel."""
+        """The side of a block of source pixels to decode, at about 64 bytes an output pixel."""
         return max(1, min(_LARGEST_BLOCK, int(math.sqrt(self._budget / 64 / outputs_per_pixel))))
 
 
-def _cut(pixels: range, length: int) -> list[range]:
+def _split_range(pixels: range, length: int) -> list[range]:
     return [pixels[start : start + length] for start in range(0, len(pixels), length)]

@@ -1,4 +1,4 @@
-"""Using a trained super-resolution model, given only its run folder."""
+"""The commands that use a trained super-resolution model, given only its run folder."""
 
 import dataclasses
 import math
@@ -58,10 +58,13 @@ def upscale(
     if scale is not None and (size is not None or not 0 < scale < math.inf):
         raise et.InputError("Give either a positive --scale or a --size.")
     jobs = destinations(images, output or run_dir / "upscaled")
-    if output and not overwrite and (taken := next(filter(Path.exists, jobs.values()), None)):
-        raise et.InputError(f"{taken} exists already. Choose another --output, or add --overwrite.")
+    taken = [path for path in jobs.values() if path.exists()]
+    if taken and output and not overwrite:
+        raise et.InputError(
+            f"{taken[0]} exists already. Choose another --output, or add --overwrite."
+        )
     upscaler = Upscaler(load(run_dir, weights)[0], megabytes=megabytes, ensemble=ensemble)
-    with _progress(len(jobs)) as bar:
+    with _progress_bar(len(jobs)) as bar:
         for source, destination in jobs.items():
             image = read_image(source, None, keep_alpha=True)
             height, width = size or (round((scale or 2) * side) for side in image.shape[:2])
@@ -88,8 +91,9 @@ def evaluate(
         run_dir: The run folder.
         data: Images at full size. By default the run's validation images.
         scales: The factors by which each is shrunk, and enlarged again.
-        protocol: As published for Set5, Set14, B100 and Urban100: luma, less a border of the
-            scale. Or as for DIV2K: RGB, less six pixels more.
+        protocol: With luma, as published for Set5, Set14, B100 and Urban100, the brightness is
+            scored, without a border as wide as the scale. With div2k, RGB is scored, and the
+            border is six pixels wider.
         ensemble: Average over four rotations, which takes four times as long.
         megabytes: The memory for the work on one tile.
         weights: The best weights by validation, the last, or the last without their EMA.
@@ -114,7 +118,8 @@ def evaluate(
         measured = []
         for index in tqdm(range(len(images)), leave=False, unit="image", disable=None):
             image, border = images[index]["image"], scale if luma else scale + 6
-            if (result := score(upscaler, image, scale, luma=luma, border=border)) is not None:
+            result = score(upscaler, image, scale, luma=luma, border=border)
+            if result is not None:
                 measured.append([result[0][name] for name in _SCORES])
                 rows.append([images.name(index), scale, *measured[-1]])
                 if pictures is not None:
@@ -139,6 +144,7 @@ def import_(checkpoint: Path, run_dir: Path, /) -> None:
     model, sizes = convert(read_parameters(checkpoint), checkpoint)
     config = dataclasses.replace(PRESETS["original"], model=sizes, run_dir=run_dir)
     config = config.settle(steps=0, devices=1, quiet=True)
+    # A run of zero steps writes a complete run folder with these weights.
     step = make_step(config, config.make_loader(np.zeros(config.batch_size)))
     config.fit(step, step.init(model, key=jax.random.key(config.seed)), [])
     print(f"Wrote {run_dir}, with {sizes.backbone} and the {sizes.tail} tail.")
@@ -148,7 +154,10 @@ VERBS = upscale, evaluate, import_
 
 
 def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
-    """What `eqtrain export` writes: from uint8 patches to a dictionary of their enlargements."""
+    """The function that `eqtrain export` writes, and an example of its input.
+
+    It maps a batch of uint8 patches to a dictionary of their enlargements: `x2`, `x3` and `x4`.
+    """
     model, _, config = load(run_dir, weights)
 
     def magnify(patch: UInt8[Array, "side side 3"]) -> dict[str, Array]:
@@ -158,7 +167,11 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np
     return jax.vmap(magnify), np.zeros((1, config.patch.size, config.patch.size, 3), np.uint8)
 
 
-def _progress(images: int) -> tqdm:
-    # The shares of an image add up to 1 only within rounding, which would upset the bar.
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    return tqdm(total=images * (1 + 1e-9), bar_format=layout, leave=False, disable=None)
+def _progress_bar(images: int) -> tqdm:
+    # An image's shares may add up to slightly more than 1 by rounding, and must not pass the total.
+    return tqdm(
+        total=images * (1 + 1e-9),
+        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+        leave=False,
+        disable=None,
+    )

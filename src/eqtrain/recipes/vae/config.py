@@ -16,11 +16,12 @@ class ModelConfig:
     encoder_widths: tuple[int, ...] = (32, 32, 32)
     """The channels of the encoder's blocks."""
     encoder_strides: tuple[int, ...] = (2, 2, 2)
-    """Their strides, 1 or 2. The latent grid is smaller than the image by their product."""
+    """The strides of the encoder's blocks, each 1 or 2. The latent grid is smaller than the
+    image by their product."""
     decoder_widths: tuple[int, ...] = (32, 32, 32)
     """The channels of the decoder's blocks."""
     decoder_strides: tuple[int, ...] = (2, 2, 2)
-    """Their strides, 1 or 2, with the same product as the encoder's."""
+    """The strides of the decoder's blocks, each 1 or 2, with the same product as the encoder's."""
     latent_channels: int = 4
     """The channels of the latent grid."""
     dropout: float = 0.0
@@ -45,10 +46,11 @@ class ModelConfig:
 
     @property
     def stride(self) -> int:
+        """The factor by which the latent grid's sides are smaller than the image's."""
         return math.prod(self.encoder_strides)
 
     def require_size(self, height: int, width: int) -> None:
-        """Refuses an image size that the strides do not divide."""
+        """Raises unless the total stride divides both sides, and suggests the nearest sizes."""
         stride = self.stride
         if min(height, width) < 1 or height % stride or width % stride:
             nearest = (

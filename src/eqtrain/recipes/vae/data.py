@@ -14,19 +14,25 @@ _LARGEST_DEFAULT_SIDE = 64
 
 
 def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
-    """The training and validation images of `data`, else of `config.data`, else the digits."""
+    """The training and validation images.
+
+    They come from `data` if that is given, else from `config.data`, else from the built-in digits.
+    """
     if data is None:
         data = config.data or digits()
     return config.open_data(data, images_only=True)
 
 
-def settle(config: Config, images: ImageSource) -> Config:
-    """`config` with the image size and the channels that it left to the data."""
+def complete_config(config: Config, images: ImageSource) -> Config:
+    """Fills in the image size and the channels from the data, if `config` leaves them open.
+
+    The size is the images' usual one, scaled down to at most 64 pixels a side, and rounded to a
+    multiple of the model's stride.
+    """
     sides, stride = images.usual_size(), config.model.stride
     scale = min(1, _LARGEST_DEFAULT_SIDE / max(sides))
     nearest = tuple(max(1, int(side * scale / stride + 0.5)) * stride for side in sides)
-    size = config.image_size or nearest
-    return config.settle(image_size=size, channels=images.channels)
+    return config.settle(image_size=config.image_size or nearest, channels=images.channels)
 
 
 def make_loader(config: Config, images: ImageSource) -> et.Loader:
@@ -36,9 +42,11 @@ def make_loader(config: Config, images: ImageSource) -> et.Loader:
 
 @et.typechecked
 def to_signed(pixels: UInt8[Array | np.ndarray, "*shape"]) -> Float[Array, "*shape"]:
+    """From pixel values to the model's range, [-1, 1]."""
     return jnp.asarray(pixels, jnp.float32) / 127.5 - 1
 
 
 @et.typechecked
 def to_pixels(image: Float[Array, "*shape"]) -> UInt8[Array, "*shape"]:
+    """From the model's range, [-1, 1], to pixel values."""
     return jnp.rint(127.5 * image + 127.5).clip(0, 255).astype(jnp.uint8)

@@ -9,7 +9,8 @@ import eqtrain as et
 from eqtrain.vision import TRUNCATED_STD, Conv, LayerNorm, split_key
 
 GAIN = TRUNCATED_STD
-"""Weights are a unit normal cut off at ±2, over √fan_in, and so have this share of LeCun's."""
+"""The gain of the initial weights. They are a unit normal truncated at ±2, divided by √fan_in.
+Unlike LeCun normal weights, they are not scaled up to make up for the truncation."""
 EPSILON = 1e-5
 
 
@@ -31,8 +32,9 @@ def upsampling_conv(
 ) -> Float[Array, "2*h 2*w outputs"]:
     """A transposed convolution of stride 2, as nine matrix products and a pixel shuffle.
 
-    Along each axis, y[2i] = w[0] x[i-1] + w[2] x[i] and y[2i+1] = w[1] x[i]. Computing these
-    phases directly skips the inserted zeros, and XLA's slow gradient for them.
+    Along each axis, y[2i] = w[0] x[i-1] + w[2] x[i] and y[2i+1] = w[1] x[i]. The usual form inserts
+    zeros between the pixels and convolves. Computing the even and the odd outputs directly skips
+    the products with those zeros, and avoids XLA's slow gradient for that form.
     """
     height, width, _ = x.shape
     padded, w = jnp.pad(x, ((1, 0), (1, 0), (0, 0))), weight

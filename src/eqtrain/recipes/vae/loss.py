@@ -1,4 +1,8 @@
-"""The objective. Both terms are means, so `alpha` trades them off; it is not the ELBO."""
+"""The VAE's loss: a weighted sum of the reconstruction error and the KL divergence.
+
+Both terms are means, over pixels and over latent values, and `alpha` trades them off. So the loss
+is not the evidence lower bound, in which both would be sums.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,13 +20,12 @@ from eqtrain.recipes.vae.model import VAE
 def kl_divergence(
     mean: Float[Array, "*shape"], log_std: Float[Array, "*shape"]
 ) -> Float[Array, ""]:
-    """From the standard normal, per latent value."""
+    """The KL divergence of a diagonal Gaussian from the standard normal, per latent value."""
     return jnp.mean(mean**2 + jnp.exp(2 * log_std) - 1 - 2 * log_std) / 2
 
 
 def make_loss(config: Config) -> Callable[..., Any]:
     """The loss for batches of `{"image": uint8}`. Validation always has the full KL weight."""
-    alpha, kl_warmup = config.alpha, config.kl_warmup
 
     @et.per_example
     @et.typechecked
@@ -37,9 +40,12 @@ def make_loss(config: Config) -> Callable[..., Any]:
         reconstruction, mean, log_std = model(image, key=key)
         error = jnp.mean((image - reconstruction) ** 2)
         divergence = kl_divergence(mean, log_std)
-        weight = 1 - alpha
-        if kl_warmup and context.training:
-            weight *= jnp.minimum(context.step / kl_warmup, 1)
-        return alpha * error + weight * divergence, {"rec_loss": error, "kl_loss": divergence}
+        weight = 1 - config.alpha
+        if config.kl_warmup and context.training:
+            weight *= jnp.minimum(context.step / config.kl_warmup, 1)
+        return config.alpha * error + weight * divergence, {
+            "rec_loss": error,
+            "kl_loss": divergence,
+        }
 
     return loss_fn

@@ -17,7 +17,11 @@ from eqtrain.vision import Conv, LayerNorm
 
 
 class Tower(eqx.Module):
-    """What encoder and decoder both are: a projection, positions, blocks, and a projection."""
+    """The architecture of both the encoder and the decoder.
+
+    It is a 1×1 convolution, a learned position embedding, residual blocks, and another 1×1
+    convolution. With `transposed`, the blocks' strides enlarge the grid instead of shrinking it.
+    """
 
     conv_in: Conv
     positions: Float[Array, "h w width"]
@@ -106,6 +110,7 @@ class VAE(eqx.Module):
     def decode(
         self, latent: Float[Array, "h w latent"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "height width channels"]:
+        """The image that a latent grid stands for."""
         return jnp.tanh(self.decoder(latent, key=key))
 
     @et.typechecked
@@ -116,7 +121,10 @@ class VAE(eqx.Module):
         Float[Array, "h w latent"],
         Float[Array, "h w latent"],
     ]:
-        """The reconstruction from one draw of the posterior, and that posterior."""
+        """Reconstructs `image` from one draw of its posterior.
+
+        Returns the reconstruction, and the posterior's mean and log standard deviation.
+        """
         encoder_key, noise_key, decoder_key = jax.random.split(key, 3)
         mean, log_std = self.encode(image, key=encoder_key)
         latent = mean + jnp.exp(log_std) * jax.random.normal(noise_key, mean.shape)

@@ -6,24 +6,31 @@ import jax
 
 import eqtrain as et
 from eqtrain.recipes.vae.config import Config
-from eqtrain.recipes.vae.data import make_loader, open_data, settle
+from eqtrain.recipes.vae.data import complete_config, make_loader, open_data
 from eqtrain.recipes.vae.loss import make_loss
 from eqtrain.recipes.vae.model import VAE
 from eqtrain.recipes.vae.pictures import log_pictures
 
 
 def train(config: Config, data: Any = None) -> et.Result:
-    """Trains, or resumes. `data`, anything that `open_images` takes, replaces `config.data`."""
+    """Trains the VAE, or resumes its run.
+
+    `data` replaces `config.data`, and may be anything that `open_images` takes.
+    """
     config = config.inherit("image_size", "channels")
     train_images, valid_images = open_data(config, data)
-    config = settle(config, train_images)
+    config = complete_config(config, train_images)
     loader = make_loader(config, train_images)
     step = config.make_step(make_loss(config), loader)
     state = step.init_from(
         lambda key: VAE(config.model, config.image_shape, key=key), key=jax.random.key(config.seed)
     )
-    valid = valid_images and make_loader(config, valid_images)
-    draw = log_pictures(config, step, valid_images or train_images)
-    result = config.fit(step, state, loader, valid=valid, pictures=draw)
+    result = config.fit(
+        step,
+        state,
+        loader,
+        valid=valid_images and make_loader(config, valid_images),
+        pictures=log_pictures(config, step, valid_images or train_images),
+    )
     config.announce(f"Draw more with: eqtrain vae generate {config.run_dir}")
     return result

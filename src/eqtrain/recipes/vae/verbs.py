@@ -1,4 +1,4 @@
-"""Using a trained VAE, given only its run folder."""
+"""The commands that use a trained VAE, given only its run folder."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -30,15 +30,15 @@ def generate(
 
     Args:
         run_dir: The run folder.
-        count: How many.
-        seed: Determines which.
+        count: How many images to draw.
+        seed: Determines which images are drawn.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The picture to write. By default generated.png in the run's samples.
     """
-    _check(seed, count=count)
+    _check_options(seed, count=count)
     model, _, _ = load(run_dir, weights)
-    images = _for_each(VAE.generate, model, jax.random.split(jax.random.key(seed), count))
-    _write(output or run_dir / "samples" / "generated.png", to_pixels(images), columns=None)
+    images = _map_over_batch(VAE.generate, model, jax.random.split(jax.random.key(seed), count))
+    _write_grid(output or run_dir / "samples" / "generated.png", to_pixels(images), columns=None)
 
 
 def reconstruct(
@@ -57,18 +57,18 @@ def reconstruct(
         run_dir: The run folder.
         images: Image files, or data sets to draw from. By default the run's validation images.
         count: How many to draw from a data set.
-        seed: Determines which, and the draw from each posterior.
+        seed: Determines which images are drawn, and the draw from each posterior.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The picture to write. By default reconstructed.png in the run's samples.
     """
-    _check(seed, count=count)
+    _check_options(seed, count=count)
     model, _, config = load(run_dir, weights)
-    originals = _choose(config, images, count, seed)
+    originals = _choose_images(config, images, count, seed)
     keys = jax.random.split(jax.random.key(seed), len(originals))
-    decoded = _for_each(lambda m, x, key: m(x, key=key)[0], model, to_signed(originals), keys)
+    decoded = _map_over_batch(lambda m, x, key: m(x, key=key)[0], model, to_signed(originals), keys)
     pairs = np.stack([originals, to_pixels(decoded)], 1).reshape(-1, *model.image_shape)
     output = output or run_dir / "samples" / "reconstructed.png"
-    _write(output, pairs, columns=min(8, len(pairs)), inputs=images)
+    _write_grid(output, pairs, columns=min(8, len(pairs)), inputs=images)
 
 
 def interpolate(
@@ -93,21 +93,27 @@ def interpolate(
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The picture to write. By default interpolated.png in the run's samples.
     """
-    _check(seed, count=count, frames=frames)
+    _check_options(seed, count=count, frames=frames)
     model, _, config = load(run_dir, weights)
-    if len(stops := _choose(config, images, count + 1, seed)) < 2:
+    originals = _choose_images(config, images, count + 1, seed)
+    if len(originals) < 2:
         raise et.InputError("Interpolating takes at least two images, but there is only one.")
-    means, _ = _for_each(VAE.encode, model, to_signed(stops))
+    means, _ = _map_over_batch(VAE.encode, model, to_signed(originals))
     latents = jnp.linspace(means[:-1], means[1:], frames, axis=1).reshape(-1, *model.latent_shape)
-    walks = to_pixels(_for_each(VAE.decode, model, latents))
-    _write(output or run_dir / "samples" / "interpolated.png", walks, columns=frames, inputs=images)
+    walks = to_pixels(_map_over_batch(VAE.decode, model, latents))
+    _write_grid(
+        output or run_dir / "samples" / "interpolated.png", walks, columns=frames, inputs=images
+    )
 
 
 VERBS = generate, reconstruct, interpolate
 
 
 def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
-    """What `eqtrain export` writes: from uint8 images to latent means and reconstructions."""
+    """The function that `eqtrain export` writes, and an example of its input.
+
+    It maps a batch of uint8 images to their posterior means, and the images decoded from those.
+    """
     model, _, _ = load(run_dir, weights)
 
     def autoencode(image: UInt8[Array, "height width channels"]) -> dict[str, Array]:
@@ -118,14 +124,19 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np
 
 
 @eqx.filter_jit
-def _for_each(fn: Callable[..., Any], model: VAE, *rows: Array) -> Any:
+def _map_over_batch(fn: Callable[..., Any], model: VAE, *rows: Array) -> Any:
+    """Calls `fn(model, ...)` on each row of the arrays `rows`, compiled."""
     return jax.vmap(lambda *row: fn(model, *row))(*rows)
 
 
-def _choose(
+def _choose_images(
     config: Config, paths: Sequence[Path], count: int, seed: int
 ) -> UInt8[np.ndarray, "count height width channels"]:
-    """The images in these files, or `count` from these data sets, in the model's shape."""
+    """The images to show, in the model's shape.
+
+    If `paths` are image files, those are all taken. If they are data sets, `count` images are drawn
+    from them. Without `paths`, they are drawn from the run's validation images.
+    """
     size = config.image_shape[:2]
     if paths:
         source = config.open_unlabelled(paths)
@@ -137,7 +148,7 @@ def _choose(
     return np.stack([example["image"] for example in source.resized(size)])
 
 
-def _write(
+def _write_grid(
     path: Path,
     images: UInt8[Array | np.ndarray, "count height width channels"],
     *,
@@ -148,7 +159,7 @@ def _write(
     print(f"Wrote {path}")
 
 
-def _check(seed: int, **counts: int) -> None:
+def _check_options(seed: int, **counts: int) -> None:
     if not 0 <= seed < 2**32:
         raise et.InputError(f"--seed must lie in [0, 2**32), but is {seed}.")
     kit.require_at_least(1, **{f"--{name}": value for name, value in counts.items()})
