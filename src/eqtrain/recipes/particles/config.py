@@ -201,13 +201,6 @@ class Config(et.TrainConfig):
 
 def _published_config(model: ModelConfig, rate: float, **options: Any) -> Config:
     """The training settings that all presets share, with this model and peak learning rate."""
-    optimizer = et.OptimizerConfig(
-        learning_rate=rate,
-        schedule="exponential",
-        horizon=100_000,
-        final_rate=1e-6,
-        weight_decay=1e-8,
-    )
     return Config(
         model=model,
         pushforward=PushforwardConfig(),
@@ -216,7 +209,13 @@ def _published_config(model: ModelConfig, rate: float, **options: Any) -> Config
         log_every=1000,
         eval_every=10_000,
         checkpoint_every=10_000,
-        optimizer=optimizer,
+        optimizer=et.OptimizerConfig(
+            learning_rate=rate,
+            schedule="exponential",
+            horizon=100_000,
+            final_rate=1e-6,
+            weight_decay=1e-8,
+        ),
         **options,
     )
 

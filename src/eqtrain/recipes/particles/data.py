@@ -61,8 +61,9 @@ def complete_config(config: Config) -> Config:
 
     It also records the checksum of the data's `force.py`, so that resuming notices a change to it.
     """
-    origin = (config.data or Path()) / "metadata.json"
-    scene = complete_scene(config.scene, metadata_of(config.data), origin)
+    scene = complete_scene(
+        config.scene, metadata_of(config.data), origin=(config.data or Path()) / "metadata.json"
+    )
     path = config.data and config.data / "force.py"
     checksum = None
     if path and path.exists() and scene.force is None:

@@ -122,8 +122,9 @@ def compute_metadata(
         ends = [
             (x.min((0, 1)), x.max((0, 1))) for x in _frame_chunks(trajectories, fluid_only=False)
         ]
-        low, high = np.min(ends, (0, 1)).tolist(), np.max(ends, (0, 1)).tolist()
-        bounds = list(zip(low, high, strict=True))
+        bounds = list(
+            zip(np.min(ends, (0, 1)).tolist(), np.max(ends, (0, 1)).tolist(), strict=True)
+        )
     box = Box(*zip(*bounds, strict=True), periodic=periodic)  # pyright: ignore[reportCallIssue]
     # For each chunk of frames: the count, the sum and the sum of squares, along each axis.
     moments = {"vel": [], "acc": []}

@@ -85,8 +85,11 @@ def _as_in_lagrangebench(curves: Curves) -> dict[str, Any]:
     """The curves in the layout of LagrangeBench's metrics, which nests the kinetic energies."""
     layout: dict[str, Any] = {k: v for k, v in curves.items() if not k.startswith("e_kin")}
     if "e_kin" in curves:
-        energies = {name: curves[f"e_kin_{name}"] for name in ("predicted", "target")}
-        layout["e_kin"] = {**energies, "mse": curves["e_kin"].mean()}
+        layout["e_kin"] = {
+            "predicted": curves["e_kin_predicted"],
+            "target": curves["e_kin_target"],
+            "mse": curves["e_kin"].mean(),
+        }
     return layout
 
 
@@ -124,6 +127,7 @@ def _write_animation(stem: Path, case: Case, rollout: Rollout) -> None:
 
 
 def _write_bytes(path: Path, content: bytes) -> None:
+    """Replaces the file at `path` in one step, so that it is never seen half written."""
     with kit.replacing(path) as scratch:
         scratch.write_bytes(content)
 

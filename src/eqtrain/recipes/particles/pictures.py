@@ -25,11 +25,12 @@ def draw_frames(
     speeds = np.linalg.norm(case.box.displacement(reference[1:], reference[:-1]), axis=-1)
     fastest = np.quantile(np.nan_to_num(speeds), 0.99) or 1
     for frame in frames:
-        panels = [
-            _panel(case, path, rollout.types, min(frame, len(path) - 1), name, fastest)
-            for name, path in paths.items()
-        ]
-        yield np.hstack(panels)
+        yield np.hstack(
+            [
+                _panel(case, path, rollout.types, min(frame, len(path) - 1), name, fastest)
+                for name, path in paths.items()
+            ]
+        )
 
 
 def _panel(

@@ -96,8 +96,9 @@ def sinkhorn_divergence(box: Box) -> Callable[..., Any]:
     ott = kit.import_extra("ott", extra="sinkhorn")
 
     def divergence(a: Float[Array, "n dim"], b: Float[Array, "n dim"]) -> Float[Array, ""]:
-        pairs = (a, b), (a, a), (b, b)
-        costs = [jnp.sum(box.displacement(x[:, None], y) ** 2, -1) for x, y in pairs]
+        costs = [
+            jnp.sum(box.displacement(x[:, None], y) ** 2, -1) for x, y in ((a, b), (a, a), (b, b))
+        ]
         weights = jnp.full(len(a), 1 / len(a), a.dtype)
         return ott.tools.sinkhorn_divergence.sinkhorn_divergence(
             ott.geometry.geometry.Geometry,

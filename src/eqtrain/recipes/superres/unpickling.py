@@ -72,7 +72,8 @@ _ALLOWED = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (path := f"{module}.{name}") not in _ALLOWED:
+        path = f"{module}.{name}"
+        if path not in _ALLOWED:
             raise pickle.UnpicklingError(f"it names {path}, which is not allowed and was not run")
         return _ALLOWED[path]
 

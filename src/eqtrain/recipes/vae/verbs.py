@@ -67,8 +67,12 @@ def reconstruct(
     keys = jax.random.split(jax.random.key(seed), len(originals))
     decoded = _map_over_batch(lambda m, x, key: m(x, key=key)[0], model, to_signed(originals), keys)
     pairs = np.stack([originals, to_pixels(decoded)], 1).reshape(-1, *model.image_shape)
-    output = output or run_dir / "samples" / "reconstructed.png"
-    _write_grid(output, pairs, columns=min(8, len(pairs)), inputs=images)
+    _write_grid(
+        output or run_dir / "samples" / "reconstructed.png",
+        pairs,
+        columns=min(8, len(pairs)),
+        inputs=images,
+    )
 
 
 def interpolate(

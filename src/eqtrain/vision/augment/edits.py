@@ -95,8 +95,9 @@ def histogram(plane: UInt8[Array, "h w"]) -> Int[Array, " 256"]:
     """How often each of the 256 levels occurs in one channel."""
 
     def count(counts: Array, strip: Array) -> tuple[Array, None]:
-        cells = counts.at[strip.astype(jnp.int32)]
-        return cells.add(1, mode="promise_in_bounds", wrap_negative_indices=False), None
+        return counts.at[strip.astype(jnp.int32)].add(
+            1, mode="promise_in_bounds", wrap_negative_indices=False
+        ), None
 
     # Count in strips. For a whole batch at once, the scatter's indices would take 12 bytes for each
     # pixel value, and would not fit into the CPU's cache.

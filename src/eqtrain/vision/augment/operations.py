@@ -113,7 +113,7 @@ def _solarize(given: Given) -> Edit:
 
 def _desaturate(given: Given) -> Edit:
     """Blends with the grey image, by a weight that is normally distributed around the strength."""
-    normal = jax.scipy.special.ndtri(given.uniform[0])
+    normal = jax.scipy.special.ndtri(given.uniform[0])  # From a uniform draw to a normal one.
     return Edit(grey=jnp.clip(given.strength + 0.15 * normal, 0, 1))
 
 

@@ -106,8 +106,9 @@ class Augmentation:
         """
         crop_key, flip_key, colour_key, mix_key, erase_key = jax.random.split(key, 5)
         if self.crop_area is not None:
-            size, area = preprocessing.size, self.crop_area
-            image = regions.random_crop(image, crop_key, size, area=area, aspect=aspect)
+            image = regions.random_crop(
+                image, crop_key, preprocessing.size, area=self.crop_area, aspect=aspect
+            )
         if self.flip:
             image = regions.random_flip(image, flip_key)
         if self.mix_first:

@@ -104,12 +104,20 @@ class BoTNet(Backbone):
         keys, inputs = iter(jax.random.split(key, 1 + 3 * sum(depths))), min(64, widths[0])
         self.stem, self.blocks = NormedConv(image_shape[2], inputs, 7, stride=2, key=next(keys)), []
         grid, last = patch_grid(image_shape, 2 ** len(depths)), len(depths) - 1
-        options = {"bottleneck": True, "symmetric": False, "activation": jax.nn.silu}
         for stage, (depth, width) in enumerate(zip(depths, widths, strict=True)):
             for number in range(depth):
                 stride = 2 if number == 0 and 0 < stage < last else 1
                 gate = SqueezeExcite(width, key=next(keys))
-                block = BlockV1(inputs, width, stride, **options, gate=gate, key=next(keys))
+                block = BlockV1(
+                    inputs,
+                    width,
+                    stride,
+                    bottleneck=True,
+                    symmetric=False,
+                    activation=jax.nn.silu,
+                    gate=gate,
+                    key=next(keys),
+                )
                 if stage == last:
                     attention = RelativeAttention(width // 4, heads, grid, key=next(keys))
                     block = eqx.tree_at(lambda block: block.layers[1], block, attention)

@@ -86,9 +86,19 @@ class CvT(Backbone):
             conv = Conv(inputs, width, size, stride=stride, padding=padding, key=next(keys))
             # As in the authors' code, the logits are divided by the root of the whole width, not of
             # a head's width.
-            options = {"scale": width**-0.5, "dropout": dropout, "drop_path": drop_path}
             blocks = [
-                ConvBlock(width, Block(width, heads, **options, key=next(keys)), key=next(keys))
+                ConvBlock(
+                    width,
+                    Block(
+                        width,
+                        heads,
+                        scale=width**-0.5,
+                        dropout=dropout,
+                        drop_path=drop_path,
+                        key=next(keys),
+                    ),
+                    key=next(keys),
+                )
                 for _ in range(depth)
             ]
             self.stages.append(Stage(conv, LayerNorm(width), blocks))

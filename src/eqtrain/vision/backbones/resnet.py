@@ -67,9 +67,11 @@ class BlockV1(eqx.Module):
         self.gate, self.activation = gate, activation
         first, second = jax.random.split(key)
         *inner, last = _conv_arguments(inputs, width, stride, bottleneck, symmetric, first)
-        self.layers = [NormedConv(**layer) for layer in inner]
         # With a last scale of zero, a bottleneck block starts out as its shortcut alone.
-        self.layers.append(NormedConv(**last, gain=0 if bottleneck else 1))
+        self.layers = [
+            *(NormedConv(**layer) for layer in inner),
+            NormedConv(**last, gain=0 if bottleneck else 1),
+        ]
         changes_shape = (inputs, stride) != (width, 1)
         self.shortcut = (
             NormedConv(inputs, width, 1, stride=stride, key=second) if changes_shape else None

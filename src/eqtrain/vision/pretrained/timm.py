@@ -34,7 +34,7 @@ def describe(published: Published) -> tuple[str, dict[str, Any], Preprocessing]:
         sum(bool(re.fullmatch(rf"layer{stage}\.\d+\.conv1\.weight", name)) for name in names)
         for stage in range(1, 5)
     )
-    shape = depths, "layer1.0.conv3.weight" in names
+    shape = depths, "layer1.0.conv3.weight" in names  # Only a bottleneck block has a conv3.
     name = next(
         (name for name, size in SIZES.items() if (size["depths"], size["bottleneck"]) == shape),
         None,
