@@ -66,9 +66,9 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Runs the tests. Arguments after `--` go to pytest."""
+    """Runs all but the slow tests. Arguments after `--` go to pytest, as in `-- -m slow`."""
     install(session, "-e", ".[all,dev]")
-    session.run(*PYTEST, *session.posargs)
+    session.run(*PYTEST, "-m", "not slow and not download", *session.posargs)
 
 
 @nox.session

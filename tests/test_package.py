@@ -106,6 +106,29 @@ def test_shapes_are_checked_unless_that_is_turned_off(monkeypatch, checking):
             scale(jnp.ones((1, 1)), 3)
 
 
+def test_a_shape_error_names_the_argument_and_the_shapes_before_it():
+    @et.typechecked
+    def dot(a: jaxtyping.Float[jaxtyping.Array, " n"], b: jaxtyping.Float[jaxtyping.Array, " n"]):
+        return a @ b
+
+    with pytest.raises(jaxtyping.TypeCheckError, match=r"'b' of dot .* is f32\[1\].*a is f32\[3\]"):
+        dot(jnp.ones(3), jnp.ones(1))
+
+
+def test_no_package_touches_the_private_attributes_of_another():
+    """A private name that a package uses on anything but `self` must be one that it defines."""
+    root, used, defined = Path(et.__file__).parent, set(), set()
+    for path in root.rglob("*.py"):
+        package = path.relative_to(root).parts[0]
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                (defined if isinstance(node.ctx, ast.Store) else used).add((package, node.attr))
+            elif isinstance(node, ast.FunctionDef | ast.Name):
+                defined.add((package, getattr(node, "name", None) or node.id))
+    of_python = {"_replace", "_asdict", "_fields", "_exit"}
+    assert {use for use in used - defined if use[1] not in of_python} == set()
+
+
 def test_a_missing_extra_gives_the_install_command():
     with pytest.raises(et.EqtrainError, match=r'needs no_such_module.*install "eqtrain\[plot\]"'):
         import_extra("no_such_module", extra="plot")

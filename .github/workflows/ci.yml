@@ -24,6 +24,8 @@ jobs:
           # Python 3.11 gets jax 0.10.2, the oldest that is supported, and 3.13 gets the newest.
           - { python: "3.11", sessions: lint types tests }
           - { python: "3.13", sessions: lint types tests }
+          - { python: "3.11", sessions: tests -- -m slow }
+          - { python: "3.13", sessions: tests -- -m slow }
           - { python: "3.11", sessions: docs peers pretrained }
           - { python: "3.11", sessions: install }
     steps:
@@ -33,5 +35,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - uses: actions/cache@v4 # Compiling is most of the tests' time.
+        with:
+          path: .cache/jax
+          key: jax-${{ matrix.python }}-${{ matrix.sessions }}-${{ github.sha }}
+          restore-keys: jax-${{ matrix.python }}-${{ matrix.sessions }}-
       - run: pip install nox
       - run: nox --sessions ${{ matrix.sessions }}

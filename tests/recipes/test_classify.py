@@ -93,6 +93,7 @@ def test_a_packed_store_and_a_paused_run_give_the_same_weights(run_dir, photos, 
     models.assert_identical(*(load(x, "last")[:2] for x in (run_dir, tmp_path / "run")))
 
 
+@pytest.mark.slow
 def test_devices_do_not_change_an_augmented_run(photos):
     augment = AugmentConfig(policy="cutmix_mixup", crop_area=(0.5, 1), flip=True, erase=0.5)
     config = Config(
@@ -163,6 +164,7 @@ def test_the_original_schedule_scales_with_the_batch_and_spans_the_run():
     np.testing.assert_allclose(rates[np.array([0, 50, 1525, 3000])], [0, 1e-3, 5.05e-4, 1e-5], 1e-4)
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos, tmp_path):
     tensors = published.write_resnet18(tmp_path)
     flags = "--model.pretrained", tmp_path, "--freeze backbone --steps 3 --data", photos
@@ -177,6 +179,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos, tmp_path):
     assert np.any(model.head.weight)
 
 
+@pytest.mark.slow
 def test_fine_tuning_in_bf16_moves_the_whole_model(photos, tmp_path):
     stored = published.write_vit(tmp_path)["vit.layernorm.weight"]
     flags = "--model.pretrained", tmp_path, "--precision bf16 --steps 4 --data", photos

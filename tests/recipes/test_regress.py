@@ -116,6 +116,7 @@ def test_evaluate_and_export_use_the_best_weights(run_dir, capsys):
     )
 
 
+@pytest.mark.slow
 def test_validation_stops_a_run_that_no_longer_improves(table, tmp_path):
     flags = "--steps 150 --eval-every 1 --patience 1 --data", table, "--run-dir", tmp_path
     command("regress train", TINY, *flags)

@@ -132,6 +132,7 @@ def test_the_loss_weighs_error_against_annealed_divergence(step, training, annea
     assert loss == pytest.approx(0.8 * error + 0.2 * annealing * divergence, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_half_precision_trains_to_within_5_percent_of_float32():
     def final_loss(precision):
         optimizer = et.OptimizerConfig(learning_rate=0.01, schedule="cosine")

@@ -12,7 +12,6 @@ import pytest
 from PIL import Image
 
 import eqtrain as et
-from eqtrain.cli import main
 from eqtrain.recipes.vae.config import Config
 from eqtrain.recipes.vae.model import load
 from tests import models, processes
@@ -46,6 +45,7 @@ def test_training_leaves_logs_and_pictures(run_dir):
     assert et.load_config(Config, run_dir).image_shape == (8, 8, 1)
 
 
+@pytest.mark.slow
 def test_two_processes_started_by_flags_train_the_same_model(run_dir, tmp_path):
     address = processes.free_address()
     flags = [
@@ -70,6 +70,7 @@ def test_two_processes_started_by_flags_train_the_same_model(run_dir, tmp_path):
     assert "Resuming after step 20" in (tmp_path / "log.txt").read_text()
 
 
+@pytest.mark.slow
 def test_resume_can_raise_the_steps_and_refuses_another_rate(run_dir, tmp_path, capsys):
     moved = shutil.copytree(run_dir, tmp_path / "moved")
     with pytest.raises(SystemExit, match="1"):
@@ -170,6 +171,7 @@ def test_plot_draws_and_compares_runs(run_dir, tmp_path):
     assert "rec_loss" not in drawing
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_run_offline(tmp_path, monkeypatch):
     settings = {"ERROR_REPORTING": "false", "MODE": "offline", "SILENT": "true"}
     settings |= dict.fromkeys(["CONFIG_DIR", "CACHE_DIR", "DATA_DIR"], str(tmp_path / "home"))
@@ -191,6 +193,7 @@ def test_wandb_gets_the_run_offline(tmp_path, monkeypatch):
         assert text.encode() in record.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_inside_its_data_folder_is_no_data(tmp_path):
     write_data("folder", tmp_path, et.data.digits().take(np.arange(40))["image"][..., 0])
     train_tiny(tmp_path / "runs" / "a", "--data", tmp_path, "--valid-fraction", 0.4)
@@ -214,6 +217,7 @@ def write_data(kind, folder, images):
     return folder if kind in ("folder", "idx") else folder / f"a.{kind}"
 
 
+@pytest.mark.slow
 def test_every_kind_of_data_trains_to_the_same_result(tmp_path):
     images, losses = et.data.digits().take(np.arange(40))["image"][..., 0], set()
     for kind in ("folder", "idx", "npy", "npz", "h5"):
@@ -257,12 +261,11 @@ def test_bad_input_gets_one_message_and_leaves_nothing(
     tmp_path, monkeypatch, capsys, args, message
 ):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match=r"[12]"):
-        main(args.split())
-    assert message in capsys.readouterr().err
+    assert message in refusal(capsys, args)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_the_weights_that_it_began_from_are_gone(tmp_path):
     train_tiny(tmp_path / "source", "--image-size", 4, "--steps", 0)
     train_tiny(tmp_path / "run", "--init-weights", tmp_path / "source", "--stop-at", 1)

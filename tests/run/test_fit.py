@@ -242,6 +242,7 @@ def test_debug_mode_runs_python_each_step_and_stops_at_the_first_nan():
 
 
 @pytest.mark.endurance
+@pytest.mark.slow
 def test_memory_is_flat(tmp_path):
     samples = []
 

@@ -1,8 +1,12 @@
 """Interruption does not change the result."""
 
 import contextlib
+import logging
 import shutil
 import signal
+import sys
+import time
+import warnings
 
 import equinox as eqx
 import jax
@@ -23,11 +27,17 @@ def unbroken(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def paused_original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("paused")
+    job.run(folder, callbacks=[job.draw], stop_at=7, checkpoint_every=4)
+    return folder
+
+
 @pytest.fixture
-def paused(tmp_path):
-    """A run with checkpoints at steps 4, 5 and 7."""
-    job.run(tmp_path, callbacks=[job.draw], stop_at=7, checkpoint_every=4)
-    return tmp_path
+def paused(paused_original, tmp_path):
+    """A copy of a run with checkpoints at steps 4, 5 and 7."""
+    return shutil.copytree(paused_original, tmp_path, dirs_exist_ok=True)
 
 
 def contents(folder):
@@ -132,6 +142,23 @@ def test_a_full_disk_is_explained_and_spoils_nothing(paused, unbroken, largest):
             job.run(paused, callbacks=[job.draw, fill], checkpoint_every=4)
     job.run(paused, callbacks=[job.draw])
     job.assert_same_run(paused, unbroken)
+
+
+def test_a_failed_run_leaves_the_process_as_it_was_and_does_not_sleep(paused, monkeypatch):
+    def settings():
+        hooks = sys.unraisablehook, sys.excepthook, warnings.showwarning
+        return hooks, list(warnings.filters), list(logging.getLogger("absl").filters)
+
+    def check_then_fail(event):
+        assert sys.unraisablehook is before[0][0]
+        monkeypatch.setattr(time, "sleep", slept.append)
+        raise RuntimeError("out of luck")
+
+    before, slept = settings(), []
+    with pytest.raises(RuntimeError, match="out of luck"):
+        job.run(paused, callbacks=[check_then_fail])
+    assert (settings(), slept) == (before, [])
+    assert sys.modules.get("torch", True) is not None
 
 
 def test_unreadable_data_loses_no_step(tmp_path):

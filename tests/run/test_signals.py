@@ -36,6 +36,7 @@ def wait_until(condition, process):
 
 
 @pytest.mark.endurance
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
     options = {"steps": 30 * KILLS, "checkpoint_every": 7, "eval_every": 10}
     broken, rng, during_a_save = tmp_path / "broken", random.Random(0), 0
@@ -86,6 +87,7 @@ def test_a_second_signal_exits_at_once(tmp_path):
     assert saved_steps(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_second_signal_does_not_wait_for_a_step_that_hangs(tmp_path):
     script = """
 import jax, eqtrain as et
@@ -109,6 +111,7 @@ et.fit(step, state, [models.points()], et.FitConfig(1), callbacks=[hang])
     assert process.returncode in (143, -signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_two_processes_stop_together_and_one_device_carries_on(tmp_path):
     options = {"steps": 60, "eval_every": 20, "checkpoint_every": 4}
     pair = {"devices": 4, "fsdp": True, "quiet": False, "signals": {7: ["SIGTERM"]}, "sender": 1}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import eqtrain as et
+from eqtrain._base import trees
 from tests import disk, models
 from tests.models import KEY, assert_identical
 
@@ -40,6 +41,20 @@ def test_a_model_loads_into_its_outline_with_or_without_its_state(tmp_path):
     assert eqx.tree_equal(et.load_weights(tmp_path / "a.h5", outline[0]), model)
     with h5py.File(tmp_path / "a.h5") as file:
         assert_identical(file["conv.weight"][...], model.conv.weight)
+
+
+def test_equinox_still_spells_the_markers_that_name_stored_layer_state():
+    class Net(eqx.Module):
+        norms: dict
+
+        def __init__(self):
+            self.norms = {"a": [et.vision.BatchNorm(2)]}
+
+    _, state = eqx.nn.make_with_state(Net)()
+    advice = "Equinox has changed its markers. `_layer_path` must give the same paths as before."
+    assert list(state.tree_flatten()[1]) == ["Net.norms['a'][0].statistics"], advice
+    paths = [path for path, _ in trees.named_arrays(state)]
+    assert paths == ["norms.a.0.statistics.mean", "norms.a.0.statistics.variance"], advice
 
 
 def test_weights_take_the_sharding_of_their_template(tmp_path):

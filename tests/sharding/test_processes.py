@@ -70,6 +70,7 @@ def test_two_processes_read_their_shares_and_agree_with_one(tmp_path):
             assert_close(dict(seen), alone | {"read": share})
 
 
+@pytest.mark.slow
 def test_a_job_can_be_repeated_with_one_compilation_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
     for name in ("first", "again"):

@@ -88,7 +88,7 @@ def from_two_processes(tmp_path_factory):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize(("name", "accumulate"), CASES)
-@pytest.mark.parametrize("layout", [*LAYOUTS, "2 processes"])
+@pytest.mark.parametrize("layout", [*LAYOUTS, pytest.param("2 processes", marks=pytest.mark.slow)])
 def test_training_matches_a_plain_loop_on_one_device(request, layout, name, accumulate, optimizer):
     expected = plain_training(name, optimizer)
     if layout == "2 processes":

@@ -29,6 +29,7 @@ def masked_step(accumulate):
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=80)
 @given(data=st.data(), size=st.sampled_from([4, 12]), accumulate=st.sampled_from([1, 2, 4]))
+@pytest.mark.slow
 def test_any_mask_gives_the_closed_form_update(data, size, accumulate):
     weight = st.sampled_from([0, 0, 0, 0.125, 1, 3])
     mask = np.array(data.draw(st.lists(weight, min_size=size, max_size=size)), "f4")

@@ -237,6 +237,7 @@ def test_a_bad_policy_is_refused(policy):
         Augmentation.parse(policy)
 
 
+@pytest.mark.slow
 def test_devices_and_accumulation_change_nothing_and_gather_nothing():
     options = {"crop_area": (0.3, 1), "flip": True, "erase": 0.5, "jitter": 0.2}
     augment = Augmentation.parse("cutmix_mixup_randaugment_205", **options)

@@ -257,6 +257,7 @@ def test_any_image_shape_works(name, shape):
 
 
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.slow
 def test_every_parameter_learns_in_bf16_and_is_saved(name, tmp_path):
     @et.per_example
     def loss_fn(model, example, key, state, *, context):

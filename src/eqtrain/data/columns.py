@@ -8,7 +8,8 @@ from jaxtyping import Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.types import Batch
-from eqtrain.data.source import Source, digest, evenly_spaced, take_rows
+from eqtrain.data.rows import take_rows
+from eqtrain.data.source import Source, digest, evenly_spaced
 
 _MAX_BYTES_HASHED_WHOLE = 2**24
 

@@ -81,14 +81,6 @@ def noting_example(source: Source, index: int) -> Iterator[None]:
         raise
 
 
-def take_rows(array: Any, indices: Int[np.ndarray, " batch"]) -> np.ndarray:
-    """`array[indices]`, also for arrays that cannot be indexed by an array in any order."""
-    if isinstance(array, np.ndarray) or hasattr(array, "_takes_index_arrays"):
-        return array[indices]
-    # HDF5 data sets and their like insist on increasing indices, so they are read row by row.
-    return np.array([np.asarray(array[index]) for index in indices.tolist()])
-
-
 def evenly_spaced(size: int, count: int) -> list[int]:
     """Up to `count` evenly spaced indices below `size`."""
     return np.linspace(0, size - 1, min(size, count)).round().astype(int).tolist()

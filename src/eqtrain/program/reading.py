@@ -1,12 +1,11 @@
 """How a training program reads `--data`."""
 
 import dataclasses
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from eqtrain._base.errors import InputError
 from eqtrain.config.plain import check_fields
+from eqtrain.data.options import NeedsOption
 
 if TYPE_CHECKING:
     from eqtrain.data import ImageSplits
@@ -45,10 +44,7 @@ class ReadConfig:
 
         try:
             return open_images(data, **vars(self), **options)
-        except InputError as error:
-            for name in vars(self):
-                if re.search(rf"\b{name}\b", str(error)):
-                    error.add_note(
-                        f"On the command line, {name} is --read.{name.replace('_', '-')}."
-                    )
+        except NeedsOption as error:
+            for name in sorted(vars(self).keys() & error.options):
+                error.add_note(f"On the command line, {name} is --read.{name.replace('_', '-')}.")
             raise

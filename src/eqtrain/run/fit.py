@@ -426,10 +426,8 @@ def _outline(step: Step, state: TrainState) -> TrainState:
     """`state` with the shape, type and sharding of each array in the array's place."""
     program, arrays = program_for(step, state)
     return program.unflatten(
-        [
-            jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-            for array, sharding in zip(arrays, program.shardings, strict=True)
-        ]
+        jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+        for array, sharding in zip(arrays, program.shardings, strict=True)
     )
 
 

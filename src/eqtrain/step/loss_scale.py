@@ -71,7 +71,7 @@ def as_loss_scale(
         case "dynamic" | True:
             return LossScale(**fields)
         case "static":
-            return LossScale(**fields | {"period": None})
+            return dataclasses.replace(LossScale(**fields), period=None)
         case LossScale():
             return choice
         case str():

@@ -9,7 +9,7 @@ functions for such a list, and answers what a run needs to know about its step. 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -74,7 +74,7 @@ class Program:
 
     # The state and the batch.
 
-    def unflatten(self, arrays: Arrays) -> TrainState:
+    def unflatten(self, arrays: Iterable[Any]) -> TrainState:
         return self._skeleton.fill(arrays)
 
     def copy(self, arrays: Arrays) -> Arrays:

@@ -84,6 +84,7 @@ def test_in_an_open_box_the_walls_turn_as_vectors_and_every_input_counts(name):
 
 
 @pytest.mark.parametrize("name", ["egnn", "painn", "segnn"])
+@pytest.mark.slow
 def test_every_parameter_learns_one_batch_and_is_saved(name, tmp_path):
     case = scenes.case(force=lambda x: x, magnitudes=True, history=2, noise=0)
     case = dataclasses.replace(case, acceleration=case.velocity)

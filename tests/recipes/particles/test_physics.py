@@ -118,6 +118,7 @@ def test_the_true_law_rolls_out_the_truth_and_goes_on_past_it():
     )
 
 
+@pytest.mark.slow
 def test_a_rollout_that_overflows_loses_no_edge():
     model = models.build(GNS, ModelConfig(depth=1, width=4, embedding=2), CASE)
     examples, inference = [padded(PATH[:12], TYPES, 16)], et.for_inference(model)

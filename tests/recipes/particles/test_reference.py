@@ -150,6 +150,7 @@ def test_particles_windows_features_and_models(stored):
 
 
 @pytest.mark.parametrize("name", ["periodic2d"])
+@pytest.mark.slow
 def test_particles_gradients_and_training(stored):
     def loss_fn(model, example, key):
         return stored.loss(model, *example)[0]
@@ -165,6 +166,7 @@ def test_particles_gradients_and_training(stored):
     stored.check("gns.training_losses", [event.metrics["loss"] for event in events], 1e-5)
 
 
+@pytest.mark.slow
 def test_particles_rollout(stored):
     case, settings, arrays = stored.case, stored.settings, stored.arrays
     valid = open_split(stored.folder, "valid", case)
@@ -199,13 +201,13 @@ def test_particles_metrics(stored):
 
 
 def test_particles_learning_rate(reference):
-    from eqtrain.run.optimizer import RateSchedule
+    from eqtrain.optim.schedule import RateSchedule
 
     rates = json.loads((reference / "particles" / "schedule.json").read_text())["learning_rate"]
     # The file does not state the initial rate, so it follows from the earliest one that is listed.
     preset, earliest = PRESETS["original"].optimizer, min(rates, key=int)
     initial = rates[earliest] / preset.decay_factor ** (int(earliest) / preset.horizon)
-    config = dataclasses.replace(preset, learning_rate=initial)
-    schedule = RateSchedule(config, 0, config.horizon, None)
+    decay = preset.schedule, initial, preset.final_rate, preset.decay_factor
+    schedule = RateSchedule(*decay, warmup=0, horizon=preset.horizon, steps=None)
     actual = schedule(schedule.init()._replace(updates=jnp.array(list(map(int, rates)))))
     np.testing.assert_allclose(actual, list(rates.values()), 1e-5)

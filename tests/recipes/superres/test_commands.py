@@ -59,6 +59,7 @@ def test_validation_reports_the_gain_over_bicubic_and_draws(run_dir):
     ]
 
 
+@pytest.mark.slow
 def test_the_pro_tail_trains_alike_on_any_devices_at_any_patch_size(photos):
     optimizer = et.OptimizerConfig(name="sgd", learning_rate=0.01)
     options = {"model": tiny.CONFIGS["pro"], "patch": PatchConfig(size=6), "optimizer": optimizer}
@@ -70,7 +71,7 @@ def test_the_pro_tail_trains_alike_on_any_devices_at_any_patch_size(photos):
 def test_the_field_stays_float32_under_bf16():
     config = config_for(None, precision="bf16")
     step = make_step(config, config.make_loader(np.zeros(4)))
-    model = for_compute(step._rule.first.loss.precision, tiny.model())
+    model = for_compute(step._transition.first.loss.precision, tiny.model())
     assert (model.backbone.entry.weight.dtype, model.field.frequencies.dtype) == ("bfloat16", "f4")
 
 
@@ -173,6 +174,7 @@ def checkpoint():
     return {"model": {"params": {"encoder": encoder, **field}}}
 
 
+@pytest.mark.slow
 def test_an_import_is_a_run_that_can_be_trained_further(photos, tmp_path, capsys):
     (path := tmp_path / "model.pkl").write_bytes(pickle.dumps(content := checkpoint(), 4))
     command("superres import", path, tmp_path / "run")

@@ -17,7 +17,7 @@ from jaxtyping import Int
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, StorageError
-from eqtrain.data.source import take_rows
+from eqtrain.data.rows import take_rows
 
 MAX_INFLATION = 1032
 """Deflate cannot shrink data by more than this factor."""

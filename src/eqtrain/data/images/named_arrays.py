@@ -13,7 +13,8 @@ from eqtrain.data.formats.decoding import MAX_PIXELS
 from eqtrain.data.images import conventions, labelling
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.options import NeedsOption, Options
-from eqtrain.data.source import Source, digest, evenly_spaced, take_rows
+from eqtrain.data.rows import take_rows
+from eqtrain.data.source import Source, digest, evenly_spaced
 
 _VALUES_TO_SAMPLE = 2**22
 
