@@ -1,6 +1,5 @@
 """`eqtrain inspect` and `eqtrain pack`."""
 
-import functools
 import json as json_module
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import tyro
 
 from eqtrain._base.errors import InputError, require_at_least, warn
-from eqtrain.data import arrays, pixels, prefetch
+from eqtrain.data import arrays, pixels
 from eqtrain.data.formats.decoding import UnreadableImage
 from eqtrain.data.images import opening, packed, survey
 from eqtrain.data.images.dataset import ImageSource
@@ -104,11 +103,7 @@ def pack(
             return pixels.resize_and_crop(image, size)
         return pixels.shrink(image, shorter_side) if shorter_side else image
 
-    splits = {}
-    for split, images in opening.open_path(source, reading).items():
-        read = functools.partial(prepare, images)
-        splits[split] = images, prefetch.map_with_progress(read, len(images), f"Packing {split}")
-    count = packed.write_packed(out, splits)
+    count = packed.write_packed(out, opening.open_path(source, reading), prepare)
     print(f"Packed {count:,} images into {out} ({out.stat().st_size / 1e6:,.1f} MB).")
 
 

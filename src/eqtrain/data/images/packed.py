@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from jaxtyping import Int, UInt8
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
+from eqtrain.data import prefetch
 from eqtrain.data.arrays import detect_format
 from eqtrain.data.formats import chunks, hdf5
 from eqtrain.data.formats.stored import StoredArray
@@ -137,21 +139,26 @@ def _open_pixels(
 
 
 def write_packed(
-    path: Path, splits: Mapping[str, tuple[ImageSource, Iterable[np.ndarray | None]]]
+    path: Path,
+    splits: Mapping[str, ImageSource],
+    read: Callable[[ImageSource, int], np.ndarray | None],
 ) -> int:
     """Writes a store atomically, and returns the number of images in it.
 
-    Each split is a source, which gives the names and annotations, and the pixels to store for each
-    of its examples. `None` in place of the pixels leaves that example out.
+    Each split's source gives the names and annotations. `read(source, index)` gives the pixels to
+    store for an example, or `None` to leave it out. It is called on several threads.
     """
-    train, count = splits["train"][0], 0
+    train, count = splits["train"], 0
     with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, check):
         file.attrs.update(
             format=FORMAT, format_version=hdf5.NEWEST[FORMAT], channels=train.channels
         )
         if train.classes is not None:
             file["classes"] = _to_hdf5_strings(train.classes)
-        for split, (source, images) in splits.items():
+        for split, source in splits.items():
+            images = prefetch.map_with_progress(
+                functools.partial(read, source), len(source), f"Packing {split}"
+            )
             group = file.create_group(split)
             kept = _write_pixels(group, images, check)
             if len(kept) == 0:
