@@ -30,8 +30,7 @@ def stack(examples: Sequence[PyTree], name: Callable[[int], str]) -> Batch:
 
 def is_pillow_image(value: Any) -> bool:
     """Whether `value` is a Pillow image. It cannot be unless something has imported Pillow."""
-    pillow = sys.modules.get("PIL.Image")
-    return isinstance(value, getattr(pillow, "Image", ()))
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def _is_list_of_numbers(node: Any) -> bool:

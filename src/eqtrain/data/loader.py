@@ -121,8 +121,7 @@ class Loader:
 
         groups = map_ahead(load_group, itertools.count(start, group_size), self.workers)
         with contextlib.closing(groups):
-            for batches in groups:
-                yield from batches
+            yield from itertools.chain.from_iterable(groups)
 
     def _batches_per_transfer(self) -> int:
         """How many batches `stream` puts on the devices in one call.

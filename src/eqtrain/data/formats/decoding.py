@@ -80,7 +80,7 @@ def decode(
     if plain is not None:
         return _opaque_to_array(plain, channels or len(plain.getbands()), dtype)
     with _opened(path) as image:
-        if dtype == np.uint16 and deep_colour.is_supported(image):
+        if dtype == np.uint16 and deep_colour.raw_mode(image) in deep_colour.SUPPORTED:
             samples = _read_byte(path, low=False) << 8 | _read_byte(path, low=True)
             return pixels.to_channels(samples, channels)
         return to_array(image, channels, dtype)

@@ -13,7 +13,7 @@ from PIL import Image
 
 # In these layouts, Pillow copies the bytes unchanged. CMYK and premultiplied alpha ("RGBa") need
 # arithmetic on whole samples, so they are left to Pillow's 8 bits.
-_SUPPORTED = {"LA;16B"} | {
+SUPPORTED = {"LA;16B"} | {
     f"{mode};16{order}" for mode in ("RGB", "RGBA", "RGBX") for order in "BLN"
 }
 
@@ -25,13 +25,10 @@ def raw_mode(image: Image.Image) -> str:
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
-def is_supported(image: Image.Image) -> bool:
-    """Whether `select_byte` works on `image`, which must not be loaded yet."""
-    return raw_mode(image) in _SUPPORTED
-
-
 def select_byte(image: Any, *, low: bool) -> slice:
     """Makes `image` load the low or the high byte of each sample.
+
+    The image must not be loaded yet, and its `raw_mode` must be one of `SUPPORTED`.
 
     Returns:
         The channels of the loaded image that hold those bytes.

@@ -1,11 +1,11 @@
 """Folders of image files: flat or by class, with or without splits."""
 
 import contextlib
-import dataclasses
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
@@ -58,21 +58,22 @@ def count_channels(root: Path, names: Sequence[str]) -> int:
 
 
 def open_files(
-    root: Path, names: Sequence[str], requested: int | None, channels: int
+    root: Path, names: Sequence[str], requested: int | None, channels: int, **annotations: Any
 ) -> ImageSource:
-    """The files `names` below `root`, as a source without labels.
+    """The files `names` below `root`, as a source.
 
     Args:
         root: The folder to which the names are relative.
         names: The image files.
         requested: The number of channels that the user asked for, if any.
         channels: The number to use: the requested one, or else that of `count_channels`.
+        **annotations: Any of the `labels`, `classes`, `targets` and `groups` of an `ImageSource`.
     """
     # The sample may have missed colour images. To notice them, files keep their own channels, and
     # the `ImageSource` converts them with a warning.
     assumed_grey = requested is None and channels == 1
     files = ImageFiles(root, names, None if assumed_grey else channels)
-    return ImageSource(files, channels, _assumed_grey=assumed_grey)
+    return ImageSource(files, channels, _assumed_grey=assumed_grey, **annotations)
 
 
 def open_folder(root: Path, names: list[str], options: Options) -> dict[str, ImageSource]:
@@ -84,7 +85,7 @@ def open_folder(root: Path, names: list[str], options: Options) -> dict[str, Ima
     channels = options.channels or count_channels(root, names)
     sources, classes = {}, None
     for split, (folder, files) in _by_split(root, names).items():
-        source = open_files(folder, files, options.channels, channels)
+        annotations = {}
         subfolders = None if options.images_only else _class_of_each(folder, files)
         if subfolders and split == "train":
             classes = naming.sort_classes(subfolders)
@@ -94,9 +95,8 @@ def open_folder(root: Path, names: list[str], options: Options) -> dict[str, Ima
             and not (split == "test" and _is_unlabelled_folder(subfolders, classes))
         ):
             _require_known_classes(folder, subfolders, classes)
-            labels = naming.to_labels(subfolders, classes)
-            source = dataclasses.replace(source, labels=labels, classes=classes)
-        sources[split] = source
+            annotations = {"labels": naming.to_labels(subfolders, classes), "classes": classes}
+        sources[split] = open_files(folder, files, options.channels, channels, **annotations)
     return sources
 
 

@@ -33,8 +33,7 @@ class ForeignImages(Source):
         image = _fields(self._source.example(index))[self._key]
         if is_pillow_image(image):
             return to_array(image, channels=None)
-        batch = np.asarray(image)[None]
-        return self._convention.apply(batch, lambda _: self.name(index))[0]
+        return self._convention.apply(np.asarray(image)[None], lambda _: self.name(index))[0]
 
     @property
     def fingerprint(self) -> str | None:

@@ -97,12 +97,11 @@ def _read_labels(column: Column) -> Shaped[np.ndarray, " size"]:
     values = _one_value_per_image(column)
     if values.dtype.kind == "U":
         return values
-    fix = "Number the classes from 0, or read the array as target_column"
     _refuse_rows(
         column,
         ~_is_class_number(values.astype(np.float64)),
         "is no class number",
-        fix,
+        "Number the classes from 0, or read the array as target_column",
         "target_column",
     )
     return values.astype(np.int32)

@@ -85,17 +85,19 @@ def to_sources(listing: Listing, channels: int | None) -> dict[str, ImageSource]
     found = channels or folders.count_channels(listing.root, [listing.files[i] for i in usable])
     names, groups = listing.text.get("label", []), listing.text.get("group", [])
     classes = naming.sort_classes(names[i] for i in usable) if names else None
-    sources = {}
-    for split, kept in splits.items():
-        source = folders.open_files(listing.root, [listing.files[i] for i in kept], channels, found)
-        sources[split] = dataclasses.replace(
-            source,
+    return {
+        split: folders.open_files(
+            listing.root,
+            [listing.files[i] for i in kept],
+            requested=channels,
+            channels=found,
             classes=classes,
             labels=naming.to_labels((names[i] for i in kept), classes) if classes else None,
             targets=None if listing.targets is None else listing.targets[kept].astype(np.float32),
             groups=np.array([_normalize_group(groups[i]) for i in kept]) if groups else None,
         )
-    return sources
+        for split, kept in splits.items()
+    }
 
 
 def read_listing(path: Path, options: Options) -> Listing:
@@ -123,9 +125,12 @@ def read_listing(path: Path, options: Options) -> Listing:
         faults += invalid
     if "split" in cells:
         cells["split"] = _read_splits(path, rows, cells["split"])
-    for role, texts in cells.items():
-        missing = [row for row, text in zip(rows, texts, strict=True) if text in _MISSING]
-        faults += [Fault(row, f"{table.header[positions[role]]} is missing") for row in missing]
+    faults += [
+        Fault(row, f"{table.header[positions[role]]} is missing")
+        for role, texts in cells.items()
+        for row, text in zip(rows, texts, strict=True)
+        if text in _MISSING
+    ]
     if "label" in cells:
         cells["label"] = _class_names(path, cells["label"])
     _warn_of_repeats(path, rows, files)
