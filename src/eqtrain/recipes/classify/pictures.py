@@ -50,15 +50,11 @@ def draw_confusion(
     cells = colours.repeat(_CELL, 0).repeat(_CELL, 1)
     picture = Image.fromarray(np.pad(cells, [(_MARGIN, 0)] * 2 + [(0, 0)], constant_values=255))
     centres = [_MARGIN + _CELL * (number + 0.5) for number in range(len(classes))]
-    names = Image.new("RGB", (_MARGIN, picture.height), "white")
-    for centre, name in zip(centres, classes, strict=True):
-        ImageDraw.Draw(names).text((_MARGIN - 4, centre), name[:16], "black", anchor="rm")
-    picture.paste(names)
-    turned = names.transpose(Image.Transpose.ROTATE_270)
-    for number in range(len(classes)):  # Rotating the names reversed their order.
-        left = _CELL * (len(classes) - 1 - number)
-        label = turned.crop((left, 0, left + _CELL, _MARGIN))
-        picture.paste(label, (_MARGIN + _CELL * number, 0))
+    for number, name in enumerate(classes):
+        label = Image.new("RGB", (_MARGIN, _CELL), "white")
+        ImageDraw.Draw(label).text((_MARGIN - 4, _CELL / 2), name[:16], "black", anchor="rm")
+        picture.paste(label, (0, _MARGIN + _CELL * number))
+        picture.paste(label.transpose(Image.Transpose.ROTATE_270), (_MARGIN + _CELL * number, 0))
     draw = ImageDraw.Draw(picture)
     draw.multiline_text((4, 4), "down: true\nacross: predicted", "grey")
     for row, column in zip(*counts.nonzero(), strict=True):

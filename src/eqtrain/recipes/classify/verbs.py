@@ -52,15 +52,12 @@ def predict(
     values, guesses = et.predict(
         *et.for_inference(model, state), evaluation_loader(config, source), likeliest
     )
-    suffixes = ["", *(f"_{rank}" for rank in range(2, top + 1))]
-    header = [name + suffix for suffix in suffixes for name in ("class", "probability")]
-    rows = [[source.name(index)] for index in range(len(source))]
-    for row, labels, probabilities in zip(
-        rows, guesses, values.astype(float).round(6), strict=True
-    ):
-        for label, probability in zip(labels, probabilities, strict=True):
-            row += [classes[label], probability]
-    write_csv(output, ["image", *header], rows)
+    columns: dict[str, Any] = {"image": [source.name(index) for index in range(len(source))]}
+    for rank in range(top):
+        suffix = f"_{rank + 1}" if rank else ""
+        columns[f"class{suffix}"] = [classes[label] for label in guesses[:, rank]]
+        columns[f"probability{suffix}"] = values[:, rank].astype(float).round(6)
+    write_csv(output, list(columns), zip(*columns.values(), strict=True))
     print(f"Wrote {output}")
 
 
