@@ -45,7 +45,7 @@ def for_compute(policy: Precision, model: PyTree) -> PyTree:
     """`model` as the loss sees it."""
     if policy == _UNTOUCHED:
         return model
-    output = _or_default(policy.output, jnp.promote_types(policy.param, "f4"))
+    output = policy.output or jnp.promote_types(policy.param, "f4")
     # The model may be several modules in a tuple or a dict.
     return jax.tree.map(
         lambda module: _with_casts(module, None, output),
@@ -84,13 +84,9 @@ def _convert(root: Precision, model: PyTree, role: Literal["param", "compute"]) 
         node = children(node, path, own or outer)
         if own is None or role == "param":
             return node
-        return _with_casts(node, own.compute, _or_default(own.output, outer.compute))
+        return _with_casts(node, own.compute, own.output or outer.compute)
 
     return children(model, "", root)
-
-
-def _or_default(dtype: np.dtype | None, default: np.dtype) -> np.dtype:
-    return default if dtype is None else dtype
 
 
 def _cast(tree: PyTree, dtype: np.dtype) -> PyTree:

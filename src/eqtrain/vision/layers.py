@@ -186,7 +186,7 @@ class BatchNorm(eqx.nn.StatefulLayer):
 class NormedConv(eqx.Module):
     """A convolution followed by a BatchNorm.
 
-    `gain` goes to the BatchNorm, and `options` to the `Conv`. The convolution has no bias by
+    `gain` goes to the BatchNorm, and the rest to the `Conv`. The convolution has no bias by
     default, because the BatchNorm would subtract it again.
     """
 
@@ -194,10 +194,16 @@ class NormedConv(eqx.Module):
     norm: BatchNorm
 
     def __init__(
-        self, inputs: int, outputs: int, size: int, *, gain: float = 1.0, **options: Any
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        *,
+        use_bias: bool = False,
+        gain: float = 1.0,
+        **options: Any,
     ) -> None:
-        options.setdefault("use_bias", False)
-        self.conv = Conv(inputs, outputs, size, **options)
+        self.conv = Conv(inputs, outputs, size, use_bias=use_bias, **options)
         self.norm = BatchNorm(outputs, gain=gain)
 
     def __call__(

@@ -40,10 +40,9 @@ def _resize_rows(
     # Beyond its edges the image is mirrored, with the edge repeated.
     places %= 2 * len(image)
     places = np.minimum(places, 2 * len(image) - 1 - places)
-    total = np.zeros((height, *image.shape[1:]))
-    for rows, shares in zip(places, weights / weights.sum(0), strict=True):
-        total += shares[:, None, None] * image[rows]
-    return total.clip(0, 255).round().astype(np.uint8)
+    taps = zip(places, weights / weights.sum(0), strict=True)
+    total = sum(shares[:, None, None] * image[rows] for rows, shares in taps)
+    return np.clip(total, 0, 255).round().astype(np.uint8)
 
 
 def _cubic(d: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:

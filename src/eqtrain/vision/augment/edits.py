@@ -155,8 +155,10 @@ def _warp(
         return pixels_at(y, x)
     # Blend the four pixels whose centres surround each position.
     top, left = jnp.floor(y - 0.5), jnp.floor(x - 0.5)
-    down, right, mixed = y - 0.5 - top, x - 0.5 - left, jnp.zeros(())
-    for row, row_weight in ((top, 1 - down), (top + 1, down)):
-        for column, column_weight in ((left, 1 - right), (left + 1, right)):
-            mixed += row_weight * column_weight * pixels_at(row, column)
-    return mixed
+    down, right = y - 0.5 - top, x - 0.5 - left
+    corners = (
+        row_weight * column_weight * pixels_at(row, column)
+        for row, row_weight in ((top, 1 - down), (top + 1, down))
+        for column, column_weight in ((left, 1 - right), (left + 1, right))
+    )
+    return sum(corners, jnp.zeros(()))

@@ -137,8 +137,11 @@ class SEGNN(Simulator):
         inputs = sum(part.shape[-1] for part in _inputs(case.outline()))
         self.embedding = Steered(inputs, n, n, key=keys[0])
         self.layers = [Layer(n, normed=config.instance_norm, key=key) for key in keys[4:]]
-        self.decoder = [Steered(2 * n, n, n, gated=True, key=key) for key in keys[1:3]]
-        self.decoder.append(Steered(2 * n, 0, 1, key=keys[3]))
+        self.decoder = [
+            Steered(2 * n, n, n, gated=True, key=keys[1]),
+            Steered(2 * n, n, n, gated=True, key=keys[2]),
+            Steered(2 * n, 0, 1, key=keys[3]),
+        ]
         self.steer_by = config.steer_by
 
     def forward(self, graph: Graph) -> Float[Array, "particles dim"]:
