@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -22,6 +23,7 @@ CORE_TESTS = (
     "tests/recipes/particles/test_reference.py::test_particles_metrics",  # It rests on ott-jax.
 )
 TORCH = "torch==2.13.0"
+EMULATORS = "gcp-storage-emulator", "moto[s3]", "flask", "flask-cors"
 RECIPES = "vae", "classify", "regress", "superres", "particles"
 
 
@@ -46,6 +48,14 @@ def install(session: nox.Session, *requirements: str) -> None:
     # Most of what is installed is never imported. The rest must be compiled once, not each time.
     session.install("--no-compile", *requirements)
     session.env["PYTHONDONTWRITEBYTECODE"] = None
+
+
+def run_on_loopback(session: nox.Session, *command: str, **options: Any) -> None:
+    """Runs a command where no network but loopback exists, if the system can arrange that."""
+    isolated = "unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "sh"
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+        isolated = ()
+    session.run(*isolated, *command, external=True, **options)
 
 
 @nox.session
@@ -124,9 +134,10 @@ def newest(session: nox.Session) -> None:
 @nox.session
 def peers(session: nox.Session) -> None:
     """Tests against the data sets and iterators of PyTorch, Hugging Face, TFDS and Grain."""
-    others = TORCH, "datasets", "grain", "tensorflow-datasets", "importlib_resources"
-    install(session, "-e", ".", "hypothesis", "pytest", *others)
-    session.run("pytest", "tests/data/test_peers.py", *session.posargs, env={"HF_HUB_OFFLINE": "1"})
+    others = TORCH, "torchdata", "datasets", "grain", "tensorflow-datasets", "importlib_resources"
+    install(session, "-e", ".", "hypothesis", "pytest", "tensorboard", *others)
+    tests = "tests/data/test_peers.py", "tests/run/test_torch.py"
+    session.run("pytest", *tests, *session.posargs, env={"HF_HUB_OFFLINE": "1"})
 
 
 @nox.session
@@ -137,11 +148,19 @@ def pretrained(session: nox.Session) -> None:
 
 
 @nox.session
+def buckets(session: nox.Session) -> None:
+    """Tests run folders on GCS and S3, against emulators that the tests start."""
+    install(session, "-e", ".[gcs,plot,s3]", "pytest-xdist", "psutil", "tensorboard", *EMULATORS)
+    run_on_loopback(session, *PYTEST, "--dist=load", "tests/buckets", *session.posargs)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
-    """Kills a run 50 times, and compares its end with an unbroken run's."""
-    install(session, "-e", ".[dev]")
-    test = "tests/run/test_signals.py", "-m", "endurance", "--capture=no"
-    session.run("pytest", *test, env={"EQTRAIN_KILLS": "50"})
+    """Kills runs 200 times, and compares their ends with those of unbroken runs."""
+    install(session, "-e", ".[gcs,s3]", "pytest-xdist", "psutil", "tensorboard", *EMULATORS)
+    tests = "tests/run/test_signals.py", "tests/buckets", "-m", "endurance", "-rP"
+    command = *PYTEST, "--dist=worksteal", *tests, *session.posargs
+    run_on_loopback(session, *command, env={"EQTRAIN_KILLS": "200"})
 
 
 @nox.session

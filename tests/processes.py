@@ -9,21 +9,25 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def start(*args, devices=1, **options):
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)}
+def start(*args, devices=1, env=None, **options):
+    own = {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'src'}"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, args)], env=env, **pipes | options)
+    command = [sys.executable, *map(str, args)]
+    return subprocess.Popen(command, env=os.environ | own | (env or {}), **pipes | options)
 
 
-def finish(*processes, expect=0):
-    """The output of each, once all have exited with the expected status."""
+def finish(*processes, expect=0, timeout=400):
+    """The output of each, once all have exited with the expected status, or any `"failure"`."""
     try:
-        outputs = [process.communicate(timeout=400)[0] for process in processes]
+        outputs = [process.communicate(timeout=timeout)[0] for process in processes]
     finally:
         for process in processes:
             with process:  # This closes its pipes, and waits for it.
                 process.kill()
-    assert [process.returncode for process in processes] == [expect] * len(processes), outputs
+    statuses = [process.returncode for process in processes]
+    assert all(statuses if expect == "failure" else (x == expect for x in statuses)), "\n".join(
+        [f"Statuses {statuses}", *outputs]
+    )
     return outputs
 
 

@@ -26,7 +26,7 @@ jobs:
           - { python: "3.13", sessions: lint types tests }
           - { python: "3.11", sessions: tests -- -m slow }
           - { python: "3.13", sessions: tests -- -m slow }
-          - { python: "3.11", sessions: docs peers pretrained }
+          - { python: "3.11", sessions: docs buckets peers pretrained }
           - { python: "3.11", sessions: install }
     steps:
       - uses: actions/checkout@v4

@@ -16,6 +16,8 @@ import eqtrain as et
 from eqtrain import kit
 from eqtrain._base import process
 from eqtrain._base.errors import suggest
+from eqtrain._base.paths import as_path
+from eqtrain.config.parse import flag_types
 from eqtrain.store.folder import RunFolder
 
 RECIPES = {
@@ -86,7 +88,7 @@ def _resume(args: list[str]) -> None:
             "(eqtrain resume RUN_DIR --help), such as --steps to train for longer."
         )
         raise SystemExit(0 if _asks_for_help(args) else 2)
-    run_dir = Path(args[0])
+    run_dir = as_path(args[0])
     recipe = _recipe_of(run_dir)
     cls = _module(recipe, "config").Config
     stored = cls.of_run(run_dir, as_given=True)
@@ -143,7 +145,7 @@ def _module(recipe: str, name: str) -> Any:
 def _call(fn: Callable[..., None], name: str, args: list[str]) -> None:
     import tyro
 
-    tyro.cli(fn, args=args, prog=f"eqtrain {name}")
+    tyro.cli(fn, args=args, prog=f"eqtrain {name}", registry=flag_types())
 
 
 def _list_commands(prog: str, commands: Mapping[str, str], args: list[str]) -> NoReturn:

@@ -639,6 +639,7 @@ eqtrain.for_inference: [needs model, 0.model, 1.model_state=None]
 eqtrain.fsdp: [needs nothing, 0.devices=None, min_size=1024]
 eqtrain.image_grid: [needs images, 0.images, 1.columns=None, min_height=32]
 eqtrain.init_distributed: [needs nothing, 0.coordinator_address=None, 1.num_processes=None, 2.process_id=None,
+  heartbeat_timeout_seconds=20,
   local_device_ids=None, coordinator_bind_address=None, cluster_detection_method=None, initialization_timeout=300]
 eqtrain.kit.BackboneConfig: [has build, has crop, has depth, has drop_path, has dropout, has epsilon,
   has heads, has init, has interpolation, has learned_with, has mean, has name, has outline, has patch_size,

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -95,13 +96,24 @@ def draw(event):
         event.log_image("batch", np.full((2, 2), event.step % 256, np.uint8))
 
 
+def idle():
+    """A forked worker, which like PyTorch's ends when its parent does."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(0.05)
+
+
 def main(options):
     """Says when it is past its first step. `signals` are sent by process `sender`, to itself."""
     signals, sender = options.pop("signals", {}), options.pop("sender", 0)
     step = make_step(options.pop("devices", 1), options.pop("fsdp", False))
     pause, started = options.pop("pause", 0), []
 
+    has_worker = options.pop("worker", False)
+
     def misbehave(event):
+        if has_worker and not started:
+            multiprocessing.get_context("fork").Process(target=idle, daemon=True).start()
         if not started:
             started.append(print("started", flush=True))
         time.sleep(pause)

@@ -51,11 +51,14 @@ def test_pausing_anywhere_changes_neither_the_state_nor_the_logs(tmp_path, unbro
 
 
 def test_after_a_crash_the_logs_show_each_step_once(paused, unbroken):
+    class Killed(BaseException):
+        """Unlike an error, this leaves no checkpoint."""
+
     def crash(event):
         if event.step == 13:
-            raise RuntimeError("out of luck")
+            raise Killed
 
-    with pytest.raises(RuntimeError, match="out of luck"):
+    with pytest.raises(Killed):
         job.run(paused, callbacks=[job.draw, crash], eval_every=None, log_every=1)
     for log in [paused / "train.csv", max(paused.glob("tensorboard/train/*"))]:
         log.write_bytes(log.read_bytes()[:-7])
@@ -207,13 +210,13 @@ def test_weights_without_checkpoints_are_not_overwritten(paused):
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
-        ("config.yaml", "eqtrain_run: 1", "eqtrain_run: 2"),
-        ("checkpoints/7/record/metadata", '"format": 1', '"format": 2'),
+        ("config.yaml", "eqtrain_run: 1", "eqtrain_run: 3"),
+        ("checkpoints/7/record/metadata", '"format": 2', '"format": 3'),
     ],
 )
 def test_a_newer_format_is_refused(paused, file, old, new):
     replace_in(paused / file, old, new)
-    with pytest.raises(et.InputError, match=r"format version 2.*Upgrade eqtrain"):
+    with pytest.raises(et.InputError, match=r"format version 3.*Upgrade eqtrain"):
         job.run(paused)
 
 
@@ -268,6 +271,36 @@ def test_an_iterables_position_is_restored(tmp_path, make):
     assert_identical(
         small_fit(8, tmp_path, batches=make()).state, small_fit(8, batches=make()).state
     )
+
+
+class Awkward(Stateful):
+    def __init__(self, extra):
+        self.extra = extra
+
+    def state_dict(self):
+        return {"n": self.n, "extra": self.extra}
+
+    def load_state_dict(self, state):
+        self.n, self.extra = state["n"], state["extra"]
+
+
+def test_an_iterables_state_comes_back_with_its_types(tmp_path):
+    extra = {
+        1: (2, [3.5, None]),
+        (4, "a"): {b"\xff"},
+        "rng": np.arange(6, dtype="u4").reshape(2, 3),
+    }
+    small_fit(4, tmp_path, batches=Awkward(extra), stop_at=2)
+    small_fit(4, tmp_path, batches=(batches := Awkward(None)))
+    assert (repr(batches.extra), batches.n) == (repr(extra), 4)
+
+
+def test_a_state_that_cannot_be_stored_warns_at_the_first_save(tmp_path):
+    with pytest.warns(
+        et.EqtrainWarning, match=r"\(Awkward\) holds a range, which cannot"
+    ) as caught:
+        small_fit(4, tmp_path, batches=Awkward(range(3)), checkpoint_every=1)
+    assert len(caught) == 1
 
 
 def test_pausing_on_the_last_batch_still_ends_the_log(tmp_path):

@@ -1,9 +1,10 @@
 """Real processes, really killed."""
 
+import io
 import json
-import os
-import random
+import multiprocessing
 import signal
+import sys
 import time
 
 import pytest
@@ -11,63 +12,100 @@ import pytest
 import eqtrain as et
 from tests import processes
 from tests.models import assert_close
-from tests.run import job
+from tests.run import job, killing
+from tests.run.killing import arguments, saved_steps
 from tests.run.test_fit import small_fit
-
-KILLS = int(os.environ.get("EQTRAIN_KILLS", "5"))
-
-
-def arguments(run_dir, **options):
-    return job.__file__, json.dumps({"run_dir": str(run_dir), **options})
-
-
-def saved_steps(run_dir):
-    return sorted(int(p.name) for p in run_dir.glob("checkpoints/*") if p.name.isdecimal())
-
-
-def is_saving(run_dir):
-    return any(run_dir.glob("checkpoints/*tmp*"))
-
-
-def wait_until(condition, process):
-    while not condition():
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.001)
 
 
 @pytest.mark.endurance
 @pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
-    options = {"steps": 30 * KILLS, "checkpoint_every": 7, "eval_every": 10}
-    broken, rng, during_a_save = tmp_path / "broken", random.Random(0), 0
-    for kill in range(KILLS):
-        process = processes.start(*arguments(broken, pause=0.04, **options))
-        while (line := process.stdout.readline()) != "started\n":
-            assert line, "The run ended by itself."
-        time.sleep(rng.uniform(0, 1))
-        if kill % 5 == 4:
-            process.terminate()
-            processes.finish(process, expect=143)
-        else:
-            if kill % 2:
-                wait_until(lambda: is_saving(broken), process)
-                time.sleep(rng.uniform(0, 0.02))
-            process.kill()
-            processes.finish(process, expect=-signal.SIGKILL)
-            during_a_save += is_saving(broken)
-        if steps := saved_steps(broken):
-            like = job.first_state(job.make_step())
-            assert et.load_state(broken, like, step=steps[-1]).step == steps[-1]
-    assert during_a_save
-    print(f"{KILLS} kills, {during_a_save} of them during a save")
+    broken, homes = tmp_path / "broken", [tmp_path / "home"]
+    options, tally = killing.kill_repeatedly(broken, homes, killing.kills(5, share=0.5))
+    assert tally["during a save"]
     processes.run(*arguments(broken, **options))
     job.run(tmp_path / "unbroken", callbacks=[job.draw], **options)
     job.assert_same_run(broken, tmp_path / "unbroken")
-    assert not is_saving(broken)
+    assert not killing.is_saving(broken)
 
 
-def test_sigterm_finishes_the_step_and_saves(tmp_path):
-    processes.run(*arguments(tmp_path, signals={4: ["SIGTERM"]}), expect=143)
+@pytest.mark.endurance
+@pytest.mark.slow
+def test_two_processes_that_are_killed_end_as_unbroken_ones(tmp_path):
+    homes, count = [tmp_path / "host0", tmp_path / "host1"], killing.kills(2, share=0.1)
+    options, _ = killing.kill_repeatedly(tmp_path / "broken", homes, count, devices=2, fsdp=True)
+    for name in ("broken", "unbroken"):
+        processes.finish(*killing.launch(tmp_path / name, homes, **options))
+    job.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1])
+def test_a_hang_up_or_a_warning_saves_even_if_sigterm_follows(tmp_path, number):
+    def callback(event):
+        for each in (number, number, signal.SIGTERM):
+            signal.raise_signal(each)
+            time.sleep(0.3)
+
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        small_fit(3, tmp_path, fit={"callbacks": [callback]})
+    assert (saved_steps(tmp_path), signal.getsignal(number)) == ([1], signal.SIG_DFL)
+
+
+def test_a_program_keeps_its_own_handler_of_sigusr1():
+    calls = []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: calls.append("called"))
+    try:
+        small_fit(3, fit={"callbacks": [lambda event: signal.raise_signal(signal.SIGUSR1)]})
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert len(calls) == 3
+
+
+def test_a_pipe_that_ctrl_c_broke_does_not_prevent_the_save(tmp_path, monkeypatch):
+    class Broken(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    def interrupt(event):
+        monkeypatch.setattr(sys, "stderr", Broken())
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(et.Interrupted):
+        small_fit(3, tmp_path, quiet=False, log_every=1, fit={"callbacks": [interrupt]})
+    assert saved_steps(tmp_path) == [1]
+    assert "Stopped after step 1 (SIGINT)" in (tmp_path / "log.txt").read_text()
+
+
+def handlers():
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    return [signal.getsignal(number) for number in numbers], blocked
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_children_have_neither_our_handlers_nor_our_lock(tmp_path):
+    context, usual, seen, lasting = multiprocessing.get_context("fork"), handlers(), [], []
+
+    def callback(event):
+        with context.Pool(2) as pool:  # Leaving this sends its workers SIGTERM.
+            seen.append(pool.apply(handlers))
+        lasting.append(context.Process(target=time.sleep, args=[300]))
+        lasting[-1].start()
+
+    try:
+        assert small_fit(2, tmp_path, fit={"callbacks": [callback]}).stopped == "completed"
+        assert small_fit(3, tmp_path).step == 3
+    finally:
+        for child in lasting:
+            child.terminate()
+            child.join()
+    assert [child.exitcode for child in lasting] == [-signal.SIGTERM] * 2
+    assert seen == [usual] * 2
+    assert handlers() == usual
+
+
+def test_sigterm_and_its_echo_finish_the_step_and_save(tmp_path):
+    processes.run(*arguments(tmp_path, signals={4: ["SIGTERM", "SIGTERM"]}), expect=143)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["step"], summary["stopped"], saved_steps(tmp_path)) == (4, "SIGTERM", [4])
 

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
+from eqtrain._base import process
+
 
 class EqtrainError(Exception):
     """A problem that the user can fix. The command line prints it without a traceback."""
@@ -86,6 +88,7 @@ def exit_on_error() -> Iterator[None]:
         yield
     except EqtrainError as error:
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        process.note_failure()
         raise SystemExit(1) from None
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from eqtrain._base.errors import InputError, StorageError
+from eqtrain._base.paths import UrlPath, as_path
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -37,10 +39,17 @@ def storage_error(path: Path, cause: object) -> StorageError:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path, which takes the place of `path` only once it is complete.
 
-    Neither a kill nor a full disk can leave half a file. A full disk raises a `StorageError`.
+    Neither a kill nor a full disk can leave half a file. A full disk raises a `StorageError`. The
+    scratch path is always local, even if `path` is a `gs://` or `s3://` URL.
     """
+    path = as_path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
+    if isinstance(path, UrlPath):
+        with writing(path), tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, path.name)
+            path.upload(Path(folder, path.name))
+        return
     scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
         with writing(path):
@@ -61,7 +70,8 @@ def replace_text(path: Path, text: str) -> None:
 
 def is_run(folder: Path) -> bool:
     """Whether `folder` has a configuration file that `fit` wrote."""
-    with contextlib.suppress(OSError), (folder / RUN_CONFIG).open("rb") as file:
+    absent = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
+    with contextlib.suppress(*absent), (folder / RUN_CONFIG).open("rb") as file:
         return re.search(rf"(?m)^\W*{RUN_FORMAT_KEY}:".encode(), file.read(2**12)) is not None
     return False
 

@@ -26,13 +26,13 @@ def manifest(arrays: Mapping[str, Any]) -> dict[str, str]:
     return {path: trees.describe(array) for path, array in arrays.items()}
 
 
-def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    """One line for each name whose values differ, or that only one side has."""
-    return [
-        f"{name}: stored {stored.get(name, 'nothing')}, given {given.get(name, 'nothing')}"
+def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
+    """A line of text for each name whose values differ, or that only one side has."""
+    return {
+        name: f"{name}: stored {stored.get(name, 'nothing')}, given {given.get(name, 'nothing')}"
         for name in {**stored, **given}
         if name not in stored or name not in given or stored[name] != given[name]
-    ]
+    }
 
 
 def listing(lines: Iterable[str]) -> str:
@@ -49,6 +49,5 @@ def require_same_arrays(
     """Refuses two manifests that differ, and names each difference."""
     found = differences(stored, given)
     if found:
-        raise InputError(
-            f"The arrays in {origin} are not those of the given tree:{listing(found)}{advice}"
-        )
+        lines = listing(found.values())
+        raise InputError(f"The arrays in {origin} are not those of the given tree:{lines}{advice}")

@@ -1,12 +1,35 @@
-"""Settings of the whole process. The `eqtrain` command changes them; the library never does."""
+"""What concerns the whole process: its settings, which only the command changes, and its exit."""
 
 import contextlib
 import ctypes
+import faulthandler
 import os
 import platform
+import sys
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+_is_failing = False
+
+
+def note_failure() -> None:
+    """Records that the process is exiting because of an error that was reported without raising."""
+    global _is_failing
+    _is_failing = True
+
+
+def is_failing() -> bool:
+    """During the exit, whether an error is its cause."""
+    return _is_failing or hasattr(sys, "last_traceback")
+
+
+def exit_within(seconds: float) -> None:
+    """Ends the process with the status 1 if it is still there after this time, whatever it does."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    # Unlike a thread of Python's, this timer also works while the interpreter shuts down.
+    faulthandler.dump_traceback_later(seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))
 
 
 def cache_compilations() -> None:

@@ -126,6 +126,13 @@ def map_arrays(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: fn(leaf) if is_array(leaf) else leaf, tree)
 
 
+def delete_arrays(tree: PyTree) -> None:
+    """Frees the device memory of a tree that was donated."""
+    for array in find(tree, jax.Array):
+        if not array.is_deleted():
+            array.delete()
+
+
 def map_numbers(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
     """Applies `fn` to Python numbers, except those inside modules, such as a dropout rate."""
     return jax.tree.map(

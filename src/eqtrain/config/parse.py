@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from eqtrain._base.errors import InputError
+from eqtrain._base.paths import as_path
 from eqtrain.config.drafts import Drafter
 from eqtrain.config.plain import field_types
 
@@ -29,7 +31,7 @@ def parse_flags(
     args = list(sys.argv[1:] if args is None else args)
     # These two flags decide the defaults that tyro shows and parses with, so they are read first.
     early = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
-    early.add_argument("--config", type=Path, action="append", default=[])
+    early.add_argument("--config", type=as_path, action="append", default=[])
     if presets:
         early.add_argument("--preset", choices=list(presets))
     chosen, _ = early.parse_known_args(args)
@@ -58,7 +60,7 @@ def parse_flags(
         fields.append(("options", own, dataclasses.field(default_factory=lambda: draft)))
         command = dataclasses.make_dataclass("Command", fields)
         parsed = tyro.cli(
-            command, args=args, prog=prog, description=cls.__doc__, registry=_dict_flags()
+            command, args=args, prog=prog, description=cls.__doc__, registry=flag_types()
         )
         return drafter.finish(parsed.options)
     except InputError as error:
@@ -66,8 +68,12 @@ def parse_flags(
         raise SystemExit(2) from None
 
 
-def _dict_flags() -> Any:
-    """Makes a `dict[str, str]` one flag. With a default, tyro would make a flag of each key."""
+def flag_types() -> Any:
+    """How tyro is to parse two types that it would otherwise get wrong for us.
+
+    A `Path` may be a URL. A `dict[str, str]` is one flag that takes pairs of words, where tyro
+    would make a flag of each key of its default.
+    """
     from tyro import constructors
 
     def parse(words: list[str]) -> dict[str, str]:
@@ -82,8 +88,16 @@ def _dict_flags() -> Any:
         is_instance=lambda value: isinstance(value, dict),
         str_from_instance=lambda value: [word for pair in value.items() for word in pair],
     )
+    path = constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="PATH",
+        instance_from_str=lambda words: as_path(words[0]),
+        is_instance=lambda value: isinstance(value, os.PathLike),
+        str_from_instance=lambda value: [str(value)],
+    )
     registry = constructors.ConstructorRegistry()
     registry.primitive_rule(lambda info: pairs if info.type == dict[str, str] else None)
+    registry.primitive_rule(lambda info: path if info.type is Path else None)
     return registry
 
 

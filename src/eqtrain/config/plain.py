@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, Union
 
 from eqtrain._base.errors import InputError, suggest
+from eqtrain._base.paths import as_path
 
 _COLLECTIONS = {tuple: tuple, list: list, set: set, frozenset: frozenset, Sequence: tuple}
 
@@ -56,7 +57,7 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
     if isinstance(value, os.PathLike):
-        return str(Path(value).absolute())
+        return str(as_path(value).absolute())
     if value is None or type(value) in (bool, int, float, str):
         return value
     if hasattr(value, "tolist") and not isinstance(value, type):
@@ -101,7 +102,7 @@ def conform(value: Any, hint: Any, name: str) -> Any:
         if _is_number(value) and (origin is float or value % 1 == 0):
             return origin(value)
     elif origin is Path and isinstance(value, str | os.PathLike):
-        return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser may raise)
+        return as_path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser may raise)
     elif origin in _COLLECTIONS and isinstance(value, tuple | list | set | frozenset):
         has_one_item_type = origin is not tuple or not arguments or arguments[-1] is ...
         hints = (

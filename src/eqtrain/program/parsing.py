@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from eqtrain._base.paths import as_path
 from eqtrain.config.parse import from_values, parse_flags
 from eqtrain.run.config import FitConfig
 from eqtrain.store.folder import read_options
@@ -44,7 +45,7 @@ def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = 
     `metadata`. With `as_given`, the options are as they were before `TrainConfig.settle` completed
     them from the data.
     """
-    return from_values(cls, _read(cls, Path(path), as_given=as_given), Path(path))
+    return from_values(cls, _read(cls, as_path(path), as_given=as_given), as_path(path))
 
 
 def _read(cls: type, path: Path, *, as_given: bool) -> Mapping[str, Any]:

@@ -3,34 +3,48 @@
 With a run folder, that is everything that resuming needs. Without one, it is only the best state.
 """
 
-import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from eqtrain._base.errors import InputError
+import jax
+import numpy as np
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError, warn
+from eqtrain._base.matching import listing
+from eqtrain._base.types import Batch
+from eqtrain.run.changes import Changes, settings_in
 from eqtrain.run.config import FitConfig
 from eqtrain.run.feed import Feed
 from eqtrain.run.identity import Identity
 from eqtrain.run.loop import Loop
 from eqtrain.run.postmortem import NonFiniteError
+from eqtrain.run.probe import Probe
 from eqtrain.run.progress import Progress
 from eqtrain.sharding import processes
+from eqtrain.step.program import Metrics
 from eqtrain.step.state import TrainState
-from eqtrain.store.checkpoints import CheckpointWriter, Record, load_state, restore_newest
-from eqtrain.store.folder import RunFolder, Weights
+from eqtrain.step.step import Step, program_for
+from eqtrain.store import checkpoints
+from eqtrain.store.checkpoints import CheckpointWriter, Record
+from eqtrain.store.folder import RunFolder
 from eqtrain.store.postmortem import save_postmortem
-from eqtrain.store.weights import Snapshot
+from eqtrain.store.run_weights import RunWeights
+from eqtrain.store.weights import Origin
 
 
 class Resumed(NamedTuple):
-    """What the newest checkpoint holds."""
+    """What the newest checkpoint holds, brought in line with any changed settings."""
 
     state: TrainState
     progress: Progress
-    position: str | None
+    positions: list[str | None]
+    """Where each process's batches go on. With `unfinished`, that is at the last step's batch."""
+    unfinished: Metrics | None
+    """The metrics of the last step, if an error kept it from being validated and logged."""
     changes: list[str]
-    """The settings that differ from the checkpoint's, and were accepted."""
+    """What to tell the user about changed settings."""
 
 
 class Archive:
@@ -40,8 +54,8 @@ class Archive:
         self._config = config
         self._best_state: TrainState | None = None
 
-    def resume(self, like: TrainState) -> Resumed | None:
-        """The newest checkpoint, if there is one. This writes nothing."""
+    def resume(self, step: Step, given: TrainState, *, validates_the_loss: bool) -> Resumed | None:
+        """The newest checkpoint, if there is one. It writes nothing, but may delete `given`."""
         return None
 
     def begin(
@@ -49,15 +63,15 @@ class Archive:
     ) -> None:
         """Gets ready for a run of `steps` steps in all, whose settings `description` has."""
 
-    def note_position(self, feed: Feed) -> None:
-        """Remembers where the feed is, for the next `save`. Call this before it reads ahead."""
+    def note_position(self, feed: Feed, batch: Batch = None) -> None:
+        """Remembers where the feed is after `batch`. Call this before the feed reads ahead."""
 
     def is_overdue(self) -> bool:
         """Whether the time since the last checkpoint calls for another."""
         return False
 
-    def save(self, loop: Loop, progress: Progress) -> None:
-        """Keeps what is to be kept of the loop's current state."""
+    def save(self, loop: Loop, progress: Progress, unfinished: Metrics | None = None) -> None:
+        """Keeps what is to be kept of the loop's current state. See `Resumed` for `unfinished`."""
         # Holding on to a state costs its memory, so that happens only if the user asked for a best.
         is_wanted = self._config.best_metric is not None or self._config.patience is not None
         if is_wanted and progress.best_step == loop.steps_taken:
@@ -72,94 +86,132 @@ class Archive:
     def finish(self, summary: dict[str, Any]) -> None:
         """Waits until everything is saved, and records how the run stopped."""
 
-    def best_state_loader(
-        self, step: int | None, like: TrainState
-    ) -> Callable[[], TrainState | None]:
+    def best_state_loader(self, step: int | None, like: TrainState) -> Callable[[], Any]:
         """A function that gives the state of the best `step`, also after the run has ended."""
         best_state = self._best_state
         return lambda: best_state
 
 
 class FolderArchive(Archive):
-    """Keeps checkpoints and weights in a run folder, which it holds until `resources` closes.
+    """Keeps checkpoints and weights in a run folder that the first process has claimed.
 
     Every process has one, and calls its methods at the same steps. All write their shards of a
-    checkpoint. Only the first holds the lock and writes the other files.
+    checkpoint, and only the first writes the other files. Close it to wait for the last save.
     """
 
     def __init__(
-        self,
-        folder: RunFolder,
-        config: FitConfig,
-        identity: Identity,
-        resources: contextlib.ExitStack,
+        self, folder: RunFolder, config: FitConfig, identity: Identity, probe: Probe
     ) -> None:
         super().__init__(config)
-        self._folder = folder
-        self._identity = identity
-        self._position: str | None = None
+        self._folder, self._identity, self._probe = folder, identity, probe
+        self._weights = RunWeights(folder, use_ema=config.use_ema)
+        self._writer = CheckpointWriter(folder)
+        self._position = self._previous_position = None
+        self._has_warned_of_position = False
         self._unwritten_config: dict[str, Any] | None = None
-        self._saved_step: int | None = None
+        self._newest: Origin | None = None
+        self._is_newest_unfinished = False
         self._saved_at = time.monotonic()
-        processes.on_first(lambda: resources.enter_context(folder.claim()))
-        self._writer = resources.enter_context(contextlib.closing(CheckpointWriter(folder)))
 
-    def resume(self, like: TrainState) -> Resumed | None:
-        folder, changes = self._folder, []
-        if not folder.checkpoint_steps():
-            if folder.weights["last"].exists():
-                raise InputError(
-                    f"{folder} holds trained weights but no checkpoint to resume from. "
-                    "Choose a new run_dir; init_weights (--init-weights) can start it from them."
-                )
+    def resume(self, step: Step, given: TrainState, *, validates_the_loss: bool) -> Resumed | None:
+        steps = processes.on_first(self._steps_to_resume_from)
+        if not steps:
             return None
+        like, initial, settings = _outline(step, given), settings_in(given), {}
 
         def compare(record: Record) -> None:
-            changes[:] = self._identity.compare(record, folder, accept=self._config.accept_changes)
+            settings.clear()
+            settings.update(
+                self._identity.compare(record, self._folder, accept=self._config.accept_changes)
+            )
+            if step.donate:  # The devices need not have room for two states.
+                trees.delete_arrays(given)
 
-        state, record = restore_newest(folder, like, compare)
-        self._saved_step = int(state.step)
-        return Resumed(state, Progress.from_json(record["progress"]), record["position"], changes)
+        state, record = checkpoints.restore_newest(self._folder, steps, like, compare)
+        self._newest = Origin(int(state.step), record["checksum"])
+        findings = self._probe.compare(record.get("probe"), state)
+        changes = Changes(settings, findings)
+        if findings.lines() and not self._config.accept_changes:
+            warn(
+                f"This has changed since the run in {self._folder} was saved:"
+                f"{listing(findings.lines())}The run goes on from step {self._newest.step} with "
+                "the change. Choose a new run_dir to start again, or set accept_changes."
+            )
+        notes = [f"changed {line}" for line in changes.lines()]
+        progress = Progress.from_json(record["progress"])
+        if changes.apply_to_progress(progress, validates_the_loss=validates_the_loss):
+            self._weights.retire_best()
+            notes.append("Earlier validation scores no longer compare, so the best starts anew.")
+        unfinished = record.get("unfinished")
+        self._is_newest_unfinished = unfinished is not None
+        return Resumed(
+            changes.apply_to_state(state, initial),
+            progress,
+            record["positions"] if "positions" in record else [record["position"]],
+            unfinished and {name: jax.numpy.array(*x) for name, x in unfinished.items()},
+            notes,
+        )
 
     def begin(
         self, description: dict[str, Any], resumed: Resumed | None, steps: int | None
     ) -> None:
+        folder, newest = self._folder, self._newest
         # The run may have died between its checkpoint and the files that go with that.
-        write_companions = resumed and self._companions(resumed.state, resumed.progress)
+        write_companions = resumed and self._companions(resumed.state, resumed.progress, False)
         # The configuration file describes the stored weights. So new settings, and a length that
         # the run has already passed, are not written before the next checkpoint.
-        is_past_its_end = steps is not None and steps < (self._saved_step or 0)
+        is_past_its_end = newest is not None and steps is not None and steps < newest.step
         if resumed and (resumed.changes or is_past_its_end):
             self._unwritten_config = description
 
         def prepare() -> None:
-            self._folder.prepare_to_start(self._saved_step)
+            folder.prepare_to_start(newest and newest.step)
             if self._unwritten_config is None:
-                self._folder.write_config(description)
-            if write_companions:
-                write_companions()
+                folder.write_config(description)
+            if write_companions and newest:
+                write_companions(newest.checksum)
 
         processes.on_first(prepare)
 
-    def note_position(self, feed: Feed) -> None:
-        self._position = feed.position()
+    def note_position(self, feed: Feed, batch: Batch = None) -> None:
+        self._previous_position, self._position = self._position, feed.position()
+        if batch is not None:
+            self._probe.see(batch)
 
     def is_overdue(self) -> bool:
         seconds = self._config.checkpoint_seconds
         return seconds is not None and time.monotonic() - self._saved_at >= seconds
 
-    def save(self, loop: Loop, progress: Progress) -> None:
+    def save(self, loop: Loop, progress: Progress, unfinished: Metrics | None = None) -> None:
         """Starts a checkpoint. The loop may go on as soon as this returns."""
-        if loop.steps_taken == self._saved_step:
+        is_saved = self._newest is not None and self._newest.step == loop.steps_taken
+        if is_saved and (unfinished is not None or not self._is_newest_unfinished):
             return
+        if loop.feed.position_obstacle and not self._has_warned_of_position:
+            self._has_warned_of_position = True
+            warn(
+                f"{loop.feed.position_obstacle}, so a resumed run will repeat or miss data. Keep "
+                "that state to numbers, text, bytes, arrays, and lists, tuples and dicts of them."
+            )
+        position = self._position if unfinished is None else self._previous_position
         record = {
             "identity": self._identity.to_json(),
+            "probe": self._probe.to_json(),
             "progress": progress.to_json(),
-            "position": self._position,
+            "positions": processes.gather(position),
+            "unfinished": unfinished and {name: _as_json(x) for name, x in unfinished.items()},
         }
         state = loop.state(keep=False)
-        self._writer.save(state, record, then=self._companions(state, progress))
-        self._saved_step, self._saved_at = loop.steps_taken, time.monotonic()
+        self._writer.wait()
+        # A checkpoint must not be complete before the logs up to its step are.
+        processes.on_first(self._folder.publish_logs)
+        write_companions = self._companions(state, progress, True)
+        if is_saved:
+            self._amend(record, write_companions)
+        else:
+            total = self._writer.save(state, record, then=write_companions)
+            self._newest = Origin(loop.steps_taken, total)
+        self._is_newest_unfinished, self._saved_at = unfinished is not None, time.monotonic()
 
     def raise_if_failed(self) -> None:
         self._writer.raise_if_failed()
@@ -177,34 +229,64 @@ class FolderArchive(Archive):
         self._writer.wait()
         processes.on_first(lambda: self._folder.write_summary(summary))
 
-    def best_state_loader(
-        self, step: int | None, like: TrainState
-    ) -> Callable[[], TrainState | None]:
-        return lambda: None if step is None else load_state(self._folder.path, like, step=step)
+    def best_state_loader(self, step: int | None, like: TrainState) -> Callable[[], Any]:
+        path = self._folder.path
+        return lambda: None if step is None else checkpoints.load_state(path, like, step=step)
 
-    def _companions(self, state: TrainState, progress: Progress) -> Callable[[], None]:
-        """A function to call once the checkpoint of `state` is complete.
+    def close(self) -> None:
+        self._writer.close()
+
+    def _steps_to_resume_from(self) -> list[int]:
+        folder = self._folder
+        steps = folder.checkpoint_steps()
+        if not steps and any(path.exists() for path in folder.weights.values()):
+            raise InputError(
+                f"{folder} holds trained weights but no checkpoint to resume from. "
+                "Choose a new run_dir; init_weights (--init-weights) can start it from them."
+            )
+        return steps
+
+    def _amend(self, record: Record, write_companions: Callable[[int], None]) -> None:
+        """Gives the newest checkpoint a new record, since its step is now validated and logged."""
+        assert self._newest is not None
+        step, total = self._newest
+
+        def amend() -> None:
+            checkpoints.amend_record(self._folder, step, record)
+            write_companions(total)
+
+        processes.on_first(amend)
+
+    def _companions(
+        self, state: TrainState, progress: Progress, is_new: bool
+    ) -> Callable[[int], None]:
+        """A function to call with its checksum, once the checkpoint of `state` is complete.
 
         It writes the weights files that go with that checkpoint, and then prunes older ones.
         """
-
-        def snapshot(ema: bool) -> Snapshot:
-            return Snapshot.of(state.inference_model(ema=ema), state.inference_state(ema=ema))
-
-        folder, best_step = self._folder, progress.best_step
-        snapshots: dict[Weights, Snapshot] = {"last": snapshot(self._config.use_ema)}
-        if best_step == int(state.step):
-            snapshots["best"] = snapshots["last"]
-        if state.ema_model is not None:
-            snapshots["raw"] = snapshot(ema=False)
+        step, best_step = int(state.step), progress.best_step
+        write_weights = self._weights.prepare(state, is_best=best_step == step, is_new=is_new)
         description, self._unwritten_config = self._unwritten_config, None
 
-        def write() -> None:
+        def write(total: int) -> None:
             if description is not None:
-                folder.write_config(description)
-            while snapshots:  # Each copy is freed as soon as it is written.
-                which, weights = snapshots.popitem()
-                weights.write(folder.weights[which])
-            folder.prune_checkpoints(keep_last=self._config.keep_checkpoints, best_step=best_step)
+                self._folder.write_config(description)
+            write_weights(Origin(step, total))
+            if is_new:
+                keep_last = self._config.keep_checkpoints
+                self._folder.prune_checkpoints(keep_last=keep_last, best_step=best_step)
 
         return write
+
+
+def _outline(step: Step, state: TrainState) -> TrainState:
+    """`state` with the shape, type and sharding of each array in the array's place."""
+    program, arrays = program_for(step, state)
+    return program.unflatten(
+        jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+        for array, sharding in zip(arrays, program.shardings, strict=True)
+    )
+
+
+def _as_json(metric: Any) -> tuple[Any, str]:
+    return np.asarray(metric).tolist(), metric.dtype.name

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from eqtrain._base.errors import InputError, require_at_least
+from eqtrain._base.paths import as_path
 from eqtrain.config.durations import in_steps
 from eqtrain.config.parse import from_values
 from eqtrain.config.plain import check_fields
@@ -39,7 +40,8 @@ class FitConfig:
     steps: int | str | None
     """The run's whole length, in steps (1000) or epochs (5ep), or None for no end."""
     run_dir: Path | None = None
-    """The folder for logs, checkpoints and weights. A run that is already there is resumed."""
+    """The folder for logs, checkpoints and weights: a local path, or a gs:// or s3:// URL.
+    A run that is already there is resumed."""
     log_every: int = 100
     """Steps between log lines. Each line has the means since the one before."""
     eval_every: int | str | None = 1000
@@ -76,7 +78,7 @@ class FitConfig:
     debug: bool = False
     """Run without compiling, and stop at the operation that first makes a NaN."""
     quiet: bool = False
-    """Print nothing. The run folder's logs are still written."""
+    """Print nothing, unless nothing was trained. The run folder's logs are still written."""
 
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
@@ -122,10 +124,10 @@ class FitConfig:
 
         With `as_given`, it is as the user gave it, before it was completed from the data.
         """
-        if not Path(run_dir).is_dir():
+        if not as_path(run_dir).is_dir():
             raise InputError(f"{run_dir} is no run folder. Give the --run-dir of a training run.")
-        options = read_options(Path(run_dir), cls, "given" if as_given else "config")
-        return from_values(cls, options, Path(run_dir))
+        options = read_options(as_path(run_dir), cls, "given" if as_given else "config")
+        return from_values(cls, options, as_path(run_dir))
 
 
 def best_mode(config: FitConfig) -> str:

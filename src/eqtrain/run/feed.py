@@ -1,7 +1,7 @@
 """Batches on their way to the loop, from a `Loader` or from any iterable."""
 
 import collections
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class Feed:
     def __init__(self, batches: Iterable[Batch], program: Program, start: int) -> None:
         self.error: Exception | None = None
         self._ready: collections.deque[Batch] = collections.deque()
+        self._program = program
         self._loader = self._iterator = None
         if isinstance(batches, Loader):
             self._loader, self._steps_per_epoch = batches, batches.steps_per_epoch
@@ -63,9 +64,20 @@ class Feed:
         """Where the next read starts, for a checkpoint. A `Loader` needs only the step."""
         return None if self._iterator is None else self._iterator.position()
 
-    def seek(self, position: str | None) -> None:
-        if self._iterator is not None:
-            self._iterator.seek(position)
+    @property
+    def position_obstacle(self) -> str | None:
+        """Why the iterable's state cannot be stored, if it has one that cannot."""
+        return None if self._iterator is None else self._iterator.obstacle
+
+    def seek(self, positions: Sequence[str | None]) -> bool:
+        """Goes on from the positions that a checkpoint has, and says whether that was possible."""
+        return self._iterator is None or self._iterator.seek(positions)
+
+    def reread(self, step: int) -> Batch:
+        """The batch that led to `step`. An iterable must be at the position before it."""
+        if self._loader is not None:
+            return self._program.place_batch(self._loader.batch(step - 1))
+        return next(self._stream, None)
 
     def close(self) -> None:
         self._stream.close()

@@ -1,42 +1,44 @@
 """`fit`: a managed run, with validation, logs, checkpoints and resuming.
 
-`fit` puts the parts together, and `_Run` drives them. A batch goes down from the `Feed` through the
-`Loop` to the step's `Program`. Its results come back up to `_Run`, which passes them on to the
-callbacks, the `Hub` of loggers and the `Archive`. No part calls back into the one above it.
+This file checks the arguments, resumes, and puts the parts together. `driver.py` then runs them.
 """
 
 import contextlib
 import dataclasses
-import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.config.plain import recipe_of, to_plain
 from eqtrain.data.loader import Loader
-from eqtrain.run.archive import Archive, FolderArchive
+from eqtrain.run import agreement
+from eqtrain.run.archive import Archive, FolderArchive, Resumed
 from eqtrain.run.config import FitConfig, Timetable
+from eqtrain.run.driver import Run
 from eqtrain.run.evaluate import evaluate
-from eqtrain.run.event import Callback, Event, Notes, Periodic
+from eqtrain.run.event import Callback, Periodic
 from eqtrain.run.feed import require_trainable
 from eqtrain.run.identity import Identity
 from eqtrain.run.loggers.hub import Hub
 from eqtrain.run.loop import Dispatched, Loop
 from eqtrain.run.overview import describe_resumption, describe_start
-from eqtrain.run.postmortem import NonFiniteError
+from eqtrain.run.probe import Probe
 from eqtrain.run.profiling import Profiler
 from eqtrain.run.progress import Progress, on_host
 from eqtrain.run.result import Result
 from eqtrain.run.retry import CapacityError, Retry
-from eqtrain.run.signals import Poll, Signals, Verdict
+from eqtrain.run.signals import Signals
 from eqtrain.sharding import processes
+from eqtrain.sharding.failures import FailureWatch
 from eqtrain.sharding.placement import outside_any_mesh
+from eqtrain.step.program import StepOutput
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, program_for
 from eqtrain.store.folder import RunFolder
@@ -59,8 +61,10 @@ def fit(
 ) -> Result:
     """Trains until `config` says to stop. With a `run_dir`, repeating the call resumes.
 
-    On SIGTERM or Ctrl-C it finishes the step and saves; then it exits with status 143, or
-    raises `Interrupted`. Too many non-finite steps in a row raise a `NonFiniteError`.
+    On SIGTERM, SIGHUP, SIGUSR1 or Ctrl-C it finishes the step and saves. Then it exits with the
+    signal's usual status, or for Ctrl-C raises `Interrupted`. After an error in validation, in a
+    callback or in the data, it saves before it raises. Too many non-finite steps in a row raise a
+    `NonFiniteError`.
 
     Args:
         step: From `make_step` or `alternate`.
@@ -98,23 +102,24 @@ def fit(
     with contextlib.ExitStack() as resources:
         resources.enter_context(outside_any_mesh())
         signals = resources.enter_context(Signals(quiet=config.quiet or not processes.is_first()))
-        archive = Archive(config)
-        if folder is not None:
-            identity = Identity.of(step, state, batches, valid, config, metadata)
-            archive = FolderArchive(folder, config, identity, resources)
-
-        given, resumed = state, archive.resume(_outline(step, state))
+        failures = resources.enter_context(FailureWatch())
+        archive = _open_archive(step, state, batches, valid, config, metadata, folder, resources)
         hub = Hub(folder, list(loggers), steps=timetable.steps, quiet=config.quiet)
-        resources.callback(hub.close)
+
+        given = state
+        validates_the_loss = isinstance(valid, Loader) and valid_fn is None
+        resumed = archive.resume(step, given, validates_the_loss=validates_the_loss)
         if resumed is not None:
             state = resumed.state
         elif config.init_weights is not None:
             state = _start_from(config.init_weights, step, state)
         if step.donate and state is not given:
-            for array in trees.split(given)[0]:
-                array.delete()
+            trees.delete_arrays(given)
+        if resumed is None and jax.process_count() > 1:
+            agreement.require_same_state(step, state)
         archive.begin(description, resumed, timetable.steps)
-        hub.open(None if resumed is None else int(state.step), description)
+        resources.callback(hub.close)
+        hub.open(_last_logged_step(resumed), description)
         if folder is not None or not config.quiet:
             hub.say(describe_start(step, state))
 
@@ -130,8 +135,9 @@ def fit(
             fuse=1 if config.debug else config.fuse,
         )
         resources.callback(loop.close)
+        unfinished = None
         if resumed is not None:
-            loop.feed.seek(resumed.position)
+            unfinished = _seek(loop, archive, resumed)
             hub.say(describe_resumption(state, resumed.changes, timetable.steps))
         if config.debug:
             resources.enter_context(jax.disable_jit())
@@ -139,7 +145,7 @@ def fit(
         profiler = None
         if folder is not None and config.profile is not None:
             profiler = resources.enter_context(Profiler(folder, *config.profile))
-        run = _Run(
+        run = Run(
             config=config,
             timetable=timetable,
             loop=loop,
@@ -147,232 +153,64 @@ def fit(
             archive=archive,
             hub=hub,
             signals=signals,
+            failures=failures,
             profiler=profiler,
             callbacks=callbacks,
             measure=_validation(loop, valid, valid_fn, ema=config.use_ema),
         )
-        return run.run()
+        result = run.run(unfinished)
+    if run.stop_signal or signals.received:
+        signals.act_on(run.stop_signal or signals.received, result.state)
+    return result
 
 
-@dataclasses.dataclass(kw_only=True)
-class _Run:
-    """Takes steps, and after each one validates, calls back, logs and saves as is due.
+def _open_archive(
+    step: Step,
+    state: TrainState,
+    batches: Any,
+    valid: Any,
+    config: FitConfig,
+    metadata: Any,
+    folder: RunFolder | None,
+    resources: contextlib.ExitStack,
+) -> Archive:
+    """Checks that the processes agree on the run, and claims its folder within `resources`."""
+    is_alone = jax.process_count() == 1
+    if folder is None and is_alone:
+        return Archive(config)
+    identity = Identity.of(step, state, batches, valid, config, metadata)
+    if not is_alone:
+        agreement.require_same_settings(identity, config, step, state, validates=valid is not None)
+    probe = Probe(program_for(step, state)[0], state, is_enabled=not config.debug)
+    if not is_alone:
+        agreement.require_same_optimizer(probe)
+    if folder is None:
+        return Archive(config)
+    processes.on_first(lambda: resources.enter_context(folder.claim()))
+    if not is_alone:
+        agreement.require_shared(folder)
+    return resources.enter_context(
+        contextlib.closing(FolderArchive(folder, config, identity, probe))
+    )
 
-    A run stops in one of two ways, and methods return the reason as text. It *ends* when it has
-    taken its steps, run out of data or patience, or a callback says so; it then validates and logs
-    a last time. It *pauses* at `stop_at`, on a signal or at an unreadable batch; it then only
-    saves, so that after resuming its logs equal those of a run that never paused.
-    """
 
-    config: FitConfig
-    timetable: Timetable
-    loop: Loop
-    progress: Progress
-    archive: Archive
-    hub: Hub
-    signals: Signals
-    profiler: Profiler | None
-    callbacks: Sequence[Callback]
-    measure: Callable[[], dict[str, Any]] | None
-    """Computes the validation metrics of the loop's current state."""
-    poll: Poll = dataclasses.field(default_factory=Poll)
-    stop_signal: int = 0
-    """The signal that all processes have agreed to stop for."""
-    read_error: Exception | None = None
-    """Why the next batch could not be read."""
-
-    def run(self) -> Result:
-        first_step = self.loop.steps_taken
-        try:
-            stopped = self._before_first_step()
-            while stopped is None:
-                if self.profiler is not None:
-                    self.profiler.before_step(self.loop)
-                stopped = self._after_step(self.loop.advance())
-        except NonFiniteError as error:
-            self.archive.save_postmortem(error)
-            self.hub.record("\n".join([str(error), *getattr(error, "__notes__", ())]))
-            raise
-        if first_step == self.loop.steps_taken > 0 and self.progress.ended:
-            self.hub.say(
-                f"Nothing was trained: {self.config.run_dir} had ended already. "
-                "Raise steps to go on, or choose a new run_dir to start again."
-            )
-        result = self._finish(stopped)
-        if self.read_error is not None:
-            raise self.read_error
-        if self.stop_signal or self.signals.received:
-            self.signals.act_on(self.stop_signal or self.signals.received, result.state)
-        return result
-
-    def _before_first_step(self) -> str | None:
-        """Gets the first batch ready, or says why there is no step to take."""
-        progress = self.progress
-        if progress.ended is not None and progress.limits == self._limits:
-            return progress.ended
-        progress.ended = None
-        self.archive.note_position(self.loop.feed)
-        if self.config.eval_at_start and self._step == 0 and progress.valid_step is None:
-            self._validate()
-            if progress.best_step == 0:
-                self._save()
-        stopped = self._limit_reached() or self._prefetch() or self._reason_to_pause()
-        if stopped == "completed":
-            self._save()  # Even a run of no steps stores its weights.
-        return stopped
-
-    def _after_step(self, dispatched: Dispatched) -> str | None:
-        """Does what is due after a step, and says why to stop, if so."""
-        progress, timetable = self.progress, self.timetable
-        progress.window.add(dispatched.output, len(dispatched.batches))
-        self.hub.tick(self._step)
-        self.archive.note_position(self.loop.feed)
-        # Only reading the next batch tells whether this step was the last.
-        ended = self._limit_reached() or self._prefetch()
-
-        is_validation_step = ended is not None or self._is_due(timetable.eval_every)
-        valid = self._validate() if is_validation_step else None
-        notes = Notes()
-        event = Event(self.loop, dispatched, valid, notes, is_validation_step=is_validation_step)
-        self._call_back(event)
-        # The validation may have used up the patience.
-        ended = event.stop_reason or ended or self._limit_reached()
-        if ended:
-            progress.ended, progress.limits = ended, self._limits
-            if valid is None:
-                self._validate()
-        self._log(notes, end_window=ended is not None or self._is_due(self.config.log_every))
-
-        is_checkpoint_due = self._poll() or self._is_due(timetable.checkpoint_every)
-        stopped = ended or self._reason_to_pause()
-        if stopped or is_checkpoint_due or progress.best_step == self._step:
-            self._save()
-        return stopped
-
-    def _finish(self, stopped: str) -> Result:
-        progress = self.progress
-        valid = progress.valid
-        is_in_a_hurry = self.stop_signal or self.read_error
-        if self.measure and progress.valid_step != self._step and not is_in_a_hurry:
-            valid = self.measure()  # For the result alone, since a pause logs nothing.
-        summary = {
-            "step": self._step,
-            "stopped": stopped,
-            "train": progress.train,
-            "valid": valid,
-            "best_step": progress.best_step,
-            "best_score": progress.best_score,
-        }
-        with self.loop.clock.timing("saving"):
-            self.archive.finish(summary)
-        self.hub.say(f"Stopped after step {self._step} ({stopped}): {self.loop.clock}")
-        state = self.loop.state()
-        load_best = self.archive.best_state_loader(progress.best_step, state)
-        return Result(state, **summary, run_dir=self.config.run_dir, _load_best=load_best)
-
-    # Deciding what is due.
-
-    @property
-    def _step(self) -> int:
-        return self.loop.steps_taken
-
-    @property
-    def _limits(self) -> list[int | None]:
-        return [self.timetable.steps, self.config.patience]
-
-    def _is_due(self, period: int | None) -> bool:
-        return period is not None and self._step % period == 0
-
-    def _limit_reached(self) -> str | None:
-        if self.timetable.steps is not None and self._step >= self.timetable.steps:
-            return "completed"
-        if self.config.patience is not None and self.progress.stale >= self.config.patience:
-            return "early stopping"
+def _last_logged_step(resumed: Resumed | None) -> int | None:
+    if resumed is None:
         return None
+    step = int(resumed.state.step)
+    return step if resumed.unfinished is None else step - 1
 
-    def _reason_to_pause(self) -> str | None:
-        if self.stop_signal:
-            return signal.Signals(self.stop_signal).name
-        if self.read_error is not None:
-            return "unreadable data"
-        stop_at = self.config.stop_at
-        return "stop_at" if stop_at is not None and self._step >= stop_at else None
 
-    def _steps_until_due(self) -> int:
-        """How many steps the next call may fuse before something else is due."""
-        config, step = self.config, self._step
-        if config.fuse == 1 or config.debug:
-            return 1
-        periods = [config.log_every, self.timetable.eval_every, self.timetable.checkpoint_every]
-        periods += [x.period if isinstance(x, Periodic) else 1 for x in self.callbacks]
-        first_profiled, last_profiled = config.profile or (0, 0)
-        marks = self.timetable.steps, config.stop_at, first_profiled - 1, last_profiled
-        distances = [period - step % period for period in periods if period]
-        distances += [mark - step for mark in marks if mark and mark > step]
-        return min(config.fuse, *distances)
-
-    def _poll(self) -> bool:
-        """Takes note of any signal, and says whether the clock calls for a checkpoint."""
-        if not self.poll.is_due():
-            return False
-        if jax.process_count() > 1:
-            self.loop.wait()
-        own = Verdict(self.signals.received, self.archive.is_overdue())
-        self.stop_signal, is_overdue = self.poll.agree(own)
-        return is_overdue
-
-    # Doing it.
-
-    def _prefetch(self) -> str | None:
-        """Reads the next batches. If there are none left, it returns that reason to end."""
-        if self.loop.prefetch(self._steps_until_due()):
-            return None
-        self.read_error = self.loop.feed.error
-        if self.read_error is not None:
-            if jax.process_count() > 1:  # The other processes would not join in the save.
-                raise self.read_error
-            return None
-        if self.timetable.steps is not None:
-            warn(
-                f"The batches ran out after step {self._step} of {self.timetable.steps}. "
-                "`fit` goes through an iterable once: repeat it, or use a Loader."
-            )
-        return "data ended"
-
-    def _validate(self) -> dict[str, Any] | None:
-        if self.measure is None:
-            return None
-        valid = self.measure()
-        is_scheduled = self._is_due(self.timetable.eval_every)
-        self.progress.record_validation(self._step, valid, self.config, is_scheduled=is_scheduled)
-        self.hub.log_row(self._step, self.loop.feed.epoch(self._step), "valid", valid)
-        return valid
-
-    def _call_back(self, event: Event) -> None:
-        # After a validation the devices are idle, so the callbacks' time is not training time.
-        with self.loop.clock.timing("validating") if event.valid else contextlib.nullcontext():
-            for callback in self.callbacks:
-                callback(event)
-
-    def _log(self, notes: Notes, *, end_window: bool) -> None:
-        """Logs what the callbacks noted, and with `end_window` the means since the last row."""
-        if not (end_window or notes.scalars or notes.images):
-            return
-        self.loop.wait()
-        step, row = self._step, notes.scalars
-        if end_window:
-            self.progress.train = row = self.progress.window.drain() | row
-            self.hub.log_speed(step, self.loop.clock)
-        if row:
-            self.hub.log_row(step, self.loop.feed.epoch(step), "train", row)
-        for name, image in notes.images.items():
-            self.hub.log_image(step, name, image)
-        self.archive.raise_if_failed()
-
-    def _save(self) -> None:
-        self.loop.wait()
-        with self.loop.clock.timing("saving"):
-            self.archive.save(self.loop, self.progress)
+def _seek(loop: Loop, archive: Archive, resumed: Resumed) -> Dispatched | None:
+    """Brings the feed to where the run left off, and returns the last step if it is unfinished."""
+    has_position = loop.feed.seek(resumed.positions)
+    if resumed.unfinished is None:
+        return None
+    archive.note_position(loop.feed)
+    batch = loop.feed.reread(loop.steps_taken) if has_position else None
+    return Dispatched(
+        loop.steps_taken, [batch], StepOutput(resumed.unfinished, jnp.array(False), {})
+    )
 
 
 def _require_metadata(metadata: Any) -> None:
@@ -420,15 +258,6 @@ def _describe(config: FitConfig, metadata: Any, batches: Any) -> dict[str, Any]:
         "data": batches.source.fingerprint if isinstance(batches, Loader) else None,
     }
     return {name: to_plain(value) for name, value in sections.items() if value is not None}
-
-
-def _outline(step: Step, state: TrainState) -> TrainState:
-    """`state` with the shape, type and sharding of each array in the array's place."""
-    program, arrays = program_for(step, state)
-    return program.unflatten(
-        jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-        for array, sharding in zip(arrays, program.shardings, strict=True)
-    )
 
 
 def _start_from(path: Path, step: Step, state: TrainState) -> TrainState:

@@ -18,6 +18,8 @@ from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, program_for
 from eqtrain.store.folder import RunFolder, is_run_file_name
 
+SEED = "key (the seed)"
+
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
@@ -37,7 +39,7 @@ class Identity:
     def of(
         step: Step, state: TrainState, batches: Any, valid: Any, config: FitConfig, metadata: Any
     ) -> "Identity":
-        facts = {"key (the seed)": processes.to_host(state.key).tolist()}
+        facts = {SEED: processes.to_host(state.key).tolist()}
         facts |= dict(_settings(config, "")) | {"best_mode": best_mode(config)}
         if isinstance(batches, Loader):
             facts |= {f"loader.{name}": value for name, value in loader_settings(batches).items()}
@@ -60,28 +62,36 @@ class Identity:
     def to_json(self) -> dict[str, Any]:
         return {"facts": self.facts, "entries": self.entries}
 
-    def compare(self, record: Mapping[str, Any], folder: RunFolder, *, accept: bool) -> list[str]:
+    def compare(
+        self, record: Mapping[str, Any], folder: RunFolder, *, accept: bool
+    ) -> dict[str, str]:
         """The changes since the checkpoint with this `record`. Raises unless they are accepted."""
         stored = record["identity"]
         shared = [name for name in self.facts if name in stored["facts"]]
-        changes = differences(stored["entries"], self.entries) + differences(
+        changes = differences(stored["entries"], self.entries) | differences(
             {name: stored["facts"][name] for name in shared},
             {name: self.facts[name] for name in shared},
         )
-        reshaped = differences(record["arrays"], self.arrays)
+        reshaped = list(differences(record["arrays"], self.arrays).values())
         if reshaped:
             own = [line for line in reshaped if line.startswith("model.")]
             hint = "" if own else " To start it from these weights, set --init-weights."
+            lines = listing([*changes.values(), *(own or reshaped)])
             raise InputError(
-                f"{folder} holds a run with other arrays:{listing(changes + (own or reshaped))}"
-                f"Choose a new run_dir.{hint}"
+                f"{folder} holds a run with other arrays:{lines}Choose a new run_dir.{hint}"
             )
         if changes and not accept:
             raise InputError(
-                f"{folder} holds a run with other settings:{listing(changes)}"
+                f"{folder} holds a run with other settings:{listing(changes.values())}"
                 "Choose a new run_dir, or go on with accept_changes (--accept-changes)."
             )
         return changes
+
+
+def is_users_own(name: str) -> bool:
+    """Whether a setting is of the model, `metadata` or a subclass, and so of unknown effect."""
+    is_of_fit = name in (field.name for field in dataclasses.fields(FitConfig))
+    return not (is_of_fit or name == SEED or name.startswith(("loader.", "valid.", "step.")))
 
 
 def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:

@@ -31,7 +31,7 @@ def describe_start(step: Step, state: TrainState) -> str:
 
 def describe_resumption(state: TrainState, changes: list[str], steps: int | None) -> str:
     """The step, the accepted changes, and whether the run will outlast its schedule."""
-    lines = [f"Resuming after step {int(state.step)}", *(f"changed {line}" for line in changes)]
+    lines = [f"Resuming after step {int(state.step)}", *changes]
     for schedule in trees.find(state.opt_state, ScheduleState):
         horizon = float(schedule.first_steps)
         if horizon < (math.inf if steps is None else steps):

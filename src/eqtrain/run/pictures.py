@@ -1,7 +1,6 @@
 """Arrays as pictures to look at."""
 
 import math
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -9,6 +8,7 @@ from jaxtyping import Shaped, UInt8
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
+from eqtrain._base.paths import as_path
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import AnyArray, PathLike
 
@@ -60,7 +60,7 @@ def save_image(path: PathLike, image: Image) -> None:
     """Writes `image`, uint8 or in [0, 1], in the format that the suffix of `path` names."""
     import PIL.Image
 
-    path, pixels = Path(path), as_pixels(image)
+    path, pixels = as_path(path), as_pixels(image)
     format = PIL.Image.registered_extensions().get(path.suffix.lower())
     if format not in PIL.Image.SAVE:
         raise InputError(f"The name {path} gives no image format. End it in .png.")

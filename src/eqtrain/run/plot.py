@@ -1,5 +1,6 @@
 """Drawing the logs of runs."""
 
+import contextlib
 import math
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def plot(
     columns = [
         name for header in headers for name in header if name not in ("step", "time", "epoch")
     ]
-    known = list(dict.fromkeys(columns))
+    tables = [rows for splits in logs.values() for rows in splits.values()]
+    known = [name for name in dict.fromkeys(columns) if any(_curve(x, name) for x in tables)]
     unknown = [name for name in metrics if name not in known]
     if unknown:
         raise InputError(f"No run logged {unknown[0]!r}. {suggest(unknown[0], known)}")
@@ -49,7 +51,7 @@ def plot(
         drawn = []
         for number, (run, splits) in enumerate(logs.items()):
             for split, rows in splits.items():
-                curve = {int(row["step"]): float(row[name]) for row in rows if row.get(name)}
+                curve = _curve(rows, name)
                 if curve:
                     style = {"color": f"C{number % 10}", "markersize": 4, "label": f"{run} {split}"}
                     axes.plot(list(curve), list(curve.values()), _STYLES[split], **style)
@@ -68,3 +70,12 @@ def plot(
     with files.replacing(output) as scratch:
         figure.savefig(scratch, format=format)
     print(f"Wrote {output}")
+
+
+def _curve(rows: list[dict[str, str]], name: str) -> dict[int, float]:
+    """A column's numbers by step. Its other cells are empty, or notes that a user has added."""
+    curve = {}
+    for row in sorted(rows, key=lambda row: int(row["step"])):
+        with contextlib.suppress(KeyError, ValueError):
+            curve[int(row["step"])] = float(row[name])
+    return curve

@@ -2,9 +2,11 @@
 
 import base64
 import json
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from eqtrain._base.errors import warn
@@ -16,9 +18,13 @@ class ResumableIterator:
 
     Three kinds do: an iterator with `get_state` and `set_state`, as Grain has; an iterable with
     `state_dict` and `load_state_dict`, as torchdata and Hugging Face have; and a sequence.
+
+    Attributes:
+        obstacle: Why `position` could not store the state that the iterable gave, if so.
     """
 
     def __init__(self, source: Iterable[Batch]) -> None:
+        self.obstacle: str | None = None
         self._source: Any = source
         self._iterator: Any = iter(source)
         self._count = 0
@@ -40,11 +46,33 @@ class ResumableIterator:
         else:
             return json.dumps(self._count) if isinstance(self._source, Sequence) else None
         try:
-            return json.dumps(position, default=_encode)
-        except TypeError:
+            return json.dumps(_encode(position))
+        except TypeError as error:
+            self.obstacle = f"The state of the batches ({self._name}) {error}"
             return None
 
-    def seek(self, stored: str | None) -> None:
+    def seek(self, positions: Sequence[str | None]) -> bool:
+        """Goes to this process's own among the stored positions, or warns and returns False."""
+        if len(positions) == jax.process_count():
+            stored = positions[jax.process_index()]
+        else:
+            # If all processes were at one position, they probably all read the same global batches.
+            stored = positions[0] if len(set(positions)) == 1 else None
+            if any(positions):
+                outcome = "start over" if stored is None else "go on from the one position stored"
+                warn(
+                    f"The position of the batches ({self._name}) was stored for {len(positions)} "
+                    f"processes, and there are now {jax.process_count()}. All {outcome}, so the "
+                    "run may repeat or miss data. A Loader resumes exactly on any number."
+                )
+                return stored is not None and self._restore(stored)
+        return self._restore(stored)
+
+    @property
+    def _name(self) -> str:
+        return type(self._source).__name__
+
+    def _restore(self, stored: str | None) -> bool:
         source = self._source
         position = None if stored is None else json.loads(stored, object_hook=_decode)
         if position is not None and hasattr(self._iterator, "set_state"):
@@ -57,19 +85,48 @@ class ResumableIterator:
             self._iterator = (source[n] for n in range(position, len(source)))
         else:
             warn(
-                f"The position of the batches ({type(source).__name__}) cannot be restored, so "
-                "the resumed run will repeat or miss data. Use a Loader, or an iterator with "
-                "get_state and set_state."
+                f"The position of the batches ({self._name}) cannot be restored, so the resumed "
+                "run will repeat or miss data. Use a Loader, or an iterator with get_state and "
+                "set_state."
             )
+            return False
+        return True
 
 
 def _encode(value: Any) -> Any:
+    """`value` as JSON data. What JSON lacks becomes a dict with one key, which `_decode` knows."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
     if isinstance(value, bytes):
         return {"__bytes__": base64.b64encode(value).decode()}
-    if isinstance(value, np.generic):
-        return value.item()
-    raise TypeError(f"{type(value).__name__} is not JSON data")
+    if isinstance(value, list):
+        return list(map(_encode, value))
+    if isinstance(value, tuple | set):
+        return {"__tuple__" if isinstance(value, tuple) else "__set__": list(map(_encode, value))}
+    if isinstance(value, Mapping):
+        return {"__dict__": [[_encode(key), _encode(item)] for key, item in value.items()]}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufSU":
+        return {"__array__": [value.dtype.str, value.shape, _encode(value.tobytes())]}
+    # PyTorch keeps the state of its random generators in tensors.
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return {"__tensor__": _encode(value.numpy(force=True))}  # pyright: ignore
+    raise TypeError(f"holds a {type(value).__name__}, which cannot be stored")
 
 
 def _decode(mapping: dict[str, Any]) -> Any:
-    return base64.b64decode(mapping["__bytes__"]) if "__bytes__" in mapping else mapping
+    match mapping:
+        case {"__bytes__": text}:
+            return base64.b64decode(text)
+        case {"__tuple__": items}:
+            return tuple(items)
+        case {"__set__": items}:
+            return set(items)
+        case {"__dict__": items}:
+            return dict(items)
+        case {"__array__": [dtype, shape, data]}:
+            return np.frombuffer(data, dtype).reshape(shape).copy()
+        case {"__tensor__": array}:
+            return sys.modules["torch"].from_numpy(array)
+    return mapping  # Format 1 stored dicts as they are.

@@ -20,4 +20,5 @@ class Profiler(contextlib.ExitStack):
             loop.wait()
             self.close()
         if loop.steps_taken == self._first - 1:
-            self.enter_context(jax.profiler.trace(self._folder.tensorboard))
+            local = self.enter_context(self._folder.local_folder_for(self._folder.tensorboard))
+            self.enter_context(jax.profiler.trace(local))

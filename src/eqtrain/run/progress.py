@@ -140,6 +140,13 @@ class Progress:
         else:
             self.best_step, self.best_score, self.stale = step, score, 0
 
+    def forget_validations(self) -> None:
+        """Drops the scores so far, and with them a stop for lack of progress."""
+        self.valid, self.valid_step = {}, None
+        self.criterion, self.best_step, self.best_score, self.stale = None, None, None, 0
+        if self.ended == "early stopping":
+            self.ended = None
+
     def to_json(self) -> dict[str, Any]:
         self.window.collect()
         valid = {name: np.asarray(value).tolist() for name, value in self.valid.items()}

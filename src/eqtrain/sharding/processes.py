@@ -1,19 +1,27 @@
 """Several processes that run one program."""
 
+import atexit
+import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from eqtrain._base import trees
+from eqtrain._base import process, trees
 from eqtrain._base.errors import EqtrainError, InputError, StorageError
+from eqtrain._base.matching import differences, listing
 from eqtrain._base.typecheck import typechecked
 
 T = TypeVar("T")
+
+_SECONDS_TO_LEAVE = 5.0
+_BARRIER_MILLISECONDS = 3_600_000
 
 
 @typechecked
@@ -26,12 +34,16 @@ def init_distributed(
     coordinator_bind_address: str | None = None,
     cluster_detection_method: str | None = None,
     initialization_timeout: int = 300,
+    heartbeat_timeout_seconds: int = 20,
 ) -> None:
     """Joins this process to the others of its job. Call it before anything uses a device.
 
     Without arguments, JAX reads the job from SLURM, Open MPI or a TPU pod. Given the first
     three, nothing is detected, and a coordinator on loopback listens on loopback alone.
-    The arguments are those of `jax.distributed.initialize`. For several processes on CPU, this
+    The arguments are those of `jax.distributed.initialize`.
+
+    A process that is silent for `heartbeat_timeout_seconds` counts as dead, which ends the others.
+    One that exits with an error no longer waits for them. For several processes on CPU, this also
     turns JAX's compilation cache off, because a repeated job can hang with it.
     """
     if coordinator_address is not None and num_processes is not None and process_id is not None:
@@ -50,6 +62,7 @@ def init_distributed(
             local_device_ids,
             cluster_detection_method,
             initialization_timeout,
+            heartbeat_timeout_seconds=heartbeat_timeout_seconds,
             coordinator_bind_address=coordinator_bind_address,
         )
     except ValueError as error:
@@ -57,6 +70,7 @@ def init_distributed(
             f"Could not work out this job's processes ({error}). Outside SLURM, Open MPI and "
             "TPU pods, give the coordinator's address, the number of processes and this one's id."
         ) from error
+    atexit.register(_leave_promptly_after_an_error)
     # With jax 0.12, CPU processes hang in a collective once the cache is warm.
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         jax.config.update("jax_enable_compilation_cache", False)
@@ -69,16 +83,35 @@ def is_first() -> bool:
 
 def to_host(tree: PyTree) -> PyTree:
     """`tree` with whole NumPy arrays, and raw data for keys. Every process must call this."""
+    return trees.map_arrays(lambda array: np.asarray(_addressable(array)), tree)
 
-    def fetch(array: Any) -> np.ndarray:
-        array = trees.to_bits(array)
-        if isinstance(array, jax.Array) and not (
-            array.is_fully_addressable or array.is_fully_replicated
-        ):
-            array = multihost_utils.process_allgather(array, tiled=True)
-        return np.asarray(array)
+
+def to_first_host(tree: PyTree) -> PyTree:
+    """`to_host` in the first process. The others must call this too, and get no arrays."""
+
+    def fetch(array: Any) -> np.ndarray | None:
+        whole = _addressable(array)
+        if is_first():
+            return np.asarray(whole)
+        jax.block_until_ready(whole)  # So that the devices hold one gathered array at a time.
+        return None
 
     return trees.map_arrays(fetch, tree)
+
+
+def _addressable(array: Any) -> Any:
+    """`array` in a form that this process can read whole."""
+    array = trees.to_bits(array)
+    if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
+        return array
+    if not isinstance(array.sharding, NamedSharding):
+        return multihost_utils.process_allgather(array, tiled=True)
+    replicated = NamedSharding(array.sharding.mesh, PartitionSpec())
+    return jax.jit(_identity, out_shardings=replicated)(array)
+
+
+def _identity(array: T) -> T:
+    return array
 
 
 def gather(value: T) -> list[T]:
@@ -93,20 +126,62 @@ def gather(value: T) -> list[T]:
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
-def together(action: Callable[[], T]) -> list[T]:
-    """Runs `action` on every process. If it fails on one, all raise, so that none hangs."""
+def together(action: Callable[[], T], *kinds: type[EqtrainError]) -> list[T]:
+    """Runs `action` on every process, and gives each the results of all.
+
+    If it fails on one, all raise, so that none waits for the others. An error keeps its class if
+    that is one of `kinds`, an `InputError` or a `StorageError`.
+    """
+    kinds = (*kinds, InputError, StorageError, EqtrainError)
     try:
         outcome = {"value": action()}
-    except EqtrainError as error:
-        gather({"error": type(error).__name__, "message": str(error)})
+    except Exception as error:
+        is_ours = isinstance(error, EqtrainError)
+        kind = next((n for n, kind in enumerate(kinds) if isinstance(error, kind)), -1)
+        message = str(error) if is_ours else f"Process {jax.process_index()} failed: {error!r}"
+        gather({"kind": kind, "message": message})
         raise
     outcomes: list[dict[str, Any]] = gather(outcome)
-    for failed in (outcome for outcome in outcomes if "error" in outcome):
-        kinds = {kind.__name__: kind for kind in (InputError, StorageError)}
-        raise kinds.get(failed["error"], EqtrainError)(failed["message"])
-    return [outcome["value"] for outcome in outcomes]
+    for other in outcomes:
+        if "kind" in other:
+            raise kinds[other["kind"]](other["message"])
+    return [other["value"] for other in outcomes]
 
 
 def on_first(action: Callable[[], T]) -> T:
     """Runs `action` on the first process, and gives all of them its result or its error."""
     return together(lambda: action() if is_first() else None)[0]  # pyright: ignore[reportReturnType]
+
+
+def require_same(values: Mapping[str, Any], what: str, advice: str) -> None:
+    """Refuses, in every process, `values` that are not the same in all. They must be JSON data."""
+    digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    digests = gather(digest)
+    if len(set(digests)) == 1:
+        return
+    other = next(index for index, theirs in enumerate(digests) if theirs != digests[0])
+    everyones = gather(dict(values) if jax.process_index() in (0, other) else {})
+    first, theirs = everyones[0], everyones[other]
+    lines = [
+        f"{name}: {first.get(name, 'nothing')} in process 0, "
+        f"{theirs.get(name, 'nothing')} in process {other}"
+        for name in differences(first, theirs)
+    ]
+    raise InputError(f"The processes have different {what}:{listing(lines)}{advice}")
+
+
+def barrier(name: str) -> None:
+    """Waits for all processes. It uses no device, so any thread may call it. Use each name once."""
+    if jax.process_count() > 1:
+        coordinator().wait_at_barrier(f"eqtrain/{name}", _BARRIER_MILLISECONDS)
+
+
+def coordinator() -> Any:
+    """The client of JAX's coordination service. Orbax relies on it too, though it is not public."""
+    return distributed.global_state.client
+
+
+def _leave_promptly_after_an_error() -> None:
+    """At its exit, JAX waits five minutes for the other processes, which may be waiting for us."""
+    if process.is_failing():
+        process.exit_within(_SECONDS_TO_LEAVE)

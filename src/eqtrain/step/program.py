@@ -9,7 +9,7 @@ functions for such a list, and answers what a run needs to know about its step. 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -24,6 +24,7 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
 from eqtrain.step.diagnosis import Stage, nonfinite_leaves
+from eqtrain.step.fingerprint import fingerprint
 from eqtrain.step.recompile import RecompileWatch
 from eqtrain.step.state import TrainState
 from eqtrain.step.transition import Transition
@@ -160,6 +161,11 @@ class Program:
         """The names of the steps that `alternate` joined, or `[""]` for a single one."""
         return list(self._transition.updates)
 
+    @property
+    def microbatches(self) -> list[int]:
+        """The `accumulate` of each update."""
+        return [update.accumulate for update in self._transition.updates.values()]
+
     def settings(self) -> dict[str, Any]:
         """The options that affect the result, by name. A resumed run must have the same."""
         return {
@@ -167,6 +173,24 @@ class Program:
             for name, update in self._transition.updates.items()
             for option, value in update.settings().items()
         }
+
+    def loss_fingerprint(self, arrays: Sequence[Any], batch: Batch) -> str:
+        """A digest of what the losses compute from a batch like this one. It takes shapes."""
+
+        def losses(arrays: Arrays, batch: Batch) -> list[Array]:
+            return self._transition.losses(self.unflatten(arrays), batch)
+
+        with outside_any_mesh():
+            return fingerprint(losses, list(arrays), batch)
+
+    def optimizer_fingerprint(self, arrays: Sequence[Any]) -> str:
+        """A digest of how gradients become updates, schedules included. It takes shapes."""
+
+        def updates(arrays: Arrays) -> list[PyTree]:
+            return self._transition.sample_updates(self.unflatten(arrays))
+
+        with outside_any_mesh():
+            return fingerprint(updates, list(arrays))
 
     def trainable_arrays(self, model: PyTree) -> dict[str, Array]:
         """The arrays of `model` that an optimiser updates, by path."""

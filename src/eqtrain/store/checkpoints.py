@@ -2,65 +2,78 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import jax
-import jax.numpy as jnp
+import numpy as np
+from jax.errors import JaxRuntimeError
 from jax.sharding import NamedSharding
 from jaxtyping import Array
 
 from eqtrain._base import files, trees
-from eqtrain._base.errors import EqtrainError, InputError, abridge, warn
+from eqtrain._base.errors import EqtrainError, InputError, StorageError, abridge, warn
 from eqtrain._base.matching import by_path, manifest, require_same_arrays
+from eqtrain._base.paths import UrlPath, files_below
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.sharding import processes
 from eqtrain.sharding.layout import data_parallel
+from eqtrain.sharding.placement import place
 from eqtrain.step.state import TrainState
 from eqtrain.store import checksum
 from eqtrain.store.folder import RunFolder
 
-FORMAT = 1
+FORMAT = 2
+
+T = TypeVar("T")
 
 Record: TypeAlias = dict[str, Any]
 """JSON data that is saved with a state, in the same atomic write."""
 
 
 class DamagedCheckpointError(EqtrainError):
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"The checkpoint {path} is damaged: {cause}.")
+    """The files of a checkpoint can be reached, but are not what was written."""
 
 
 @typechecked
 def load_state(
     run_dir: PathLike, like: TrainState, *, step: int | Literal["last", "best"] = "last"
 ) -> TrainState:
-    """A checkpoint of a run, on the devices of `like`, whichever devices it was saved from."""
+    """A checkpoint of a run, on the devices of `like`, whichever devices it was saved from.
+
+    `run_dir` may be a `gs://` or `s3://` URL. With several processes, all call this.
+    """
     folder = RunFolder(run_dir)
     folder.require_known_format()
-    steps = folder.checkpoint_steps()
+    steps = processes.on_first(folder.checkpoint_steps)
     if not steps:
         raise InputError(f"{folder} holds no checkpoints. Give the `run_dir` of a call of `fit`.")
     if step == "last":
-        return restore_newest(folder, like)[0]
-    number = _best_step(folder) if step == "best" else step
+        return restore_newest(folder, steps, like)[0]
+    number = processes.on_first(lambda: _best_step(folder, steps)) if step == "best" else step
     if number not in steps:
         raise InputError(f"{folder} has no checkpoint for {step!r}, only for {abridge(steps)}.")
-    return _restore(folder, number, _read_record(folder, number), like)
+    return _restore(folder, number, _agreed_record(folder, number), like)
 
 
 def restore_newest(
-    folder: RunFolder, like: TrainState, check: Callable[[Record], None] = lambda record: None
+    folder: RunFolder,
+    steps: Sequence[int],
+    like: TrainState,
+    check: Callable[[Record], None] = lambda record: None,
 ) -> tuple[TrainState, Record]:
-    """The newest undamaged checkpoint. `check` sees its record before any array is read."""
+    """The newest of these checkpoints that every process can read.
+
+    `check` sees its record before any array is read.
+    """
     problems = []
-    for step in reversed(folder.checkpoint_steps()):
+    for step in reversed(steps):
         try:
-            record = _read_record(folder, step)
+            record = _agreed_record(folder, step)
             check(record)
             state = _restore(folder, step, record, like)
         except DamagedCheckpointError as error:
@@ -74,8 +87,28 @@ def restore_newest(
     )
 
 
+def read_record(folder: RunFolder, step: int) -> Record:
+    path = folder.checkpoint(step)
+
+    def read() -> tuple[Record, Any]:
+        record = dict(json.loads(folder.checkpoint_record(step).read_bytes()))
+        return record, record["format"]
+
+    record, version = _read_or_blame(path, read)
+    files.require_format(path, version, FORMAT)
+    if record.pop("record_checksum", None) != checksum.of_json(record):
+        raise _damaged(path, "wrong checksum")
+    return record
+
+
+def amend_record(folder: RunFolder, step: int, changes: Record) -> None:
+    """Replaces some entries in the record of a complete checkpoint, atomically."""
+    record = _with_checksum(read_record(folder, step) | changes)
+    files.replace_text(folder.checkpoint_record(step), json.dumps(record))
+
+
 class CheckpointWriter:
-    """Saves checkpoints in the background, one at a time. Leaving it waits for the last."""
+    """Saves checkpoints in the background, one at a time. Closing it waits for the last."""
 
     def __init__(self, folder: RunFolder) -> None:
         from eqtrain.store import orbax_io
@@ -83,28 +116,31 @@ class CheckpointWriter:
         self._folder = folder
         self._saving: Future[None] | None = None
         self._resources = contextlib.ExitStack()
-        self._resources.enter_context(orbax_io.without_tracebacks())
-        self._orbax = self._resources.enter_context(contextlib.closing(orbax_io.AsyncWriter()))
+        self._orbax = self._resources.enter_context(orbax_io.open_writer(folder.checkpoints))
         self._thread = self._resources.enter_context(ThreadPoolExecutor(1, "eqtrain-checkpoint"))
 
-    def save(self, state: TrainState, record: Record, then: Callable[[], None]) -> None:
-        """Starts to save. Once the checkpoint is complete, the first process calls `then`."""
+    def save(self, state: TrainState, record: Record, then: Callable[[int], None]) -> int:
+        """Starts to save, and returns the checksum of the arrays.
+
+        Once the checkpoint is complete, the first process calls `then` with that checksum.
+        """
         self.wait()
+        name = self._folder.checkpoint(int(state.step)).name
         arrays = by_path(trees.named_arrays(state))
         # Orbax rejects arrays without elements. The manifest is enough to restore those.
         stored = {_key(path): trees.to_bits(x) for path, x in arrays.items() if x.size}
-        own = {"format": FORMAT, "arrays": manifest(arrays), "checksum": checksum.of_arrays(stored)}
-        record = own | record
-        record["record_checksum"] = checksum.of_json(record)
+        total = checksum.of_arrays(stored.values())
+        own = {"format": FORMAT, "arrays": manifest(arrays), "checksum": total}
         with self._explaining_errors():
-            self._orbax.start(self._folder.checkpoint(int(state.step)), stored, record)
+            self._orbax.start(name, stored, _with_checksum(own | record))
 
         def finish() -> None:
-            self._orbax.finish()
+            self._orbax.finish(name)
             if processes.is_first():
-                then()
+                then(total)
 
         self._saving = self._thread.submit(finish)
+        return total
 
     def raise_if_failed(self) -> None:
         if self._saving is not None and self._saving.done():
@@ -130,17 +166,15 @@ class CheckpointWriter:
             raise files.storage_error(self._folder.checkpoints, _summary(error)) from error
 
 
-def _read_record(folder: RunFolder, step: int) -> Record:
-    path = folder.checkpoint(step)
-    try:
-        record = dict(json.loads(folder.checkpoint_record(step).read_bytes()))
-        version = record["format"]
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise _unreadable(path, error) from error
-    files.require_format(path, version, FORMAT)
-    if record.pop("record_checksum", None) != checksum.of_json(record):
-        raise DamagedCheckpointError(path, "wrong checksum")
-    return record
+def _with_checksum(record: Record) -> Record:
+    return record | {"record_checksum": checksum.of_json(record)}
+
+
+def _agreed_record(folder: RunFolder, step: int) -> Record:
+    """The record, once every process has read it."""
+    records = []
+    processes.together(lambda: records.append(read_record(folder, step)), DamagedCheckpointError)
+    return records[0]
 
 
 def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> TrainState:
@@ -150,25 +184,27 @@ def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> 
     path, arrays = folder.checkpoint(step), by_path(trees.named_arrays(like))
     require_same_arrays(path, record["arrays"], manifest(arrays))
     wanted = {_key(name): _stored_form(x) for name, x in arrays.items() if x.size}
-    try:
-        stored = orbax_io.read_arrays(path, wanted)
-    except Exception as error:
-        raise _unreadable(path, error) from error
-    if checksum.of_arrays(stored) != record["checksum"]:
-        raise DamagedCheckpointError(path, "wrong checksum")
+    stored: dict[str, Array] = {}
+
+    def read() -> None:
+        stored.update(_read_or_blame(path, lambda: orbax_io.read_arrays(path, wanted)))
+
+    processes.together(read, DamagedCheckpointError)
+    if checksum.of_arrays(stored.values()) != record["checksum"]:
+        raise _damaged(path, "wrong checksum")
 
     def restored(name: str, like: Any) -> Array:
         if like.size == 0:
-            return jnp.zeros(like.shape, like.dtype)
+            return place(np.zeros(like.shape, like.dtype), _sharding_of(like))
         return trees.from_bits(stored[_key(name)], like)
 
     return trees.split(like)[1].fill(restored(name, x) for name, x in arrays.items())
 
 
-def _best_step(folder: RunFolder) -> int | None:
-    for step in reversed(folder.checkpoint_steps()):
+def _best_step(folder: RunFolder, steps: Sequence[int]) -> int | None:
+    for step in reversed(steps):
         with contextlib.suppress(DamagedCheckpointError):
-            return _read_record(folder, step)["progress"]["best_step"]
+            return read_record(folder, step)["progress"]["best_step"]
     return None
 
 
@@ -177,26 +213,61 @@ def _key(path: str) -> str:
     return quote(path, safe="")
 
 
+def _sharding_of(like: Any) -> NamedSharding:
+    sharding = getattr(like, "sharding", None)
+    if isinstance(sharding, NamedSharding):
+        return sharding
+    return data_parallel(jax.local_devices()[:1]).replicated
+
+
 def _stored_form(like: Any) -> jax.ShapeDtypeStruct:
     """The shape, type and sharding in which to read the array `like`."""
-    sharding = getattr(like, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
-        sharding = data_parallel(jax.local_devices()[:1]).replicated
     bits = jax.eval_shape(trees.to_bits, like) if trees.is_key(like) else like
-    return jax.ShapeDtypeStruct(bits.shape, bits.dtype, sharding=sharding)
+    return jax.ShapeDtypeStruct(bits.shape, bits.dtype, sharding=_sharding_of(like))
 
 
-def _unreadable(path: Path, error: BaseException) -> EqtrainError:
-    """Tells damage from trouble with this machine, which must not set a sound checkpoint aside."""
-    if isinstance(_root_cause(error), MemoryError | PermissionError | jax.errors.JaxRuntimeError):
-        return EqtrainError(
-            f"Could not load {path}, for lack of memory or permission: {_summary(error)}"
-        )
-    return DamagedCheckpointError(path, _summary(error))
+def _read_or_blame(checkpoint: Path, read: Callable[[], T]) -> T:
+    """Calls `read`. If it keeps failing, this blames either the checkpoint or the machine.
+
+    A damaged checkpoint is set aside, which must not happen to a sound one. So an error counts as
+    damage only if it comes twice, is no error of the system, and all files can be read as bytes.
+    """
+    with contextlib.suppress(Exception):
+        return read()
+    try:
+        return read()
+    except Exception as error:
+        trouble = _root_cause(error)
+        is_missing = isinstance(trouble, FileNotFoundError | NotADirectoryError)
+        if is_missing or not isinstance(trouble, OSError | MemoryError | JaxRuntimeError):
+            trouble = _error_reading_bytes(checkpoint)
+        if trouble is None:
+            raise _damaged(checkpoint, _summary(error)) from error
+        raise StorageError(
+            f"Could not load {checkpoint}: {_summary(trouble)}. It may well be sound, so it is "
+            "left as it is. Try again, or move it away to resume from the one before."
+        ) from error
+
+
+def _error_reading_bytes(checkpoint: Path) -> OSError | None:
+    try:
+        for path in files_below(checkpoint):
+            with path.open("rb") as file:
+                # A bucket stores an object whole, so there its start tells enough.
+                while file.read(2**24) and not isinstance(path, UrlPath):
+                    pass
+    except OSError as error:
+        return error
+    return None
+
+
+def _damaged(checkpoint: Path, cause: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"The checkpoint {checkpoint} is damaged: {cause}.")
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _root_cause(error.__cause__)
+    is_root = error.__cause__ is None or isinstance(error, StorageError)
+    return error if is_root else _root_cause(error.__cause__)  # pyright: ignore[reportArgumentType]
 
 
 def _summary(error: BaseException) -> str:

@@ -5,13 +5,14 @@ module imports no JAX, because parsing `--config RUN_DIR` uses it.
 """
 
 import contextlib
+import datetime
 import importlib.metadata
 import json
 import math
 import os
 import platform
 import re
-import shutil
+import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,22 +20,31 @@ from typing import Any, Literal, TypeAlias
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, abridge
+from eqtrain._base.paths import UrlPath, as_path, children, files_below, rebase
 from eqtrain.config.plain import parsed_values, recipe_of
 from eqtrain.config.yaml_file import dump_yaml, read_yaml
-from eqtrain.store.locking import locked
+from eqtrain.store.storage import BucketStorage, DiskStorage, copy_file, scratch_folder
 
 FORMAT = 1
 SPLITS = ("train", "valid", "speed")
+
+_LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|deleted)")
 
 Weights: TypeAlias = Literal["best", "last", "raw"]
 """Which of a run's weights: the best by validation, the last, or the last without their EMA."""
 
 
 class RunFolder:
-    """The folder of one run. Making this object touches nothing."""
+    """The folder of one run, on a disk or in a bucket. Making this object touches nothing."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = path = Path(path)
+        # An absolute path stays right if a callback changes the working directory.
+        self.path = path = as_path(path).absolute()
+        self._storage = BucketStorage(path) if isinstance(path, UrlPath) else DiskStorage()
+        self._leases = path / "lock"
+        launch = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H-%M-%S.%f")
+        self.replaced = path / "replaced" / launch
+        """Where this launch keeps what it would otherwise overwrite or drop."""
         self.config_file = path / files.RUN_CONFIG
         self.log_file = path / "log.txt"
         self.summary_file = path / "summary.json"
@@ -67,14 +77,46 @@ class RunFolder:
         elif self.path.exists() and not self.path.is_dir():
             raise InputError(f"The run folder {self} is a file. Choose another run_dir.")
         else:
-            contents = [path.name for path in _children(self.path) if not self._is_litter(path)]
+            contents = [path.name for path in children(self.path) if not self._is_litter(path)]
             if contents:
                 raise InputError(
                     f"{self} is no eqtrain run, but holds {abridge(contents, limit=4)}. "
                     "Choose an empty or new run_dir."
                 )
-        with locked(self.log_file):
+        with self._storage.claim(self.log_file, self._leases):
             yield
+
+    @contextlib.contextmanager
+    def leaving_mark(self) -> Iterator[str]:
+        """Yields the name of a new, empty file in the folder, and then removes that file."""
+        mark = self.path / f".{secrets.token_hex(8)}{files.PARTIAL_SUFFIX}"
+        with files.writing(self.path):
+            mark.write_bytes(b"")
+        try:
+            yield mark.name
+        finally:
+            mark.unlink(missing_ok=True)
+
+    def has_mark(self, name: str) -> bool:
+        # Listing a folder makes a network file system drop what it has cached about it.
+        if not isinstance(self.path, UrlPath):
+            with contextlib.suppress(PermissionError):
+                children(self.path.parent)
+        return self.path / name in children(self.path)
+
+    def set_aside(self, path: Path) -> None:
+        """Moves a file or a folder into `replaced`, if it exists."""
+        if path.exists():
+            with files.writing(self.replaced):
+                self._storage.move(path, self.kept_path(path))
+
+    def keep_copy(self, path: Path) -> None:
+        """Copies a file into `replaced`, if it exists."""
+        if path.exists():
+            copy_file(path, self.kept_path(path))
+
+    def kept_path(self, path: Path) -> Path:
+        return rebase(path, self.path, self.replaced)
 
     # The configuration and the summary.
 
@@ -99,8 +141,11 @@ class RunFolder:
         return self.read_config().get("data")
 
     def write_config(self, sections: Mapping[str, Any]) -> None:
-        content = {files.RUN_FORMAT_KEY: FORMAT, **sections, "versions": versions()}
-        files.replace_text(self.config_file, dump_yaml(content))
+        """Writes the configuration. If that changes the file, the old one is kept."""
+        text = dump_yaml({files.RUN_FORMAT_KEY: FORMAT, **sections, "versions": versions()})
+        if not self.config_file.exists() or self.config_file.read_bytes() != text.encode():
+            self.keep_copy(self.config_file)
+            files.replace_text(self.config_file, text)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         files.replace_text(self.summary_file, json.dumps(_strict_json(summary), indent=2) + "\n")
@@ -118,85 +163,113 @@ class RunFolder:
         return self.checkpoint(step) / "record" / "metadata"
 
     def checkpoint_steps(self) -> list[int]:
-        """The complete checkpoints, oldest first. Each gets its name only once it is complete."""
-        names = (path.name for path in _children(self.checkpoints))
-        return sorted(int(name) for name in names if name.isdecimal())
+        """The steps that have a complete checkpoint, oldest first."""
+        numbered = filter(_is_numbered, children(self.checkpoints))
+        return sorted(int(path.name) for path in numbered if self._storage.is_complete(path))
 
     def prune_checkpoints(self, *, keep_last: int, best_step: int | None) -> None:
         for step in self.checkpoint_steps()[:-keep_last]:
             if step != best_step:
-                # Renaming is atomic, so a checkpoint that is half deleted is never listed.
-                shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f"{step}.deleted"))
+                self._storage.remove_tree(self.checkpoint(step))
 
     def prepare_to_start(self, resumed_step: int | None) -> None:
-        """Clears away what does not belong to a run that starts, or resumes after this step."""
+        """Clears the way for a run that starts anew, or resumes after this step."""
         with files.writing(self.path):
-            for path in _children(self.checkpoints):
-                if ".orbax-checkpoint-tmp" in path.name or path.suffix == ".deleted":
-                    shutil.rmtree(path)  # A run was killed while it wrote or pruned this.
-            for step in self.checkpoint_steps():
+            steps = self.checkpoint_steps()
+            for path in children(self.checkpoints):
+                is_unfinished = _is_numbered(path) and int(path.name) not in steps
+                if path.is_dir() and (is_unfinished or _LEFTOVER.fullmatch(path.name)):
+                    self._storage.remove_tree(path)  # A run died while it wrote or pruned this.
+            for step in steps:
                 if step > (resumed_step or 0):  # Resuming passed over it, so it is damaged.
-                    aside = self.checkpoints / f"{step}.damaged"
-                    shutil.rmtree(aside, ignore_errors=True)
-                    self.checkpoint(step).rename(aside)
-            self.summary_file.unlink(missing_ok=True)
+                    damaged = self.checkpoints / f"{step}.damaged"
+                    self.set_aside(damaged)
+                    self._storage.move(self.checkpoint(step), damaged)
             if resumed_step is None:
-                shutil.rmtree(self.postmortem, ignore_errors=True)
+                for path in (*self.tables.values(), self.summary_file, self.postmortem):
+                    self.set_aside(path)
+                for split in SPLITS:
+                    self.set_aside(self.tensorboard / split)
+            self.summary_file.unlink(missing_ok=True)
 
-    # Logs and pictures.
+    # Logs and pictures. Only the run that has claimed the folder may change them.
+
+    def working_copy(self, log: Path) -> Path:
+        """A local path at which to read the latest content of a log. It may not exist yet."""
+        return self._storage.working_copy(log)
 
     def append(self, log: Path, data: bytes) -> None:
-        with files.writing(log):
-            log.parent.mkdir(parents=True, exist_ok=True)
-            with log.open("ab") as file:
-                file.write(data)
+        with self._storage.changing(log) as path, path.open("ab") as file:
+            file.write(data)
 
-    def rewrite(self, log: Path, data: bytes) -> None:
-        with files.replacing(log) as scratch:
-            scratch.write_bytes(data)
+    @contextlib.contextmanager
+    def rewriting(self, log: Path) -> Iterator[Path]:
+        """Yields a scratch path, which then takes the place of the log."""
+        with self._storage.changing(log) as path, files.replacing(path) as scratch:
+            yield scratch
 
     def truncate(self, log: Path, size: int) -> None:
         """Shortens a log to its first `size` bytes. An empty log is removed."""
-        with files.writing(log):
+        if size and size == self.working_copy(log).stat().st_size:
+            return
+        with self._storage.changing(log) as path:
             if size:
-                os.truncate(log, size)
+                os.truncate(path, size)
             else:
-                log.unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
+
+    def publish_logs(self) -> None:
+        """Brings the logs in the folder up to date with their working copies."""
+        self._storage.publish()
+
+    @contextlib.contextmanager
+    def local_folder_for(self, folder: Path) -> Iterator[Path]:
+        """A local path for a library that writes into `folder`. Afterwards, the files are there."""
+        if not isinstance(folder, UrlPath):
+            yield folder
+            return
+        with scratch_folder(folder, "output") as scratch:
+            yield scratch
+            for path in files_below(scratch):
+                copy_file(path, rebase(path, scratch, folder))
 
     def new_event_file(self, split: str) -> Path:
         # TensorBoard reads the files of a folder in the order of their names.
         return self.tensorboard / split / f"events.out.tfevents.{time.time():.6f}.eqtrain"
 
     def event_files(self, split: str) -> list[Path]:
-        return [path for path in _children(self.tensorboard / split) if path.suffix == ".eqtrain"]
+        return [path for path in children(self.tensorboard / split) if path.suffix == ".eqtrain"]
 
     def sample_file(self, name: str, step: int) -> Path:
         stem = re.sub(r"[^\w-]+", "-", name)
         return self.samples / f"{stem}_step{step:07d}.png"
 
-    def remove_samples_after(self, step: int) -> None:
-        for path in _children(self.samples):
+    def set_aside_samples_after(self, step: int) -> None:
+        for path in children(self.samples):
             match = re.search(r"_step(\d{7,})\.png$", path.name)
             if match and int(match[1]) > step:
-                path.unlink()
+                self.set_aside(path)
 
     def _is_litter(self, path: Path) -> bool:
         """Whether a file browser left this, or a run that died before writing its configuration."""
         if path == self.log_file:
             return not path.stat().st_size
+        if path == self._leases:
+            return isinstance(path, UrlPath)
         return path.name in (".DS_Store", "Thumbs.db") or path.name.endswith(files.PARTIAL_SUFFIX)
 
 
 def is_run_file_name(path: Path) -> bool:
     """Whether `fit` would write a file of this name at the top of a run folder."""
-    run = RunFolder(path.parent)
+    run = RunFolder(".")
     own = run.config_file, run.log_file, run.summary_file, *run.tables.values()
-    return path in own or path in run.weights.values()
+    return path.name in [file.name for file in (*own, *run.weights.values())]
 
 
 def output_path(path: Path, *, inputs: Iterable[Path | None]) -> Path:
     """Returns `path`, unless writing to it would destroy one of `inputs`, or a file of a run."""
-    if path.exists() and any(x and x.exists() and path.samefile(x) for x in inputs):
+    path = as_path(path)
+    if path.exists() and any(x and x.exists() and _is_same_file(path, x) for x in inputs):
         raise InputError(f"The output {path} is also an input. Choose another.")
     if is_run_file_name(path) and files.is_run(path.parent):
         raise InputError(f"The output {path} is one of the run's own files. Choose another.")
@@ -237,8 +310,13 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _children(folder: Path) -> list[Path]:
-    return sorted(folder.iterdir()) if folder.is_dir() else []
+def _is_same_file(one: Path, other: Path) -> bool:
+    return type(one) is type(other) and one.samefile(other)
+
+
+def _is_numbered(path: Path) -> bool:
+    """Whether a checkpoint has this name. A user's copy, such as `100 (1)` or `0100`, is none."""
+    return re.fullmatch(r"0|[1-9][0-9]*", path.name) is not None
 
 
 def _strict_json(value: Any) -> Any:

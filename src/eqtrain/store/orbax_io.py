@@ -1,45 +1,96 @@
-"""The calls to Orbax, which reads and writes sharded arrays. Importing this takes a second."""
+"""The calls to Orbax, which reads and writes sharded arrays. Importing this takes a second.
+
+Orbax works in place on most disks and on Google Cloud Storage. Two kinds of path need a detour:
+
+- It cannot use S3, so such a checkpoint passes through a local scratch folder.
+- It takes parts of some paths for patterns or for URLs, as in `runs/[64, 64]` and `/s3/mount`. It
+  reaches those through a link with a plain name, or in a bucket through the scratch folder.
+"""
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import re
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 from jaxtyping import Array
+
+from eqtrain._base.paths import UrlPath, children, files_below, rebase
+from eqtrain.sharding import processes
+from eqtrain.store.storage import COMMIT_MARKER, remove_stale_scratch, scratch_folder
+
+# Each process writes a database of its own. This file belongs to the index that merges them.
+_MERGED_INDEX = "manifest.ocdbt"
+_RESTORE_BYTES_IN_FLIGHT = 96 * 10**9  # Orbax's default.
+_upload_numbers = itertools.count()
 
 
 def read_arrays(checkpoint: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
-    """The arrays of a checkpoint, each with the sharding that `wanted` gives it."""
+    """The arrays of a checkpoint, each with the sharding that `wanted` gives it.
+
+    This changes nothing in the checkpoint, and does not wait for other processes.
+    """
     shardings = ocp.checkpoint_utils.construct_restore_args(wanted)
-    with without_tracebacks(), ocp.Checkpointer(_tree_handler()) as reader:
-        request = ocp.args.PyTreeRestore(wanted, restore_args=shardings)
-        return reader.restore(checkpoint.resolve() / "state", args=request)
+    request = ocp.args.PyTreeRestore(wanted, restore_args=shardings)
+    with _readable(checkpoint / "state") as state, contextlib.closing(_tree_handler()) as handler:
+        return handler.restore(epath.Path(str(state)), args=request)
 
 
-class AsyncWriter:
-    """Writes one checkpoint at a time, in the background."""
+@contextlib.contextmanager
+def open_writer(checkpoints: Path) -> Iterator["Writer"]:
+    """A writer of checkpoints into the folder `checkpoints`. Every process must open one."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_without_tracebacks())
+        if _is_plain(checkpoints):
+            writer = Writer(checkpoints)
+        else:
+            purpose = f"process{jax.process_index()}"
+            scratch = stack.enter_context(scratch_folder(checkpoints, purpose))
+            remove_stale_scratch(scratch)
+            if isinstance(checkpoints, UrlPath):
+                writer = _UploadingWriter(scratch, checkpoints)
+            else:
+                (scratch / "run").symlink_to(checkpoints.parent)
+                writer = Writer(scratch / "run" / checkpoints.name)
+        yield stack.enter_context(contextlib.closing(writer))
 
-    def __init__(self) -> None:
-        handlers = ocp.handlers.create_default_handler_registry(
-            state=_tree_handler(), record=ocp.JsonCheckpointHandler()
+
+class Writer:
+    """Writes one checkpoint at a time, in the background.
+
+    If the processes do not share `folder`, each writes only its own shards there, as if alone.
+    """
+
+    def __init__(self, folder: Path, *, is_shared: bool = True) -> None:
+        self._folder = folder
+        options = ocp.options.MultiprocessingOptions()
+        if not is_shared:
+            index = jax.process_index()
+            options = ocp.options.MultiprocessingOptions(index, {index}, f"process{index}")
+        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        handlers.add("state", ocp.args.PyTreeSave, _tree_handler(options))
+        record_handler = ocp.JsonCheckpointHandler(multiprocessing_options=options)
+        handlers.add("record", ocp.args.JsonSave, record_handler)
+        handler = ocp.CompositeCheckpointHandler(
+            composite_options=ocp.CompositeOptions(options), handler_registry=handlers
         )
-        handler = ocp.CompositeCheckpointHandler(handler_registry=handlers)
-        self._checkpointer = ocp.AsyncCheckpointer(handler)
+        self._checkpointer = ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
 
-    def start(
-        self, checkpoint: Path, arrays: Mapping[str, Array], record: Mapping[str, Any]
-    ) -> None:
+    def start(self, name: str, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
         """Returns once the arrays are copied to the host. Every process must call this."""
         items = ocp.args.Composite(
             state=ocp.args.PyTreeSave(arrays), record=ocp.args.JsonSave(record)
         )
-        self._checkpointer.save(checkpoint.resolve(), args=items)
+        self._checkpointer.save(str(self._folder / name), args=items)
 
-    def finish(self) -> None:
+    def finish(self, name: str) -> None:
         """Returns once the checkpoint is complete, or raises the reason why it is not."""
         self._checkpointer.wait_until_finished()
 
@@ -47,26 +98,84 @@ class AsyncWriter:
         self._checkpointer.close()
 
 
+class _UploadingWriter(Writer):
+    """Each process writes its shards to a local folder of its own, and then uploads them."""
+
+    def __init__(self, scratch: Path, checkpoints: UrlPath) -> None:
+        super().__init__(scratch, is_shared=jax.process_count() == 1)
+        self._checkpoints = checkpoints
+
+    def finish(self, name: str) -> None:
+        super().finish(name)
+        local, remote = self._folder / name, self._checkpoints / name
+        own_shards = local / "state" / f"ocdbt.process_{jax.process_index()}"
+        # All other files are the same in every process.
+        for path in files_below(local if processes.is_first() else own_shards):
+            if path != local / COMMIT_MARKER:
+                UrlPath(rebase(path, local, remote)).upload(path)
+        processes.barrier(f"upload{next(_upload_numbers)}")
+        if processes.is_first():
+            (remote / COMMIT_MARKER).write_bytes(b"")
+        shutil.rmtree(local)
+
+
 @contextlib.contextmanager
-def without_tracebacks() -> Iterator[None]:
-    """Keeps Orbax from logging the traceback of an error that it also raises."""
+def _readable(state: Path) -> Iterator[Path]:
+    """The arrays of a checkpoint at a path that Orbax can read, with their databases merged.
 
-    def has_no_traceback(record: logging.LogRecord) -> bool:
-        return not record.exc_info
+    They are not merged yet if several processes uploaded them, or if eqtrain 0.1 wrote them under
+    a path with square brackets.
+    """
+    is_merged = (state / _MERGED_INDEX).exists()
+    if is_merged and _is_plain(state):
+        yield state
+        return
+    with scratch_folder(state, "restore") as scratch:
+        if isinstance(state, UrlPath):
+            for path in files_below(state):
+                UrlPath(path).download(rebase(path, state, scratch))
+        else:
+            # The merged index keeps its data in `d`, which must not be written to in the original.
+            for path in children(state):
+                if is_merged or path.name != "d":
+                    (scratch / path.name).symlink_to(path)
+        if not is_merged:
+            with contextlib.closing(_tree_handler()) as handler:
+                handler.finalize(epath.Path(scratch))
+        yield scratch
 
-    logger = logging.getLogger("absl")
-    logger.addFilter(has_no_traceback)
-    try:
-        yield
-    finally:
-        logger.removeFilter(has_no_traceback)
+
+def _is_plain(path: Path) -> bool:
+    """Whether Orbax can be given this absolute path as it is."""
+    text = str(path) if isinstance(path, UrlPath) else path.as_posix()
+    has_plain_characters = re.fullmatch(r"[\w/:.,=+@~ -]*", text, re.ASCII)
+    return bool(has_plain_characters) and not re.match(r"s3://|/(gs|s3|az|hf)/", text)
 
 
-def _tree_handler() -> ocp.PyTreeCheckpointHandler:
-    # Unlike Orbax's default handler, this writes no file of metadata beside the arrays. If that
-    # write fails, Orbax abandons all others, and each then prints an error of its own.
-    arrays = ocp.type_handlers.create_type_handler_registry((jax.Array, _PatientHandler()))
-    return ocp.PyTreeCheckpointHandler(type_handler_registry=arrays)
+def _tree_handler(options: Any = None) -> ocp.PyTreeCheckpointHandler:
+    options = options or ocp.options.MultiprocessingOptions()
+    is_shared = options.active_processes is None
+    arrays = _PatientHandler(primary_host=0 if is_shared else None)
+    shared: dict[str, Any] = {
+        "type_handler_registry": ocp.type_handlers.create_type_handler_registry(
+            (jax.Array, arrays)
+        ),
+        "multiprocessing_options": options,
+    }
+    # Without a limit on the bytes in flight, all arrays are written in one transaction. That is
+    # quicker for many arrays, and a full disk gives one error instead of one for each.
+    unlimited = ocp.BasePyTreeCheckpointHandler(
+        save_concurrent_bytes=None, restore_concurrent_bytes=_RESTORE_BYTES_IN_FLIGHT, **shared
+    )
+    cls = ocp.PyTreeCheckpointHandler if is_shared else _UnmergedHandler
+    return cls(handler_impl=unlimited, **shared)
+
+
+class _UnmergedHandler(ocp.PyTreeCheckpointHandler):
+    """Leaves the merge to the reader, because a process that writes alone sees only its shards."""
+
+    def finalize(self, directory: epath.Path) -> None:
+        pass
 
 
 class _PatientHandler(ocp.type_handlers.ArrayHandler):
@@ -82,3 +191,18 @@ class _PatientHandler(ocp.type_handlers.ArrayHandler):
         finally:
             while reads := asyncio.all_tasks() - callers:
                 await asyncio.gather(*reads, return_exceptions=True)
+
+
+@contextlib.contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """Keeps Orbax from logging the traceback of an error that it also raises."""
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(has_no_traceback)
+    try:
+        yield
+    finally:
+        logger.removeFilter(has_no_traceback)

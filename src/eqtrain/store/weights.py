@@ -1,10 +1,12 @@
 """Portable weights: one HDF5 data set for each leaf, named by its path."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +14,9 @@ from jax.sharding import NamedSharding
 from jaxtyping import PyTree
 
 from eqtrain._base import files, trees
-from eqtrain._base.errors import InputError
+from eqtrain._base.errors import InputError, StorageError
 from eqtrain._base.matching import by_path, manifest, require_same_arrays
+from eqtrain._base.paths import as_path
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.data.formats import hdf5
@@ -24,8 +27,15 @@ FORMAT = 1
 _LAYER_STATE = "model_state"
 
 
+class Origin(NamedTuple):
+    """The checkpoint that a run's weights file was made from. The file has these as attributes."""
+
+    step: int
+    checksum: int
+
+
 class Snapshot(NamedTuple):
-    """A copy of a tree on the host, which a thread can write while training goes on."""
+    """A copy of a tree on the first host, which a thread can write while training goes on."""
 
     arrays: dict[str, np.ndarray]
     descriptions: dict[str, str]
@@ -37,12 +47,14 @@ class Snapshot(NamedTuple):
         leaves = _leaves(model, model_state)
         arrays = _arrays(leaves)
         numbers = {path: leaves[path] for path in _number_paths(model, model_state)}
-        return Snapshot(processes.to_host(arrays), manifest(arrays), numbers)
+        return Snapshot(processes.to_first_host(arrays), manifest(arrays), numbers)
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, origin: Origin | None = None) -> None:
         with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, _):
             file.attrs["eqtrain_weights"] = FORMAT
             file.attrs["numbers"] = json.dumps(self.numbers)
+            if origin is not None:
+                file.attrs.update(origin._asdict())
             for name, array in self.arrays.items():
                 # HDF5 has no bfloat16, so such types are stored as their bits.
                 native = array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1
@@ -54,11 +66,11 @@ class Snapshot(NamedTuple):
 def save_weights(path: PathLike, tree: PyTree) -> None:
     """Writes the arrays and numbers of `tree` to an HDF5 file, atomically.
 
-    `tree` is a model, a pair `(model, model_state)` or any other pytree. With several
-    processes, all call this and the first writes.
+    `tree` is a model, a pair `(model, model_state)` or any other pytree. `path` may be a `gs://` or
+    `s3://` URL. With several processes, all call this and the first writes.
     """
     snapshot = Snapshot.of(*_model_and_state(tree))
-    processes.on_first(lambda: snapshot.write(Path(path)))
+    processes.on_first(lambda: snapshot.write(as_path(path)))
 
 
 @typechecked
@@ -72,9 +84,7 @@ def load_weights(path: PathLike, like: PyTree, *, which: Weights = "best") -> Py
     If `path` is a run folder, `which` picks the best weights by validation (the last, if the
     run has no best), the last (`"last"`), or the last without their EMA (`"raw"`).
     """
-    import h5py
-
-    path = Path(path)
+    path = as_path(path)
     if path.is_dir():
         folder = RunFolder(path)
         folder.require_known_format()
@@ -82,7 +92,7 @@ def load_weights(path: PathLike, like: PyTree, *, which: Weights = "best") -> Py
     if not path.is_file():
         raise InputError(f"There is no weights file {path}. A run keeps its own in model.h5.")
     try:
-        with h5py.File(path, "r") as file:
+        with _opened(path) as file:
             version: Any = file.attrs.get("eqtrain_weights")
             files.require_format(path, version and int(version), FORMAT)
             stored = _data_sets(file)
@@ -96,10 +106,26 @@ def load_weights(path: PathLike, like: PyTree, *, which: Weights = "best") -> Py
             require_same_arrays(path, described, manifest(_arrays(leaves)))
             values = {name: _like(data[...], leaves[name]) for name, data in stored.items()}
             numbers = json.loads(str(file.attrs["numbers"]))
+    except StorageError:
+        raise
     except (OSError, KeyError) as error:
         raise InputError(f"{path} is damaged, or is no weights file: {error}") from error
     values |= {name: numbers[name] for name in _number_paths(*parts) if name in numbers}
     return jax.tree.structure(like).unflatten([values.get(*item) for item in leaves.items()])
+
+
+def read_origin(path: Path) -> Origin | None:
+    """Which checkpoint a weights file was made from, or `None` if it does not say."""
+    with contextlib.suppress(OSError, KeyError), _opened(path) as file:
+        return Origin(*(int(file.attrs[name]) for name in Origin._fields))
+    return None
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    # Given a path, HDF5 would lock the file, which neither buckets nor all file systems allow.
+    with path.open("rb") as stream, h5py.File(stream, "r") as file:
+        yield file
 
 
 def _model_and_state(tree: PyTree, *, stateful: bool = False) -> tuple[PyTree, PyTree]:

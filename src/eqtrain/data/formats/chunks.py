@@ -10,11 +10,10 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from eqtrain.data.formats import stored
+from eqtrain.data.formats import hdf5, stored
 
 
 class RawChunks:
@@ -49,7 +48,7 @@ def open_chunks(path: Path, name: str) -> RawChunks | None:
     That is so if the array is compressed, not chunked or incomplete, or if the system lacks
     `os.preadv`, as Windows does.
     """
-    with stored.reading(path), h5py.File(path, "r") as file:
+    with stored.reading(path), hdf5.open_to_read(path) as file:
         dataset: Any = file[name]
         is_raw = dataset.chunks and dataset.id.get_create_plist().get_nfilters() == 0
         if not is_raw or file.userblock_size or not hasattr(os, "preadv"):

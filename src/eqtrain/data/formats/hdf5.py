@@ -19,12 +19,23 @@ NEWEST = {"eqtrain.images": 1, "eqtrain.rollouts": 1}
 """The `format_version` of each `format` of data that eqtrain writes."""
 
 
+def open_to_read(path: Path, **options: Any) -> Any:
+    """An `h5py.File`, also on a file system that has no locks."""
+    try:
+        return h5py.File(path, "r", **options)
+    except BlockingIOError:  # The file is locked, because a program is still writing it.
+        raise
+    except OSError:
+        # This cannot come first: HDF5 refuses it if the file is open with locks in this process.
+        return h5py.File(path, "r", locking=False, **options)
+
+
 def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
     """Every data set of the file, by its path there."""
     kind, version = read_attributes(path, "format", "format_version")
     if isinstance(kind, str) and kind in NEWEST:
         files.require_format(path, version, NEWEST[kind])
-    with h5py.File(path, "r") as file:
+    with open_to_read(path) as file:
         links = {}
         file.visititems_links(links.__setitem__)
         for name, link in links.items():
@@ -40,7 +51,7 @@ def open_hdf5(path: Path) -> dict[str, stored.StoredArray]:
 
 def read_attributes(path: Path, *names: str) -> list[Any]:
     """Attributes of the file's root as Python values, with `None` for the absent."""
-    with stored.reading(path), h5py.File(path, "r") as file:
+    with stored.reading(path), open_to_read(path) as file:
         return [np.asarray(file.attrs.get(name)).tolist() for name in names]
 
 
@@ -131,7 +142,7 @@ def _is_fully_written(dataset: Any) -> bool:
 
 
 def _open_with_h5py(path: Path, name: str, cache_bytes: int) -> Any:
-    return h5py.File(path, "r", rdcc_nbytes=cache_bytes)[name]
+    return open_to_read(path, rdcc_nbytes=cache_bytes)[name]
 
 
 def _external_data_error(origin: str) -> InputError:

@@ -1,5 +1,6 @@
 """A progress bar on a terminal, plain lines elsewhere, and the same lines in `log.txt`."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Mapping
@@ -34,12 +35,14 @@ class Console:
 
     def tick(self, step: int) -> None:
         if self._bar is not None:
-            self._bar.update(step - self._bar.n)
+            with _ignoring_a_lost_terminal():
+                self._bar.update(step - self._bar.n)
 
-    def say(self, message: str) -> None:
+    def say(self, message: str, *, even_if_quiet: bool = False) -> None:
         self.record(message)
-        if not self._quiet:
-            _Bar.write(message, file=sys.stderr)
+        if even_if_quiet or not self._quiet:
+            with _ignoring_a_lost_terminal():
+                _Bar.write(message, file=sys.stderr)
 
     def log_scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:
         if split == "speed":
@@ -60,7 +63,8 @@ class Console:
     def close(self) -> None:
         warnings.showwarning = self._show_warning
         if self._bar is not None:
-            self._bar.close()
+            with _ignoring_a_lost_terminal():
+                self._bar.close()
 
     def record(self, message: str) -> None:
         """Writes to the run's log without printing."""
@@ -70,8 +74,13 @@ class Console:
 
     def _record_warning(self, message: Warning | str, *details: Any, **options: Any) -> None:
         self.record(f"Warning: {message}")
-        with _Bar.external_write_mode(file=sys.stderr):
+        with _ignoring_a_lost_terminal(), _Bar.external_write_mode(file=sys.stderr):
             self._show_warning(message, *details, **options)
+
+
+def _ignoring_a_lost_terminal() -> contextlib.suppress:
+    """Ctrl-C also kills a `| tee`, and a hang-up closes the terminal. The run must still save."""
+    return contextlib.suppress(OSError)
 
 
 def _is_worth_showing(name: str, value: float) -> bool:

@@ -19,12 +19,17 @@ class TensorBoardLogger:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._files: dict[str, Path] = {}
+        self._first_step = 0
 
     def open(self, resumed_step: int | None, config: Mapping[str, Any]) -> None:
+        self._first_step = 0 if resumed_step is None else resumed_step + 1
         for split in SPLITS:
-            for path in self._folder.event_files(split):
-                size = 0 if resumed_step is None else _size_up_to(path, resumed_step)
-                self._folder.truncate(path, size)
+            logs = self._folder.event_files(split)
+            for log in logs:
+                size = _size_up_to(self._folder.working_copy(log), self._first_step - 1)
+                self._folder.truncate(log, size)
+            if logs:
+                self._start_file(split)
 
     def log_scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:
         entries = [{"tag": name, "simple_value": value} for name, value in values.items()]
@@ -38,12 +43,18 @@ class TensorBoardLogger:
     def close(self) -> None:
         pass
 
+    def _start_file(self, split: str) -> None:
+        self._files[split] = self._folder.new_event_file(split)
+        self._write(split, file_version="brain.Event:2")
+        # A TensorBoard that is already running drops what it has read from this step on. It does so
+        # only at the second such event that it sees, so a new run writes one too.
+        self._write(split, step=self._first_step, session_log={"status": "START"})
+
     def _write(self, split: str, **fields: Any) -> None:
         from tensorboardX.record_writer import masked_crc32c
 
         if split not in self._files:
-            self._files[split] = self._folder.new_event_file(split)
-            self._write(split, file_version="brain.Event:2")
+            self._start_file(split)
         event = _event_class()(wall_time=time.time(), **fields).SerializeToString()
         # A record is the event's length and the event, each followed by its checksum.
         parts = struct.pack("<Q", len(event)), event

@@ -1,20 +1,24 @@
 """Weights & Biases."""
 
 import secrets
+import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from eqtrain._base import files
-from eqtrain._base.errors import import_extra
+from eqtrain._base.errors import import_extra, warn
+from eqtrain._base.paths import UrlPath, as_path
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.run.pictures import Pixels
-from eqtrain.store.folder import RunFolder
+from eqtrain.store.folder import SPLITS, RunFolder
 
 
 class WandbLogger:
     """Logs to Weights & Biases. Needs the extra `wandb`.
+
+    If the program has called `wandb.init` itself, this logs to that run and leaves it open.
+    Otherwise it starts a run, and marks it as failed if `fit` raises an error.
 
     Args:
         project: The project.
@@ -36,18 +40,23 @@ class WandbLogger:
     ) -> None:
         self._wandb = import_extra("wandb", extra="wandb")
         self._options = {"project": project, "entity": entity, "name": name, "mode": mode}
-        self._folder = Path(folder)
+        self._folder = as_path(folder)
         self._run: Any = None
+        self._is_own_run = True
+        self._earlier_error: BaseException | None = None
 
     def open(self, resumed_step: int | None, config: Mapping[str, Any]) -> None:
-        id_file = RunFolder(self._folder).wandb_id_file
-        if resumed_step is None or not id_file.exists():
-            files.replace_text(id_file, secrets.token_hex(6))
-        self._run = self._wandb.init(
-            id=id_file.read_text(), resume="allow", dir=self._folder, config=config, **self._options
-        )
+        self._earlier_error = sys.exception()
+        self._is_own_run = self._wandb.run is None
+        self._run = self._start_run(resumed_step, config) if self._is_own_run else self._wandb.run
+        if not self._is_own_run and self._run.project != self._options["project"]:
+            warn(
+                f"A W&B run of the project {self._run.project!r} is open already, so the logs go "
+                f"there and not to {self._options['project']!r}. Finish that run first."
+            )
         # A resumed run may go back to an earlier step, which wandb's own counter cannot do.
-        self._run.define_metric("*", step_metric="step")
+        for pattern in ["*"] if self._is_own_run else [f"{split}/*" for split in SPLITS]:
+            self._run.define_metric(pattern, step_metric="step")
 
     def log_scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:
         self._run.log({"step": step} | {f"{split}/{name}": x for name, x in values.items()})
@@ -56,5 +65,17 @@ class WandbLogger:
         self._run.log({"step": step, name: self._wandb.Image(image)})
 
     def close(self) -> None:
-        if self._run is not None:
-            self._run.finish()
+        if self._run is not None and self._is_own_run:
+            # `fit` closes its loggers while the error that ends it, if any, is being handled.
+            has_failed = sys.exception() not in (None, self._earlier_error)
+            self._run.finish(exit_code=1 if has_failed else 0)
+
+    def _start_run(self, resumed_step: int | None, config: Mapping[str, Any]) -> Any:
+        id_file = RunFolder(self._folder).wandb_id_file
+        if resumed_step is None or not id_file.exists():
+            files.replace_text(id_file, secrets.token_hex(6))
+        # wandb needs a local folder, and by default takes the working directory.
+        local = None if isinstance(self._folder, UrlPath) else self._folder
+        return self._wandb.init(
+            id=id_file.read_text(), resume="allow", dir=local, config=config, **self._options
+        )

@@ -1,0 +1,304 @@
+"""What `fit` does from its first step to its last.
+
+A batch goes down from the `Feed` through the `Loop` to the step's `Program`. Its results come back
+up to `Run`, which passes them on to the callbacks, the `Hub` of loggers and the `Archive`. No part
+calls back into the one above it.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import signal
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from eqtrain._base.errors import warn
+from eqtrain.run.archive import Archive
+from eqtrain.run.config import FitConfig, Timetable
+from eqtrain.run.event import Callback, Event, Notes, Periodic
+from eqtrain.run.loggers.hub import Hub
+from eqtrain.run.loop import Dispatched, Loop
+from eqtrain.run.postmortem import NonFiniteError
+from eqtrain.run.profiling import Profiler
+from eqtrain.run.progress import Progress
+from eqtrain.run.result import Result
+from eqtrain.run.signals import Poll, Signals, Verdict
+from eqtrain.sharding import processes
+from eqtrain.sharding.failures import FailureWatch
+from eqtrain.step.program import Metrics
+
+
+class _Rescue(NamedTuple):
+    """What a checkpoint that is saved after an error holds besides the state."""
+
+    step: int
+    progress: Progress
+    unfinished: Metrics | None
+    """The step's metrics, if its validation, callbacks and logging are still to be done."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class Run:
+    """Takes steps, and after each one validates, calls back, logs and saves as is due.
+
+    A run stops in one of two ways, and methods return the reason as text. It *ends* when it has
+    taken its steps, run out of data or patience, or a callback says so; it then validates and logs
+    a last time. It *pauses* at `stop_at`, on a signal or at an unreadable batch; it then only
+    saves, so that after resuming its logs equal those of a run that never paused.
+    """
+
+    config: FitConfig
+    timetable: Timetable
+    loop: Loop
+    progress: Progress
+    archive: Archive
+    hub: Hub
+    signals: Signals
+    failures: FailureWatch
+    profiler: Profiler | None
+    callbacks: Sequence[Callback]
+    measure: Callable[[], dict[str, Any]] | None
+    """Computes the validation metrics of the loop's current state."""
+    poll: Poll = dataclasses.field(default_factory=Poll)
+    stop_signal: int = 0
+    """The signal that all processes have agreed to stop for."""
+    read_error: Exception | None = None
+    """Why the next batch could not be read."""
+    rescue: _Rescue | None = None
+    """What to save if an error occurs now. `None` while there is nothing sound to save."""
+
+    def run(self, unfinished: Dispatched | None) -> Result:
+        """Runs to the end or to a pause. `unfinished` is a step that still lacks `_after_step`."""
+        first_step = self._step
+        try:
+            stopped = (
+                self._before_first_step() if unfinished is None else self._after_step(unfinished)
+            )
+            while stopped is None:
+                if self.profiler is not None:
+                    self.profiler.before_step(self.loop)
+                dispatched = self.loop.advance()
+                self.progress.window.add(dispatched.output, len(dispatched.batches))
+                stopped = self._after_step(dispatched)
+        except NonFiniteError as error:
+            if self.failures.announce(error):
+                self.archive.save_postmortem(error)
+            self.hub.record("\n".join([str(error), *getattr(error, "__notes__", ())]))
+            raise
+        except (Exception, SystemExit) as error:
+            self._save_after(error)
+            raise
+        if self._step == first_step and unfinished is None:
+            self._say_nothing_was_trained(stopped)
+        result = self._finish(stopped)
+        # A signal to the whole group also kills the processes that read the data.
+        if self.read_error is not None and not (self.stop_signal or self.signals.received):
+            raise self.read_error
+        return result
+
+    def _before_first_step(self) -> str | None:
+        """Gets the first batch ready, or says why there is no step to take."""
+        progress = self.progress
+        if progress.ended is not None and progress.limits == self._limits:
+            return progress.ended
+        progress.ended = None
+        self.archive.note_position(self.loop.feed)
+        if self.config.eval_at_start and self._step == 0 and progress.valid_step is None:
+            self._validate()
+            if progress.best_step == 0:
+                self._save()
+        stopped = self._limit_reached() or self._prefetch() or self._reason_to_pause()
+        if stopped == "completed":
+            self._save()  # Even a run of no steps stores its weights.
+        return stopped
+
+    def _after_step(self, dispatched: Dispatched) -> str | None:
+        """Does what is due after a step, and says why to stop, if so."""
+        progress, timetable = self.progress, self.timetable
+        self.rescue = None
+        self.hub.tick(self._step)
+        self.archive.note_position(self.loop.feed, dispatched.batches[-1])
+        # If the user's code fails below, a resumed run takes this step up again from here.
+        self.rescue = _Rescue(self._step, copy.copy(progress), dispatched.output.metrics)
+        # Only reading the next batch tells whether this step was the last.
+        ended = self._limit_reached() or self._prefetch()
+
+        is_validation_step = ended is not None or self._is_due(timetable.eval_every)
+        valid = self._validate() if is_validation_step else None
+        notes = Notes()
+        event = Event(self.loop, dispatched, valid, notes, is_validation_step=is_validation_step)
+        self._call_back(event)
+        # The validation may have used up the patience.
+        ended = event.stop_reason or ended or self._limit_reached()
+        if ended:
+            progress.ended, progress.limits = ended, self._limits
+            if valid is None:
+                self._validate()
+        self.rescue = None
+        self._log(notes, end_window=ended is not None or self._is_due(self.config.log_every))
+
+        is_checkpoint_due = self._poll() or self._is_due(timetable.checkpoint_every)
+        stopped = ended or self._reason_to_pause()
+        if stopped or is_checkpoint_due or progress.best_step == self._step:
+            self._save()
+        self.rescue = _Rescue(self._step, progress, None)  # In case the next step cannot be traced.
+        return stopped
+
+    def _save_after(self, error: BaseException) -> None:
+        """Saves the last sound state, if there is one and all processes can take part."""
+        rescue = self.rescue if self.rescue and self.rescue.step == self._step else None
+        phase = rescue and [rescue.step, rescue.unfinished is None]
+        if (
+            not self.failures.announce(error, phase)
+            or rescue is None
+            or self.config.run_dir is None
+        ):
+            return
+        try:
+            self.loop.wait()
+            self.archive.save(self.loop, rescue.progress, rescue.unfinished)
+            self.archive.finish({"step": self._step, "stopped": "error", "valid": {}})
+        except Exception as obstacle:
+            error.add_note(f"The state after step {self._step} could not be saved: {obstacle}")
+        else:
+            error.add_note(f"The run is saved after step {self._step}, and resumes from there.")
+            self.hub.record(f"Saved after step {self._step}, because of {error!r}")
+
+    def _say_nothing_was_trained(self, stopped: str) -> None:
+        if self.progress.ended and self.config.run_dir is not None:
+            reason = (
+                f"{self.config.run_dir} had ended already ({stopped}). "
+                "Raise steps to go on, or choose a new run_dir to start again."
+            )
+        else:
+            reason = f"the run stopped before it took a step ({stopped}, at step {self._step})."
+        # To ask for a run of no steps is a way to store weights, and no surprise.
+        is_surprise = self.timetable.steps != 0 and processes.is_first()
+        self.hub.say(f"Nothing was trained: {reason}", even_if_quiet=is_surprise)
+
+    def _finish(self, stopped: str) -> Result:
+        progress = self.progress
+        valid = progress.valid
+        is_in_a_hurry = self.stop_signal or self.read_error
+        if self.measure and progress.valid_step != self._step and not is_in_a_hurry:
+            valid = self.measure()  # For the result alone, since a pause logs nothing.
+        summary = {
+            "step": self._step,
+            "stopped": stopped,
+            "train": progress.train,
+            "valid": valid,
+            "best_step": progress.best_step,
+            "best_score": progress.best_score,
+        }
+        with self.loop.clock.timing("saving"):
+            self.archive.finish(summary)
+        self.hub.say(f"Stopped after step {self._step} ({stopped}): {self.loop.clock}")
+        state = self.loop.state()
+        load_best = self.archive.best_state_loader(progress.best_step, state)
+        return Result(state, **summary, run_dir=self.config.run_dir, _load_best=load_best)
+
+    # Deciding what is due.
+
+    @property
+    def _step(self) -> int:
+        return self.loop.steps_taken
+
+    @property
+    def _limits(self) -> list[int | None]:
+        return [self.timetable.steps, self.config.patience]
+
+    def _is_due(self, period: int | None) -> bool:
+        return period is not None and self._step % period == 0
+
+    def _limit_reached(self) -> str | None:
+        if self.timetable.steps is not None and self._step >= self.timetable.steps:
+            return "completed"
+        if self.config.patience is not None and self.progress.stale >= self.config.patience:
+            return "early stopping"
+        return None
+
+    def _reason_to_pause(self) -> str | None:
+        if self.stop_signal:
+            return signal.Signals(self.stop_signal).name
+        if self.read_error is not None:
+            return "unreadable data"
+        stop_at = self.config.stop_at
+        return "stop_at" if stop_at is not None and self._step >= stop_at else None
+
+    def _steps_until_due(self) -> int:
+        """How many steps the next call may fuse before something else is due."""
+        config, step = self.config, self._step
+        if config.fuse == 1 or config.debug:
+            return 1
+        periods = [config.log_every, self.timetable.eval_every, self.timetable.checkpoint_every]
+        periods += [x.period if isinstance(x, Periodic) else 1 for x in self.callbacks]
+        first_profiled, last_profiled = config.profile or (0, 0)
+        marks = self.timetable.steps, config.stop_at, first_profiled - 1, last_profiled
+        distances = [period - step % period for period in periods if period]
+        distances += [mark - step for mark in marks if mark and mark > step]
+        return min(config.fuse, *distances)
+
+    def _poll(self) -> bool:
+        """Takes note of any signal, and says whether the clock calls for a checkpoint."""
+        if not self.poll.is_due():
+            return False
+        if jax.process_count() > 1:
+            self.loop.wait()
+        own = Verdict(self.signals.received, self.archive.is_overdue())
+        self.archive.raise_if_failed()
+        self.stop_signal, is_overdue = self.poll.agree(own)
+        return is_overdue
+
+    # Doing it.
+
+    def _prefetch(self) -> str | None:
+        """Reads the next batches. If there are none left, it returns that reason to end."""
+        if self.loop.prefetch(self._steps_until_due()):
+            return None
+        self.read_error = self.loop.feed.error
+        if self.read_error is not None:
+            if jax.process_count() > 1:  # The others may have their batch, and so not pause.
+                raise self.read_error
+            return None
+        if self.timetable.steps is not None:
+            warn(
+                f"The batches ran out after step {self._step} of {self.timetable.steps}. "
+                "`fit` goes through an iterable once: repeat it, or use a Loader."
+            )
+        return "data ended"
+
+    def _validate(self) -> dict[str, Any] | None:
+        if self.measure is None:
+            return None
+        valid = self.measure()
+        is_scheduled = self._is_due(self.timetable.eval_every)
+        self.progress.record_validation(self._step, valid, self.config, is_scheduled=is_scheduled)
+        self.hub.log_row(self._step, self.loop.feed.epoch(self._step), "valid", valid)
+        return valid
+
+    def _call_back(self, event: Event) -> None:
+        # After a validation the devices are idle, so the callbacks' time is not training time.
+        with self.loop.clock.timing("validating") if event.valid else contextlib.nullcontext():
+            for callback in self.callbacks:
+                callback(event)
+
+    def _log(self, notes: Notes, *, end_window: bool) -> None:
+        """Logs what the callbacks noted, and with `end_window` the means since the last row."""
+        if not (end_window or notes.scalars or notes.images):
+            return
+        self.loop.wait()
+        step, row = self._step, notes.scalars
+        if end_window:
+            self.progress.train = row = self.progress.window.drain() | row
+            self.hub.log_speed(step, self.loop.clock)
+        if row:
+            self.hub.log_row(step, self.loop.feed.epoch(step), "train", row)
+        for name, image in notes.images.items():
+            self.hub.log_image(step, name, image)
+
+    def _save(self) -> None:
+        self.loop.wait()
+        with self.loop.clock.timing("saving"):
+            self.archive.save(self.loop, self.progress)

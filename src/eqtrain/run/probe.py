@@ -1,0 +1,116 @@
+"""Noticing that the loss or the optimiser has changed, although no setting says so.
+
+That is what happens when someone edits a notebook's cell and runs it again.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from eqtrain._base import trees
+from eqtrain._base.matching import differences
+from eqtrain._base.types import Batch
+from eqtrain.sharding import processes
+from eqtrain.step.program import Program
+from eqtrain.step.state import TrainState
+from eqtrain.store.batches import describe_structure, shapes_from
+from eqtrain.store.folder import versions
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """What a `Probe` found on resuming."""
+
+    loss_changed: bool | None = None
+    """`None` if it cannot be told."""
+    optimizer_changed: bool | None = None
+    hyperparameters: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """A line for each injected hyperparameter that has changed, by its path in the state."""
+
+    def lines(self) -> list[str]:
+        flags = {"the loss function": self.loss_changed, "the optimiser": self.optimizer_changed}
+        return [name for name, changed in flags.items() if changed] + [
+            *self.hyperparameters.values()
+        ]
+
+
+class Probe:
+    """Takes fingerprints of a step for checkpoints, and compares them with stored ones.
+
+    A fingerprint depends on the libraries' versions and the platform. If those differ from the
+    stored ones, nothing is compared, because a false alarm would teach users to ignore the warning.
+
+    Args:
+        program: The step.
+        state: The state from which a new run would start. No array of it is kept.
+        is_enabled: False in debug mode, where a loss need not be traceable.
+    """
+
+    def __init__(self, program: Program, state: TrainState, *, is_enabled: bool) -> None:
+        self._program, self._is_enabled = program, is_enabled
+        self._shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in trees.split(state)[0]]
+        self._environment = versions() | {"platform": jax.default_backend()}
+        self._hyperparameters = constant_hyperparameters(state)
+        self._batch: Any = None
+        self._loss: str | None = None
+
+    def see(self, batch: Batch) -> None:
+        """Fingerprints the loss once. Any batch will do, because its shapes are stored too."""
+        if self._loss is None:
+            self._fingerprint_loss(describe_structure(batch))
+
+    def compare(self, stored: Mapping[str, Any] | None, restored: TrainState) -> Findings:
+        # A checkpoint of format 1 has no probe. Nothing could change its hyperparameters then.
+        before = stored["hyperparameters"] if stored else constant_hyperparameters(restored)
+        hyperparameters = differences(before, self._hyperparameters)
+        if not (stored and self._is_enabled and stored["environment"] == self._environment):
+            return Findings(hyperparameters=hyperparameters)
+        if stored["loss"] is not None:
+            self._fingerprint_loss(stored["batch"])
+        return Findings(
+            None if stored["loss"] is None else stored["loss"] != self._loss,
+            None if stored["optimizer"] is None else stored["optimizer"] != self._optimizer,
+            hyperparameters,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "environment": self._environment,
+            "hyperparameters": self._hyperparameters,
+            "optimizer": self._optimizer,
+            "loss": self._loss,
+            "batch": self._batch,
+        }
+
+    @functools.cached_property
+    def _optimizer(self) -> str | None:
+        return self._attempt(lambda: self._program.optimizer_fingerprint(self._shapes))
+
+    def _fingerprint_loss(self, batch: Any) -> None:
+        self._batch = batch
+        self._loss = self._attempt(
+            lambda: self._program.loss_fingerprint(self._shapes, shapes_from(batch))
+        )
+
+    def _attempt(self, fingerprint: Callable[[], str]) -> str | None:
+        """Gives `None` if tracing fails, as it may for a batch of a custom class."""
+        try:
+            return fingerprint() if self._is_enabled else None
+        except Exception:
+            return None
+
+
+def constant_hyperparameters(state: TrainState) -> dict[str, str]:
+    """The values that `optax.inject_hyperparams` keeps in the state, except scheduled ones."""
+    arrays = dict(trees.named_arrays(state.opt_state, "opt_state"))
+    schedules = [f"{path}." for path in arrays if ".hyperparams_states." in path]
+
+    def is_constant(path: str) -> bool:
+        own_schedule = f"{path}.".replace(".hyperparams.", ".hyperparams_states.")
+        return not any(other.startswith(own_schedule) for other in schedules)
+
+    paths = [path for path in arrays if ".hyperparams." in path and is_constant(path)]
+    return {path: str(processes.to_host(arrays[path])) for path in paths}

@@ -1,0 +1,55 @@
+"""Training through PyTorch's real data loaders, whose workers are forked. This is also a script."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+import eqtrain as et
+from tests import models, processes
+from tests.run.job import read_csv
+from tests.run.killing import saved_steps
+
+torch = pytest.importorskip("torch")
+stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::eqtrain.EqtrainWarning")
+
+STEPS = 40
+
+
+def fit(run_dir, cls=stateful.StatefulDataLoader, callbacks=(), **options):
+    data = models.points(4 * STEPS)
+    examples = [{"x": x, "y": y} for x, y in zip(data["x"], data["y"], strict=True)]
+    shuffling = {"shuffle": True, "generator": torch.Generator().manual_seed(0)}
+    batches = cls(examples, 4, num_workers=2, multiprocessing_context="fork", **shuffling)
+    step, config = models.one_device(), et.FitConfig(STEPS, run_dir, 3, quiet=True, **options)
+    state = step.init(models.linear(), key=models.KEY)
+    return et.fit(step, state, batches, config, callbacks=callbacks)
+
+
+def test_a_stateful_loader_resumes_exactly_after_signals_to_its_whole_group(tmp_path):
+    saved = [0]
+    for number, status in [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)]:
+        process = processes.start(__file__, tmp_path / "broken", start_new_session=True)
+        while (line := process.stdout.readline()) != "training\n":
+            assert line
+        os.killpg(process.pid, number)
+        processes.finish(process, expect=status)
+        saved.append(saved_steps(tmp_path / "broken")[-1])
+    assert saved[0] < saved[1] < saved[2] < STEPS
+    models.assert_identical(*(fit(tmp_path / name).state for name in ("broken", "unbroken")))
+    assert read_csv(tmp_path / "broken/train.csv") == read_csv(tmp_path / "unbroken/train.csv")
+
+
+def test_a_plain_loader_trains_and_warns_that_it_cannot_resume_exactly(tmp_path):
+    assert fit(tmp_path, torch.utils.data.DataLoader, stop_at=5).step == 5
+    with pytest.warns(et.EqtrainWarning, match=r"\(DataLoader\) cannot be restored"):
+        assert fit(tmp_path, torch.utils.data.DataLoader).step == STEPS
+
+
+if __name__ == "__main__":
+    slowly = et.every(3, lambda event: (print("training", flush=True), time.sleep(0.5)))
+    fit(sys.argv[1], callbacks=[slowly])
