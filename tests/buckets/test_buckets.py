@@ -90,8 +90,8 @@ RECIPES = {
     "vae": ["generate {} --count 2", "samples/generated.png"],
     "classify": ["predict {} DATA", "predictions.csv"],
     "regress": ["predict {} DATA", "predictions.csv"],
-    "superres": ["evaluate {} --data DATA", "evaluation.csv"],
-    "particles": ["rollout {} --count 1 --frames 1 --save h5 vtk", "rollouts/test/rollouts.h5"],
+    "superres": ["evaluate {} DATA --scales 2 --no-ensemble", "evaluation.csv"],
+    "particles": ["rollout {} --count 1 --frames 1 --save h5 vtk", "rollouts/valid/rollouts.h5"],
 }
 
 
