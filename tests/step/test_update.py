@@ -46,6 +46,47 @@ def test_a_nonfinite_update_from_finite_gradients_is_skipped_too():
     assert_identical(stop.value.report.state.model, linear())
 
 
+def overflowing_state():
+    """Its updates are those of SGD, but it also keeps a total, which overflows."""
+
+    def update(grads, total, params=None):
+        return jax.tree.map(jnp.negative, grads), total + 3e38 * jnp.sign(grads["large"])
+
+    return optax.GradientTransformation(lambda params: jnp.zeros(6), update)
+
+
+def only_for_the_large_leaf(optimizer):
+    labels = {"large": "own", "small": "usual", "twin": "usual"}
+    return optax.partition({"own": optimizer, "usual": optax.sgd(0.1)}, labels)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    ("optimizer", "culprit"),
+    [
+        (only_for_the_large_leaf(optax.sgd(lambda n: jnp.sqrt(0.5 - n))), "update .* in large"),
+        (only_for_the_large_leaf(optax.sgd(-3e38)), "new state .* in large"),
+        (overflowing_state(), "new state .* in opt_state"),
+    ],
+)
+def test_a_fault_in_any_leaf_is_skipped_on_any_platform(monkeypatch, platform, optimizer, culprit):
+    monkeypatch.setattr("eqtrain.ops.guarding._platform", lambda layout: platform)
+    step = et.make_step(
+        lambda model, batch, key: model["large"][3] * 0.9 + model["small"] * batch.mean(),
+        optimizer,
+        layout=et.data_parallel(1),
+    )
+    model = {"large": jnp.zeros(6), "small": jnp.zeros(()), "twin": jnp.zeros(6)}
+    good, metrics = step(step.init(model, key=KEY), np.ones(2, "f4"))
+    assert not metrics["skipped"]
+    assert good.model["small"] < 0
+    state, metrics = step(good, np.ones(2, "f4"))
+    assert (metrics["skipped"], state.nonfinite) == (True, 1)
+    assert_identical(learned(state), learned(good))
+    with pytest.raises(et.NonFiniteError, match=culprit):
+        list(et.train(step, good, [np.ones(2, "f4")], max_nonfinite=1))
+
+
 def test_an_infinity_that_the_layer_state_starts_with_is_no_fault():
     def loss_fn(model, batch, key, lowest):
         loss = models.squared_error(model, batch, key)

@@ -25,6 +25,7 @@ _ADVICE = {
     "gradient": "Look for sqrt(0), the norm of 0, or a NaN in the unused branch of a `where`.",
     "update": "The gradients are finite, so look at the optimiser and its schedule.",
     "gradient norm": "The gradients are finite but huge: lower the rate, or rescale the data.",
+    "new state": "The update is finite, but its result overflows. Lower the rate.",
 }
 
 
@@ -34,7 +35,8 @@ class PostMortem:
 
     step: int
     stage: str | None
-    """What went bad first: batch, model, loss, layer state, gradient, update or gradient norm."""
+    """What went bad first: batch, model, loss, layer state, gradient, update, gradient norm, or
+    new state (the weights or the optimiser's state after the update)."""
     leaves: list[str]
     """The non-finite leaves of that stage."""
     indices: np.ndarray | None

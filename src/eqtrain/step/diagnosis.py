@@ -9,8 +9,11 @@ from jaxtyping import Array, Bool, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.types import Batch
+from eqtrain.ops.guarding import stays_finite
+from eqtrain.sharding.layout import Layout
 from eqtrain.step.state import TrainState
 from eqtrain.step.transition import Transition
+from eqtrain.step.update import Report
 
 
 class Stage(NamedTuple):
@@ -35,11 +38,23 @@ def nonfinite_leaves(transition: Transition, state: TrainState, batch: Batch) ->
                 Stage("layer state", _flags(outcome.model_state)),
                 Stage("gradient", _flags(report.grads)),
                 Stage("update", _flags(report.updates)),
-                Stage("gradient norm", {"": report.nonfinite}),
+                Stage("gradient norm", {"": ~jnp.isfinite(report.metrics["grad_norm"])}),
+                Stage("new state", _new_faults(report, transition.layout)),
             ]
         return stages
 
     return check(state, batch)
+
+
+def _new_faults(report: Report, layout: Layout) -> dict[str, Bool[Array, ""]]:
+    """Flags the weights and the optimiser's arrays that overflow although the update is finite."""
+    after, before = (
+        trees.named_arrays(params) + trees.named_arrays(opt_arrays, "opt_state")
+        for opt_arrays, params in (report.proposed, report.before)
+    )
+    pairs = zip(after, before, strict=True)
+    flags = [(path, ~stays_finite(new, old, layout)) for (path, new), (_, old) in pairs]
+    return collections.OrderedDict(flags)
 
 
 def _flags(tree: PyTree, prefix: str = "") -> dict[str, Bool[Array, ""]]:

@@ -169,8 +169,8 @@ def make_step(
         loss_scale: `"none"`, `"static"`, `"dynamic"`, a static factor, or a `LossScale`.
             By default dynamic for float16, and otherwise none.
         ema: The decay of an average of the weights, or a schedule over applied updates.
-        skip_nonfinite: Whether a step with a non-finite loss, gradient or layer state leaves
-            the model, the layer state, the optimiser state and the EMA unchanged.
+        skip_nonfinite: Whether a step leaves the model, the layer state, the optimiser state and
+            the EMA unchanged if its loss, a gradient or any new value of those is not finite.
         donate: Whether the step, `train` and `fit` may reuse the memory of the state they get.
         freeze: Patterns over paths, such as `"encoder"`, to take out of `trainable`.
         per_layer_norms: Whether to report `grad_norm/LAYER` and `weight_norm/LAYER`.

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
+from eqtrain.ops.guarding import for_testing, stays_finite, update_if
 from eqtrain.sharding.layout import Layout
 from eqtrain.step import casting
 from eqtrain.step.gradients import gradients
@@ -47,6 +47,10 @@ class Report(NamedTuple):
     outcome: Outcome
     grads: PyTree
     updates: PyTree
+    before: tuple[PyTree, PyTree]
+    """The optimiser's arrays and the parameters."""
+    proposed: tuple[PyTree, PyTree]
+    """What the update makes of those, whether it is applied or not."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,39 +124,40 @@ class Update:
         loss, grad_norm = outcome.loss.value, _norm(grads)
         opt_arrays, opt_rest = eqx.partition(old.opt_state, eqx.is_array)
 
-        @jax.jit
-        def optimize(opt_arrays: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        @jax.jit  # This is called twice below, and `jit` lets both calls share one trace.
+        def optimize(before: PyTree, grads: PyTree) -> tuple[PyTree, PyTree]:
+            """The optimiser's arrays and the parameters after the update, and the update itself."""
+            opt_arrays, params = before
             opt_state = eqx.combine(opt_arrays, opt_rest)
             updates, opt_state = self.optimizer.update(grads, opt_state, params, value=loss)
-            return updates, eqx.filter(trees.map_numbers(jnp.asarray, opt_state), eqx.is_array)
+            opt_arrays = eqx.filter(trees.map_numbers(jnp.asarray, opt_state), eqx.is_array)
+            after = opt_arrays, eqx.apply_updates(params, updates)
+            return jax.tree.map(_typed_like, after, before), updates
 
-        # The updates are checked on the smallest leaf only, because a learning rate that is not
-        # finite spoils all leaves alike. The compiler drops the others from this first call.
-        updates, opt_state = optimize(opt_arrays, params)
-        smallest = min(jax.tree.leaves(updates), key=lambda update: update.size or math.inf)
-        update_norm = _norm(smallest)
+        # This first result is only checked. `update_if` computes it again, in place, so that the
+        # old and the new values are never in memory together.
+        before = opt_arrays, params
+        proposed, updates = optimize(before, for_testing(grads, grad_norm, layout))
 
         # Such a step is skipped without being counted as non-finite, whatever its values are.
         is_idle = jnp.logical_or(outcome.loss.count == 0, halted)
         unmet = {k: x.unmet for k, x in outcome.metrics.items() if isinstance(x, Demand)}
-        forward_finite = jnp.isfinite(loss) & _stays_finite(outcome.model_state, old.model_state)
-        nonfinite = ~is_idle & ~(forward_finite & jnp.isfinite(grad_norm + update_norm))
+        forward_finite = jnp.isfinite(loss) & stays_finite(
+            outcome.model_state, old.model_state, layout
+        )
+        backward_finite = jnp.isfinite(grad_norm) & stays_finite(proposed, before, layout)
+        nonfinite = ~is_idle & ~(forward_finite & backward_finite)
         applied = ~is_idle & ~(nonfinite & self.skip_nonfinite)
 
-        def descend(*before: PyTree) -> PyTree:
-            updates, opt_state = optimize(*before)
-            return jax.tree.map(
-                _typed_like, (opt_state, eqx.apply_updates(before[1], updates)), before
-            )
-
-        # A `cond` needs no second copy of the weights and the optimiser's state. A `select` would.
-        opt_arrays, new_params = jax.lax.cond(applied, descend, lambda *x: x, opt_arrays, params)
+        opt_arrays, new_params = update_if(
+            applied, lambda *inputs: optimize(*inputs)[0], before, grads, layout
+        )
         model_state = select(applied, outcome.model_state, old.model_state)
         model, new_opt_state = eqx.combine((new_params, opt_arrays), (frozen, opt_rest))
         new = Variables(model, model_state, new_opt_state, old.loss_scale)
 
         own = {"loss": loss, "grad_norm": grad_norm, "skipped": ~applied}
-        own |= _learning_rate(opt_state)
+        own |= _learning_rate(proposed[0])
         if self.per_layer_norms:
             own |= _layer_norms("grad_norm", grads) | _layer_norms("weight_norm", params)
         scale_too_large = jnp.array(False)
@@ -166,7 +171,16 @@ class Update:
             raise InputError(f"The step itself reports {taken[0]!r}. Rename or drop that metric.")
         metrics = {name: metric.value for name, metric in outcome.metrics.items()}
         report = Report(
-            metrics | own, applied, nonfinite, scale_too_large, unmet, outcome, grads, updates
+            metrics | own,
+            applied,
+            nonfinite,
+            scale_too_large,
+            unmet,
+            outcome,
+            grads,
+            updates,
+            before,
+            proposed,
         )
         return new, report
 
@@ -204,16 +218,6 @@ def _typed_like(new: Any, old: Array) -> Array:
 def _norm(tree: PyTree) -> Float[Array, ""]:
     squares = (jnp.sum(jnp.abs(widen(x)) ** 2) for x in jax.tree.leaves(tree))
     return jnp.sqrt(functools.reduce(operator.add, squares))
-
-
-def _stays_finite(new: PyTree, old: PyTree) -> Bool[Array, ""]:
-    """Whether `new` has no non-finite value, except infinities that `old` had in the same place.
-
-    A running minimum, for example, starts at infinity.
-    """
-    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-    checks = [jnp.all(jnp.isfinite(a) | (a == b)) for a, b in pairs if trees.is_float(a)]
-    return jnp.all(jnp.array(checks, bool))
 
 
 def _learning_rate(opt_state: PyTree) -> dict[str, Array]:

@@ -1,0 +1,64 @@
+"""Applying an update only if it is finite, without the memory for both the old values and the new.
+
+The update is computed twice. The first time, each new value is only tested, so the compiler never
+stores it. The second time, it overwrites the old value in place.
+"""
+
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
+
+from eqtrain.sharding.layout import Layout
+
+
+def stays_finite(new: PyTree, old: PyTree, layout: Layout) -> Bool[Array, ""]:
+    """Whether `new` has no non-finite value, apart from those that `old` had in the same place.
+
+    A running minimum, for example, starts at infinity.
+    """
+    # On CPU, each reduction is a call of its own, and one for each array would take half as long
+    # as a small model's step. So arrays of one shape are added up first. Rules may shard those
+    # differently, and then adding them would move them between devices.
+    is_grouped = _platform(layout) == "cpu" and not layout.rules
+    groups: dict[object, Array] = {}
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    for place, (after, before) in enumerate(pairs):
+        if eqx.is_inexact_array(after):
+            # This is 0 where all is well, and NaN where it is not.
+            fault = jnp.where((after == before) | jnp.isnan(before), 0, after) * 0
+            key = (fault.shape, fault.dtype) if is_grouped else place
+            groups[key] = groups[key] + fault if key in groups else fault
+    return jnp.all(jnp.array([jnp.all(fault == 0) for fault in groups.values()], bool))
+
+
+def for_testing(grads: PyTree, norm: Float[Array, ""], layout: Layout) -> PyTree:
+    """`grads` for the first computation. They are unchanged, unless their `norm` fails already."""
+    if _platform(layout) != "cpu":
+        return grads
+    # The norm and Adam both square the gradients. If XLA sees that, it stores all those squares.
+    return jax.tree.map(lambda grad: jnp.where(jnp.isfinite(norm), grad, 0), grads)
+
+
+def update_if(
+    condition: Bool[Array, ""],
+    update: Callable[[PyTree, PyTree], PyTree],
+    old: PyTree,
+    inputs: PyTree,
+    layout: Layout,
+) -> PyTree:
+    """`update(old, inputs)` if `condition` holds, and otherwise `old`, bit for bit."""
+    if _platform(layout) == "cpu":
+        # Here a `select` would need a second copy of everything.
+        return jax.lax.cond(condition, update, lambda old, _: old, old, inputs)
+    # On a GPU it is the conditional that needs that copy, and it also waits for the host. The
+    # barrier keeps the compiler from storing the values that were tested in order to reuse them.
+    condition, old, inputs = jax.lax.optimization_barrier((condition, old, inputs))
+    return jax.tree.map(functools.partial(jnp.where, condition), update(old, inputs), old)
+
+
+def _platform(layout: Layout) -> str:
+    return layout.mesh.devices.flat[0].platform
