@@ -65,6 +65,54 @@ def test_schedules_count_updates_not_microbatches_or_empty_batches(accumulate):
     assert (state.step, state.skipped, state.nonfinite) == (4, 1, 0)
 
 
+@pytest.mark.parametrize("has_effects", [False, True])
+def test_uneven_masks_on_several_devices_give_the_whole_batchs_gradient(has_effects):
+    calls = []
+
+    def loss_fn(model, batch, key):
+        if has_effects:
+            jax.debug.callback(lambda: calls.append(1))
+        return masked_loss(model, batch, key)
+
+    mask = np.array([3, 0, 1, 0, 0.125, 0, 0, 0] * 2, "f4")  # Two microbatches are empty.
+    batch, whole = points() | {"mask": mask}, masked_step(1)
+    expected = whole.gradients(whole.init(linear(), key=KEY), batch)
+    options = {"layout": et.data_parallel(2), "accumulate": 4, "loss_scale": 8.0}
+    step = et.make_step(loss_fn, optax.sgd(1.0), **options)
+    assert_close(step.gradients(step.init(linear(), key=KEY), batch), expected, 1e-6)
+    jax.effects_barrier()
+    assert len(calls) == (4 if has_effects else 0)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "f16"])
+def test_half_precision_gradients_are_summed_in_float32_and_stay_in_range(precision):
+    """Each example adds a power of two to each gradient, so a float32 sum is exact."""
+
+    def loss_fn(model, batch, key, *, context):
+        x = context.cast(batch["x"])
+        hidden = jax.remat(jax.vmap(model["linear"]))(x) + model["table"][batch["row"]]
+        hidden += jax.jit(jax.lax.conv, static_argnums=(2, 3))(
+            x[:, None, :1], model["kernel"], (1,), "VALID"
+        )[:, 0]
+        return et.Mean((batch["mask"] * hidden[:, 0].astype("f4")).sum(), batch["tokens"].sum())
+
+    model = {
+        "linear": models.build(eqx.nn.Linear, 2, 1),
+        "table": jnp.ones((3, 1)),
+        "kernel": jnp.ones((1, 1, 1)),
+    }
+    # One microbatch outweighs each other by 4,096, which neither half type can resolve.
+    mask = np.where(np.arange(16) % 8 == 0, 1, 2.0**-12).astype("f4")
+    batch = {"x": np.ones((16, 2), "f4"), "row": np.ones(16, int), "mask": mask}
+    batch["tokens"] = np.full(16, 2.0**14, "f4")
+    options = {"layout": et.data_parallel(2), "accumulate": 8, "loss_scale": 2.0**30}
+    step = et.make_step(loss_fn, optax.sgd(1.0), precision=precision, **options)
+    grads = step.gradients(step.init(model, key=KEY), batch)
+    expected = mask.sum() / 2**18
+    for grad in (grads["linear"].weight, grads["linear"].bias, grads["table"][1], grads["kernel"]):
+        np.testing.assert_array_equal(grad, np.full(grad.shape, expected, "f4"))
+
+
 def test_microbatches_share_the_context_key_but_not_their_own():
     def loss_fn(model, batch, key, *, context):
         draws = {"own": jax.random.uniform(key), "shared": jax.random.uniform(context.key)}

@@ -18,6 +18,7 @@ from eqtrain.step.loss import Call, Loss, Outcome
 from eqtrain.step.metrics import widen
 from eqtrain.step.per_example import over_batch
 from eqtrain.step.precision import half_types
+from eqtrain.step.wide_gradients import call_with_wide_gradients
 
 _Carry: TypeAlias = tuple[PyTree, PyTree]
 """The gradients so far, and the layer state."""
@@ -38,41 +39,65 @@ def gradients(
     """The unscaled gradient with respect to `params`, in float32 or wider."""
     model_state, fixed_state = eqx.partition(model_state, eqx.is_array)
 
-    def scaled(params: PyTree, model_state: PyTree, batch: Batch, call: Call) -> Any:
+    def scaled(params: PyTree, model_state: PyTree, batch: Batch, call: Call, count: Any) -> Any:
         outcome = loss(
             eqx.combine(params, frozen), eqx.combine(model_state, fixed_state), batch, call
         )
-        # Differentiating the mean, not the total, keeps float16 gradients in range.
-        return scale * outcome.loss.value, outcome
+        # Differentiating a mean, not a total, keeps float16 gradients in range. Given the `count`
+        # of the whole batch, this is the microbatch's share of the whole batch's mean.
+        share = 1 if count is None else jax.lax.stop_gradient(outcome.loss.divisor) / count
+        return scale * share * outcome.loss.value, outcome
 
     # This function is first inspected and then called. `jit` lets both share one trace.
     @jax.jit
-    def differentiate(model_state: PyTree, batch: Batch, call: Call) -> tuple[PyTree, Outcome]:
-        grads, outcome = jax.grad(scaled, has_aux=True)(params, model_state, batch, call)
+    def differentiate(model_state: PyTree, batch: Batch, call: Call, count: Any) -> Any:
+        grads, outcome = jax.grad(scaled, has_aux=True)(params, model_state, batch, call, count)
+        if count is not None:
+            return jax.tree.map(widen, grads), outcome
         return jax.tree.map(lambda grad: jnp.conj(widen(grad)) / scale, grads), outcome
 
-    def inspect_products(batch: Batch, call: Call) -> list[Any]:
-        """Lists the matrix products and convolutions, and warns if their precision is wrong."""
+    def inspect(batch: Batch, call: Call, count: Any) -> Any:
+        """The traced function, or `None` without `jit`. Warns if its precision is not as asked."""
         if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
-            return []
-        products = list(_products(differentiate.trace(model_state, batch, call).jaxpr))
-        _warn_if_half_is_unused(loss, products)
-        return products
+            return None
+        traced = differentiate.trace(model_state, batch, call, count)
+        _warn_if_half_is_unused(loss, list(_products(traced.jaxpr)))
+        return traced
 
     if accumulate == 1:
-        inspect_products(batch, call)
-        grads, outcome = differentiate(model_state, batch, call)
+        inspect(batch, call, None)
+        grads, outcome = differentiate(model_state, batch, call, None)
         return grads, outcome._replace(model_state=eqx.combine(outcome.model_state, fixed_state))
 
     microbatches, positions = _split_into_microbatches((batch, call.positions), accumulate, layout)
+    indices = jnp.arange(accumulate)
 
     def microbatch(index: Int[Array, ""] | int) -> tuple[Batch, Call]:
         part, places = jax.tree.map(lambda x: x[index], (microbatches, positions))
         key = call.key if loss.is_per_example else jax.random.fold_in(call.key, index)
         return part, dataclasses.replace(call, key=key, positions=places)
 
+    # Devices that each hold all the weights need to add up their gradients only once a step. The
+    # compilers see that only if the loop's body is a plain `total + gradient`. So each microbatch
+    # is then weighted before its backward pass, for which the whole batch's count comes first.
+    reduces_once = layout.batch_shards > 1 and layout.fsdp_min_size is None
+    count = jnp.float32(1) if reduces_once else None
+    traced = inspect(*microbatch(0), count)
+    if count is not None and (traced is None or traced.jaxpr.effects):
+        count = None  # Counting would run the loss's side effects, such as prints, a second time.
+        traced = inspect(*microbatch(0), None)
+    if count is not None:
+
+        def count_of(index: Int[Array, ""]) -> Array:
+            # The compiler drops all that the count does not depend on, which is usually the model.
+            return differentiate(model_state, *microbatch(index), jnp.float32(1))[1].loss.count
+
+        count = jax.lax.map(count_of, indices).sum().astype(jnp.float32)
+        count = jnp.where(count == 0, 1, count)
+
     # On CPU, XLA runs a convolution inside a loop up to 50 times slower.
-    convolves = any(op.primitive.name != "dot_general" for op in inspect_products(*microbatch(0)))
+    products = [] if traced is None else _products(traced.jaxpr)
+    convolves = any(op.primitive.name != "dot_general" for op in products)
     unroll = convolves and layout.mesh.devices.flat[0].platform == "cpu"
 
     def add(carry: _Carry, index: Int[Array, ""]) -> tuple[_Carry, Outcome]:
@@ -80,16 +105,25 @@ def gradients(
         part, call = microbatch(index)
         if unroll:
             part = _depending_on(total, part)
-        grads, outcome = differentiate(model_state, part, call)
-        total = jax.tree.map(lambda a, b: a + outcome.loss.divisor * b, total, grads)
+        arguments = model_state, part, call, count
+        if count is None:
+            grads, outcome = differentiate(*arguments)
+            grads = jax.tree.map(lambda grad: outcome.loss.divisor * grad, grads)
+        elif half_types(loss.precision):
+            grads, outcome = call_with_wide_gradients(differentiate, *arguments)
+        else:
+            grads, outcome = differentiate(*arguments)
+        total = jax.tree.map(jnp.add, total, grads)
         return (total, outcome.model_state), outcome._replace(model_state=None)
 
     zeros = jax.tree.map(lambda param: jnp.zeros_like(widen(param)), params)
-    (total, model_state), outcomes = jax.lax.scan(
-        add, (zeros, model_state), jnp.arange(accumulate), unroll=unroll
-    )
+    (total, model_state), outcomes = jax.lax.scan(add, (zeros, model_state), indices, unroll=unroll)
     outcome = over_batch(outcomes)._replace(model_state=eqx.combine(model_state, fixed_state))
-    return jax.tree.map(lambda grad: grad / outcome.loss.divisor, total), outcome
+    if count is None:
+        return jax.tree.map(lambda grad: grad / outcome.loss.divisor, total), outcome
+    # The two counts differ only if the loss's depends on the layer state, which moves on.
+    factor = count / outcome.loss.divisor / scale
+    return jax.tree.map(lambda grad: jnp.conj(grad) * factor, total), outcome
 
 
 def _split_into_microbatches(batch: Batch, count: int, layout: Layout) -> Batch:
