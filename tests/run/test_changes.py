@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,6 +86,38 @@ def test_under_other_versions_no_fingerprint_is_compared(tmp_path, monkeypatch):
     monkeypatch.setattr(probe, "versions", lambda: {"jax": "99"})
     monkeypatch.setattr("eqtrain.step.program.fingerprint", lambda *_: "traced otherwise")
     assert small_fit(4, tmp_path).step == 4
+
+
+class Pair(eqx.Module):
+    x: jax.Array
+    y: jax.Array
+
+    def as_dict(self):
+        return {"x": self.x, "y": self.y}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda batch: Pair(**batch), lambda batch: batch.as_dict()),
+        (lambda batch: {(k,): v for k, v in batch.items()}, lambda b: {k: b[k,] for k in "xy"}),
+        (
+            lambda batch: {k.encode(): v for k, v in batch.items()},
+            lambda b: {k: b[k.encode()] for k in "xy"},
+        ),
+    ],
+)
+def test_an_unusual_batch_raises_no_alarm_and_is_traced_no_more_often(tmp_path, wrap, unwrap):
+    traces = []
+
+    def loss_fn(model, batch, key):
+        traces.append(1)
+        return models.squared_error(model, unwrap(batch), key)
+
+    step = models.one_device(loss_fn)
+    for steps in (5, 10):
+        small_fit(steps, tmp_path, step=step, batches=[wrap(points())] * 10)
+    assert len(traces) <= 3  # One to compile, and one attempt at a fingerprint for each launch.
 
 
 def test_a_fingerprint_follows_the_mathematics_and_nothing_else():

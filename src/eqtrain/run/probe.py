@@ -3,8 +3,10 @@
 That is what happens when someone edits a notebook's cell and runs it again.
 """
 
+import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -54,13 +56,16 @@ class Probe:
         self._shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in trees.split(state)[0]]
         self._environment = versions() | {"platform": jax.default_backend()}
         self._hyperparameters = constant_hyperparameters(state)
+        self._has_seen_batch = False
         self._batch: Any = None
         self._loss: str | None = None
 
     def see(self, batch: Batch) -> None:
         """Fingerprints the loss once. Any batch will do, because its shapes are stored too."""
-        if self._loss is None:
-            self._fingerprint_loss(describe_structure(batch))
+        if self._loss is None and not self._has_seen_batch:
+            self._has_seen_batch = True
+            with contextlib.suppress(TypeError):  # The keys of the batch may be no JSON data.
+                self._fingerprint_loss(json.loads(json.dumps(describe_structure(batch))))
 
     def compare(self, stored: Mapping[str, Any] | None, restored: TrainState) -> Findings:
         # A checkpoint of format 1 has no probe. Nothing could change its hyperparameters then.
