@@ -125,4 +125,5 @@ def main(options):
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    with et.kit.exit_on_error():
+        main(json.loads(sys.argv[1]))

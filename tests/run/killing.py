@@ -85,7 +85,7 @@ def kill_repeatedly(run_dir, homes, count, **options):
             processes.finish(*launched, expect="failure")
             tally["during a save"] += is_saving(run_dir)
         else:
-            processes.finish(*launched, expect=-how if how == signal.SIGINT else 128 + how)
+            processes.finish(*launched, expect=128 + how)
             summary = json.loads((as_path(run_dir) / "summary.json").read_text())
             assert (summary["stopped"], summary["step"]) == (how.name, saved_steps(run_dir)[-1])
         tally[f"{how.name} to {'one process' if whom == 'one' else 'the group'}"] += 1

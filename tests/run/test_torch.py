@@ -32,12 +32,12 @@ def fit(run_dir, cls=stateful.StatefulDataLoader, callbacks=(), **options):
 
 def test_a_stateful_loader_resumes_exactly_after_signals_to_its_whole_group(tmp_path):
     saved = [0]
-    for number, status in [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)]:
+    for number in (signal.SIGINT, signal.SIGTERM):
         process = processes.start(__file__, tmp_path / "broken", start_new_session=True)
         while (line := process.stdout.readline()) != "training\n":
             assert line
         os.killpg(process.pid, number)
-        processes.finish(process, expect=status)
+        processes.finish(process, expect=128 + number)
         saved.append(saved_steps(tmp_path / "broken")[-1])
     assert saved[0] < saved[1] < saved[2] < STEPS
     models.assert_identical(*(fit(tmp_path / name).state for name in ("broken", "unbroken")))
@@ -52,4 +52,5 @@ def test_a_plain_loader_trains_and_warns_that_it_cannot_resume_exactly(tmp_path)
 
 if __name__ == "__main__":
     slowly = et.every(3, lambda event: (print("training", flush=True), time.sleep(0.5)))
-    fit(sys.argv[1], callbacks=[slowly])
+    with et.kit.exit_on_error():
+        fit(sys.argv[1], callbacks=[slowly])
