@@ -62,8 +62,8 @@ def launch(run_dir, homes, **options):
 
 
 def kill_repeatedly(run_dir, homes, count, **options):
-    """Returns the options of the whole run, which is not finished, and a tally of the kills."""
-    options |= {"steps": 40 * count, "checkpoint_every": 7, "eval_every": 10}
+    """Returns the options with which the run ends a little later, and a tally of the kills."""
+    options |= {"steps": None, "checkpoint_every": 7, "eval_every": 10}
     rng, tally = random.Random(0), collections.Counter()
     for number in range(count):
         whom, how = WAYS[number % len(WAYS)]
@@ -93,4 +93,4 @@ def kill_repeatedly(run_dir, homes, count, **options):
             like = job.first_state(job.make_step())
             assert et.load_state(run_dir, like, step=step).step == step
     print(f"\n{count} kills of {len(homes)} processes in {run_dir}: {dict(tally)}")
-    return options, tally
+    return options | {"steps": max(saved_steps(run_dir), default=0) + 20}, tally
