@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain._base.typecheck import typechecked
+from eqtrain.sharding import hardware
+from eqtrain.sharding.mesh import Within, make_mesh
 
 Devices: TypeAlias = int | Iterable[Any] | None
 """Devices, or how many of them to take, or `None` for all."""
@@ -35,8 +36,11 @@ class Layout:
             path, such as `blocks.0.up.weight`, or any tail of it. The first match wins.
         batch_axis: The mesh axis (or axes) over which batches are split.
         fsdp_min_size: Leaves that match no rule are replicated, unless they have at least
-            this many elements: then their longest divisible axis is split over `batch_axis`.
+            this many elements: then their longest divisible axis is split over `fsdp_axis`.
+        fsdp_axis: The mesh axis (or axes) over which those leaves are split. By default it is
+            `batch_axis`.
 
+    >>> import numpy as np
     >>> from jax.sharding import PartitionSpec as P
     >>> layout = Layout(jax.make_mesh((4, 2), ("data", "model")), {"weight": P("model", None)})
     >>> print(layout.table({"weight": np.zeros((6, 4), "f4"), "bias": np.zeros(6, "f4")}))
@@ -54,6 +58,7 @@ class Layout:
         batch_axis: str | tuple[str, ...] = "data",
         *,
         fsdp_min_size: int | None = None,
+        fsdp_axis: str | tuple[str, ...] | None = None,
     ) -> None:
         auto = (AxisType.Auto,) * len(mesh.axis_names)
         self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
@@ -61,11 +66,28 @@ class Layout:
         self.batch_axis = batch_axis
         self.fsdp_min_size = fsdp_min_size
         self.batch_shards = self._shard_count(batch_axis, "batch_axis")
+        self.fsdp_axis = batch_axis if fsdp_axis is None else fsdp_axis
+        self.fsdp_shards = self._shard_count(self.fsdp_axis, "fsdp_axis")
+        if fsdp_axis is not None and fsdp_min_size is None:
+            raise InputError("fsdp_axis has no effect without fsdp_min_size. Set that too.")
         for pattern, spec in self.rules.items():
             for axes in spec:
                 self._shard_count(axes, f"The rule {pattern!r}")
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.batch_sharding = NamedSharding(self.mesh, PartitionSpec(batch_axis))
+
+    @property
+    def platform(self) -> str:
+        """What programs are compiled for, such as `"cpu"`, `"cuda"` or `"tpu"`."""
+        device = self.mesh.devices.flat[0]
+        if device.platform != "gpu":
+            return device.platform
+        return "rocm" if "rocm" in device.client.platform_version else "cuda"
+
+    @property
+    def is_virtual(self) -> bool:
+        """Whether its devices come from `virtual_devices`, and so cannot hold arrays."""
+        return hardware.is_virtual(self.mesh.devices.flat[0])
 
     def shardings(self, tree: PyTree) -> list[NamedSharding]:
         """One sharding for each array of a model or a `TrainState`, in the order of its leaves.
@@ -140,12 +162,12 @@ class Layout:
 
     def _default_spec(self, leaf: Any) -> PartitionSpec:
         shape: tuple[int, ...] = leaf.shape
-        divisible = [axis for axis, size in enumerate(shape) if size % self.batch_shards == 0]
+        divisible = [axis for axis, size in enumerate(shape) if size % self.fsdp_shards == 0]
         too_small = self.fsdp_min_size is None or math.prod(shape) < max(self.fsdp_min_size, 1)
         if too_small or not divisible:
             return PartitionSpec()
         longest = max(divisible, key=lambda axis: shape[axis])
-        return PartitionSpec(*[None] * longest, self.batch_axis)
+        return PartitionSpec(*[None] * longest, self.fsdp_axis)
 
     def _shard_count(self, axes: str | Sequence[str] | None, user: str) -> int:
         """The number of shards into which the mesh `axes` split an array. Errors name `user`."""
@@ -162,38 +184,53 @@ class Layout:
 @typechecked
 def data_parallel(devices: Devices = None) -> Layout:
     """Splits the batch over `devices`, each of which holds the whole state."""
-    return Layout(_data_mesh(devices))
+    return Layout(make_mesh(take_devices(devices)))
 
 
 @typechecked
-def fsdp(devices: Devices = None, *, min_size: int = FSDP_MIN_SIZE) -> Layout:
+def fsdp(
+    devices: Devices = None, *, min_size: int = FSDP_MIN_SIZE, within: Within = None
+) -> Layout:
     """Splits the batch, the parameters, the optimiser state and the EMA over `devices`.
 
     A leaf stays replicated if it has under `min_size` elements, or no axis that divides.
+
+    With `within="node"`, each machine of GPUs or each slice of TPUs holds a whole copy of the
+    state, split over its own devices. Only gradients then cross the slower network between them.
+    A number makes groups of so many devices instead.
+
+    >>> fsdp(8, within=4)
+    Layout(replica 2 × data 4, FSDP)
     """
-    return Layout(_data_mesh(devices), fsdp_min_size=min_size)
+    return layout_of(make_mesh(take_devices(devices), within=within), fsdp_min_size=min_size)
+
+
+def layout_of(
+    mesh: Mesh, rules: Mapping[str, PartitionSpec] | None = None, *, fsdp_min_size: int | None
+) -> Layout:
+    """The layout for a mesh from `make_mesh`. Replicas split the batch, but not the state."""
+    if "replica" in mesh.shape:
+        batch_axis = "replica", "data"
+        return Layout(mesh, rules, batch_axis, fsdp_min_size=fsdp_min_size, fsdp_axis="data")
+    return Layout(mesh, rules, fsdp_min_size=fsdp_min_size)
 
 
 def take_devices(devices: Devices) -> list[Any]:
     """`devices` as a list. Given a number, it takes equally many from each process."""
-    available = jax.devices()
     if devices is None:
-        return available
+        return jax.devices()
     if isinstance(devices, Iterable):
         devices = list(devices)
         if not devices:
             raise InputError("The list of devices is empty. Pass None to use all of them.")
         return devices
+    available = jax.devices()
     each, rest = divmod(devices, jax.process_count())
     if not 1 <= devices <= len(available) or rest:
         hint = " JAX_NUM_CPU_DEVICES simulates more." if available[0].platform == "cpu" else ""
         possible = range(jax.process_count(), len(available) + 1, jax.process_count())
         raise InputError(f"Cannot use {devices} devices; possible: {abridge(possible)}.{hint}")
     return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:each]]
-
-
-def _data_mesh(devices: Devices) -> Mesh:
-    return Mesh(np.array(take_devices(devices)), ("data",))
 
 
 def _format_spec(spec: PartitionSpec) -> str:
