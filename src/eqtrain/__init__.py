@@ -9,6 +9,10 @@ from typing import Any
 
 import lazy_loader
 
+from eqtrain._base import machine as _machine
+
+_machine.keep_compilers_idle()
+
 _import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 

@@ -21,6 +21,8 @@ from .run.fit import fit as fit
 from .run.loggers.protocol import Logger as Logger
 from .run.loggers.wandb import WandbLogger as WandbLogger
 from .run.pictures import image_grid as image_grid, save_image as save_image
+from .run.planning.plan import plan as plan
+from .run.planning.result import Plan as Plan
 from .run.postmortem import (
     NonFiniteError as NonFiniteError,
     PostMortem as PostMortem,
@@ -36,6 +38,7 @@ from .sharding.layout import (
     fsdp as fsdp,
 )
 from .sharding.processes import init_distributed as init_distributed
+from .sharding.virtual import virtual_devices as virtual_devices
 from .step.loss import Context as Context
 from .step.loss_scale import LossScale as LossScale
 from .step.metrics import Demand as Demand, Mean as Mean, Sum as Sum

@@ -25,6 +25,7 @@ from eqtrain._base.types import Batch
 from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
 from eqtrain.step.diagnosis import Stage, nonfinite_leaves
 from eqtrain.step.fingerprint import fingerprint
+from eqtrain.step.precision import half_types
 from eqtrain.step.recompile import RecompileWatch
 from eqtrain.step.state import TrainState
 from eqtrain.step.transition import Transition
@@ -196,6 +197,20 @@ class Program:
         """The arrays of `model` that an optimiser updates, by path."""
         trained = (update.partition(model)[0] for update in self._transition.updates.values())
         return {path: array for params in trained for path, array in trees.named_arrays(params)}
+
+    def trace_advance(
+        self, arrays: Sequence[Any], batches: list[Batch], *, fuse: int, max_nonfinite: int | None
+    ) -> jax.stages.Traced:
+        """What `advance` runs, traced. It takes shapes too, and shares its trace with `advance`."""
+        with outside_any_mesh():
+            if fuse == 1:
+                return self._loop_step(max_nonfinite).trace(arrays, batches[0])
+            return self._loop_steps(max_nonfinite).trace(arrays, batches[:1] * fuse, np.int32(1))
+
+    @property
+    def computes_in_half(self) -> bool:
+        """Whether every loss uses a type of 16 bits."""
+        return all(half_types(x.loss.precision) for x in self._transition.updates.values())
 
     # What is compiled.
 

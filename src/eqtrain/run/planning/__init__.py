@@ -1,0 +1,1 @@
+"""Compiling a step without running it, and reading what it will need."""

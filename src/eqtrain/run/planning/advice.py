@@ -1,0 +1,41 @@
+"""What to try when a step does not fit."""
+
+from collections.abc import Iterator, Mapping
+
+from eqtrain.run.units import in_bytes
+from eqtrain.step.program import Program
+
+
+def remedies(
+    program: Program, memory: Mapping[str, int], capacity: int, batch_size: int
+) -> Iterator[str]:
+    """The changes that would save memory in this step, each as a sentence."""
+    layout = program.layout
+    state = memory["weights"] + memory["optimizer"] + memory["ema"]
+    excess = sum(memory.values()) - capacity
+    if kept := memory.get("initial_state"):
+        yield f"Make the step with donate=True, which saves {in_bytes(kept)}."
+    if state > excess / 4:
+        if layout.fsdp_min_size is None and layout.batch_shards > 1:
+            yield f"Split the state's {in_bytes(state)} over the devices, with --layout fsdp."
+        elif layout.fsdp_shards < layout.batch_shards:
+            yield "Split the state over more devices: raise --fsdp-within, or leave it out."
+        else:
+            yield f"Split the state's {in_bytes(state)} over more devices, with --layout fsdp."
+        if memory["optimizer"] + memory["ema"] > memory["weights"] / 2:
+            yield "Keep less for each weight: --freeze some, drop the EMA, or change the optimiser."
+    if state < capacity:
+        per_device = batch_size // layout.batch_shards
+        accumulate = min(program.microbatches)
+        larger = [n for n in range(accumulate + 1, per_device + 1) if per_device % n == 0]
+        if larger:
+            # Activations shrink with the microbatch, so fewer microbatches than this cannot do.
+            room = max(memory["temporaries"] - excess, 1)
+            least = accumulate * memory["temporaries"] / room
+            count = next((n for n in larger if n >= least), larger[-1])
+            yield f"Run the batch in parts, with --accumulate {count} or more."
+        if not program.computes_in_half:
+            yield "Halve the activations, with --precision bf16."
+        yield "Recompute activations instead of storing them: wrap layers in eqx.filter_checkpoint."
+    if memory["batch"] > excess / 4:
+        yield f"Shrink the batch's {in_bytes(memory['batch'])}: lower --batch-size or --fuse."
