@@ -5,6 +5,8 @@ import os
 import re
 from typing import Any
 
+from eqtrain._base.errors import InputError
+
 _GIB = 2**30
 
 # The CUDA context and NCCL's buffers lie outside the memory that JAX manages.
@@ -133,6 +135,13 @@ HARDWARE: dict[str, Gpu | Tpu] = {
         devices_per_chip=2,
     ),
 }
+
+
+def require_known(kind: str) -> None:
+    if kind not in HARDWARE:
+        raise InputError(
+            f"There is no hardware called {kind!r}. Choose from: {', '.join(HARDWARE)}."
+        )
 
 
 def hardware_of(device: Any) -> Gpu | Tpu | None:

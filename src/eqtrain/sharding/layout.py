@@ -41,8 +41,9 @@ class Layout:
             `batch_axis`.
 
     >>> import numpy as np
-    >>> from jax.sharding import PartitionSpec as P
-    >>> layout = Layout(jax.make_mesh((4, 2), ("data", "model")), {"weight": P("model", None)})
+    >>> from jax.experimental.mesh_utils import create_device_mesh
+    >>> mesh = Mesh(create_device_mesh((4, 2)), ("data", "model"))
+    >>> layout = Layout(mesh, {"weight": PartitionSpec("model", None)})
     >>> print(layout.table({"weight": np.zeros((6, 4), "f4"), "bias": np.zeros(6, "f4")}))
     leaf    shape         spec           bytes per device
     bias    float32[6]    replicated                   24

@@ -13,9 +13,9 @@ from jax.experimental import topologies
 from jax.experimental.compilation_cache import compilation_cache
 
 from eqtrain._base import machine
-from eqtrain._base.errors import EqtrainError, InputError, require_at_least, suggest
+from eqtrain._base.errors import EqtrainError, InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
-from eqtrain.sharding.hardware import HARDWARE, Gpu, Tpu
+from eqtrain.sharding.hardware import HARDWARE, Gpu, Tpu, require_known
 
 _GPUS_PER_NODE = 8
 _CHIPS_PER_HOST = 4
@@ -46,8 +46,7 @@ def virtual_devices(kind: str, count: int) -> list[Any]:
 
     >>> layout = fsdp(virtual_devices("h100", 16))  # doctest: +SKIP
     """
-    if kind not in HARDWARE:
-        raise InputError(f"There is no hardware called {kind!r}. {suggest(kind, HARDWARE)}")
+    require_known(kind)
     require_at_least(1, count=count)
     hardware = HARDWARE[kind]
     if isinstance(hardware, Gpu):

@@ -205,7 +205,8 @@ class Program:
         with outside_any_mesh():
             if fuse == 1:
                 return self._loop_step(max_nonfinite).trace(arrays, batches[0])
-            return self._loop_steps(max_nonfinite).trace(arrays, batches[:1] * fuse, np.int32(1))
+            fused: Any = self._loop_steps(max_nonfinite)
+            return fused.trace(arrays, batches[:1] * fuse, np.int32(1))
 
     @property
     def computes_in_half(self) -> bool:

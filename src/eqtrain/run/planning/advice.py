@@ -24,7 +24,7 @@ def remedies(
             yield f"Split the state's {in_bytes(state)} over more devices, with --layout fsdp."
         if memory["optimizer"] + memory["ema"] > memory["weights"] / 2:
             yield "Keep less for each weight: --freeze some, drop the EMA, or change the optimiser."
-    if state < capacity:
+    if state + memory["batch"] < capacity:
         per_device = batch_size // layout.batch_shards
         accumulate = min(program.microbatches)
         larger = [n for n in range(accumulate + 1, per_device + 1) if per_device % n == 0]

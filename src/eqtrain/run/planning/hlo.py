@@ -73,12 +73,8 @@ class Module:
         if noted := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
             return int(noted[1])
         condition = self.called(loop, "condition")
-        test = condition.instructions[condition.root]
-        if test.opcode != "compare" or test.attribute("direction") != "LT":
-            return None
-        counter, limit = test.operands
-        first, end = (self.evaluate(condition, name, [start]) for name in (counter, limit))
-        second = self.evaluate(condition, counter, [self._after_one_trip(loop, start)])
+        first, end = self._counter_and_limit(condition, [start])
+        second, _ = self._counter_and_limit(condition, [self._after_one_trip(loop, start)])
         if isinstance(first, int) and isinstance(second, int) and isinstance(end, int):
             return max(math.ceil((end - first) / (second - first)), 0) if second > first else None
         return None
@@ -109,11 +105,23 @@ class Module:
                 return operand(0)
             case "while":
                 return self.invariants(instruction, operand(0))
+            case "fusion" if re.match(r"[su]\d+\[\]", instruction.shape):
+                fused = self.called(instruction, "calls")
+                given = list(map(operand, range(len(instruction.operands))))
+                return self.evaluate(fused, fused.root, given)
             case "add":
                 left, right = operand(0), operand(1)
                 return left + right if isinstance(left, int) and isinstance(right, int) else None
             case _:
                 return None
+
+    def _counter_and_limit(self, condition: Computation, parameters: list[Value]) -> list[Value]:
+        """The two sides of a condition of the form `counter < limit`."""
+        test = condition.instructions[condition.root]
+        operands = [self.evaluate(condition, name, parameters) for name in test.operands]
+        if test.opcode == "fusion":
+            return self._counter_and_limit(self.called(test, "calls"), operands)
+        return operands if test.attribute("direction") == "LT" else [None, None]
 
     def _after_one_trip(self, loop: Instruction, start: Value) -> Value:
         body = self.called(loop, "body")

@@ -89,9 +89,8 @@ def plan_state(step: Step, state: TrainState, batch: Any, config: FitConfig) -> 
         with outside_any_mesh(), offline:
             compiled = traced.lower().compile()
     except jax.errors.JaxRuntimeError as error:
-        needed = _bytes_refused(error)
-        memory |= {"temporaries": max(needed - sum(memory.values()), 0), "overhead": 0}
-        notes.append("The compiler refused the program, so the temporaries are from its message.")
+        memory |= {"temporaries": _refused_temporaries(error, sum(memory.values())), "overhead": 0}
+        notes.append("The compiler refused the program, so it may need more than this.")
     else:
         memory |= _working_memory(compiled, sum(memory.values()))
         sent, open_loops = count_traffic(compiled.as_text() or "", layout.mesh.size)
@@ -157,15 +156,19 @@ def _working_memory(compiled: jax.stages.Compiled, argument_bytes: int) -> dict[
     }
 
 
-def _bytes_refused(error: Exception) -> int:
-    """The memory that a program would need, from the TPU compiler's refusal. Others are raised."""
+def _refused_temporaries(error: Exception, argument_bytes: int) -> int:
+    """The temporaries that the TPU compiler names as it refuses a program for lack of memory.
+
+    Any other error is raised again.
+    """
     message = str(error)
-    if "RESOURCE_EXHAUSTED" in message and "hbm" in message.lower():
-        if used := re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])", message):
-            return int(float(used[1]) * 1024 ** (1 + "KMGT".index(used[2])))
-        if allocation := re.search(r"Allocation \(size=(\d+)\)", message):
-            return int(allocation[1])
-    raise error
+    if "RESOURCE_EXHAUSTED" not in message or "hbm" not in message.lower():
+        raise error
+    if found := re.search(r"(Used |temporaries \()([\d.]+)([KMGT])", message):
+        size = int(float(found[2]) * 1024 ** (1 + "KMGT".index(found[3])))
+        return max(size - argument_bytes, 0) if found[1] == "Used " else size
+    allocation = re.search(r"Allocation \(size=(\d+)\)", message)
+    return int(allocation[1]) if allocation else 0
 
 
 def _advice_on_gpu_share(share: float) -> list[str]:
