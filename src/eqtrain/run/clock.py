@@ -31,13 +31,16 @@ class Clock:
         aside = self.seconds["compiling"] + self.seconds["validating"] + self.seconds["saving"]
         return max(self.elapsed - aside, 1e-9)
 
-    def lap(self) -> dict[str, float]:
-        """The speed since the last lap, and the seconds spent on each activity so far."""
-        seconds, examples = self._lap
+    def lap(self) -> tuple[float, dict[str, float]]:
+        """The seconds of training since the last lap, and a row with their speed.
+
+        The row also has the seconds spent on each activity so far.
+        """
+        start, examples = self._lap
         self._lap = self.training, self.examples
-        speed = (self.examples - examples) / max(self.training - seconds, 1e-9)
+        seconds = max(self._lap[0] - start, 1e-9)
         spent = {f"seconds_{activity}": total for activity, total in self.seconds.items()}
-        return {"examples_per_second": speed, **spent}
+        return seconds, {"examples_per_second": (self.examples - examples) / seconds, **spent}
 
     def __str__(self) -> str:
         parts = (f"{name.replace('_', ' ')} {total:.1f} s" for name, total in self.seconds.items())

@@ -73,6 +73,8 @@ class FitConfig:
     """Resume even though settings that alter the result have changed."""
     fuse: int = 1
     """Run up to so many steps in one call, which helps small models. Slow for CPU convolutions."""
+    rate_of: str | None = None
+    """A Sum among the loss's metrics, such as tokens, whose rate per second is also logged."""
     profile: tuple[int, int] | None = None
     """Record a profiler trace for TensorBoard, from the first of these steps to the second."""
     debug: bool = False
@@ -83,7 +85,7 @@ class FitConfig:
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
         stop_at eval_at_start patience max_nonfinite accept_changes profile debug
-        quiet fuse""".split()  # noqa: SIM905
+        quiet fuse rate_of""".split()  # noqa: SIM905
     )
     """The options that may differ when a run resumes. A subclass can add its own."""
 

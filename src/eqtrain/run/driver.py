@@ -25,6 +25,7 @@ from eqtrain.run.profiling import Profiler
 from eqtrain.run.progress import Progress
 from eqtrain.run.result import Result
 from eqtrain.run.signals import Poll, Signals, Verdict
+from eqtrain.run.speed import Speedometer
 from eqtrain.sharding import processes
 from eqtrain.sharding.failures import FailureWatch
 from eqtrain.step.program import Metrics
@@ -55,6 +56,7 @@ class Run:
     progress: Progress
     archive: Archive
     hub: Hub
+    speedometer: Speedometer
     signals: Signals
     failures: FailureWatch
     profiler: Profiler | None
@@ -81,6 +83,7 @@ class Run:
                     self.profiler.before_step(self.loop)
                 dispatched = self.loop.advance()
                 self.progress.window.add(dispatched.output, len(dispatched.batches))
+                self.speedometer.add(dispatched)
                 stopped = self._after_step(dispatched)
         except NonFiniteError as error:
             if self.failures.announce(error):
@@ -291,8 +294,9 @@ class Run:
         self.loop.wait()
         step, row = self._step, notes.scalars
         if end_window:
-            self.progress.train = row = self.progress.window.drain() | row
-            self.hub.log_speed(step, self.loop.clock)
+            means = self.progress.window.drain()
+            self.progress.train = row = means | row
+            self.hub.log_speed(step, self.speedometer.lap(means), self.loop.clock)
         if row:
             self.hub.log_row(step, self.loop.feed.epoch(step), "train", row)
         for name, image in notes.images.items():

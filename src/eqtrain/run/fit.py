@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
@@ -29,12 +29,14 @@ from eqtrain.run.identity import Identity
 from eqtrain.run.loggers.hub import Hub
 from eqtrain.run.loop import Dispatched, Loop
 from eqtrain.run.overview import describe_resumption, describe_start
+from eqtrain.run.planning.plan import plan_state
 from eqtrain.run.probe import Probe
 from eqtrain.run.profiling import Profiler
 from eqtrain.run.progress import Progress, on_host
 from eqtrain.run.result import Result
 from eqtrain.run.retry import CapacityError, Retry
 from eqtrain.run.signals import Signals
+from eqtrain.run.speed import Speedometer
 from eqtrain.sharding import processes
 from eqtrain.sharding.failures import FailureWatch
 from eqtrain.sharding.placement import outside_any_mesh
@@ -95,6 +97,8 @@ def fit(
     callbacks = list(callbacks)
     if config.fuse > 1:
         _require_fusable(batches, callbacks)
+    if isinstance(getattr(config, "plan", None), str) and "plan" in config.launch_only:
+        _print_plan(step, state, batches, config)
     description = _describe(config, metadata, batches)
     timetable = Timetable.of(config, getattr(batches, "steps_per_epoch", None))
     folder = None if config.run_dir is None else RunFolder(config.run_dir)
@@ -152,6 +156,7 @@ def fit(
             progress=progress,
             archive=archive,
             hub=hub,
+            speedometer=Speedometer(loop, config),
             signals=signals,
             failures=failures,
             profiler=profiler,
@@ -162,6 +167,18 @@ def fit(
     if run.stop_signal or signals.received:
         signals.act_on(run.stop_signal or signals.received, result.state)
     return result
+
+
+def _print_plan(step: Step, state: TrainState, batches: Any, config: FitConfig) -> NoReturn:
+    """What a `TrainConfig` with `plan` does in the place of a run."""
+    if not step.layout.is_virtual:
+        raise InputError(
+            "A plan was asked for, but the step is on this machine's own devices. "
+            "Make it with the configuration's make_step, and leave `layout` to that."
+        )
+    batch = batches if isinstance(batches, Loader) else next(iter(batches), None)
+    print(plan_state(step, state, batch, config))
+    raise SystemExit(0)
 
 
 def _open_archive(

@@ -14,6 +14,7 @@ import numpy as np
 from eqtrain._base.types import Batch
 from eqtrain.run.clock import Clock
 from eqtrain.run.feed import Feed, require_trainable
+from eqtrain.run.flops import count_flops
 from eqtrain.run.postmortem import NonFiniteError, examine
 from eqtrain.run.retry import CapacityError, Retry, enlarge
 from eqtrain.step.program import StepOutput
@@ -102,6 +103,14 @@ class Loop:
         self._in_flight.append(dispatched)
         self.wait(leave=_CALLS_IN_FLIGHT)
         return dispatched
+
+    def count_flops(self, batches: list[Batch]) -> int:
+        """The operations of one step on these batches, from the trace that `advance` made."""
+        with self.clock.timing("compiling"):
+            traced = self._program.trace_advance(
+                self._arrays, batches, fuse=self._fuse, max_nonfinite=self._max_nonfinite
+            )
+            return count_flops(traced.jaxpr, self._program.layout.platform)
 
     def enlarge(self, overflow: CapacityError) -> None:
         """Goes on with a step that has room for what overflowed, or raises `overflow`."""

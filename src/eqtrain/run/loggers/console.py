@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from eqtrain.run.pictures import Pixels
+from eqtrain.run.units import in_bytes, with_prefix
 from eqtrain.store.folder import RunFolder
 
 
@@ -46,13 +47,13 @@ class Console:
 
     def log_scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:
         if split == "speed":
-            self._speed = f"  {values['examples_per_second']:,.0f} examples/s"
+            self._speed = _describe_speed(values)
             return
         shown = "  ".join(f"{k} {v:.4g}" for k, v in values.items() if _is_worth_showing(k, v))
         position = f"step {step}" + (f"/{self._steps}" if self._steps else "")
         line = f"{position}  {split}  {shown}{self._speed if split == 'train' else ''}"
         if split == "train" and self._bar is not None:
-            self._bar.set_postfix_str(shown, refresh=False)
+            self._bar.set_postfix_str(shown + self._speed, refresh=False)
             self.record(line)
         else:
             self.say(line)
@@ -81,6 +82,20 @@ class Console:
 def _ignoring_a_lost_terminal() -> contextlib.suppress:
     """Ctrl-C also kills a `| tee`, and a hang-up closes the terminal. The run must still save."""
     return contextlib.suppress(OSError)
+
+
+def _describe_speed(speed: Mapping[str, float]) -> str:
+    text = ""
+    for name, value in speed.items():
+        if name == "flops_per_second":
+            text += f"  {with_prefix(value, 'FLOP/s')}"
+        elif name == "utilization":
+            text += f" ({value:.0%} of the peak)"
+        elif name == "peak_memory_bytes":
+            text += f"  memory {in_bytes(value)}"
+        elif name.endswith("_per_second"):
+            text += f"  {value:,.0f} {name.removesuffix('_per_second')}/s"
+    return text
 
 
 def _is_worth_showing(name: str, value: float) -> bool:

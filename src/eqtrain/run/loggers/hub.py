@@ -58,9 +58,9 @@ class Hub:
                 row[f"metric/{name}" if name in ("step", "time", "epoch") else name] = float(value)
         self._send("log_scalars", step, split, row)
 
-    def log_speed(self, step: int, clock: Clock) -> None:
-        """Logs the speed since the last call, and points out slow data once."""
-        self._send("log_scalars", step, "speed", clock.lap())
+    def log_speed(self, step: int, speed: Mapping[str, float], clock: Clock) -> None:
+        """Logs a row of speeds, and points out slow data once."""
+        self._send("log_scalars", step, "speed", speed)
         waiting = clock.seconds["waiting_for_data"]
         if not self._has_hinted and waiting > max(clock.training / 2, 0.5):
             self._has_hinted = True
