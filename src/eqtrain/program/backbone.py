@@ -169,16 +169,19 @@ class BackboneConfig:
 
         from eqtrain import vision
 
+        # A plan needs only the shapes, which random weights have too.
+        source = None if step.layout.is_virtual else self.pretrained
+
         def build(key: "PRNGKeyArray") -> Any:
             backbone_key, head_key = jax.random.split(key)
-            if self.pretrained is None:
+            if source is None:
                 backbone = self.build(image_shape, key=backbone_key)
             else:
                 like = eqx.filter_eval_shape(self.build, image_shape, key=key)
-                backbone = vision.Pretrained(self.pretrained).fill(like)
+                backbone = vision.Pretrained(source).fill(like)
             return vision.freeze_statistics(add_head(backbone, key=head_key), freeze)
 
-        if self.pretrained is None:
+        if source is None:
             return step.init_from(eqx.nn.make_with_state(build), key=key)
         # `init_from` builds under `jit`, which would compile the weights into the program.
         model, model_state = eqx.nn.make_with_state(build)(key)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
@@ -11,6 +12,7 @@ from eqtrain.config.plain import recipe_of
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
 from eqtrain.program.optimizer import OptimizerConfig
 from eqtrain.run.config import FitConfig, Timetable
+from eqtrain.sharding.hardware import require_known
 from eqtrain.store.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -55,19 +57,24 @@ class TrainConfig(FitConfig):
     """How many devices to use. By default all."""
     layout: Literal["data_parallel", "fsdp"] = "data_parallel"
     """Whether each device holds the whole state, or a part of it."""
+    fsdp_within: int | Literal["node"] | None = None
+    """Under fsdp, split the state only within each node, or within groups of so many devices."""
     model_axis_size: int = 1
     """The size of a second mesh axis, `model`, for tensor parallelism."""
     sharding_rules: dict[str, str] = dataclasses.field(default_factory=dict)
     """Pairs of a pattern over the paths of parameters and their mesh axes, such as None,model."""
     distributed: DistributedConfig = DistributedConfig()
     wandb: WandbConfig = WandbConfig()
+    plan: str | None = None
+    """Instead of training, say what a step needs on this hardware, such as h100x8 or tpu-v5ex16."""
 
     free_on_resume: ClassVar[frozenset[str]] = FitConfig.free_on_resume.union(
         ("workers", "accumulate", "per_layer_norms", "wandb"),
         ("devices", "layout", "model_axis_size", "sharding_rules", "distributed"),
+        ("fsdp_within", "plan"),
     )
 
-    launch_only: ClassVar[frozenset[str]] = FitConfig.launch_only | {"distributed"}
+    launch_only: ClassVar[frozenset[str]] = FitConfig.launch_only | {"distributed", "plan"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,6 +83,10 @@ class TrainConfig(FitConfig):
         require_at_least(0, seed=self.seed, workers=self.workers)
         require_at_least(1, batch_size=self.batch_size, accumulate=self.accumulate)
         require_at_least(1, devices=self.devices, model_axis_size=self.model_axis_size)
+        if self.fsdp_within is not None and self.layout != "fsdp":
+            raise InputError("fsdp_within needs --layout fsdp. Add that, or set it to None.")
+        if self.plan is not None:
+            _hardware(self.plan)
 
     @property
     def given(self) -> Self:
@@ -148,35 +159,35 @@ class TrainConfig(FitConfig):
         return Loader(source, self.batch_size, seed=self.seed, workers=self.workers, **options)
 
     def make_layout(self) -> "Layout":
-        """The layout, after joining other processes if asked. Call it before using a device."""
-        import numpy as np
-        from jax.sharding import Mesh, PartitionSpec
+        """The layout, after joining other processes if asked. Call it before using a device.
 
-        from eqtrain.sharding.layout import FSDP_MIN_SIZE, Layout, take_devices
+        With `plan`, its devices are virtual, and no process is joined.
+        """
+        from jax.sharding import PartitionSpec
 
-        self.distributed.start()
-        devices = np.array(take_devices(self.devices))
-        if len(devices) % self.model_axis_size:
-            raise InputError(
-                f"model_axis_size is {self.model_axis_size}, "
-                f"which does not divide {len(devices)} devices."
-            )
-        mesh = Mesh(devices, ("data",))
-        if self.model_axis_size > 1 or self.sharding_rules:
-            mesh = Mesh(devices.reshape(-1, self.model_axis_size), ("data", "model"))
+        from eqtrain.sharding.layout import FSDP_MIN_SIZE, layout_of
+        from eqtrain.sharding.mesh import make_mesh
+
+        has_model_axis = self.model_axis_size > 1 or self.sharding_rules
+        model = self.model_axis_size if has_model_axis else None
+        mesh = make_mesh(self._take_devices(), within=self.fsdp_within, model=model)
         rules = {
             pattern: PartitionSpec(*_axis_names(axes))
             for pattern, axes in self.sharding_rules.items()
         }
-        return Layout(mesh, rules, fsdp_min_size=FSDP_MIN_SIZE if self.layout == "fsdp" else None)
+        min_size = FSDP_MIN_SIZE if self.layout == "fsdp" else None
+        return layout_of(mesh, rules, fsdp_min_size=min_size)
 
     def make_step(self, loss_fn: Callable[..., Any], loader: "Loader", **options: Any) -> "Step":
         """The step with these options and `donate=True`. Call it before building the model.
 
         The loader turns epochs into steps. `options`, such as `optimizer` or `trainable`, go to
         `eqtrain.make_step`, in the place of those that the configuration gives.
+
+        With `plan`, the states that the step makes have only shapes, and `fit` prints the plan.
         """
         from eqtrain.data.loader import Loader
+        from eqtrain.program.outlining import OutliningStep
         from eqtrain.step.loss_scale import as_loss_scale
         from eqtrain.step.precision import Precision
         from eqtrain.step.step import make_step, require_batch_size
@@ -216,7 +227,7 @@ class TrainConfig(FitConfig):
         }
         step = make_step(loss_fn, **configured | options)
         require_batch_size(step, loader.batch_size)
-        return step
+        return OutliningStep(step) if step.layout.is_virtual else step
 
     def fit(
         self,
@@ -232,7 +243,7 @@ class TrainConfig(FitConfig):
         """Calls `fit` with this as its configuration and its metadata, and with its loggers.
 
         The callback `pictures` runs at each validation, if there is a run folder or a W&B project
-        to keep its pictures.
+        to keep its pictures. With `plan`, this prints the plan and exits with the status 0.
         """
         from eqtrain.run.event import every
         from eqtrain.run.fit import fit
@@ -243,11 +254,25 @@ class TrainConfig(FitConfig):
         options |= {"callbacks": callbacks, "loggers": [*loggers, *self._wandb_loggers()]}
         return fit(step, state, loader, config, **options)
 
+    def _take_devices(self) -> list[Any]:
+        from eqtrain.sharding.layout import take_devices
+        from eqtrain.sharding.virtual import virtual_devices
+
+        if self.plan is None:
+            self.distributed.start()
+            return take_devices(self.devices)
+        kind, count = _hardware(self.plan)
+        if (self.devices or count) > count:
+            raise InputError(
+                f"devices is {self.devices}, but {self.plan} has only {count}. Set it to None."
+            )
+        return virtual_devices(kind, count)[: self.devices]
+
     def _wandb_loggers(self) -> "list[Logger]":
         from eqtrain.run.loggers.wandb import WandbLogger
 
         wandb = self.wandb
-        if wandb.project is None:
+        if wandb.project is None or self.plan is not None:
             return []
         folder = wandb.folder or self.run_dir or "."
         options = {"entity": wandb.entity, "name": wandb.name, "mode": wandb.mode}
@@ -262,6 +287,15 @@ class TrainConfig(FitConfig):
         defaults = {name: getattr(type(self), name) for name in ("best_metric", "patience")}
         unset = {name: None for name, x in defaults.items() if x and getattr(self, name) == x}
         return self.settle(**unset) if unset else self
+
+
+def _hardware(plan: str) -> tuple[str, int]:
+    """`("h100", 8)` for `"h100x8"`."""
+    found = re.fullmatch(r"(.+)x(\d+)", plan.lower())
+    if found is None:
+        raise InputError(f"plan is {plan!r}, but must be a kind and a count, such as h100x8.")
+    require_known(found[1])
+    return found[1], int(found[2])
 
 
 def _axis_names(text: str) -> list[str | None]:

@@ -74,9 +74,10 @@ def _limit_devices_to_batch(config: Config) -> Config:
 
     Batches here often hold a single example, which cannot be split over several devices.
     """
-    if config.devices is not None or config.model_axis_size > 1 or jax.process_count() > 1:
+    is_chosen = config.devices or config.fsdp_within or config.model_axis_size > 1
+    if is_chosen or jax.process_count() > 1:
         return config
-    devices = math.gcd(config.batch_size // config.accumulate, jax.device_count())
+    devices = math.gcd(config.batch_size // config.accumulate, config.make_layout().batch_shards)
     return dataclasses.replace(config, devices=devices)
 
 
