@@ -33,6 +33,7 @@ TOOLS = {
     "plot": "Draw and compare the curves of runs.",
     "inspect": "Say what a data set holds, and what is wrong with it.",
     "pack": "Convert images into one store that is fast to read.",
+    "check": "Check the promises and the speed on this machine's devices.",
 }
 
 
@@ -48,9 +49,8 @@ def _dispatch(args: list[str]) -> None:
     if not args or args[0] not in RECIPES | TOOLS:
         _list_commands("eqtrain", RECIPES | TOOLS, args)
     command, *rest = args
-    process.cache_compilations()
-    if command == "resume" or rest[:1] == ["train"]:
-        process.keep_freed_memory()
+    if command != "resume" and rest[:1] != ["train"]:  # Those first look at their configuration.
+        process.cache_compilations()
     match command:
         case "resume":
             _resume(rest)
@@ -60,6 +60,9 @@ def _dispatch(args: list[str]) -> None:
             _call(importlib.import_module("eqtrain.run.plot").plot, command, rest)
         case "inspect" | "pack":
             _call(getattr(importlib.import_module("eqtrain.data.commands"), command), command, rest)
+        case "check":
+            process.keep_freed_memory()
+            _call(importlib.import_module("eqtrain.checking.command").check, command, rest)
         case _:
             _recipe(command, rest)
 
@@ -69,6 +72,7 @@ def _recipe(name: str, args: list[str]) -> None:
         module = _module(name, "config")
         prog = f"eqtrain {name} train"
         config = et.parse_config(module.Config, args[1:], presets=module.PRESETS, prog=prog)
+        _prepare_process(config)
         _module(name, "train").train(config)
         return
     verbs = {verb.__name__.rstrip("_"): verb for verb in _module(name, "verbs").VERBS}
@@ -93,7 +97,16 @@ def _resume(args: list[str]) -> None:
     cls = _module(recipe, "config").Config
     stored = cls.of_run(run_dir, as_given=True)
     config = et.parse_config(cls, args[1:], default=stored, prog=f"eqtrain resume {run_dir}")
-    _module(recipe, "train").train(_within_this_machine(config))
+    _prepare_process(config)
+    _module(recipe, "train").train(config if config.plan else _within_this_machine(config))
+
+
+def _prepare_process(config: et.TrainConfig) -> None:
+    if config.plan is None:
+        process.cache_compilations()
+        process.keep_freed_memory()
+    else:
+        process.leave_accelerators_alone()
 
 
 def _within_this_machine(config: et.TrainConfig) -> et.TrainConfig:
@@ -104,7 +117,12 @@ def _within_this_machine(config: et.TrainConfig) -> et.TrainConfig:
     usable = range(jax.process_count(), jax.device_count() + 1, jax.process_count())
     devices = config.devices if config.devices in usable else None
     model_axis_size = math.gcd(config.model_axis_size, devices or jax.device_count())
-    return dataclasses.replace(config, devices=devices, model_axis_size=model_axis_size)
+    within = config.fsdp_within
+    if isinstance(within, int) and within > 0:
+        within = math.gcd(within, devices or jax.device_count())
+    return dataclasses.replace(
+        config, devices=devices, model_axis_size=model_axis_size, fsdp_within=within
+    )
 
 
 def export(

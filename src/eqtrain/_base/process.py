@@ -8,7 +8,10 @@ import platform
 import sys
 from pathlib import Path
 
+from eqtrain._base import machine
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_CACHE_BYTES = 2 * 2**30
 
 _is_failing = False
 
@@ -41,15 +44,40 @@ def cache_compilations() -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+        _trim_cache(folder)
+
+
+def _trim_cache(folder: Path) -> None:
+    """Removes the programs that have gone unused for longest, until the others are small enough.
+
+    JAX could do so itself, but only with a lock that needs another package. No lock is needed
+    here: a command whose program has just been removed compiles it again.
+    """
+    programs = []
+    for path in folder.glob("*-cache"):
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            programs.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    total = 0
+    for _, size, path in sorted(programs, reverse=True):
+        total += size
+        if total > _CACHE_BYTES:
+            path.unlink(missing_ok=True)
+
+
+def leave_accelerators_alone() -> None:
+    """Keeps JAX off any real GPU or TPU, which a plan does not need. Call it before the import."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 def keep_freed_memory() -> None:
     """Stops glibc from handing large blocks back to the system.
 
     On CPU, XLA allocates a step's working memory anew each time. Faulting it in again page by page
-    can take as long as the step itself.
+    can take as long as the step itself. With an accelerator this does nothing: there is no such
+    memory, and the threads that read data would queue for the one arena.
     """
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+    if platform.libc_ver()[0] == "glibc" and not is_tuned and machine.runs_on_cpu():
         for option, value in {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}.items():
             ctypes.CDLL(None).mallopt(option, value)

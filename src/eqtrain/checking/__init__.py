@@ -1,0 +1,1 @@
+"""`eqtrain check`: the promises and the speed, on whatever devices this machine has."""
