@@ -155,6 +155,13 @@ def buckets(session: nox.Session) -> None:
 
 
 @nox.session
+def plan(session: nox.Session) -> None:
+    """Compiles for GPUs and TPUs with their real compilers, and checks what those report."""
+    install(session, "-e", ".[plan-cuda,plan-tpu,plot,superres]", "pytest-xdist")
+    run_on_loopback(session, *PYTEST, "--dist=worksteal", "tests/plan", *session.posargs)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
     """Kills runs 200 times, and compares their ends with those of unbroken runs."""
     install(session, "-e", ".[gcs,s3]", "pytest-xdist", "psutil", "tensorboard", *EMULATORS)

@@ -27,6 +27,7 @@ jobs:
           - { python: "3.11", sessions: tests -- -m slow }
           - { python: "3.13", sessions: tests -- -m slow }
           - { python: "3.11", sessions: docs buckets peers pretrained }
+          - { python: "3.11", sessions: plan }
           - { python: "3.11", sessions: install }
     steps:
       - uses: actions/checkout@v4
