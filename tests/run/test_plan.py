@@ -76,14 +76,14 @@ def test_microbatches_and_fused_steps_leave_the_operations_of_a_step_as_they_are
     assert (plan.sent, plan.memory["batch"]) == ({}, 3 * 4 * planned.BATCH.size)
 
 
-def test_a_model_too_large_for_any_machine_is_planned_without_being_built():
+def test_a_model_that_is_too_large_is_planned_without_being_built():
     def build(key):
-        return [jax.random.normal(key, (2**20, 2**20))]
+        return [jnp.ones((2**15, 2**15))] * 32
 
-    batch = jax.ShapeDtypeStruct((2, 2**20), jnp.float32)
+    batch = jax.ShapeDtypeStruct((2, 2**15), jnp.float32)
     plan = planned.plan(et.data_parallel(2), build, batch=batch, donate=False)
-    assert (plan.fits, plan.memory["weights"]) == (False, 4 * 2**40)
-    for words in ("does not fit", "4 TiB", "--layout fsdp", "donate=True"):
+    assert (plan.fits, plan.memory["weights"]) == (False, 128 * 2**30)
+    for words in ("does not fit", "128 GiB", "--layout fsdp", "donate=True"):
         assert words in str(plan)
 
 

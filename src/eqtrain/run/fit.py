@@ -156,7 +156,7 @@ def fit(
             progress=progress,
             archive=archive,
             hub=hub,
-            speedometer=Speedometer(loop, config),
+            speedometer=Speedometer(loop, config, has_one_shape=isinstance(batches, Loader)),
             signals=signals,
             failures=failures,
             profiler=profiler,

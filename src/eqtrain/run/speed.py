@@ -16,8 +16,8 @@ _PEAK = "peak_bytes_in_use"
 class Speedometer:
     """Makes the rows of `speed.csv`. It never waits for the devices, or reads from them."""
 
-    def __init__(self, loop: Loop, config: FitConfig) -> None:
-        self._loop = loop
+    def __init__(self, loop: Loop, config: FitConfig, *, has_one_shape: bool) -> None:
+        self._loop, self._has_one_shape = loop, has_one_shape
         self._rate_of, self._is_compiled = config.rate_of, not config.debug
         self._flops_by_shapes: dict[tuple[Any, ...], int] = {}
         self._flops = self._steps = 0
@@ -29,7 +29,8 @@ class Speedometer:
     def add(self, dispatched: Dispatched) -> None:
         """Counts the steps of one call."""
         batches = dispatched.batches
-        shapes = self._loop.step, *[leaf.shape for leaf in jax.tree.leaves(batches[0])]
+        leaves = () if self._has_one_shape else jax.tree.leaves(batches[0])
+        shapes = self._loop.step, *[leaf.shape for leaf in leaves]
         flops = self._flops_by_shapes.get(shapes)
         if flops is None:
             self._require_rated_metric(dispatched.output.metrics)
