@@ -70,7 +70,7 @@ def only_for_the_large_leaf(optimizer):
     ],
 )
 def test_a_fault_in_any_leaf_is_skipped_on_any_platform(monkeypatch, platform, optimizer, culprit):
-    monkeypatch.setattr("eqtrain.ops.guarding._platform", lambda layout: platform)
+    monkeypatch.setattr(et.Layout, "platform", property(lambda layout: platform))
     step = et.make_step(
         lambda model, batch, key: model["large"][3] * 0.9 + model["small"] * batch.mean(),
         optimizer,

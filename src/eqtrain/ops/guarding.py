@@ -23,7 +23,7 @@ def stays_finite(new: PyTree, old: PyTree, layout: Layout) -> Bool[Array, ""]:
     # On CPU, each reduction is a call of its own, and one for each array would take half as long
     # as a small model's step. So arrays of one shape are added up first. Rules may shard those
     # differently, and then adding them would move them between devices.
-    is_grouped = _platform(layout) == "cpu" and not layout.rules
+    is_grouped = layout.platform == "cpu" and not layout.rules
     groups: dict[object, Array] = {}
     pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
     for place, (after, before) in enumerate(pairs):
@@ -37,7 +37,7 @@ def stays_finite(new: PyTree, old: PyTree, layout: Layout) -> Bool[Array, ""]:
 
 def for_testing(grads: PyTree, norm: Float[Array, ""], layout: Layout) -> PyTree:
     """`grads` for the first computation. They are unchanged, unless their `norm` fails already."""
-    if _platform(layout) != "cpu":
+    if layout.platform != "cpu":
         return grads
     # The norm and Adam both square the gradients. If XLA sees that, it stores all those squares.
     return jax.tree.map(lambda grad: jnp.where(jnp.isfinite(norm), grad, 0), grads)
@@ -51,14 +51,10 @@ def update_if(
     layout: Layout,
 ) -> PyTree:
     """`update(old, inputs)` if `condition` holds, and otherwise `old`, bit for bit."""
-    if _platform(layout) == "cpu":
+    if layout.platform == "cpu":
         # Here a `select` would need a second copy of everything.
         return jax.lax.cond(condition, update, lambda old, _: old, old, inputs)
     # On a GPU it is the conditional that needs that copy, and it also waits for the host. The
     # barrier keeps the compiler from storing the values that were tested in order to reuse them.
     condition, old, inputs = jax.lax.optimization_barrier((condition, old, inputs))
     return jax.tree.map(functools.partial(jnp.where, condition), update(old, inputs), old)
-
-
-def _platform(layout: Layout) -> str:
-    return layout.mesh.devices.flat[0].platform

@@ -148,7 +148,7 @@ class TrainConfig(FitConfig):
         import jax
 
         if self.run_dir is not None and not self.quiet and jax.process_index() == 0:
-            samples = RunFolder(self.run_dir).samples
+            samples = self.run_dir / RunFolder(self.run_dir).samples.name
             print(f"The weights and logs are in {self.run_dir}, and the pictures in {samples}.")
             print(next_step)
 
@@ -187,7 +187,6 @@ class TrainConfig(FitConfig):
         With `plan`, the states that the step makes have only shapes, and `fit` prints the plan.
         """
         from eqtrain.data.loader import Loader
-        from eqtrain.program.outlining import OutliningStep
         from eqtrain.step.loss_scale import as_loss_scale
         from eqtrain.step.precision import Precision
         from eqtrain.step.step import make_step, require_batch_size
@@ -227,7 +226,7 @@ class TrainConfig(FitConfig):
         }
         step = make_step(loss_fn, **configured | options)
         require_batch_size(step, loader.batch_size)
-        return OutliningStep(step) if step.layout.is_virtual else step
+        return step
 
     def fit(
         self,

@@ -98,7 +98,7 @@ def gradients(
     # On CPU, XLA runs a convolution inside a loop up to 50 times slower.
     products = [] if traced is None else _products(traced.jaxpr)
     convolves = any(op.primitive.name != "dot_general" for op in products)
-    unroll = convolves and layout.mesh.devices.flat[0].platform == "cpu"
+    unroll = convolves and layout.platform == "cpu"
 
     def add(carry: _Carry, index: Int[Array, ""]) -> tuple[_Carry, Outcome]:
         total, model_state = carry

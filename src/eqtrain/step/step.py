@@ -52,12 +52,15 @@ class Step:
         """The state before the first step, on the devices. It holds a copy of `model`.
 
         With a `model_state`, the loss is called as `loss_fn(model, batch, key, model_state)`.
+        On virtual devices, which hold no arrays, the state has only shapes.
         """
         if isinstance(model, tuple) and trees.find(model, eqx.nn.State):
             raise InputError(
                 "`init` got a model and its layer state as one tuple. "
                 "Call it as init(model, key=key, model_state=model_state)."
             )
+        if self.layout.is_virtual:
+            return self._outline(self._transition.initial_state, model, model_state, key)
         arrays, skeleton = trees.split((model, model_state, key))
         with outside_any_mesh():
             shardings = self.layout.shardings(model)
@@ -80,6 +83,8 @@ class Step:
             model, model_state = built if stateful else (built, None)
             return self._transition.initial_state(model, model_state, key)
 
+        if self.layout.is_virtual:
+            return self._outline(create, key)
         with outside_any_mesh():
             return self._create(create, place(key, self.layout.replicated))
 
@@ -113,11 +118,16 @@ class Step:
             )
         return Program(self._transition, skeleton, self.layout.shardings(outline), self._watch)
 
+    def _outline(self, create: Callable[..., TrainState], *arguments: Any) -> TrainState:
+        """The state with only the shapes of its arrays."""
+        with outside_any_mesh():
+            return eqx.filter_eval_shape(create, *arguments)
+
     def _create(self, create: Callable[[Any], TrainState], argument: Any) -> TrainState:
         """Runs `create(argument)` under `jit`, so that each array is made where it will live."""
         self._watch.reset()
         with outside_any_mesh():
-            outline = eqx.filter_eval_shape(create, argument)
+            outline = self._outline(create, argument)
             flat = jax.jit(
                 lambda argument: trees.split(create(argument))[0],
                 out_shardings=self.layout.shardings(outline),
