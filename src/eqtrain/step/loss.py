@@ -13,6 +13,8 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
+from eqtrain.ops.target import tracing_for
+from eqtrain.sharding.layout import Layout
 from eqtrain.step.casting import CASTING, cast_inputs, for_compute
 from eqtrain.step.metrics import Mean, Metric, as_metric
 from eqtrain.step.per_example import PerExample, over_batch
@@ -61,6 +63,8 @@ class Call(eqx.Module):
     positions: Int[Array, " batch"]
     """Each example's place in the global batch, or in the data set when evaluating."""
     training: bool = eqx.field(static=True)
+    layout: Layout | None = eqx.field(static=True, default=None)
+    """From this, the operations in `eqtrain.ops` learn the platform and what to gather."""
 
 
 class Outcome(NamedTuple):
@@ -123,9 +127,10 @@ class Loss:
         context = Context(call.step, call.shared_key, call.training, cast)
         options = _options_for(plain, context, stateful=model_state is not None)
         try:
-            if isinstance(self.fn, PerExample):
-                return self.fn.rows(arguments, model_state, options, call.positions)
-            return call_with_state(self.fn, arguments, model_state, options)
+            with tracing_for(call.layout, model):
+                if isinstance(self.fn, PerExample):
+                    return self.fn.rows(arguments, model_state, options, call.positions)
+                return call_with_state(self.fn, arguments, model_state, options)
         except (TypeError, ValueError) as error:
             for symptom, advice in _HALF_PRECISION_ADVICE.items():
                 if half_types(self.precision) and symptom in str(error):

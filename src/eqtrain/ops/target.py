@@ -1,0 +1,115 @@
+"""What a function is being traced for: the platform, and how the model's weights are split.
+
+A step knows both, and says so while it traces the loss. Anywhere else, the operations work without
+knowing.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from eqtrain._base import trees
+from eqtrain.sharding.layout import Layout
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Weight:
+    path: str
+    shape: tuple[int, ...]
+    in_use: PartitionSpec
+    """How it is split while a device computes with it: as stored, but not over the batch's axes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Target:
+    layout: Layout
+    # A frozen set remembers its hash, which JAX asks for at every call of a jitted function.
+    weights: frozenset[_Weight]
+    """The model's arrays if any of them needs gathering, and otherwise none."""
+
+    @functools.cached_property
+    def platform(self) -> str:
+        return self.layout.mesh.devices.flat[0].platform
+
+
+# Unlike a plain context variable, this one is part of the key of JAX's caches. So a jitted function
+# inside a model is traced again for another target.
+_target = jax.make_user_context(None)
+
+
+def tracing_for(layout: Layout | None, model: PyTree) -> AbstractContextManager[Any]:
+    """A context in which the operations know that `model` runs under `layout`."""
+    return _target(layout and _Target(layout, _weights_to_gather(layout, model)))
+
+
+def by_platform(*args: Any, default: Callable[..., T], **forms: Callable[..., T]) -> T:
+    """Calls the form for the platform that is compiled for: `cpu=`, `tpu=`, `gpu=` or `default=`.
+
+    Inside a step the platform is known, so only its form is traced. That keeps start-up quick, and
+    lets the step see which operations will really run. Elsewhere, as in an export for several
+    platforms, all forms are traced and JAX keeps the right one when it compiles.
+    """
+    if _target.value is not None:
+        return forms.get(_target.value.platform, default)(*args)
+    if "gpu" in forms:
+        forms["cuda"] = forms["rocm"] = forms.pop("gpu")
+    return jax.lax.platform_dependent(*args, default=default, **forms)
+
+
+def gather(part: Array, *, shape: tuple[int, ...], path: str = "", stacked: bool = False) -> Array:
+    """Has each device fetch `part` of a weight that FSDP splits, at this point of the computation.
+
+    Left to itself, the compiler may move the activations to the weights instead, which sends far
+    more. A split over other axes than the batch's, as in tensor parallelism, is kept.
+
+    Args:
+        part: The array to compute with.
+        shape: The shape in which the model holds the weight.
+        path: The end of the weight's path. Together with `shape`, it identifies the weight.
+        stacked: Whether `part` is one entry along the weight's first axis.
+    """
+    target = _target.value
+    if target is None or not target.weights:
+        return part
+    specs = {
+        weight.in_use
+        for weight in target.weights
+        if weight.shape == shape and (not path or f".{weight.path}".endswith(f".{path}"))
+    }
+    # An array that was computed from the weights, such as a transpose, matches none of them.
+    specs = specs or {weight.in_use for weight in target.weights}
+    if len(specs) > 1:
+        return part
+    spec = PartitionSpec(*tuple(specs.pop())[stacked:])
+    if len(spec) > part.ndim:
+        return part
+    return jax.lax.with_sharding_constraint(part, NamedSharding(target.layout.mesh, spec))
+
+
+def _weights_to_gather(layout: Layout, model: PyTree) -> frozenset[_Weight]:
+    if layout.batch_shards == 1:
+        return frozenset()
+    batch_axes = _names(layout.batch_axis)
+    weights, is_split = set(), False
+    for (path, array), stored in zip(
+        trees.named_arrays(model), layout.shardings(model), strict=True
+    ):
+        axes = [_names(entry) for entry in stored.spec]
+        kept = [tuple(name for name in names if name not in batch_axes) for names in axes]
+        is_split |= kept != axes
+        while kept and not kept[-1]:
+            kept.pop()
+        weights.add(_Weight(path, array.shape, PartitionSpec(*(names or None for names in kept))))
+    return frozenset(weights if is_split else ())
+
+
+def _names(axes: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (axes,) if isinstance(axes, str) else tuple(axes or ())
