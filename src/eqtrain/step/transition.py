@@ -141,7 +141,7 @@ class Transition:
         own = zip(self._unpack(state.opt_state), self._unpack(state.loss_scale), strict=True)
         for turn, (update, own_state) in enumerate(zip(self.updates.values(), own, strict=True)):
             key = reserved_key(step_key, turn) if turn else step_key
-            call = Call(state.step, key, reserved_key(step_key, 0), positions, training=True)
+            call = Call(state.step, key, reserved_key(step_key, 0), positions, True, self.layout)
             variables = Variables(model, model_state, *own_state)
             result, report = update.apply(variables, batch, call, self.layout, halted)
             yield result, report
@@ -193,7 +193,7 @@ class Transition:
         results = {}
         for name, loss in losses.items():
             own_key = key if loss.is_per_example else jax.random.fold_in(key, start)
-            call = Call(state.step, own_key, reserved_key(key, 0), positions, training=False)
+            call = Call(state.step, own_key, reserved_key(key, 0), positions, False, self.layout)
             results[name] = getattr(loss, task)(model, model_state, batch, call)
         return results[""] if "" in results else merge(results)
 
