@@ -51,7 +51,7 @@ def tracing_for(layout: Layout | None, model: PyTree) -> AbstractContextManager[
 
 
 def by_platform(*args: Any, default: Callable[..., T], **forms: Callable[..., T]) -> T:
-    """Calls the form for the platform that is compiled for: `cpu=`, `tpu=`, `gpu=` or `default=`.
+    """Calls the form for the platform that is compiled for: `cpu=`, `tpu=`, or else `default=`.
 
     Inside a step the platform is known, so only its form is traced. That keeps start-up quick, and
     lets the step see which operations will really run. Elsewhere, as in an export for several
@@ -59,8 +59,6 @@ def by_platform(*args: Any, default: Callable[..., T], **forms: Callable[..., T]
     """
     if _target.value is not None:
         return forms.get(_target.value.platform, default)(*args)
-    if "gpu" in forms:
-        forms["cuda"] = forms["rocm"] = forms.pop("gpu")
     return jax.lax.platform_dependent(*args, default=default, **forms)
 
 
@@ -77,7 +75,8 @@ def gather(part: Array, *, shape: tuple[int, ...], path: str = "", stacked: bool
         stacked: Whether `part` is one entry along the weight's first axis.
     """
     target = _target.value
-    if target is None or not target.weights:
+    # Inside a `shard_map`, the caller decides where arrays lie.
+    if target is None or not target.weights or jax.sharding.get_abstract_mesh().manual_axes:
         return part
     specs = {
         weight.in_use
