@@ -32,6 +32,26 @@ def scan_layers(layers, x, *args):
     return x
 
 
+def max_pool(x):
+    margins = (1, 1), (1, 1), (0, 0)
+    return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (3, 3, 1), (2, 2, 1), margins)
+
+
+def conv(stride):
+    return lambda x, weight: jax.lax.conv_general_dilated(
+        x[None],
+        weight,
+        (stride, stride),
+        "SAME",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=x.shape[2] // weight.shape[2],
+    )[0]
+
+
+def conv_transpose(stride):
+    return lambda x, weight: jax.lax.conv_transpose(x[None], weight, (stride, stride), "SAME")[0]
+
+
 def value_and_gradients(fn, *args):
     def both(*args):
         value, pull_back = jax.vjp(fn, *args)

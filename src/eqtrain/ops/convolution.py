@@ -1,13 +1,18 @@
 """Convolution of one image with a square kernel.
 
-`conv` and `depthwise_conv` only choose a form. Each form is a function of its own, which takes the
-same arguments and, up to rounding, gives the same result as XLA's convolution.
+`conv` and `depthwise_conv` only choose a form, by the shapes and the platform. Each form is a
+function of its own, which takes the same arguments and, up to rounding, gives the same result as
+XLA's convolution.
 """
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from eqtrain.ops.target import by_platform
 from eqtrain.ops.windows import Padding, pad_widths, shifted_views
 
 
@@ -17,15 +22,20 @@ def conv(
     stride: int,
     padding: Padding,
 ) -> Float[Array, "new_h new_w outputs"]:
-    """Convolves `x` with `weight`, in the form that is fastest for these shapes on CPU.
+    """Convolves `x` with `weight`, in the form that is fastest for these shapes and the platform.
 
     As usual in deep learning, the kernel is not flipped, and the padding is zeros.
     """
     size = len(weight)
-    if size == 1 or min(x.shape[:2]) <= (size - 1) * stride:
+    if size == stride == 1:
         return _conv_by_matmul(x, weight, stride, padding)
+    if size == 1:
+        # The GPU's compiler can fail on a product that is fused with a strided slice.
+        return _choose(x, weight, stride, padding, cpu=_conv_by_matmul, tpu=_conv_by_matmul)
+    if min(x.shape[:2]) <= (size - 1) * stride:
+        return _choose(x, weight, stride, padding, cpu=_conv_by_matmul)
     if stride > 1 and x.shape[2] <= 4:
-        return _conv_by_space_to_depth(x, weight, stride, padding)
+        return _choose(x, weight, stride, padding, cpu=_conv_by_space_to_depth)
     return _conv_by_xla(x, weight, stride, padding)
 
 
@@ -36,7 +46,25 @@ def depthwise_conv(
     padding: Padding,
 ) -> Float[Array, "new_h new_w channels"]:
     """Convolves each channel of `x` with a kernel of its own."""
-    return _depthwise_conv_by_shifts(x, weight, stride, padding)
+    forms = {"cpu": _depthwise_conv_by_shifts, "default": _depthwise_conv_by_xla}
+    return _choose(x, weight, stride, padding, **forms)
+
+
+def _choose(
+    x: Array, weight: Array, stride: int, padding: Padding, **forms: Callable[..., Array]
+) -> Array:
+    """Convolves in the form that is named for the platform, and by default in XLA's own."""
+    forms = {"default": _conv_by_xla} | forms
+    bound = {platform: _bind(form, stride, padding) for platform, form in forms.items()}
+    # XLA's convolution takes only one type, whereas the other forms would promote by themselves.
+    dtype = jnp.result_type(x, weight)
+    return by_platform(x.astype(dtype), weight.astype(dtype), **bound)
+
+
+@functools.cache
+def _bind(form: Callable[..., Array], stride: int, padding: Padding) -> Callable[..., Array]:
+    """Always the same object, so that like layers share a trace."""
+    return functools.partial(form, stride=stride, padding=padding)
 
 
 def _conv_by_xla(
@@ -44,6 +72,7 @@ def _conv_by_xla(
     weight: Float[Array, "size size inputs outputs"],
     stride: int,
     padding: Padding,
+    groups: int = 1,
 ) -> Float[Array, "new_h new_w outputs"]:
     """XLA's own convolution, on a batch of one."""
     return jax.lax.conv_general_dilated(
@@ -52,7 +81,18 @@ def _conv_by_xla(
         (stride, stride),
         pad_widths(x, len(weight), stride, padding)[:2],
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=groups,
     )[0]
+
+
+def _depthwise_conv_by_xla(
+    x: Float[Array, "h w channels"],
+    weight: Float[Array, "size size 1 channels"],
+    stride: int,
+    padding: Padding,
+) -> Float[Array, "new_h new_w channels"]:
+    """XLA's grouped convolution, with a group for each channel."""
+    return _conv_by_xla(x, weight, stride, padding, groups=x.shape[2])
 
 
 def _conv_by_matmul(

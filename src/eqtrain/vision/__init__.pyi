@@ -18,6 +18,7 @@ from .layers import (
     Conv as Conv,
     Dense as Dense,
     LayerNorm as LayerNorm,
+    conv_transpose as conv_transpose,
     split_key as split_key,
 )
 from .model import (

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from eqtrain._base.errors import require_at_least
 from eqtrain._base.typecheck import typechecked
-from eqtrain.ops import convolution, normalization
+from eqtrain.ops import convolution, normalization, upsampling
 from eqtrain.ops.windows import Padding
 
 TRUNCATED_STD = 0.87962566
@@ -121,6 +122,23 @@ class Conv(eqx.Module):
     def __call__(self, x: Float[Array, "h w inputs"]) -> Float[Array, "new_h new_w outputs"]:
         convolve = convolution.depthwise_conv if self.depthwise else convolution.conv
         return _add_bias(convolve(x, self.weight, self.stride, self.padding), self.bias)
+
+
+@typechecked
+def conv_transpose(
+    x: Float[Array, "h w inputs"], weight: Float[Array, "size size inputs outputs"], stride: int
+) -> Float[Array, "new_h new_w outputs"]:
+    """A transposed convolution, which makes each side of one image `stride` times as long.
+
+    It equals `jax.lax.conv_transpose` with the padding `"SAME"`: it puts zeros between the pixels,
+    and convolves without flipping the kernel. On CPU it does so in a much faster way. `weight` is
+    laid out as that of a `Conv`.
+
+    >>> conv_transpose(jnp.ones((4, 5, 2)), jnp.ones((3, 3, 2, 7)), stride=2).shape
+    (8, 10, 7)
+    """
+    require_at_least(1, stride=stride)
+    return upsampling.conv_transpose(x, weight, stride)
 
 
 class LayerNorm(eqx.Module):

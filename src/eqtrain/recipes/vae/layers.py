@@ -2,11 +2,10 @@
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
-from eqtrain.vision import TRUNCATED_STD, Conv, LayerNorm, split_key
+from eqtrain.vision import TRUNCATED_STD, Conv, LayerNorm, conv_transpose, split_key
 
 GAIN = TRUNCATED_STD
 """The gain of the initial weights. They are a unit normal truncated at ±2, divided by √fan_in.
@@ -15,12 +14,7 @@ EPSILON = 1e-5
 
 
 class UpsamplingConv(eqx.Module):
-    """A transposed 3×3 convolution of stride 2, as nine matrix products and a pixel shuffle.
-
-    Along each axis, y[2i] = w[0] x[i-1] + w[2] x[i] and y[2i+1] = w[1] x[i]. The usual form inserts
-    zeros between the pixels and convolves. Computing the even and the odd outputs directly skips
-    the products with those zeros, and avoids XLA's slow gradient for that form.
-    """
+    """A transposed 3×3 convolution of stride 2."""
 
     weight: Float[Array, "3 3 inputs outputs"]
 
@@ -29,16 +23,7 @@ class UpsamplingConv(eqx.Module):
 
     @et.typechecked
     def __call__(self, x: Float[Array, "h w inputs"]) -> Float[Array, "2*h 2*w outputs"]:
-        height, width, _ = x.shape
-        padded, w = jnp.pad(x, ((1, 0), (1, 0), (0, 0))), self.weight
-        corner, above, left = padded[:-1, :-1], padded[:-1, 1:], padded[1:, :-1]
-        even_rows = [
-            corner @ w[0, 0] + above @ w[0, 2] + left @ w[2, 0] + x @ w[2, 2],
-            above @ w[0, 1] + x @ w[2, 1],
-        ]
-        odd_rows = [left @ w[1, 0] + x @ w[1, 2], x @ w[1, 1]]
-        phases = jnp.stack([jnp.stack(even_rows, axis=2), jnp.stack(odd_rows, axis=2)], axis=1)
-        return phases.reshape(2 * height, 2 * width, w.shape[-1])
+        return conv_transpose(x, self.weight, stride=2)
 
 
 class Block(eqx.Module):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real, UInt8
 
-from eqtrain.ops.windows import shifted_views
+from eqtrain.ops.pooling import add_neighbours
 
 LEVELS = np.arange(256, dtype=np.float32)
 """The values that a channel of a pixel can have."""
@@ -132,9 +132,8 @@ def _look_up(values: UInt8[Array, " size"], indices: Int[Array, "h w"]) -> UInt8
 def _smoothed(plane: UInt8[Array, "h w"]) -> Float[Array, "h w"]:
     """Pillow's SMOOTH filter, which leaves the border as it is."""
     (height, width), x = plane.shape, plane.astype(jnp.float32)
-    neighbours = shifted_views(jnp.pad(plane, 1), size=3, stride=1)
     # The kernel is 3×3 ones with 5 in the centre, divided by 13.
-    smoothed = sum((view.astype(jnp.float32) for view in neighbours), 4 * x) / 13
+    smoothed = add_neighbours(4 * x, plane) / 13
     return jnp.where(box_mask(jnp.array([[1, 1], [height - 1, width - 1]]), x.shape), smoothed, x)
 
 
