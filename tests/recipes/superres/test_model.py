@@ -159,3 +159,23 @@ def test_the_fast_sine_and_cosine_are_numpys():
         np.testing.assert_allclose(
             jax.jit(jax.vmap(jax.value_and_grad(wave)))(x), expected, 0, 3e-7
         )
+
+
+def test_no_angle_passes_through_a_product_of_reduced_precision(monkeypatch):
+    field = eqx.filter_eval_shape(HeatField, 4, ModelConfig(components=8), key=KEY)
+    encodings, points = jnp.zeros((1, 4)), jnp.zeros((1, 2))
+    # Without its loop over the one pixel, `on_grid` lets the angles out.
+    monkeypatch.setattr(jax.lax, "map", lambda fn, xs, **_: fn([x[0] for x in xs])[None])
+
+    def all_angles(field):
+        angles = []
+        monkeypatch.setattr("eqtrain.recipes.superres.field.sin", lambda x: angles.append(x) or x)
+        field(encodings, points, 0.1)
+        field.on_grid(encodings, points, points, 0.1)
+        return angles
+
+    # Lowering drops whatever the angles do not depend on.
+    text = jax.jit(all_angles).lower(field).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) == 3
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)

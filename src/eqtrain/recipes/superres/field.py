@@ -19,6 +19,9 @@ from eqtrain.vision import Dense
 _WAVES_IN_CACHE = 2**17
 """How many sines, over all pixels of a chunk, `on_grid` works on at once. This many stay in a
 CPU's cache."""
+_FULL_PRECISION = "highest"
+"""The precision of the products that make up angles. By default, a TPU rounds the factors of a
+float32 product to 8 bits and a GPU to 11, and an angle of 35 rad would be off by up to 0.1."""
 
 
 class HeatField(eqx.Module):
@@ -74,7 +77,8 @@ class HeatField(eqx.Module):
         With sin(a + b) = sin a cos b + cos a sin b, the sum over the components becomes two matrix
         products, and needs far fewer sines.
         """
-        shared, decay = (steps @ self.frequencies).T, self._decay(time)[:, None]
+        shared = jnp.matmul(steps, self.frequencies, precision=_FULL_PRECISION).T
+        decay = self._decay(time)[:, None]
         sines, cosines = sin(shared) * decay, cos(shared) * decay
 
         def decode_pixel(pixel: tuple[Array, Array]) -> Float[Array, "3 places"]:
@@ -89,7 +93,9 @@ class HeatField(eqx.Module):
     ) -> tuple[Float[Array, "*places 3 components"], Float[Array, "*places components"]]:
         amplitudes = self.amplitudes(encoding).reshape(*encoding.shape[:-1], 3, -1)
         down, across = self.frequencies
-        angles = self.phases(encoding) + offset[..., :1] * down + offset[..., 1:] * across
+        with jax.default_matmul_precision(_FULL_PRECISION):
+            phases = self.phases(encoding)
+        angles = phases + offset[..., :1] * down + offset[..., 1:] * across
         return amplitudes, angles
 
     def _decay(self, time: Float[ArrayLike, ""]) -> Float[Array, " components"]:
