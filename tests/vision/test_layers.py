@@ -6,7 +6,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain.step.casting import for_compute
-from eqtrain.vision import BatchNorm, Branch, Conv, Dense, LayerNorm
+from eqtrain.vision import Attention, BatchNorm, Branch, Conv, Dense, LayerNorm
 from tests import models
 from tests.models import KEY
 from tests.vision import definitions as define
@@ -70,3 +70,16 @@ def test_any_norm_computes_in_float32_but_a_wrapper_of_that_name_does_not():
     assert (cast.norm.weight.dtype, cast.layer.weight.dtype) == ("float32", "bfloat16")
     assert stateful.weight.dtype == "float32"
     assert cast.norm(jnp.ones(2, jnp.bfloat16)).dtype == "bfloat16"
+
+
+def test_attention_over_many_tokens_is_the_same_in_less_memory():
+    layer, x = models.build(Attention, 8, 2, scale=0.3), jnp.asarray(define.random(2048, 8))
+    # A bias keeps the layer in the form that holds all the scores.
+    forms = lambda x: layer(x, x, x), lambda x: layer(x, x, x, jnp.zeros((2, 2048, 2048)))
+    lean, full = (
+        jax.jit(jax.value_and_grad(lambda x, form=form: (form(x) ** 2).sum())).lower(x).compile()
+        for form in forms
+    )
+    for ours, expected in zip(lean(x), full(x), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-5 * np.abs(expected).max())
+    assert lean.memory_analysis().temp_size_in_bytes < full.memory_analysis().temp_size_in_bytes / 3

@@ -9,7 +9,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
+from eqtrain.ops.attending import attention
 from eqtrain.vision.layers import Dense, LayerNorm, split_key
+
+_MANY_SCORES = 1024**2
+"""With more scores for each head, computing them twice is better than keeping them."""
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -42,6 +46,9 @@ class MLP(eqx.Module):
 
 class Attention(eqx.Module):
     """Multi-head attention.
+
+    Beyond about a thousand tokens it uses `eqtrain.ops.attention`, whose memory is linear in the
+    tokens, unless it has talking heads or is given a bias.
 
     Args:
         width: The width of a token.
@@ -93,10 +100,12 @@ class Attention(eqx.Module):
         bias: Float[Array, "heads queries keys"] | None = None,
     ) -> Float[Array, "queries width"]:
         """Lets each query attend to all keys. `bias` is added to the logits, and can mask them."""
-        q, k, v = (
-            split_heads(x, self.heads)
-            for x in (self.query(queries), self.key(keys), self.value(values))
-        )
+        projected = self.query(queries), self.key(keys), self.value(values)
+        if bias is None and self.mix_logits is None and len(queries) * len(keys) > _MANY_SCORES:
+            q, k, v = (x.reshape(len(x), self.heads, -1) for x in projected)
+            attended = attention(self.scale * math.sqrt(q.shape[2]) * q, k, v)
+            return self.output(attended.reshape(len(q), -1))
+        q, k, v = (split_heads(x, self.heads) for x in projected)
         logits = _mix_heads(self.mix_logits, (self.scale * q) @ k.mT)
         weights = softmax(logits if bias is None else logits + bias)
         return self.output(join_heads(_mix_heads(self.mix_weights, weights) @ v))
