@@ -55,7 +55,7 @@ def conv_transpose(stride):
 def value_and_gradients(fn, *args):
     def both(*args):
         value, pull_back = jax.vjp(fn, *args)
-        return value, pull_back(random(value.shape)[0].astype(value.dtype))
+        return value, pull_back(jnp.asarray(random(value.shape)[0], value.dtype))
 
     return jax.jit(both)(*args)
 

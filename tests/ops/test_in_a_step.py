@@ -72,6 +72,7 @@ LAYOUTS = {
         ("fsdp", False, 2, "f32", 1e-5),
         ("two axes", True, 1, "f32", 1e-5),
         ("fsdp", True, 1, "bf16", 4 * 2**-7),
+        ("replicated", False, 2, "bf16", 4 * 2**-7),
         ("one device", True, 2, "f16", 4 * 2**-10),
     ],
 )

@@ -1,5 +1,6 @@
 """Attention for one sequence, a block of queries at a time."""
 
+import functools
 import math
 
 import jax
@@ -8,7 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
+from eqtrain.ops import fused
 from eqtrain.ops.products import wide_einsum, widen
+from eqtrain.ops.target import layout_on
 
 QUERIES_AT_ONCE = 256
 """The most queries whose scores exist at one time."""
@@ -31,6 +34,9 @@ def attention(
     This is the attention of Vaswani et al. (2017). As Rabe and Staats (2021) propose, it works on
     a block of queries at a time, and computes their scores again in the backward pass instead of
     keeping them. The scores and the softmax are in at least float32.
+
+    In a step on a TPU, long sequences in bfloat16 without a `mask` go to the fused kernel that
+    ships with JAX, which has no forward mode. A `mask` that is all true keeps them away from it.
 
     Args:
         q: The queries.
@@ -59,6 +65,23 @@ def attention(
     if not queries or not keys:
         return jnp.zeros((queries, heads, v.shape[2]), dtype)
 
+    portable = functools.partial(_attend_in_spans, mask=mask, causal=causal)
+    layout = layout_on("tpu")
+    if layout is None or mask is not None or not fused.suits_kernel(q, k, v, layout):
+        return portable(q, k, v)
+    kernel = functools.partial(fused.splash_attention, causal=causal)
+    return fused.accelerated(portable, kernel, layout)(q, k, v)
+
+
+def _attend_in_spans(
+    q: Float[Array, "queries heads size"],
+    k: Float[Array, "keys key_heads size"],
+    v: Float[Array, "keys key_heads value_size"],
+    mask: Bool[Array, "#heads #queries #keys"] | None,
+    causal: bool,
+) -> Float[Array, "queries heads value_size"]:
+    """The form for any platform."""
+    queries = len(q)
     is_long = causal and queries >= 2 * _CAUSAL_SPANS * QUERIES_AT_ONCE
     span = math.ceil(queries / _CAUSAL_SPANS) if is_long else queries
     outputs = []

@@ -50,6 +50,12 @@ def tracing_for(layout: Layout | None, model: PyTree) -> AbstractContextManager[
     return _target(layout and _Target(layout, _weights_to_gather(layout, model)))
 
 
+def layout_on(platform: str) -> Layout | None:
+    """The layout of the step that is being traced, if there is one and it runs on `platform`."""
+    target = _target.value
+    return target.layout if target is not None and target.platform == platform else None
+
+
 def by_platform(*args: Any, default: Callable[..., T], **forms: Callable[..., T]) -> T:
     """Calls the form for the platform that is compiled for: `cpu=`, `tpu=`, or else `default=`.
 
