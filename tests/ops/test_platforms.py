@@ -10,7 +10,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain.ops import convolution, pooling, target
-from eqtrain.vision import conv_transpose
+from eqtrain.vision import conv_transpose, map_pixels
 from tests.models import KEY
 from tests.ops import definitions as define
 
@@ -120,6 +120,14 @@ def test_mixed_types_are_promoted_on_every_platform(platform):
     for name in ("depthwise", "small image", "transposed"):
         ours, _, (images, weight) = case(name)
         assert jax.eval_shape(on(platform, ours), images, weight.astype("f2")).dtype == "f4"
+
+
+@pytest.mark.parametrize(("platform", "trips"), [("cpu", 3), ("tpu", 1)])
+def test_mapping_pixels_is_vmap_in_the_platforms_chunks(platform, trips):
+    ours = on(platform, lambda x: map_pixels(jnp.cumsum, x, width=2**16))
+    (pixels,) = define.random((7, 3))
+    define.assert_same_function(ours, jax.vmap(jnp.cumsum), pixels)
+    assert f"length={trips}" in str(jax.make_jaxpr(ours)(pixels))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])

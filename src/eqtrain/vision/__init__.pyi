@@ -19,6 +19,7 @@ from .layers import (
     Dense as Dense,
     LayerNorm as LayerNorm,
     conv_transpose as conv_transpose,
+    map_pixels as map_pixels,
     split_key as split_key,
 )
 from .model import (

@@ -165,11 +165,12 @@ def test_no_angle_passes_through_a_product_of_reduced_precision(monkeypatch):
     field = eqx.filter_eval_shape(HeatField, 4, ModelConfig(components=8), key=KEY)
     encodings, points = jnp.zeros((1, 4)), jnp.zeros((1, 2))
     # Without its loop over the one pixel, `on_grid` lets the angles out.
-    monkeypatch.setattr(jax.lax, "map", lambda fn, xs, **_: fn([x[0] for x in xs])[None])
+    module = "eqtrain.recipes.superres.field"
+    monkeypatch.setattr(f"{module}.map_pixels", lambda fn, xs, width: fn([x[0] for x in xs])[None])
 
     def all_angles(field):
         angles = []
-        monkeypatch.setattr("eqtrain.recipes.superres.field.sin", lambda x: angles.append(x) or x)
+        monkeypatch.setattr(f"{module}.sin", lambda x: angles.append(x) or x)
         field(encodings, points, 0.1)
         field.on_grid(encodings, points, points, 0.1)
         return angles

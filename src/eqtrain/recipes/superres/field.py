@@ -14,11 +14,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 import eqtrain as et
 from eqtrain.recipes.superres.config import ModelConfig
 from eqtrain.recipes.superres.waves import cos, sin
-from eqtrain.vision import Dense
+from eqtrain.vision import Dense, map_pixels
 
-_WAVES_IN_CACHE = 2**17
-"""How many sines, over all pixels of a chunk, `on_grid` works on at once. This many stay in a
-CPU's cache."""
 _FULL_PRECISION = "highest"
 """The precision of the products that make up angles. By default, a TPU rounds the factors of a
 float32 product to 8 bits and a GPU to 11, and an angle of 35 rad would be off by up to 0.1."""
@@ -85,8 +82,7 @@ class HeatField(eqx.Module):
             amplitudes, own = self._amplitudes_and_angles(*pixel)
             return (amplitudes * sin(own)) @ cosines + (amplitudes * cos(own)) @ sines
 
-        chunk = min(len(starts), max(1, _WAVES_IN_CACHE // len(shared)))
-        return jax.lax.map(decode_pixel, (encodings, starts), batch_size=chunk)
+        return map_pixels(decode_pixel, (encodings, starts), width=len(shared))
 
     def _amplitudes_and_angles(
         self, encoding: Float[Array, "*places channels"], offset: Float[Array, "*places 2"]
