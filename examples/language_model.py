@@ -21,6 +21,7 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 import eqtrain as et
+from eqtrain import ops
 
 Heads = Float[Array, "length heads head_size"]
 
@@ -70,10 +71,9 @@ class Config(et.TrainConfig):
             raise et.InputError("--width must be a multiple of twice --heads.")
 
 
-def rotate(queries: Heads, keys: Heads, values: Heads) -> tuple[Heads, Heads, Heads]:
+def rotate(x: Heads) -> Heads:
     """Rotary positions, with which attention learns sooner to look at the bytes nearby."""
-    rope = jax.vmap(eqx.nn.RotaryPositionalEmbedding(queries.shape[-1]), in_axes=1, out_axes=1)
-    return rope(queries), rope(keys), values
+    return jax.vmap(eqx.nn.RotaryPositionalEmbedding(x.shape[-1]), in_axes=1, out_axes=1)(x)
 
 
 class Block(eqx.Module):
@@ -92,10 +92,19 @@ class Block(eqx.Module):
         self.down = eqx.nn.Linear(4 * width, width, key=down_key)
 
     def __call__(self, x: Float[Array, "length width"]) -> Float[Array, "length width"]:
-        h = jax.vmap(self.attention_norm)(x)
-        x = x + self.attention(h, h, h, mask=jnp.tri(len(x), dtype=bool), process_heads=rotate)
+        x = x + self.attend(jax.vmap(self.attention_norm)(x))
         h = jax.vmap(self.mlp_norm)(x)
         return x + jax.vmap(self.down)(jax.nn.gelu(jax.vmap(self.up)(h)))
+
+    def attend(self, x: Float[Array, "length width"]) -> Float[Array, "length width"]:
+        """Uses the layer's projections, but an attention whose memory is linear in the length."""
+        layer = self.attention
+        q, k, v = (
+            jax.vmap(project)(x).reshape(len(x), layer.num_heads, -1)
+            for project in (layer.query_proj, layer.key_proj, layer.value_proj)
+        )
+        attended = ops.attention(rotate(q), rotate(k), v, causal=True)
+        return jax.vmap(layer.output_proj)(attended.reshape(x.shape))
 
 
 class Transformer(eqx.Module):
@@ -112,9 +121,8 @@ class Transformer(eqx.Module):
         self.head = eqx.nn.Linear(config.width, 256, key=head_key)
 
     def __call__(self, tokens: Int[Array, " length"]) -> Float[Array, "length 256"]:
-        x = jax.vmap(self.embedding)(tokens)
-        for block in self.blocks:
-            x = block(x)
+        # So small a model has memory to spare, and need not compute its blocks twice.
+        x = ops.scan_layers(self.blocks, jax.vmap(self.embedding)(tokens), remat=False)
         return jax.vmap(self.head)(jax.vmap(self.norm)(x))
 
 
