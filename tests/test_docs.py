@@ -99,6 +99,15 @@ def test_vision():
     assert (names["mine"].head.weight.shape[1], names["mine"].backbone.norm.inference) == (37, True)
 
 
+def test_ops():
+    names = run("ops")
+    model, tokens = names["state"].model, names["batch"][0]
+    hidden = model.embedding.weight[tokens[:-1]]
+    for block in model.blocks:
+        hidden = block(hidden)
+    assert ((hidden @ model.embedding.weight.T).argmax(1) == tokens[1:]).all()
+
+
 def test_porting():
     names = run("porting")
     before, after = (names["loss_fn"](names[x], names["data"], None) for x in ("trained", "ported"))
