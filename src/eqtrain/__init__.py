@@ -1,7 +1,7 @@
 """Training for Equinox: the same result on any devices, through any interruption.
 
-The public names are those here, and in `eqtrain.data`, `eqtrain.vision` and `eqtrain.kit`. Each is
-imported on first use, from where `__init__.pyi` says.
+The public names are those here, and in `eqtrain.data`, `eqtrain.ops`, `eqtrain.vision` and
+`eqtrain.kit`. Each is imported on first use, from where `__init__.pyi` says.
 """
 
 import importlib

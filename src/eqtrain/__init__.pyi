@@ -1,4 +1,4 @@
-from . import data as data, kit as kit, vision as vision
+from . import data as data, kit as kit, ops as ops, vision as vision
 from ._base.errors import (
     EqtrainError as EqtrainError,
     EqtrainWarning as EqtrainWarning,
