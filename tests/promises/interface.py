@@ -23,7 +23,7 @@ from eqtrain.run.plot import plot
 from eqtrain.vision.catalogue import _BUILDERS
 
 SNAPSHOT = Path(__file__).with_name("interface.yaml")
-NAMESPACES = "eqtrain", "eqtrain.data", "eqtrain.vision", "eqtrain.kit"
+NAMESPACES = "eqtrain", "eqtrain.data", "eqtrain.vision", "eqtrain.kit", "eqtrain.ops"
 FAMILIES = "resnet18", "vit_s_patch16", "mixer_s_patch16", "cait_xxs_24", "ceit_t", "cvt-13"
 FAMILIES += "tnt_s_patch16", "botnet_t3"
 OPERATORS = [f"__{name}__" for name in ("call", "len", "iter", "getitem", "neg", "truediv")]

@@ -74,14 +74,20 @@ class Writer:
         if not is_shared:
             index = jax.process_index()
             options = ocp.options.MultiprocessingOptions(index, {index}, f"process{index}")
+        # Orbax announces a folder that it made in the background to all processes, who would then
+        # take their own for made.
+        timing = ocp.AsyncOptions(create_directories_asynchronously=is_shared)
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         handlers.add("state", ocp.args.PyTreeSave, _tree_handler(options))
         record_handler = ocp.JsonCheckpointHandler(multiprocessing_options=options)
         handlers.add("record", ocp.args.JsonSave, record_handler)
         handler = ocp.CompositeCheckpointHandler(
-            composite_options=ocp.CompositeOptions(options), handler_registry=handlers
+            composite_options=ocp.CompositeOptions(options, async_options=timing),
+            handler_registry=handlers,
         )
-        self._checkpointer = ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
+        self._checkpointer = ocp.AsyncCheckpointer(
+            handler, multiprocessing_options=options, async_options=timing
+        )
 
     def start(self, name: str, arrays: Mapping[str, Array], record: Mapping[str, Any]) -> None:
         """Returns once the arrays are copied to the host. Every process must call this."""
