@@ -57,6 +57,13 @@ def test_the_loading_functions_take_urls(url, unbroken, tmp_path):
     models.assert_identical(started.model, et.load_weights(url, like.model, which="last"))
 
 
+@pytest.mark.parametrize("ending", [b"\r", b"\n", b"\r\n", b"\0"])
+def test_the_last_byte_of_a_file_arrives(url, ending):
+    with et.kit.replacing(path := as_path(url) / "events") as scratch:
+        scratch.write_bytes(b"checksum" + ending)
+    assert path.read_bytes() == b"checksum" + ending
+
+
 def test_a_post_mortem_and_a_profile_reach_the_bucket(url):
     batches = [models.points()] * 2 + [models.points() | {"y": np.full(16, np.nan, "f4")}]
     with pytest.raises(et.NonFiniteError):

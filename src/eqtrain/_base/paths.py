@@ -18,6 +18,7 @@ from eqtrain._base.errors import EqtrainError, InputError, StorageError, import_
 
 # For each scheme, the fsspec package that serves it, and our extra that installs that.
 _BACKENDS = {"gs": ("gcsfs", "gcs"), "s3": ("s3fs", "s3")}
+_LARGEST_IN_MEMORY = 2**26
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -102,7 +103,11 @@ class UrlPath(PosixPath):
 
     def write_bytes(self, data: Any, *, exclusive: bool = False) -> int:
         """With `exclusive`, this raises `FileExistsError` if the object exists already."""
-        self._request("pipe_file", data, mode="create" if exclusive else "overwrite")
+        options: dict[str, Any] = {"mode": "create" if exclusive else "overwrite"}
+        if self.scheme == "gs" and data[-1:] == b"\r":
+            # gcsfs sends anything below `chunksize` as a MIME part, which loses this last byte.
+            options["chunksize"] = len(data)
+        self._request("pipe_file", data, **options)
         return len(data)
 
     def unlink(self, missing_ok: bool = False) -> None:
@@ -111,6 +116,9 @@ class UrlPath(PosixPath):
 
     def upload(self, source: Path) -> None:
         """Makes the local file `source` this object. It appears at once, and only when complete."""
+        if source.stat().st_size <= _LARGEST_IN_MEMORY:
+            self.write_bytes(source.read_bytes())
+            return
         with self._client() as client:
             client.put_file(str(source), str(self))
 
