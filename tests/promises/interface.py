@@ -18,6 +18,7 @@ import yaml
 
 import eqtrain as et
 from eqtrain import cli
+from eqtrain.checking.command import check
 from eqtrain.data import commands
 from eqtrain.run.plot import plot
 from eqtrain.vision.catalogue import _BUILDERS
@@ -151,7 +152,7 @@ def current():
     for family in FAMILIES:
         found[f"eqtrain.vision.create_model({family})"] = signature(_BUILDERS[family])
     found["eqtrain"] = [*cli.RECIPES, *cli.TOOLS]
-    for tool in (cli.export, plot, commands.inspect, commands.pack):
+    for tool in (cli.export, plot, commands.inspect, commands.pack, check):
         found[f"eqtrain {tool.__name__}"] = flags(tool.__name__) + signature(tool)
     for name in cli.RECIPES:
         found.update(recipe(name))
