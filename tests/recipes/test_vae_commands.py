@@ -15,7 +15,7 @@ import eqtrain as et
 from eqtrain.recipes.vae.config import Config
 from eqtrain.recipes.vae.model import load
 from tests import models, processes
-from tests.recipes.commands import command, picture
+from tests.recipes.commands import command, picture, refusal
 from tests.run.job import read_csv, read_tensorboard
 
 TINY_FLAGS = """--model.encoder-widths 8 --model.encoder-strides 2 --model.decoder-widths 8

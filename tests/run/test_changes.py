@@ -23,7 +23,7 @@ def make_step(optimizer=None, scale=1.0, devices=1, metrics=False, **options):
         loss = scale * models.squared_error(model, batch, key)
         return (loss, {"extra": 3 * loss}) if metrics else loss
 
-    layout = et.fsdp(devices, min_size=1)
+    layout = et.data_parallel(devices)
     return et.make_step(loss_fn, optimizer or optax.sgd(0.1), layout=layout, **options)
 
 
@@ -36,7 +36,7 @@ def inject(rate):
     [
         ({}, {"optimizer": optax.sgd(0.01)}, "the optimiser"),
         ({}, {"scale": 2.0}, "the loss function"),
-        ({}, {"scale": 2.0, "devices": 8, "accumulate": 2}, "the loss function"),
+        ({"accumulate": 2}, {"scale": 2.0, "devices": 8, "accumulate": 2}, "the loss function"),
         (
             {"optimizer": optax.sgd(optax.piecewise_constant_schedule(0.1, {500: 0.1}))},
             {"optimizer": optax.sgd(optax.piecewise_constant_schedule(0.1, {900: 0.1}))},
@@ -72,19 +72,28 @@ def test_a_fit_that_trains_nothing_says_so_even_if_quiet(tmp_path, capsys, optio
     assert capsys.readouterr().err.startswith("Nothing was trained")
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("other", [{"devices": 8}, {"accumulate": 4}, {"metrics": True}])
-def test_the_same_training_raises_no_alarm(tmp_path, other):
+def test_the_same_training_raises_no_alarm(tmp_path, accumulate, other):
+    other = {"accumulate": accumulate} | other
     schedule = optax.cosine_decay_schedule(0.1, 10)
-    first = small_fit(2, tmp_path, step=make_step(inject(schedule)))
+    first = small_fit(2, tmp_path, step=make_step(inject(schedule), accumulate=accumulate))
     step, config = make_step(inject(schedule), **other), et.FitConfig(4, tmp_path, quiet=True)
     assert et.fit(step, first.state, et.Loader(points(48), 16), config).step == 4
     assert "changed" not in (tmp_path / "log.txt").read_text()
 
 
+def test_a_resumed_run_may_begin_with_a_batch_of_another_shape(tmp_path):
+    batches = [points(16)] * 2 + [points(8)] * 2
+    small_fit(2, tmp_path, step=make_step(), batches=batches)
+    assert small_fit(4, tmp_path, step=make_step(), batches=batches).step == 4
+
+
 def test_under_other_versions_no_fingerprint_is_compared(tmp_path, monkeypatch):
     small_fit(2, tmp_path)
     monkeypatch.setattr(probe, "versions", lambda: {"jax": "99"})
-    monkeypatch.setattr("eqtrain.step.program.fingerprint", lambda *_: "traced otherwise")
+    for name in ("fingerprint", "fingerprint_output"):
+        monkeypatch.setattr(f"eqtrain.step.program.{name}", lambda *_: "traced otherwise")
     assert small_fit(4, tmp_path).step == 4
 
 
@@ -117,7 +126,7 @@ def test_an_unusual_batch_raises_no_alarm_and_is_traced_no_more_often(tmp_path, 
     step = models.one_device(loss_fn)
     for steps in (5, 10):
         small_fit(steps, tmp_path, step=step, batches=[wrap(points())] * 10)
-    assert len(traces) <= 3  # One to compile, and one attempt at a fingerprint for each launch.
+    assert len(traces) == 1
 
 
 def test_a_fingerprint_follows_the_mathematics_and_nothing_else():

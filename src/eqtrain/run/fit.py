@@ -198,7 +198,7 @@ def _open_archive(
     identity = Identity.of(step, state, batches, valid, config, metadata)
     if not is_alone:
         agreement.require_same_settings(identity, config, step, state, validates=valid is not None)
-    probe = Probe(program_for(step, state)[0], state, is_enabled=not config.debug)
+    probe = Probe(program_for(step, state)[0], state, config)
     if not is_alone:
         agreement.require_same_optimizer(probe)
     if folder is None:

@@ -15,6 +15,7 @@ import jax
 from eqtrain._base import trees
 from eqtrain._base.matching import differences
 from eqtrain._base.types import Batch
+from eqtrain.run.config import FitConfig
 from eqtrain.sharding import processes
 from eqtrain.step.program import Program
 from eqtrain.step.state import TrainState
@@ -48,11 +49,13 @@ class Probe:
     Args:
         program: The step.
         state: The state from which a new run would start. No array of it is kept.
-        is_enabled: False in debug mode, where a loss need not be traceable.
+        config: That of the run.
     """
 
-    def __init__(self, program: Program, state: TrainState, *, is_enabled: bool) -> None:
-        self._program, self._is_enabled = program, is_enabled
+    def __init__(self, program: Program, state: TrainState, config: FitConfig) -> None:
+        self._program, self._max_nonfinite = program, config.max_nonfinite
+        self._is_enabled = not config.debug  # A loss need not be traceable then.
+        self._loss_context = program.fingerprint_context(config.max_nonfinite)
         self._shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in trees.split(state)[0]]
         self._environment = versions() | {"platform": jax.default_backend()}
         self._hyperparameters = constant_hyperparameters(state)
@@ -61,11 +64,14 @@ class Probe:
         self._loss: str | None = None
 
     def see(self, batch: Batch) -> None:
-        """Fingerprints the loss once. Any batch will do, because its shapes are stored too."""
+        """Fingerprints the loss on the first batch, whose shapes are then stored too."""
         if self._loss is None and not self._has_seen_batch:
             self._has_seen_batch = True
             with contextlib.suppress(TypeError):  # The keys of the batch may be no JSON data.
-                self._fingerprint_loss(json.loads(json.dumps(describe_structure(batch))))
+                description = json.loads(json.dumps(describe_structure(batch)))
+                # A batch of a custom class could not be made again from its description.
+                if jax.tree.structure(shapes_from(description)) == jax.tree.structure(batch):
+                    self._fingerprint_loss(description)
 
     def compare(self, stored: Mapping[str, Any] | None, restored: TrainState) -> Findings:
         # A checkpoint of format 1 has no probe. Nothing could change its hyperparameters then.
@@ -73,10 +79,11 @@ class Probe:
         hyperparameters = differences(before, self._hyperparameters)
         if not (stored and self._is_enabled and stored["environment"] == self._environment):
             return Findings(hyperparameters=hyperparameters)
-        if stored["loss"] is not None:
+        is_comparable = stored["loss"] is not None and stored["loss_context"] == self._loss_context
+        if is_comparable:
             self._fingerprint_loss(stored["batch"])
         return Findings(
-            None if stored["loss"] is None else stored["loss"] != self._loss,
+            stored["loss"] != self._loss if is_comparable else None,
             None if stored["optimizer"] is None else stored["optimizer"] != self._optimizer,
             hyperparameters,
         )
@@ -87,6 +94,7 @@ class Probe:
             "hyperparameters": self._hyperparameters,
             "optimizer": self._optimizer,
             "loss": self._loss,
+            "loss_context": self._loss_context,
             "batch": self._batch,
         }
 
@@ -97,11 +105,13 @@ class Probe:
     def _fingerprint_loss(self, batch: Any) -> None:
         self._batch = batch
         self._loss = self._attempt(
-            lambda: self._program.loss_fingerprint(self._shapes, shapes_from(batch))
+            lambda: self._program.loss_fingerprint(
+                self._shapes, shapes_from(batch), self._max_nonfinite
+            )
         )
 
     def _attempt(self, fingerprint: Callable[[], str]) -> str | None:
-        """Gives `None` if tracing fails, as it may for a batch of a custom class."""
+        """Gives `None` if tracing fails, as when a new loss cannot take the stored batch."""
         try:
             return fingerprint() if self._is_enabled else None
         except Exception:

@@ -8,7 +8,7 @@ depend on the versions of JAX and of the libraries that the function calls.
 
 import enum
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import jax
@@ -28,13 +28,23 @@ def fingerprint(fn: Callable[..., Any], *shapes: Any) -> str:
     return _digest_alone(jax.make_jaxpr(fn)(*shapes))
 
 
+def fingerprint_output(step: Any, place: int) -> str:
+    """The digest of one output of a traced step.
+
+    The step's own loop over microbatches is read as a call. That leaves out what else the loop
+    computes, such as gradients and metrics.
+    """
+    inputs = [f"argument {n}" for n in range(len(getattr(step, "jaxpr", step).invars))]
+    return _hash(_output_digests(step, inputs, _CALLS | {"scan"})[place])
+
+
 def _digest_alone(jaxpr: Any) -> str:
     """The digest of a traced function, whose arguments are known only by their places."""
     count = len(getattr(jaxpr, "jaxpr", jaxpr).invars)
     return _hash(_output_digests(jaxpr, [f"argument {place}" for place in range(count)]))
 
 
-def _output_digests(jaxpr: Any, inputs: Sequence[str]) -> list[str]:
+def _output_digests(jaxpr: Any, inputs: Sequence[str], calls: Set[str] = _CALLS) -> list[str]:
     """Each value's digest is made from the operation that gives it, and its inputs' digests."""
     constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     digests = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -45,7 +55,7 @@ def _output_digests(jaxpr: Any, inputs: Sequence[str]) -> list[str]:
 
     for operation in jaxpr.eqns:
         name, outputs = operation.primitive.name, list(map(read, operation.invars))
-        if name in _CALLS:
+        if name in calls:
             callee = next(x for x in operation.params.values() if hasattr(x, "eqns"))
             outputs = _output_digests(callee, outputs)
         elif name not in _IDENTITIES:

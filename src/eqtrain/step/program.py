@@ -24,7 +24,7 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
 from eqtrain.step.diagnosis import Stage, nonfinite_leaves
-from eqtrain.step.fingerprint import fingerprint
+from eqtrain.step.fingerprint import fingerprint, fingerprint_output
 from eqtrain.step.precision import half_types
 from eqtrain.step.recompile import RecompileWatch
 from eqtrain.step.state import TrainState
@@ -128,10 +128,13 @@ class Program:
         """Takes one step on each of up to `fuse` batches, in one call. It donates `arrays`."""
         with outside_any_mesh():
             if fuse == 1:
-                return self._loop_step(max_nonfinite)(arrays, batches[0])
-            # Unused batches fill the list, so that one compiled program serves every count.
-            padded = batches + batches[-1:] * (fuse - len(batches))
-            return self._loop_steps(max_nonfinite)(arrays, padded, np.int32(len(batches)))
+                result = self._loop_step(max_nonfinite)(arrays, batches[0])
+            else:
+                # Unused batches fill the list, so that one compiled program serves every count.
+                padded = batches + batches[-1:] * (fuse - len(batches))
+                result = self._loop_steps(max_nonfinite)(arrays, padded, np.int32(len(batches)))
+        self._watch.end_rehearsal()
+        return result
 
     def infer(
         self,
@@ -175,14 +178,28 @@ class Program:
             for option, value in update.settings().items()
         }
 
-    def loss_fingerprint(self, arrays: Sequence[Any], batch: Batch) -> str:
-        """A digest of what the losses compute from a batch like this one. It takes shapes."""
+    def loss_fingerprint(
+        self, arrays: Sequence[Any], batch: Batch, max_nonfinite: int | None
+    ) -> str:
+        """A digest of how the step computes its loss from such a batch. It takes shapes.
 
-        def losses(arrays: Arrays, batch: Batch) -> list[Array]:
-            return self._transition.losses(self.unflatten(arrays), batch)
+        This reads the trace that `advance` uses, so the user's loss is traced only once. Two
+        digests can be compared if their `fingerprint_context` is the same.
+        """
+        arrays = list(map(_shape_under, arrays, self.shardings))
+        batch = jax.tree.map(lambda x: _shape_under(x, self.layout.batch_sharding), batch)
+        with self._watch.rehearsing():
+            traced = self.trace_advance(arrays, [batch], fuse=1, max_nonfinite=max_nonfinite)
+        places = traced.out_tree.unflatten(range(traced.out_tree.num_leaves))
+        return fingerprint_output(traced.jaxpr, places[1].metrics["loss"])
 
-        with outside_any_mesh():
-            return fingerprint(losses, list(arrays), batch)
+    def fingerprint_context(self, max_nonfinite: int | None) -> str:
+        """The settings that change the trace of the loss, though not its value."""
+        layout = self.layout
+        context = [self.microbatches, layout.fsdp_min_size, layout.rules]
+        if len(self.update_names) > 1:  # A later loss depends on the whole of an earlier update.
+            context += [layout.batch_shards, max_nonfinite]
+        return repr(context)
 
     def optimizer_fingerprint(self, arrays: Sequence[Any]) -> str:
         """A digest of how gradients become updates, schedules included. It takes shapes."""
@@ -307,6 +324,10 @@ class _ByIdentity:
     def __eq__(self, other: Any) -> bool:
         # A bound method is a new object at each access, but equal to the last.
         return self.fn is other.fn or (inspect.ismethod(self.fn) and self.fn == other.fn)
+
+
+def _shape_under(array: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
 def _is_traced(arrays: Arrays, batch: Batch) -> bool:

@@ -147,15 +147,6 @@ class Transition:
             yield result, report
             model, model_state = result.model, result.model_state
 
-    def losses(self, state: TrainState, batch: Batch) -> list[Array]:
-        """The value of each loss on the whole batch, with no update in between."""
-        positions = jnp.arange(trees.leading_size(batch))
-        call = Call(state.step, state.key, reserved_key(state.key, 0), positions, training=True)
-        return [
-            update.loss(state.model, state.model_state, batch, call).loss.value
-            for update in self.updates.values()
-        ]
-
     def sample_updates(self, state: TrainState) -> list[PyTree]:
         """What each optimiser, and its EMA, would do if the gradients equalled the parameters."""
         samples = []
