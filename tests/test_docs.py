@@ -89,6 +89,7 @@ def test_configuration(monkeypatch):
     assert names["result"].state.model.layers[0].out_features == 8
 
 
+@pytest.mark.slow
 def test_vision():
     """A folder of the hub's name is read in the hub's place."""
     (folder := Path("timm/resnet18.a1_in1k")).mkdir(parents=True)
@@ -108,6 +109,7 @@ def test_ops():
     assert ((hidden @ model.embedding.weight.T).argmax(1) == tokens[1:]).all()
 
 
+@pytest.mark.slow
 def test_porting():
     names = run("porting")
     before, after = (names["loss_fn"](names[x], names["data"], None) for x in ("trained", "ported"))

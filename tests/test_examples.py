@@ -10,6 +10,8 @@ import pytest
 import eqtrain as et
 from examples import gan, language_model as lm
 
+pytestmark = pytest.mark.slow
+
 QUICKSTART = Path(__file__).parents[1] / "examples/quickstart.py"
 KEY = jax.random.key(0)
 
@@ -56,12 +58,10 @@ def on_a_mesh(text, tmp_path_factory):
     return lm.train(lm_config(["--text", text, "--run-dir", tmp_path_factory.mktemp("8"), *flags]))
 
 
-@pytest.mark.slow
 def test_a_mesh_with_accumulation_gives_the_losses_of_one_device(on_one_device, on_a_mesh):
     np.testing.assert_allclose(losses(on_a_mesh), losses(on_one_device)[:10], rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_mesh_splits_the_weights(on_a_mesh):
     (block,) = on_a_mesh.state.model.blocks
     for layer, shape in [
@@ -151,7 +151,6 @@ def moved(one, other):
     return [not np.allclose(a.weight, b.weight, atol=1e-5) for a, b in pairs]
 
 
-@pytest.mark.slow
 def test_both_parts_of_the_gan_train_and_only_the_generator_is_averaged(gan_run):
     start, result = gan_run
     latest, average = result.state.model, result.state.inference_model()
@@ -161,7 +160,6 @@ def test_both_parts_of_the_gan_train_and_only_the_generator_is_averaged(gan_run)
     assert not any(moved(latest.critic, average.critic))
 
 
-@pytest.mark.slow
 def test_the_gans_samples_approach_the_digits(gan_run):
     start, result = gan_run
     digits = np.stack([example["image"] for example in et.data.digits()]) / 255
@@ -172,7 +170,6 @@ def test_the_gans_samples_approach_the_digits(gan_run):
         assert new < old / 2
 
 
-@pytest.mark.slow
 def test_the_gan_leaves_pictures(gan_run):
     _, result = gan_run
     first, last = map(et.data.read_image, sorted((result.run_dir / "samples").iterdir()))

@@ -52,6 +52,7 @@ def test_a_program_resumes_its_run(release, program):
 
 
 @pytest.mark.parametrize("name", stored.RECIPES)
+@pytest.mark.slow
 def test_a_recipe_loads_every_weight_of_its_run_and_resumes_it(release, name):
     run_dir = Path("paused", name)
     model, state, _ = importlib.import_module(f"eqtrain.recipes.{name}.model").load(run_dir, "last")

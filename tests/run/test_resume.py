@@ -79,6 +79,7 @@ def test_resuming_reads_no_batch_again(paused):
     assert len(read) == 2 * 8
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_devices_and_layouts(tmp_path, unbroken):
     saved = job.run(tmp_path, step=job.make_step(8, fsdp=True), stop_at=7).state
     for like in (job.first_state(job.make_step(2)), eqx.filter_eval_shape(lambda: saved)):

@@ -86,7 +86,7 @@ def from_two_processes(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", ["sgd", pytest.param("adam", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "accumulate"), CASES)
 @pytest.mark.parametrize("layout", [*LAYOUTS, pytest.param("2 processes", marks=pytest.mark.slow)])
 def test_training_matches_a_plain_loop_on_one_device(request, layout, name, accumulate, optimizer):

@@ -15,6 +15,8 @@ from eqtrain.vision.augment.operations import IMAGENET, XRAY
 from tests import models
 from tests.models import KEY
 
+pytestmark = pytest.mark.slow
+
 HEIGHT, WIDTH = 56, 84
 KEYS = jax.random.split(KEY, 6)
 GREY = (128,) * 3
@@ -237,7 +239,6 @@ def test_a_bad_policy_is_refused(policy):
         Augmentation.parse(policy)
 
 
-@pytest.mark.slow
 def test_devices_and_accumulation_change_nothing_and_gather_nothing():
     options = {"crop_area": (0.3, 1), "flip": True, "erase": 0.5, "jitter": 0.2}
     augment = Augmentation.parse("cutmix_mixup_randaugment_205", **options)

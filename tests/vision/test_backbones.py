@@ -15,6 +15,8 @@ from tests import models
 from tests.models import KEY
 from tests.vision import definitions as define
 
+pytestmark = pytest.mark.slow
+
 COUNTS = {
     "resnet18": 11_689_512,
     "resnet50": 25_557_032,
@@ -257,7 +259,6 @@ def test_any_image_shape_works(name, shape):
 
 
 @pytest.mark.parametrize("name", TINY)
-@pytest.mark.slow
 def test_every_parameter_learns_in_bf16_and_is_saved(name, tmp_path):
     @et.per_example
     def loss_fn(model, example, key, state, *, context):

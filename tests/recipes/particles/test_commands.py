@@ -19,6 +19,8 @@ from tests.recipes.commands import command, picture, refusal
 from tests.recipes.particles import scenes
 from tests.run.job import read_csv
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
@@ -76,7 +78,6 @@ def test_a_new_scene_falls_from_rest(run_dir, tmp_path):
     np.testing.assert_allclose(moved.mean(0), 15 * scenes.GRAVITY, atol=2e-3)
 
 
-@pytest.mark.slow
 def test_other_data_brings_its_own_force_and_spoils_no_results(run_dir, tmp_path, capsys):
     def loss(*args):
         command("particles rollout", run_dir, *args)
@@ -105,7 +106,6 @@ def test_export_takes_one_step(run_dir):
 
 
 @pytest.mark.endurance
-@pytest.mark.slow
 def test_neither_overflow_nor_devices_nor_a_pause_change_a_run(data, tmp_path):
     config = Config(
         data=data,
@@ -137,7 +137,6 @@ def test_neither_overflow_nor_devices_nor_a_pause_change_a_run(data, tmp_path):
     models.assert_identical(load(tmp_path / "paused")[0], tight.state.model)
 
 
-@pytest.mark.slow
 def test_positions_can_be_float64_beside_a_float32_network(data, tmp_path):
     flags = "--float64 --model.name linear --steps 2 --rollout.frames 2 --rollout.save h5"
     command("particles train", flags, "--data", data, "--run-dir", tmp_path)

@@ -20,6 +20,8 @@ from tests.models import KEY
 from tests.recipes.particles import scenes
 from tests.vision import definitions as define
 
+pytestmark = pytest.mark.slow
+
 TINY = {name: ModelConfig(name=name, depth=2, width=8) for name in ("egnn", "painn", "segnn")}
 TINY["normed"] = dataclasses.replace(TINY["segnn"], instance_norm=True, steer_by="newest")
 TYPES, AMPLE = scenes.TYPES, Sizes(400, 400)
@@ -84,7 +86,6 @@ def test_in_an_open_box_the_walls_turn_as_vectors_and_every_input_counts(name):
 
 
 @pytest.mark.parametrize("name", ["egnn", "painn", "segnn"])
-@pytest.mark.slow
 def test_every_parameter_learns_one_batch_and_is_saved(name, tmp_path):
     case = scenes.case(force=lambda x: x, magnitudes=True, history=2, noise=0)
     case = dataclasses.replace(case, acceleration=case.velocity)

@@ -21,7 +21,7 @@ from eqtrain.recipes.particles.rollout import RolloutRunner
 from eqtrain.recipes.particles.trajectories import Pieces, Windows, padded
 from tests.models import KEY
 
-pytestmark = pytest.mark.reference
+pytestmark = [pytest.mark.reference, pytest.mark.slow]
 
 
 class Stored:
@@ -150,7 +150,6 @@ def test_particles_windows_features_and_models(stored):
 
 
 @pytest.mark.parametrize("name", ["periodic2d"])
-@pytest.mark.slow
 def test_particles_gradients_and_training(stored):
     def loss_fn(model, example, key):
         return stored.loss(model, *example)[0]
@@ -166,7 +165,6 @@ def test_particles_gradients_and_training(stored):
     stored.check("gns.training_losses", [event.metrics["loss"] for event in events], 1e-5)
 
 
-@pytest.mark.slow
 def test_particles_rollout(stored):
     case, settings, arrays = stored.case, stored.settings, stored.arrays
     valid = open_split(stored.folder, "valid", case)

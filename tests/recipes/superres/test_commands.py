@@ -21,6 +21,8 @@ from tests.recipes.commands import command, picture, refusal
 from tests.recipes.superres import tiny
 from tests.run.job import read_tensorboard
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
@@ -59,7 +61,6 @@ def test_validation_reports_the_gain_over_bicubic_and_draws(run_dir):
     ]
 
 
-@pytest.mark.slow
 def test_the_pro_tail_trains_alike_on_any_devices_at_any_patch_size(photos):
     optimizer = et.OptimizerConfig(name="sgd", learning_rate=0.01)
     options = {"model": tiny.CONFIGS["pro"], "patch": PatchConfig(size=6), "optimizer": optimizer}
@@ -174,7 +175,6 @@ def checkpoint():
     return {"model": {"params": {"encoder": encoder, **field}}}
 
 
-@pytest.mark.slow
 def test_an_import_is_a_run_that_can_be_trained_further(photos, tmp_path, capsys):
     (path := tmp_path / "model.pkl").write_bytes(pickle.dumps(content := checkpoint(), 4))
     command("superres import", path, tmp_path / "run")

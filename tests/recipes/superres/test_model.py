@@ -20,6 +20,8 @@ from tests.models import KEY
 from tests.recipes.superres import tiny
 from tests.vision import definitions as define
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("backbone", "counts"),

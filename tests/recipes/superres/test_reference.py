@@ -20,7 +20,7 @@ from tests import models
 from tests.recipes.commands import command
 from tests.recipes.superres.tiny import MEAN
 
-pytestmark = pytest.mark.reference
+pytestmark = [pytest.mark.reference, pytest.mark.slow]
 
 
 @pytest.fixture
@@ -130,7 +130,6 @@ def test_superres_imports_a_checkpoint(stored, name, tmp_path):
 
 @pytest.mark.parametrize("tail", ["air", "plus", "pro"])
 @pytest.mark.parametrize("backbone", ["edsr-baseline", "rdn"])
-@pytest.mark.slow
 def test_superres_full_size_models(stored, backbone, tail):
     arrays, name, parameters = stored("thera_full"), f"{backbone}-{tail}", {}
     for path, shape in dict(json.loads(arrays[f"{name}/shapes"].tobytes())).items():
