@@ -71,11 +71,13 @@ def only_for_the_large_leaf(optimizer):
 )
 def test_a_fault_in_any_leaf_is_skipped_on_any_platform(monkeypatch, platform, optimizer, culprit):
     monkeypatch.setattr(et.Layout, "platform", property(lambda layout: platform))
-    step = et.make_step(
-        lambda model, batch, key: model["large"][3] * 0.9 + model["small"] * batch.mean(),
-        optimizer,
-        layout=et.data_parallel(1),
-    )
+
+    def loss_fn(model, batch, key):
+        # The slope is 0.9 and the value 0, so that the loss itself never overflows.
+        large = model["large"][3] - jax.lax.stop_gradient(model["large"][3])
+        return large * 0.9 + model["small"] * batch.mean()
+
+    step = et.make_step(loss_fn, optimizer, layout=et.data_parallel(1))
     model = {"large": jnp.zeros(6), "small": jnp.zeros(()), "twin": jnp.zeros(6)}
     good, metrics = step(step.init(model, key=KEY), np.ones(2, "f4"))
     assert not metrics["skipped"]
