@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import eqtrain as et
 from eqtrain._base.paths import as_path, children, files_below, rebase
@@ -109,7 +110,9 @@ def test_the_commands_take_urls(url, recipe, tmp_path, capsys):
     command(f"{recipe} train {flags} --run-dir {url} --stop-at 2")
     command("resume", url)
     verb, output = RECIPES[recipe]
-    command(recipe, verb.format(url).replace("DATA", data))
+    (photos := tmp_path / "photos").mkdir()
+    Image.radial_gradient("L").resize((32, 32)).convert("RGB").save(photos / "disc.png")
+    command(recipe, verb.format(url).replace("DATA", str(photos)))
     command("plot", url)
     assert f"Wrote {url}/curves.png" in capsys.readouterr().out
     copy = copy_tree(url, tmp_path / "copy")

@@ -153,7 +153,7 @@ class CheckpointWriter:
                 saving.result()
 
     def close(self) -> None:
-        with self._resources:
+        with self._explaining_errors(), self._resources:
             self.wait()
 
     @contextlib.contextmanager

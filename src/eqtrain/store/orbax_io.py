@@ -13,7 +13,7 @@ import itertools
 import logging
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from eqtrain.store.storage import COMMIT_MARKER, remove_stale_scratch, scratch_f
 # Each process writes a database of its own. This file belongs to the index that merges them.
 _MERGED_INDEX = "manifest.ocdbt"
 _RESTORE_BYTES_IN_FLIGHT = 96 * 10**9  # Orbax's default.
+_ABANDONED_WRITE_SECONDS = 10
 _upload_numbers = itertools.count()
 
 
@@ -78,7 +79,8 @@ class Writer:
         # take their own for made.
         timing = ocp.AsyncOptions(create_directories_asynchronously=is_shared)
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
-        handlers.add("state", ocp.args.PyTreeSave, _tree_handler(options))
+        self._state_handler = _tree_handler(options)
+        handlers.add("state", ocp.args.PyTreeSave, self._state_handler)
         record_handler = ocp.JsonCheckpointHandler(multiprocessing_options=options)
         handlers.add("record", ocp.args.JsonSave, record_handler)
         handler = ocp.CompositeCheckpointHandler(
@@ -101,7 +103,9 @@ class Writer:
         self._checkpointer.wait_until_finished()
 
     def close(self) -> None:
-        self._checkpointer.close()
+        # A checkpointer that raises a failed write here does not close its handlers.
+        with contextlib.closing(self._state_handler):
+            self._checkpointer.close()
 
 
 class _UploadingWriter(Writer):
@@ -173,11 +177,30 @@ def _tree_handler(options: Any = None) -> ocp.PyTreeCheckpointHandler:
     unlimited = ocp.BasePyTreeCheckpointHandler(
         save_concurrent_bytes=None, restore_concurrent_bytes=_RESTORE_BYTES_IN_FLIGHT, **shared
     )
-    cls = ocp.PyTreeCheckpointHandler if is_shared else _UnmergedHandler
+    cls = _TreeHandler if is_shared else _UnmergedHandler
     return cls(handler_impl=unlimited, **shared)
 
 
-class _UnmergedHandler(ocp.PyTreeCheckpointHandler):
+class _TreeHandler(ocp.PyTreeCheckpointHandler):
+    """When the record cannot be written, closing this waits for the arrays' writes.
+
+    Orbax would leave them running, in a folder that the next run deletes.
+    """
+
+    _writes: Sequence[Any] = ()
+
+    async def async_save(self, *args: Any, **kwargs: Any) -> Any:
+        self._writes = await super().async_save(*args, **kwargs) or ()
+        return self._writes
+
+    def close(self) -> None:
+        for write in self._writes:
+            with contextlib.suppress(Exception):  # The checkpointer raises the first failure.
+                write.result(timeout=_ABANDONED_WRITE_SECONDS)
+        super().close()
+
+
+class _UnmergedHandler(_TreeHandler):
     """Leaves the merge to the reader, because a process that writes alone sees only its shards."""
 
     def finalize(self, directory: epath.Path) -> None:
