@@ -4,24 +4,27 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Generator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Int
 
-from eqtrain._base.errors import InputError, require_at_least
+from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.columns import Columns
-from eqtrain.data.combining import Subset, as_source
+from eqtrain.data.combining import Indexable, Subset, as_source
 from eqtrain.data.prefetch import default_workers, map_ahead
+from eqtrain.data.slips import ListOfColumns
 from eqtrain.data.source import read_batch
 from eqtrain.sharding import placement
 from eqtrain.sharding.layout import Layout
 
 Indices: TypeAlias = Int[np.ndarray, " batch"]
+T = TypeVar("T")
+R = TypeVar("R")
 
 # Independent random streams under one seed.
 _SHUFFLE, _TRAIN, _EVALUATE = range(3)
@@ -39,7 +42,8 @@ class Loader:
 
     Args:
         source: A pytree of arrays with one row per example, or anything with `__len__` and
-            `__getitem__`. A list is taken for a sequence of examples.
+            `__getitem__`. A list is taken for a sequence of examples, so write `(x, y)`
+            and not `[x, y]` for inputs and labels.
         batch_size: Examples per batch, over all devices and processes together.
         shuffle: Whether training visits the examples in a new order each epoch.
         seed: Determines that order, and the generator that `transform` gets.
@@ -76,6 +80,9 @@ class Loader:
         if workers is None:
             workers = 0 if self._only_indexes_memory else default_workers()
         self.workers = workers
+        items = underlying.dataset if isinstance(underlying, Indexable) else None
+        self._slip = ListOfColumns.suspect(items)
+        self._must_warn = self._slip is not None and self._slip.is_likely(self.batch_size)
 
     @property
     def num_examples(self) -> int:
@@ -86,9 +93,11 @@ class Loader:
     def steps_per_epoch(self) -> int:
         """The number of whole batches in the source."""
         if self.batch_size > self.num_examples:
+            hint = "" if self._slip is None else f" {self._slip.hint}"
             raise InputError(
                 f"The batch size {self.batch_size} exceeds the {self.num_examples} examples of "
                 f"the data set, and training takes whole batches. Use at most {self.num_examples}."
+                + hint
             )
         return self.num_examples // self.batch_size
 
@@ -119,7 +128,9 @@ class Loader:
             ]
             return placement.from_local_rows(local, layout.batch_sharding, self.batch_size)
 
-        groups = map_ahead(load_group, itertools.count(start, group_size), self.workers)
+        groups = map_ahead(
+            _with_callers_x64(load_group), itertools.count(start, group_size), self.workers
+        )
         with contextlib.closing(groups):
             yield from itertools.chain.from_iterable(groups)
 
@@ -136,6 +147,17 @@ class Loader:
         return _SMALL_BATCHES_PER_TRANSFER if size <= _SMALL_BATCH_BYTES else 1
 
     def _read(self, indices: Indices, stream: tuple[int, int]) -> Batch:
+        """`_read_examples`, with a hint if the source seems to be a list of columns."""
+        if self._slip is None:
+            return self._read_examples(indices, stream)
+        with self._slip.hinting():
+            batch = self._read_examples(indices, stream)
+        if self._must_warn:
+            self._must_warn = False
+            warn(f"{self._slip.hint} If they are examples, join them with np.stack.")
+        return batch
+
+    def _read_examples(self, indices: Indices, stream: tuple[int, int]) -> Batch:
         """The examples at `indices`, transformed and stacked.
 
         `stream` is the purpose and the epoch. With the seed and an example's index, it determines
@@ -171,7 +193,7 @@ def evaluation_batches(loader: Loader, layout: Layout) -> Generator[tuple[int, B
         local = loader._read(indices, (_EVALUATE, 0))
         return start, placement.from_local_rows([local], sharding, stop - start)[0]
 
-    return map_ahead(load, itertools.pairwise(edges), loader.workers)
+    return map_ahead(_with_callers_x64(load), itertools.pairwise(edges), loader.workers)
 
 
 def loader_settings(loader: Loader) -> dict[str, Any]:
@@ -187,6 +209,17 @@ def loader_settings(loader: Loader) -> dict[str, Any]:
         "shuffle": loader.shuffle,
         "seed": loader.seed,
     }
+
+
+def _with_callers_x64(load: Callable[[T], R]) -> Callable[[T], R]:
+    """`load` for other threads, which do not see a `jax.enable_x64` block around this one."""
+    enabled = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+
+    def load_alike(item: T) -> R:
+        with jax.enable_x64(enabled):
+            return load(item)
+
+    return load_alike
 
 
 def _copy_if_array(leaf: Any) -> Any:

@@ -15,6 +15,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding import processes
+from eqtrain.sharding.narrowing import narrow
 
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
@@ -49,8 +50,12 @@ def local_rows(sharding: NamedSharding, size: int) -> Int[np.ndarray, " rows"]:
 
 
 def from_local_rows(local: list[Batch], sharding: NamedSharding, size: int) -> list[Batch]:
-    """Global batches of `size` examples, each made from this process's `local_rows` of it."""
+    """Global batches of `size` examples, each made from this process's `local_rows` of it.
+
+    The devices may use the memory of `local`, so nothing may write to it afterwards.
+    """
     require_numbers(local[0])
+    local = [narrow(batch) for batch in local]
     if sharding.is_fully_addressable:
         return _put(local, sharding)
     return jax.tree.map(
@@ -59,9 +64,17 @@ def from_local_rows(local: list[Batch], sharding: NamedSharding, size: int) -> l
 
 
 def place_batch(batch: Batch, sharding: NamedSharding) -> Batch:
-    """A whole batch under `sharding`. Other libraries' tensors are read through NumPy."""
+    """A whole batch under `sharding`, with the values that it has now.
+
+    Other libraries' tensors are read through NumPy. The caller may refill its arrays at once.
+    """
+    if batch is None:
+        return None
     batch = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), batch)
     require_numbers(batch)
+    # A CPU uses an aligned array's memory as its own, even under `may_alias=False`, and other
+    # devices may still be reading it after `device_put` returns.
+    batch = narrow(batch, copy=True)
     if sharding.is_fully_addressable and not trees.find(batch, jax.Array):
         return _put(batch, sharding)
     return jax.tree.map(lambda x: place(x, sharding), batch)
@@ -86,7 +99,7 @@ def _copier(sharding: NamedSharding) -> Callable[[Batch], Batch]:
 
 def require_numbers(batch: Batch) -> None:
     def is_text(leaf: Any) -> bool:
-        return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUMm"
+        return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSTUMm"
 
     if any(map(is_text, jax.tree.leaves(batch))):
         path, leaf = next(item for item in trees.named_leaves(batch, "batch") if is_text(item[1]))
