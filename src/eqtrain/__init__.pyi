@@ -44,8 +44,13 @@ from .step.loss_scale import LossScale as LossScale
 from .step.metrics import Demand as Demand, Mean as Mean, Sum as Sum
 from .step.per_example import per_example as per_example
 from .step.precision import Precision as Precision
-from .step.state import TrainState as TrainState
-from .step.step import Step as Step, alternate as alternate, make_step as make_step
+from .step.state import TrainState as TrainState, member as member
+from .step.step import (
+    Step as Step,
+    alternate as alternate,
+    ensemble as ensemble,
+    make_step as make_step,
+)
 from .store.checkpoints import load_state as load_state
 from .store.export import export as export
 from .store.weights import load_weights as load_weights, save_weights as save_weights

@@ -174,7 +174,12 @@ def split(tree: PyTree) -> tuple[list[Any], Skeleton]:
 
 
 def leading_size(tree: Batch, what: str = "batch") -> int:
-    """The number of examples in `tree`, whose leaves must agree on it."""
+    """The number of examples in `tree`, whose leaves must agree on it.
+
+    A step without data has the batch `None`, which counts as one example.
+    """
+    if tree is None and what == "batch":
+        return 1
     sizes = {_length(leaf) for leaf in jax.tree.leaves(tree)}
     if len(sizes) == 1 and None not in sizes:
         return sizes.pop()  # pyright: ignore[reportReturnType]

@@ -82,7 +82,7 @@ class Run:
                 if self.profiler is not None:
                     self.profiler.before_step(self.loop)
                 dispatched = self.loop.advance()
-                self.progress.window.add(dispatched.output, len(dispatched.batches))
+                self.progress.window.add(dispatched.output.tally, len(dispatched.batches))
                 self.speedometer.add(dispatched)
                 stopped = self._after_step(dispatched)
         except NonFiniteError as error:

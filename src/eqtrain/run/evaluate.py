@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import PyTree
@@ -15,7 +14,8 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain.data.loader import Loader, evaluation_batches
 from eqtrain.run.retry import CapacityError
-from eqtrain.step.metrics import Demand, Mean, Metric
+from eqtrain.run.window import quotient, with_summaries
+from eqtrain.step.metrics import Demand, IntegerSum, Mean, Metric, Sum
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, make_step, program_for
 
@@ -49,10 +49,8 @@ def evaluate(
     if unmet:
         raise CapacityError(unmet)
     results = {name: _final_value(metric) for name, metric in totals.items()}
-    names = program_for(step, state)[0].update_names
-    if fn is None and len(names) > 1:
-        results["loss"] = sum(results[f"{name}/loss"] for name in names)
-    return results
+    summaries = program_for(step, state)[0].summaries(list(results), of_losses=fn is None)
+    return with_summaries(results, summaries)
 
 
 @typechecked
@@ -110,6 +108,8 @@ def _infer(
 
 def _add(total: Metric | None, metric: Metric) -> Metric:
     """Combines a batch's metric with the total so far, in 64 bits, so that no precision is lost."""
+    if isinstance(metric, IntegerSum):
+        metric = Sum(metric.on_host())
     values = [np.asarray(x, np.result_type(x, np.int64)) for x in jax.tree.leaves(metric)]
     if total is not None:
         combine = np.maximum if isinstance(metric, Demand) else np.add
@@ -120,7 +120,5 @@ def _add(total: Metric | None, metric: Metric) -> Metric:
 def _final_value(metric: Metric) -> float | np.ndarray:
     value = np.asarray(metric.needed if isinstance(metric, Demand) else metric.total)
     if isinstance(metric, Mean):
-        value = value / np.where(metric.count == 0, np.nan, metric.count)
-        if metric.finish is not None:
-            value = np.asarray(metric.finish(jnp.asarray(value)))
+        value = quotient(value, metric.count, metric.finish)
     return float(value) if value.ndim == 0 else value

@@ -42,7 +42,7 @@ from eqtrain.sharding.failures import FailureWatch
 from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.program import StepOutput
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for
+from eqtrain.step.step import Step, program_for, restart
 from eqtrain.store.folder import RunFolder
 from eqtrain.store.weights import load_weights
 
@@ -282,4 +282,4 @@ def _start_from(path: Path, step: Step, state: TrainState) -> TrainState:
     like = state.model, state.model_state
     loaded = load_weights(path, like, which="last")
     model, model_state = eqx.combine(eqx.filter(loaded, eqx.is_array), like)
-    return step.init(model, key=state.key, model_state=model_state)
+    return restart(step, dataclasses.replace(state, model=model, model_state=model_state))

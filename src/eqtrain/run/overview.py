@@ -33,7 +33,7 @@ def describe_resumption(state: TrainState, changes: list[str], steps: int | None
     """The step, the accepted changes, and whether the run will outlast its schedule."""
     lines = [f"Resuming after step {int(state.step)}", *changes]
     for schedule in trees.find(state.opt_state, ScheduleState):
-        horizon = float(schedule.first_steps)
+        horizon = float(schedule.first_steps.min())
         if horizon < (math.inf if steps is None else steps):
             lines.append(
                 f"The rate keeps to its schedule of {horizon:.0f} steps, so it stays low after "

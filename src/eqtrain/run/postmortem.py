@@ -69,7 +69,7 @@ class NonFiniteError(EqtrainError, FloatingPointError):
         self.report = report
 
     def __str__(self) -> str:
-        streak = int(self.report.state.nonfinite_streak) + 1
+        streak = int(self.report.state.nonfinite_streak.min()) + 1
         steps = "A step was" if streak == 1 else f"{streak} steps in a row were"
         return f"{steps} non-finite. {self.report}"
 

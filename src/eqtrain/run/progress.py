@@ -1,6 +1,6 @@
 """What a run remembers besides its state: the open log window, the best score, how it ended.
 
-Checkpoints store the fields of `Window` and `Progress` by name.
+Checkpoints store the fields of `Progress` by name.
 """
 
 import dataclasses
@@ -12,18 +12,9 @@ import numpy as np
 
 from eqtrain._base.errors import InputError, suggest
 from eqtrain.run.config import FitConfig, best_mode
+from eqtrain.run.window import Window, column_order
 from eqtrain.sharding import processes
 from eqtrain.step.metrics import Metric
-from eqtrain.step.program import StepOutput
-
-# These are settings, not measurements, so the log shows their latest value.
-_LATEST = ("learning_rate", "loss_scale")
-_MOST_PENDING = 64
-
-
-def _loss_first(name: str) -> tuple[bool, str]:
-    """The order of a log's columns."""
-    return name != "loss", name
 
 
 def on_host(valid: Any) -> dict[str, Any]:
@@ -38,56 +29,7 @@ def on_host(valid: Any) -> dict[str, Any]:
         return float(value) if value.ndim == 0 else value
 
     named = {str(name): value for name, value in valid.items()}
-    return {name: convert(name, named[name]) for name in sorted(named, key=_loss_first)}
-
-
-@dataclasses.dataclass
-class Window:
-    """The scalar metrics since the last row of the log. A skipped step enters no mean."""
-
-    totals: dict[str, float] = dataclasses.field(default_factory=dict)
-    applied: int = 0
-    """How many of the window's steps were not skipped."""
-
-    def __post_init__(self) -> None:
-        self._pending: list[tuple[StepOutput, int]] = []
-
-    def add(self, output: StepOutput, steps: int) -> None:
-        """Adds the metrics of a call that took so many `steps`, without waiting for the devices."""
-        self._pending.append((output, steps))
-        if len(self._pending) >= _MOST_PENDING:
-            self.collect(_MOST_PENDING // 2)
-
-    def collect(self, count: int | None = None) -> None:
-        """Adds the metrics of the oldest `count` calls, or of all, to the totals."""
-        for output, steps in self._pending[:count]:
-            if output.rows is None:
-                values = zip(output.metrics, map(np.asarray, output.metrics.values()), strict=True)
-                self._count({name: x.item() for name, x in values if x.ndim == 0})
-            else:
-                columns = {name: x.tolist() for name, x in output.rows.items() if x.ndim == 1}
-                for row in range(steps):
-                    self._count({name: column[row] for name, column in columns.items()})
-        del self._pending[:count]
-
-    def _count(self, scalars: dict[str, float]) -> None:
-        applied = not scalars["skipped"]
-        self.applied += applied
-        for name, value in scalars.items():
-            kind = name.rpartition("/")[2]
-            before = 0.0 if kind in _LATEST else self.totals.get(name, 0.0)
-            counts = applied or kind == "skipped" or kind in _LATEST
-            self.totals[name] = before + value if counts else before
-
-    def drain(self) -> dict[str, float]:
-        """The window's means, with the loss first. A new window begins."""
-        self.collect()
-        row = {}
-        for name in sorted(self.totals, key=_loss_first):
-            is_mean = name.rpartition("/")[2] not in (*_LATEST, "skipped")
-            row[name] = self.totals[name] / ((self.applied or math.nan) if is_mean else 1)
-        self.totals, self.applied = {}, 0
-        return row
+    return {name: convert(name, named[name]) for name in sorted(named, key=column_order)}
 
 
 @dataclasses.dataclass
@@ -148,11 +90,11 @@ class Progress:
             self.ended = None
 
     def to_json(self) -> dict[str, Any]:
-        self.window.collect()
         valid = {name: np.asarray(value).tolist() for name, value in self.valid.items()}
-        return dataclasses.asdict(self) | {"valid": valid}
+        fields = dataclasses.asdict(dataclasses.replace(self, window=None))
+        return fields | {"window": self.window.to_json(), "valid": valid}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Progress":
         valid = {k: np.array(v) if isinstance(v, list) else v for k, v in data["valid"].items()}
-        return Progress(**{**data, "window": Window(**data["window"]), "valid": valid})
+        return Progress(**{**data, "window": Window.from_json(data["window"]), "valid": valid})

@@ -43,7 +43,7 @@ class Speedometer:
         """The speed since the last lap. `means` has the metrics' means over those steps."""
         seconds, row = self._loop.clock.lap()
         if self._rate_of is not None and self._rate_of in means:
-            row[f"{self._rate_of}_per_second"] = means[self._rate_of] * self._steps / seconds
+            row[f"{self._rate_of}_per_second"] = means[self._rate_of] / seconds
         if self._flops:
             row["flops_per_second"] = self._flops / seconds
             if self._peak_flops:

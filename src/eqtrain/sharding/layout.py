@@ -25,6 +25,8 @@ class HoldsModel:
     """The base class of `TrainState`, by which a layout tells a state from a bare model."""
 
     model: PyTree
+    key: Any
+    """An ensemble has one for each member."""
 
 
 class Layout:
@@ -95,8 +97,13 @@ class Layout:
 
         Rules are matched against the model's paths. Any other array of the state is sharded like a
         parameter if it has that parameter's shape, and its path ends with that parameter's path.
-        This is how Adam's moments and the EMA follow their weights.
+        This is how Adam's moments and the EMA follow their weights. In an ensemble, each member
+        is sharded as it would be alone.
         """
+        if isinstance(tree, HoldsModel) and tree.key.shape:
+            one = trees.map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tree)
+            specs = [(None, *x.spec) if any(x.spec) else () for x in self.shardings(one)]
+            return [NamedSharding(self.mesh, PartitionSpec(*spec)) for spec in specs]
         model = tree.model if isinstance(tree, HoldsModel) else tree
         trees.require_matches(self.rules, model, "The layout rule")
         parameters = trees.named_arrays(model)

@@ -28,7 +28,7 @@ def nonfinite_leaves(transition: Transition, state: TrainState, batch: Batch) ->
     @eqx.filter_jit
     def check(state: TrainState, batch: Batch) -> list[Stage]:
         stages = [Stage("batch", _flags(batch, "batch")), Stage("model", _flags(state.model))]
-        for _, report in transition.run_updates(state, batch):
+        for *_, report in transition.run_updates(state, batch):
             outcome = report.outcome
             bad_loss = ~jnp.isfinite(outcome.loss.value)
             # Metrics are often the terms of the loss. They are blamed only if the loss is bad too.
@@ -38,7 +38,7 @@ def nonfinite_leaves(transition: Transition, state: TrainState, batch: Batch) ->
                 Stage("layer state", _flags(outcome.model_state)),
                 Stage("gradient", _flags(report.grads)),
                 Stage("update", _flags(report.updates)),
-                Stage("gradient norm", {"": ~jnp.isfinite(report.metrics["grad_norm"])}),
+                Stage("gradient norm", {"": ~jnp.isfinite(report.metrics["grad_norm"].value)}),
                 Stage("new state", _new_faults(report, transition.layout)),
             ]
         return stages

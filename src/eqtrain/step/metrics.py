@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from eqtrain._base.errors import InputError
 
@@ -84,6 +86,34 @@ class Sum(eqx.Module):
         return jnp.asarray(self.total)
 
 
+class IntegerSum(Sum):
+    """A `Sum` of 32-bit integers that stays exact when `total` wraps around, up to about 2**50.
+
+    The same sum in floats is inexact, but tells how often `total` has wrapped.
+    """
+
+    estimate: Float[Array, "..."]
+
+    @property
+    def value(self) -> Array:
+        """The sum, or the limit of int32 if it lies beyond that."""
+        wraps, limits = self._wraps(), jnp.iinfo(jnp.int32)
+        return jnp.select([wraps > 0, wraps < 0], [limits.max, limits.min], self.total)
+
+    def float_terms(self) -> tuple[Float[Array, "..."], ...]:
+        """Three floats, each of them exact, that add up to the sum."""
+        high, low = jnp.divmod(self.total, 2**16)
+        return self._wraps() * 2.0**32, widen(high) * 2.0**16, widen(low)
+
+    def on_host(self) -> Int[np.ndarray, "..."]:
+        """The sum in 64 bits. The fields must be NumPy arrays."""
+        total = np.asarray(self.total, np.int64)
+        return total + 2**32 * np.rint((self.estimate - total) / 2**32).astype(np.int64)
+
+    def _wraps(self) -> Float[Array, "..."]:
+        return jnp.round((self.estimate - widen(self.total)) / 2.0**32)
+
+
 class Demand(eqx.Module):
     """A metric for work with a static size, such as a list of neighbours. Its value is `needed`.
 
@@ -103,13 +133,23 @@ class Demand(eqx.Module):
         return jnp.where(self.value > self.capacity, self.value, 0)
 
 
+class Latest(eqx.Module):
+    """A setting that the step reports, such as the learning rate. A log shows its last value."""
+
+    value: Array
+
+
 Metric: TypeAlias = Mean | Sum | Demand
+"""What a loss may report."""
+Reading: TypeAlias = Metric | Latest
+"""What a step reports."""
 
 
 def widen(x: Any) -> Float[Array, "..."]:
     """`x` as floats of at least 32 bits, in which totals neither overflow nor stall."""
     x = jnp.asarray(x)
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    with jax.numpy_dtype_promotion("standard"):
+        return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def as_metric(value: Any, size: int, name: str) -> Metric:
@@ -119,9 +159,13 @@ def as_metric(value: Any, size: int, name: str) -> Metric:
     """
     if isinstance(value, Mean):
         return Mean(widen(value.total), widen(value.count), value.finish)
+    if isinstance(value, IntegerSum):
+        return value
     if isinstance(value, Sum):
-        total = value.value
-        return Sum(widen(total) if jnp.issubdtype(total.dtype, jnp.inexact) else total.astype(int))
+        if jnp.issubdtype(value.value.dtype, jnp.inexact):
+            return Sum(widen(value.value))
+        total = value.value.astype(int)
+        return IntegerSum(total, widen(value.value)) if total.dtype == jnp.int32 else Sum(total)
     if isinstance(value, Demand):
         return Demand(value.value, value.capacity)
     if not eqx.is_array_like(value) or jnp.ndim(value) != 0:

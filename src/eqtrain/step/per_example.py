@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
+from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.step.metrics import Demand, Mean, Metric, Sum, as_metric, widen
+from eqtrain.step.metrics import Demand, Latest, Mean, Reading, Sum, as_metric, widen
 from eqtrain.step.stateful import call_with_state
 
 
@@ -47,6 +48,11 @@ class PerExample:
     ) -> tuple[Any, PyTree]:
         """`call_with_state` for each example. They share the layer state."""
         model, batch, key = arguments
+        if batch is None:
+            raise InputError(
+                "A per_example loss needs examples, but the batch is None. Without data, write "
+                "the loss for the whole step, and let it draw its points from its key."
+            )
 
         def one(example: PyTree, position: Int[Array, ""]) -> tuple[Any, PyTree]:
             own = model, example, jax.random.fold_in(key, position)
@@ -63,9 +69,11 @@ def over_batch(rows: Any) -> Any:
             return Mean(widen(row.total).sum(0), widen(row.count).sum(0), row.finish)
         if isinstance(row, Sum):
             return jax.tree.map(lambda total: total.sum(0), as_metric(row, 1, ""))
+        if isinstance(row, Latest):
+            return Latest(row.value[-1])
         return Demand(row.value, row.capacity) if isinstance(row, Demand) else widen(row).mean(0)
 
-    return jax.tree.map(reduce, rows, is_leaf=lambda row: isinstance(row, Metric))
+    return jax.tree.map(reduce, rows, is_leaf=lambda row: isinstance(row, Reading))
 
 
 def per_example(fn: Callable[..., Any]) -> PerExample:

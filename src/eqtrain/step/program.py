@@ -24,10 +24,12 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
 from eqtrain.step.diagnosis import Stage, nonfinite_leaves
+from eqtrain.step.ensemble import Ensemble
 from eqtrain.step.fingerprint import fingerprint, fingerprint_output
 from eqtrain.step.precision import half_types
 from eqtrain.step.recompile import RecompileWatch
-from eqtrain.step.state import TrainState
+from eqtrain.step.state import TrainState, member
+from eqtrain.step.tally import Summary, Tally
 from eqtrain.step.transition import Transition
 
 Arrays: TypeAlias = list[Array]
@@ -43,8 +45,8 @@ class StepOutput(NamedTuple):
     """Whether too many steps in a row were non-finite. From then on, no step changes the state."""
     unmet: dict[str, Int[Array, ""]]
     """For each `Demand`, its need if that exceeded the capacity, and otherwise 0."""
-    rows: Metrics | None = None
-    """After fused steps, the metrics of all of them, stacked. `metrics` has those of the last."""
+    tally: Tally | None = None
+    """For the log. After fused steps it has a row for each, and `metrics` are those of the last."""
 
 
 class Program:
@@ -96,7 +98,7 @@ class Program:
 
     def place_batch(self, batch: Batch) -> Batch:
         """Splits a global batch over the devices, or refuses one of an unsuitable size."""
-        self._transition.require_batch_size(trees.leading_size(batch))
+        self._transition.require_batch(batch)
         with outside_any_mesh():
             return place_batch(batch, self.layout.batch_sharding)
 
@@ -151,9 +153,18 @@ class Program:
             return self._inference(task, _ByIdentity(fn), ema)(arrays, batch, np.int32(start))
 
     def diagnose(self, state: TrainState, batch: Batch) -> list[Stage]:
-        """Takes a step again, and says which leaves are non-finite at each of its stages."""
+        """Takes a step again, and says which leaves are non-finite at each of its stages.
+
+        An ensemble halts only when all of its members fail, so the first stands for them.
+        """
         with outside_any_mesh():
+            if isinstance(self._transition, Ensemble):
+                return nonfinite_leaves(self._transition.member, member(state, 0), batch)
             return nonfinite_leaves(self._transition, state, batch)
+
+    def summaries(self, names: list[str], *, of_losses: bool) -> list[Summary]:
+        """What to add to the metrics that `infer` measured. See `Transition.summaries`."""
+        return self._transition.summaries(names, of_losses=of_losses)
 
     @property
     def trace_count(self) -> int:
@@ -172,11 +183,13 @@ class Program:
 
     def settings(self) -> dict[str, Any]:
         """The options that affect the result, by name. A resumed run must have the same."""
-        return {
+        settings = {
             trees.join(name, option): value
             for name, update in self._transition.updates.items()
             for option, value in update.settings().items()
         }
+        order = self._transition.order
+        return settings | ({"order": list(order)} if len(order) > 1 else {})
 
     def loss_fingerprint(
         self, arrays: Sequence[Any], batch: Batch, max_nonfinite: int | None
@@ -233,7 +246,8 @@ class Program:
     # What is compiled.
 
     def _pure_step(self, arrays: Arrays, batch: Batch) -> tuple[Arrays, Metrics]:
-        state, metrics, unmet = self._transition.advance(self._traced_state(arrays, batch), batch)
+        state = self._traced_state(arrays, batch)
+        state, metrics, _, unmet = self._transition.advance(state, batch)
         if unmet:  # A user's own loop learns of overflows from the metrics.
             metrics["retry"] = jnp.stack(list(unmet.values())).any()
             metrics |= {f"retry/{name}": need for name, need in unmet.items()}
@@ -243,16 +257,17 @@ class Program:
         """A step that stops changing the state after `limit` non-finite steps in a row.
 
         The loop notices that a few steps late. Those steps must not overwrite the state that the
-        post-mortem needs.
+        post-mortem needs. An ensemble goes on for as long as any of its members does.
         """
 
         def is_halted(state: TrainState) -> Bool[Array, ""]:
-            return jnp.array(False) if limit is None else state.nonfinite_streak >= limit
+            return jnp.array(False) if limit is None else state.nonfinite_streak.min() >= limit
 
         def train_step(arrays: Arrays, batch: Batch) -> tuple[Arrays, StepOutput]:
             state = self._traced_state(arrays, batch)
-            state, metrics, unmet = self._transition.advance(state, batch, halted=is_halted(state))
-            return trees.split(state)[0], StepOutput(metrics, is_halted(state), unmet)
+            new = self._transition.advance(state, batch, halted=is_halted(state))
+            output = StepOutput(new.metrics, is_halted(new.state), new.unmet, new.tally)
+            return trees.split(new.state)[0], output
 
         return train_step
 
@@ -278,7 +293,7 @@ class Program:
             blank = jax.tree.map(lambda x: jnp.zeros((len(batches), *x.shape), x.dtype), shapes)
             arrays, outputs = jax.lax.fori_loop(0, count, advance, (arrays, blank))
             last = jax.tree.map(lambda rows: rows[count - 1], outputs)
-            return arrays, last._replace(rows=outputs.metrics)
+            return arrays, last._replace(tally=outputs.tally)
 
         return self._jit(train_steps, self.layout.replicated)
 
@@ -306,7 +321,7 @@ class Program:
         )
 
     def _call_under_trace(self, fn: Any, arrays: Arrays, batch: Batch, out_specs: PyTree) -> Any:
-        self._transition.require_batch_size(trees.leading_size(batch))
+        self._transition.require_batch(batch)
         if AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types:
             fn = jax.sharding.auto_axes(fn, out_sharding=out_specs)
         return fn(arrays, batch)

@@ -1,6 +1,9 @@
 """Everything that changes during training, as one immutable pytree."""
 
-from typing import Any
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -8,11 +11,17 @@ import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
+from eqtrain._base.errors import InputError
 from eqtrain.sharding.layout import HoldsModel
+
+T = TypeVar("T")
 
 
 class TrainState(eqx.Module, HoldsModel):
-    """The state of a training run. `Step.init` makes the first, and each step returns the next."""
+    """The state of a training run. `Step.init` makes the first, and each step returns the next.
+
+    In the state of an `ensemble`, every array but `step` has a leading axis of members.
+    """
 
     step: Int[Array, ""]
     """The batches taken so far, skipped ones included."""
@@ -43,6 +52,8 @@ class TrainState(eqx.Module, HoldsModel):
         Its weights are the EMA, if there is one and `ema` is true. Otherwise they are the
         model's, or the averaged ones where a schedule-free optimiser keeps those.
         """
+        if self.key.shape:
+            return map_members(lambda one: one.inference_model(ema=ema), self)
         if ema and self.ema_model is not None:
             model = jax.tree.map(_typed_like, self.ema_model, self.model)
         else:
@@ -56,6 +67,26 @@ class TrainState(eqx.Module, HoldsModel):
         if ema and self.ema_state is not None:
             return jax.tree.map(_typed_like, self.ema_state, self.model_state)
         return self.model_state
+
+
+def member(state: TrainState, index: int) -> TrainState:
+    """One member of an `ensemble`, as a state for the step that the ensemble was made from."""
+    if not state.key.shape:
+        raise InputError("This state has no members. `member` takes the state of an `ensemble`.")
+    size = state.key.shape[0]
+    if not -size <= operator.index(index) < size:
+        raise InputError(f"There is no member {index}. Choose one from 0 to {size - 1}.")
+    members = dataclasses.replace(state, step=None)
+    return dataclasses.replace(trees.map_arrays(lambda x: x[index], members), step=state.step)
+
+
+def map_members(fn: Callable[[TrainState], T], state: TrainState) -> T:
+    """`fn` of each member of an ensemble's state, stacked."""
+
+    def of_member(one: TrainState) -> T:
+        return fn(dataclasses.replace(one, step=state.step))
+
+    return eqx.filter_vmap(of_member)(dataclasses.replace(state, step=None))
 
 
 def _typed_like(average: Any, weight: Any) -> Any:

@@ -1,22 +1,24 @@
 """`make_step`: a training step, compiled for a layout."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
-from eqtrain._base.errors import InputError, require_at_least
+from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout, data_parallel
-from eqtrain.sharding.placement import outside_any_mesh, place
+from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
+from eqtrain.step.ensemble import Ensemble
 from eqtrain.step.loss import Loss
 from eqtrain.step.loss_scale import LossScale, as_loss_scale
 from eqtrain.step.precision import Precision
@@ -30,7 +32,7 @@ from eqtrain.step.update import Update
 class Step:
     """A pure function from a state and a batch to the next state and its metrics.
 
-    `make_step` and `alternate` make one.
+    `make_step`, `alternate` and `ensemble` make one.
 
     Attributes:
         donate: Whether it may reuse the memory of the state that it gets.
@@ -59,16 +61,18 @@ class Step:
                 "`init` got a model and its layer state as one tuple. "
                 "Call it as init(model, key=key, model_state=model_state)."
             )
+
+        def create(model: PyTree, model_state: PyTree, key: PRNGKeyArray) -> TrainState:
+            return self._transition.create(lambda _: (model, model_state), key)
+
         if self.layout.is_virtual:
-            return self._outline(self._transition.initial_state, model, model_state, key)
+            return self._outline(create, model, model_state, key)
         arrays, skeleton = trees.split((model, model_state, key))
         with outside_any_mesh():
             shardings = self.layout.shardings(model)
             shardings += [self.layout.replicated] * (len(arrays) - len(shardings))
             arrays = list(map(place, arrays, shardings))
-        return self._create(
-            lambda arrays: self._transition.initial_state(*skeleton.fill(arrays)), arrays
-        )
+        return self._create(lambda arrays: create(*skeleton.fill(arrays)), arrays)
 
     @typechecked
     def init_from(self, build: Callable[..., PyTree], *, key: PRNGKeyArray) -> TrainState:
@@ -77,16 +81,37 @@ class Step:
         `build` runs under `jit`. It returns a model, or a model and its `eqx.nn.State`.
         """
 
-        def create(key: PRNGKeyArray) -> TrainState:
+        def build_pair(key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
             built = build(key)
             stateful = isinstance(built, tuple) and trees.is_layer_state(built[-1])
-            model, model_state = built if stateful else (built, None)
-            return self._transition.initial_state(model, model_state, key)
+            return built if stateful else (built, None)
 
+        create = functools.partial(self._transition.create, build_pair)
         if self.layout.is_virtual:
             return self._outline(create, key)
         with outside_any_mesh():
             return self._create(create, place(key, self.layout.replicated))
+
+    @typechecked
+    def adopt(self, state: TrainState) -> TrainState:
+        """Another step's state as a state of this one, to go on with another optimiser or more
+        trainable arrays. `state` stays valid.
+
+        The model, the layer state, the key and the counters are kept. So is every array of the
+        optimiser's state, the EMA and a dynamic loss scale that this step has in the same place
+        and shape. The rest starts afresh, and injected hyperparameters are this step's own.
+        `fit` calls this at the start of a `Phase`.
+
+        >>> def loss_fn(model, batch, key):
+        ...     return (jax.vmap(model)(batch) ** 2).mean()
+        >>> bias_only = make_step(loss_fn, optax.adam(0.1), trainable=["bias"])
+        >>> state = bias_only.init_from(lambda k: eqx.nn.Linear(3, 1, key=k), key=jax.random.key(0))
+        >>> state, _ = bias_only(state, jnp.ones((8, 3)))
+        >>> adam = make_step(loss_fn, optax.adam(0.1)).adopt(state).opt_state[0]
+        >>> bool(adam.mu.bias.any()), bool(adam.mu.weight.any())
+        (True, False)
+        """
+        return self._derive(self._transition.adopt, state)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
         """Takes one step. `state` stays valid, unless the step was made with `donate=True`."""
@@ -116,7 +141,27 @@ class Step:
                 f"Expected a TrainState, not a {type(outline).__name__}. "
                 "Make one with step.init(model, key=key)."
             )
+        self._require_members(outline)
         return Program(self._transition, skeleton, self.layout.shardings(outline), self._watch)
+
+    def _require_members(self, state: TrainState) -> None:
+        own = (self._transition.size,) if isinstance(self._transition, Ensemble) else ()
+        if state.key.shape != own:
+            step, given = (f"{x[0]} members" if x else "one model" for x in (own, state.key.shape))
+            raise InputError(
+                f"The step trains {step}, but the state has {given}. Make the state with this "
+                "step's `init_from`, or take one member with eqtrain.member(state, i)."
+            )
+
+    def _derive(self, derive: Callable[[TrainState], TrainState], state: TrainState) -> TrainState:
+        """Runs `derive` on a state of any step, wherever that lives, to make one of this step."""
+        self._require_members(state)
+        arrays, skeleton = trees.split(state)
+        if self.layout.is_virtual or isinstance(state.step, jax.ShapeDtypeStruct):
+            return self._outline(derive, state)
+        with outside_any_mesh():
+            arrays = list(map(place, arrays, self.layout.shardings(state)))
+        return self._create(lambda arrays: derive(skeleton.fill(arrays)), arrays)
 
     def _outline(self, create: Callable[..., TrainState], *arguments: Any) -> TrainState:
         """The state with only the shapes of its arrays."""
@@ -139,6 +184,18 @@ def program_for(step: Step, state: TrainState) -> tuple[Program, Arrays]:
     """The step's `Program` for states like this one, and the state's arrays as a flat list."""
     arrays, skeleton = trees.split(state)
     return step._program(skeleton, tuple([array.shape for array in arrays])), arrays
+
+
+def restart(step: Step, state: TrainState) -> TrainState:
+    """A first state of `step`, with the model, the layer state and the key of `state`."""
+    return step._derive(step._transition.restart, state)
+
+
+def place_batch_for(step: Step, batch: Batch) -> Batch:
+    """Splits a global batch over the step's devices, or refuses one of an unsuitable size."""
+    step._transition.require_batch(batch)
+    with outside_any_mesh():
+        return place_batch(batch, step.layout.batch_sharding)
 
 
 def require_batch_size(step: Step, size: int) -> None:
@@ -222,24 +279,85 @@ def make_step(
         skip_nonfinite=skip_nonfinite,
         per_layer_norms=per_layer_norms,
     )
-    return Step(Transition({"": update}, layout or data_parallel()), donate=donate)
+    return Step(Transition({"": update}, layout or data_parallel(), ("",)), donate=donate)
 
 
 @typechecked
-def alternate(*steps: Step, names: Sequence[str] | None = None) -> Step:
+def alternate(
+    *steps: Step, names: Sequence[str] | None = None, repeats: Sequence[int] | None = None
+) -> Step:
     """Joins steps into one that runs them in turn, on one model and one batch.
 
     Each keeps its own loss, `trainable`, optimiser state and other options, and gets the model
     as the previous step left it. If one is non-finite, all are skipped. A metric that several
     report is prefixed with its step's name (by default `a`, `b`, ...), as in `a/loss`. The metric
     `loss` is the sum of all losses.
+
+    With `repeats=(5, 1)`, the first step runs five times before the second runs once. Each turn
+    has a key of its own, and they share one optimiser state. Their metrics are combined.
     """
-    updates = [update for step in steps for update in step._transition.updates.values()]
+    transitions = [step._transition for step in steps]
+    if any(isinstance(transition, Ensemble) for transition in transitions):
+        raise InputError("Ensembles cannot alternate. Write ensemble(alternate(...), size).")
+    updates = [update for transition in transitions for update in transition.updates.values()]
     names = names or [chr(ord("a") + turn) for turn in range(len(updates))]
-    if len(steps) < 2 or len(set(names)) != len(updates):
+    if len(steps) < 2 or not len(names) == len(set(names)) == len(updates):
         raise InputError("`alternate` needs two or more steps, and a different name for each.")
     if any(step.layout != steps[0].layout for step in steps):
         layouts = " and ".join(str(step.layout) for step in steps)
         raise InputError(f"Steps on one model need one layout, but have {layouts}.")
-    transition = Transition(dict(zip(names, updates, strict=True)), steps[0].layout)
+    repeats = [1] * len(steps) if repeats is None else repeats
+    if len(repeats) != len(steps) or min(repeats) < 1:
+        raise InputError(
+            f"repeats is {tuple(repeats)}, but needs a count of at least 1 for each of the "
+            f"{len(steps)} steps."
+        )
+    if len(set(map(id, updates))) < len(updates):
+        warn(
+            "`alternate` got one step twice, and gives it two separate optimiser states. "
+            "To run a step several times with one, use repeats, as in repeats=(5, 1)."
+        )
+    order, unused = [], iter(names)
+    for transition, count in zip(transitions, repeats, strict=True):
+        renamed = {name: next(unused) for name in transition.updates}
+        order += [renamed[name] for name in transition.order] * count
+    transition = Transition(dict(zip(names, updates, strict=True)), steps[0].layout, tuple(order))
     return Step(transition, donate=all(step.donate for step in steps))
+
+
+@typechecked
+def ensemble(step: Step, size: int, *, hyperparams: Mapping[str, Any] | None = None) -> Step:
+    """A step that trains `size` models in one compiled program, for seeds and sweeps.
+
+    `init_from(build, key=key)` gives member `i` the key `jax.random.split(key, size)[i]`, and it
+    then trains as a run of its own from that key would. `init(model, key=key)` starts all members
+    from one model. They share each batch, and a non-finite one is skipped alone. Metrics are
+    reported as `loss/0`, `loss/1`, ..., and `loss` is the mean of those that are finite.
+    `member` takes one out of the state.
+
+    Args:
+        step: The step of one member.
+        size: The number of members.
+        hyperparams: One value for each member, for names that `optax.inject_hyperparams` exposes.
+
+    >>> def loss_fn(model, batch, key):
+    ...     return (jax.vmap(model)(batch) ** 2).mean()
+    >>> sgd = optax.inject_hyperparams(optax.sgd)(learning_rate=0.1)
+    >>> sweep = ensemble(make_step(loss_fn, sgd), 2, hyperparams={"learning_rate": [0.5, 0.25]})
+    >>> state = sweep.init_from(lambda key: eqx.nn.Linear(3, 1, key=key), key=jax.random.key(0))
+    >>> state, metrics = sweep(state, jnp.ones((8, 3)))
+    >>> state.model.weight.shape, float(metrics["learning_rate/1"])
+    ((2, 1, 3), 0.25)
+    """
+    require_at_least(1, size=size)
+    one = step._transition
+    if isinstance(one, Ensemble):
+        raise InputError("This step is an ensemble already. Make one ensemble of all members.")
+    values = {name: np.asarray(given) for name, given in (hyperparams or {}).items()}
+    for name, given in values.items():
+        if given.shape != (size,) or given.dtype.kind in "OSU":
+            raise InputError(
+                f"hyperparams[{name!r}] is {trees.describe(given)}, but needs one number for "
+                f"each of the {size} members."
+            )
+    return Step(Ensemble(one.updates, one.layout, one.order, size, values), donate=step.donate)

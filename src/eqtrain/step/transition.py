@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,12 +13,23 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout
+from eqtrain.step.adoption import carry_over
 from eqtrain.step.casting import for_storage
 from eqtrain.step.loss import Call, Loss, reserved_key
 from eqtrain.step.loss_scale import LossScaleState
-from eqtrain.step.metrics import merge, widen
+from eqtrain.step.metrics import Latest, Reading, Sum, merge, widen
+from eqtrain.step.per_example import over_batch
 from eqtrain.step.state import TrainState
+from eqtrain.step.tally import Summary, Tally
 from eqtrain.step.update import Report, Update, Variables, select
+
+
+class Advanced(NamedTuple):
+    state: TrainState
+    metrics: dict[str, Array]
+    tally: Tally
+    unmet: dict[str, Int[Array, ""]]
+    """The unmet need of each `Demand`, or 0 if it is met."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +38,29 @@ class Transition:
 
     updates: Mapping[str, Update]
     layout: Layout
+    order: tuple[str, ...]
+    """The names of the updates as they run in one step. A name may come several times."""
 
     @property
     def first(self) -> Update:
         return next(iter(self.updates.values()))
 
-    def initial_state(self, model: PyTree, model_state: PyTree, key: PRNGKeyArray) -> TrainState:
+    def create(self, build: Callable[[PRNGKeyArray], tuple], key: PRNGKeyArray) -> TrainState:
+        """The first state, for the model and the layer state that `build` makes from the key."""
+        model, model_state = build(key)
+        return self._initial_state(model, model_state, key)
+
+    def restart(self, state: TrainState) -> TrainState:
+        """A first state, with the model, the layer state and the key of `state`."""
+        return self._initial_state(state.model, state.model_state, state.key)
+
+    def adopt(self, state: TrainState) -> TrainState:
+        # A static scale is a setting, so it must be this step's own.
+        is_dynamic = all(u.loss_scale.period for u in self.updates.values() if u.loss_scale)
+        adopted = carry_over(state, self.restart(state), keep_loss_scale=is_dynamic)
+        return trees.map_arrays(jnp.copy, adopted)
+
+    def _initial_state(self, model: PyTree, model_state: PyTree, key: PRNGKeyArray) -> TrainState:
         updates = self.updates.values()
         for update in updates:
             update.require_options_match(model)
@@ -66,36 +94,64 @@ class Transition:
 
     def advance(
         self, state: TrainState, batch: Batch, *, halted: Bool[Array, ""] | bool = False
-    ) -> tuple[TrainState, dict[str, Array], dict[str, Int[Array, ""]]]:
-        """The next state, the metrics, and the unmet need of each `Demand` (0 if it is met).
-
-        If `halted`, or if a need is unmet, the state is returned unchanged, counters included.
-        """
-        results, reports = zip(*self.run_updates(state, batch, halted), strict=True)
-        new_state, metrics = self._next_state(state, results, reports, halted)
-        unmet = merge({name: r.unmet for name, r in zip(self.updates, reports, strict=True)})
+    ) -> Advanced:
+        """One step. If `halted`, or if a need is unmet, not even the state's counters change."""
+        turns = list(self.run_updates(state, batch, halted))
+        new_state, applied = self._next_state(state, turns, halted)
+        reports = {name: [x for own, _, x in turns if own == name] for name in self.updates}
+        unmet = merge({name: _largest([x.unmet for x in own]) for name, own in reports.items()})
         if unmet:
             new_state = select(_any([need > 0 for need in unmet.values()]), state, new_state)
-        return new_state, metrics, unmet
+        return Advanced(new_state, *self._metrics(reports, applied), unmet)
+
+    def summaries(self, names: list[str], *, of_losses: bool) -> list[Summary]:
+        """The metrics that are made from those with these `names`.
+
+        `of_losses` says whether those come from the step's own losses.
+        """
+        if of_losses and len(self.updates) > 1:
+            return [Summary("loss", "sum", tuple(f"{name}/loss" for name in self.updates))]
+        return []
+
+    def _metrics(
+        self, reports: Mapping[str, Sequence[Report]], applied: Bool[Array, ""]
+    ) -> tuple[dict[str, Array], Tally]:
+        """The metrics of a step, from the reports of each update's turns."""
+        readings, counts = {}, {}
+        for name, own in reports.items():
+            readings[name] = _over_turns([report.metrics for report in own])
+            # An update that was skipped or taken back enters no mean of the log.
+            is_measured = applied & _any([report.applied for report in own])
+            counts[name] = {
+                metric: metric == "skipped" or isinstance(reading, Latest) or is_measured
+                for metric, reading in readings[name].items()
+            }
+        readings, counts = merge(readings), merge(counts)
+        if len(self.updates) > 1:
+            readings["skipped"], counts["skipped"] = Sum(~applied), True
+        metrics = {name: reading.value for name, reading in readings.items()}
+        summaries = self.summaries(list(readings), of_losses=True)
+        metrics |= {x.name: sum(metrics[part] for part in x.parts) for x in summaries}
+        return metrics, Tally.of(readings, counts, summaries)
 
     def _next_state(
         self,
         state: TrainState,
-        results: Sequence[Variables],
-        reports: Sequence[Report],
+        turns: Sequence[tuple[str, Variables, Report]],
         halted: Bool[Array, ""] | bool,
-    ) -> tuple[TrainState, dict[str, Array]]:
+    ) -> tuple[TrainState, Bool[Array, ""]]:
+        """The state after these turns, and whether it has learned from them."""
+        _, last, _ = turns[-1]
+        reports = [report for _, _, report in turns]
+        latest = {name: result for name, result, _ in turns}
+        results = [latest[name] for name in self.updates]
         nonfinite = _any([report.nonfinite for report in reports])
         applied = _any([report.applied for report in reports])
-        metrics: dict[str, Any] = merge(
-            {name: r.metrics for name, r in zip(self.updates, reports, strict=True)}
-        )
-        learned = results[-1].model, results[-1].model_state, _pack([r.opt_state for r in results])
+        learned = last.model, last.model_state, _pack([r.opt_state for r in results])
         if len(reports) > 1:
             # If one update is skipped as non-finite, the others are taken back too.
             applied &= ~_any([report.nonfinite & ~report.applied for report in reports])
             learned = select(applied, learned, (state.model, state.model_state, state.opt_state))
-            metrics |= {"loss": sum(r.metrics["loss"] for r in reports), "skipped": ~applied}
         model, model_state, opt_state = learned
 
         ema_model, ema_state = state.ema_model, state.ema_state
@@ -125,27 +181,32 @@ class Transition:
                 applied & ~nonfinite, 0, _count(state.nonfinite_streak, unexplained)
             ),
         )
-        return state, metrics
+        return state, applied
 
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
-        """The gradient that each update would give its optimiser."""
-        return _pack([report.grads for _, report in self.run_updates(state, batch)])
+        """The gradient that each update would give its optimiser at its first turn."""
+        grads = {}
+        for name, _, report in self.run_updates(state, batch):
+            grads.setdefault(name, report.grads)
+        return _pack(list(grads.values()))
 
     def run_updates(
         self, state: TrainState, batch: Batch, halted: Bool[Array, ""] | bool = False
-    ) -> Iterator[tuple[Variables, Report]]:
+    ) -> Iterator[tuple[str, Variables, Report]]:
         """Runs the updates in turn. Each gets the model as the previous one left it."""
         model, model_state = state.model, state.model_state
         step_key = jax.random.fold_in(state.key, state.step)
         positions = jnp.arange(trees.leading_size(batch))
-        own = zip(self._unpack(state.opt_state), self._unpack(state.loss_scale), strict=True)
-        for turn, (update, own_state) in enumerate(zip(self.updates.values(), own, strict=True)):
+        pairs = zip(self._unpack(state.opt_state), self._unpack(state.loss_scale), strict=True)
+        own = dict(zip(self.updates, pairs, strict=True))
+        for turn, name in enumerate(self.order):
             key = reserved_key(step_key, turn) if turn else step_key
             call = Call(state.step, key, reserved_key(step_key, 0), positions, True, self.layout)
-            variables = Variables(model, model_state, *own_state)
-            result, report = update.apply(variables, batch, call, self.layout, halted)
-            yield result, report
+            variables = Variables(model, model_state, *own[name])
+            result, report = self.updates[name].apply(variables, batch, call, self.layout, halted)
+            yield name, result, report
             model, model_state = result.model, result.model_state
+            own[name] = result.opt_state, result.loss_scale
 
     def sample_updates(self, state: TrainState) -> list[PyTree]:
         """What each optimiser, and its EMA, would do if the gradients equalled the parameters."""
@@ -188,6 +249,16 @@ class Transition:
             results[name] = getattr(loss, task)(model, model_state, batch, call)
         return results[""] if "" in results else merge(results)
 
+    def require_batch(self, batch: Batch) -> None:
+        """Refuses a batch that the step cannot split. `None` stands for no data."""
+        if batch is not None:
+            self.require_batch_size(trees.leading_size(batch))
+        elif any(update.accumulate > 1 for update in self.updates.values()):
+            raise InputError(
+                "Without data there is no batch for `accumulate` to split. Set it to 1, or draw "
+                "the points in an iterable of batches."
+            )
+
     def require_batch_size(self, size: int) -> None:
         """Refuses a batch that does not divide evenly over the devices and microbatches."""
         shards = self.layout.batch_shards
@@ -204,6 +275,21 @@ class Transition:
 
     def _unpack(self, packed: PyTree) -> Sequence[PyTree]:
         return packed if len(self.updates) > 1 else [packed]
+
+
+def _over_turns(turns: Sequence[dict[str, Reading]]) -> dict[str, Reading]:
+    """The metrics of an update that ran several times, combined as those of microbatches are."""
+    if len(turns) == 1:
+        return turns[0]
+    # Each turn may have made a `finish` function of its own, so the trees are joined leaf by leaf.
+    leaves = zip(*map(jax.tree.leaves, turns), strict=True)
+    stacked = [jnp.stack([jnp.asarray(x) for x in leaf]) for leaf in leaves]
+    combined = over_batch(jax.tree.structure(turns[0]).unflatten(stacked))
+    return combined | {"skipped": Sum(combined["skipped"].value > 0)}
+
+
+def _largest(needs: Sequence[dict[str, Int[Array, ""]]]) -> dict[str, Int[Array, ""]]:
+    return jax.tree.map(lambda *each: jnp.stack(each).max(), *needs)
 
 
 def _average_state(average: PyTree, model_state: PyTree, weight: Any) -> PyTree:

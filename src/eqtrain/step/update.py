@@ -22,7 +22,7 @@ from eqtrain.step import casting
 from eqtrain.step.gradients import gradients
 from eqtrain.step.loss import Call, Loss, Outcome
 from eqtrain.step.loss_scale import LossScale, LossScaleState
-from eqtrain.step.metrics import Demand, widen
+from eqtrain.step.metrics import Demand, Latest, Mean, Reading, Sum, widen
 
 
 class Variables(NamedTuple):
@@ -37,7 +37,7 @@ class Variables(NamedTuple):
 class Report(NamedTuple):
     """What happened in one update."""
 
-    metrics: dict[str, Array]
+    metrics: dict[str, Reading]
     applied: Bool[Array, ""]
     nonfinite: Bool[Array, ""]
     scale_too_large: Bool[Array, ""]
@@ -156,22 +156,23 @@ class Update:
         model, new_opt_state = eqx.combine((new_params, opt_arrays), (frozen, opt_rest))
         new = Variables(model, model_state, new_opt_state, old.loss_scale)
 
-        own = {"loss": loss, "grad_norm": grad_norm, "skipped": ~applied}
-        own |= _learning_rate(proposed[0])
+        norms = {"grad_norm": grad_norm}
         if self.per_layer_norms:
-            own |= _layer_norms("grad_norm", grads) | _layer_norms("weight_norm", params)
+            norms |= _layer_norms("grad_norm", grads) | _layer_norms("weight_norm", params)
+        own: dict[str, Reading] = {"loss": outcome.loss, "skipped": Sum(~applied)}
+        own |= {name: Mean(norm, 1.0) for name, norm in norms.items()}
+        own |= _learning_rate(proposed[0])
         scale_too_large = jnp.array(False)
         if self.loss_scale is not None and old.loss_scale is not None:
-            own["loss_scale"] = old.loss_scale.value
+            own["loss_scale"] = Latest(old.loss_scale.value)
             scale_too_large = forward_finite & old.loss_scale.can_shrink(self.loss_scale)
             adjusted = old.loss_scale.adjusted(self.loss_scale, ~nonfinite)
             new = new._replace(loss_scale=select(is_idle, old.loss_scale, adjusted))
         taken = sorted({*own, "retry"} & outcome.metrics.keys())
         if taken:
             raise InputError(f"The step itself reports {taken[0]!r}. Rename or drop that metric.")
-        metrics = {name: metric.value for name, metric in outcome.metrics.items()}
         report = Report(
-            metrics | own,
+            {**outcome.metrics, **own},
             applied,
             nonfinite,
             scale_too_large,
@@ -220,11 +221,11 @@ def _norm(tree: PyTree) -> Float[Array, ""]:
     return jnp.sqrt(functools.reduce(operator.add, squares))
 
 
-def _learning_rate(opt_state: PyTree) -> dict[str, Array]:
+def _learning_rate(opt_state: PyTree) -> dict[str, Latest]:
     """The rate just used, if `optax.inject_hyperparams` recorded it."""
     for path, leaf in trees.named_arrays(opt_state):
         if trees.matches(path, "hyperparams.learning_rate"):
-            return {"learning_rate": leaf}
+            return {"learning_rate": Latest(leaf)}
     return {}
 
 
