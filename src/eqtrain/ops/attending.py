@@ -123,7 +123,7 @@ def _attend_in_blocks(
         if mask is not None and mask.shape[1] > 1:
             visible = mask.take(rows, axis=1, mode="clip")
         if causal:
-            earlier = (jnp.arange(len(k)) <= start + rows[:, None])[None]
+            earlier = (jnp.arange(len(k))[None] <= start + rows[:, None])[None]
             visible = earlier if visible is None else visible & earlier
         return _attend(block, wide_k.astype(k.dtype), wide_v.astype(v.dtype), visible)
 

@@ -141,7 +141,7 @@ def _depthwise_conv_by_shifts(
     """
     size = len(weight)
     views = shifted_views(jnp.pad(x, pad_widths(x, size, stride, padding)), size, stride)
-    products = (view * w for view, w in zip(views, weight.reshape(size**2, -1), strict=True))
+    products = (view * w for view, w in zip(views, weight.reshape(size**2, 1, 1, -1), strict=True))
     return sum(products)  # pyright: ignore[reportReturnType]
 
 

@@ -57,7 +57,7 @@ def linear_cross_entropy(
         logits = wide_einsum("tw,vw->tv", wide_hidden.astype(rows.dtype), rows)
         if count * size > vocabulary:
             logits = jnp.where(words < vocabulary, logits, jnp.finfo(logits.dtype).min / 2)
-        return jax.nn.logsumexp(logits, axis=1), logits.sum(1, where=words == labels[:, None])
+        return jax.nn.logsumexp(logits, axis=1), logits.sum(1, where=words[None] == labels[:, None])
 
     totals, chosen = jax.lax.map(
         jax.checkpoint(summarize, prevent_cse=False), (parts, jnp.arange(count))

@@ -8,6 +8,13 @@ import jax
 from jaxtyping import Array, Float
 
 
+def per_channel(
+    values: Float[Array, " channels"], x: Float[Array, "*places channels"]
+) -> Float[Array, "*#places channels"]:
+    """`values` with as many axes as `x`. JAX can be set to refuse adding them implicitly."""
+    return jax.lax.broadcast_to_rank(values, x.ndim)
+
+
 def layer_norm(
     x: Float[Array, "*places channels"],
     weight: Float[Array, " channels"],
@@ -17,7 +24,7 @@ def layer_norm(
     """Brings the last axis to mean 0 and variance 1, then applies `weight` and `bias`."""
     x = x - x.mean(-1, keepdims=True)
     variance = (x**2).mean(-1, keepdims=True)
-    return x * jax.lax.rsqrt(variance + epsilon) * weight + bias
+    return x * jax.lax.rsqrt(variance + epsilon) * per_channel(weight, x) + per_channel(bias, x)
 
 
 def batch_statistics(x: Float[Array, "*places channels"]) -> dict[str, Float[Array, " channels"]]:
@@ -28,7 +35,8 @@ def batch_statistics(x: Float[Array, "*places channels"]) -> dict[str, Float[Arr
     """
     axes = range(x.ndim - 1)
     mean = jax.lax.pmean(x.mean(axes), "batch")
-    return {"mean": mean, "variance": jax.lax.pmean(((x - mean) ** 2).mean(axes), "batch")}
+    squares = (x - per_channel(mean, x)) ** 2
+    return {"mean": mean, "variance": jax.lax.pmean(squares.mean(axes), "batch")}
 
 
 def batch_norm(
@@ -45,4 +53,4 @@ def batch_norm(
     The statistics are `batch_statistics` in training, and their running averages in inference.
     """
     scale = weight * jax.lax.rsqrt(variance + epsilon)
-    return (x - mean) * scale + bias
+    return (x - per_channel(mean, x)) * per_channel(scale, x) + per_channel(bias, x)

@@ -10,7 +10,12 @@ from jaxtyping import Array, Float
 
 def widen(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """`x` in float32, or as it is if its type is wider."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return x.astype(_wide_type(x))
+
+
+def _wide_type(x: Float[Array, "..."]) -> Any:
+    # Under strict promotion, JAX refuses `jnp.promote_types` for two different types.
+    return jnp.float32 if x.dtype.itemsize < 4 else x.dtype
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -20,7 +25,7 @@ def wide_einsum(spec: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Fl
     Its derivatives multiply in the arguments' type. JAX's own rule would multiply them in float32,
     which loses the speed of half precision in the backward pass.
     """
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+    return jnp.einsum(spec, a, b, preferred_element_type=_wide_type(a))
 
 
 @wide_einsum.defjvp

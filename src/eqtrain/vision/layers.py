@@ -234,4 +234,4 @@ class NormedConv(eqx.Module):
 def _add_bias(
     x: Float[Array, "*places channels"], bias: Float[Array, " channels"] | None
 ) -> Float[Array, "*places channels"]:
-    return x if bias is None else x + bias
+    return x if bias is None else x + normalization.per_channel(bias, x)

@@ -70,13 +70,16 @@ class Preprocessing:
         self, pixels: Real[AnyArray, "*places channels"]
     ) -> Float[Array, "*places channels"]:
         """Turns pixel values between 0 and 255 into the model's float32 input."""
-        mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
+        mean, std = (np.array(x, np.float32, ndmin=pixels.ndim) for x in (self.mean, self.std))
         return (jnp.asarray(pixels, jnp.float32) / 255 - mean) / std
 
     @typechecked
     def denormalize(self, x: Float[AnyArray, "*places channels"]) -> UInt8[Any, "*places channels"]:
         """Undoes `normalize`, so that a model's input can be shown as a picture."""
-        pixels = 255 * (x * np.array(self.std) + np.array(self.mean))
+        mean, std = (np.array(values, ndmin=x.ndim) for values in (self.mean, self.std))
+        if x.dtype.itemsize < 4:
+            x = x.astype(np.float32)
+        pixels = 255 * (x * std + mean)
         return pixels.round().clip(0, 255).astype(np.uint8)
 
     def _parse_crop(self) -> tuple[bool, float]:

@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain.ops.attending import attention
+from eqtrain.ops.normalization import per_channel
+from eqtrain.ops.products import widen
 from eqtrain.vision.layers import Dense, LayerNorm, split_key
 
 _MANY_SCORES = 1024**2
@@ -123,8 +125,7 @@ def join_heads(x: Float[Array, "heads tokens head_width"]) -> Float[Array, "toke
 
 def softmax(logits: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The softmax of the last axis, computed in at least float32. The type is kept."""
-    wide = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    return jax.nn.softmax(wide).astype(logits.dtype)
+    return jax.nn.softmax(widen(logits)).astype(logits.dtype)
 
 
 def _mix_heads(mix: Dense | None, x: Float[Array, "heads q k"]) -> Float[Array, "heads q k"]:
@@ -164,7 +165,8 @@ class Branch(eqx.Module):
         self, x: Float[Array, "*places width"], *, key: PRNGKeyArray | None
     ) -> Float[Array, "*places width"]:
         dropout_key, path_key = split_key(key, 2)
-        x = self.dropout(x if self.scale is None else x * self.scale, key=dropout_key)
+        x = x if self.scale is None else x * per_channel(self.scale, x)
+        x = self.dropout(x, key=dropout_key)
         # Dropout of a scalar keeps or drops the whole branch at once.
         return x * self.drop_path(jnp.ones((), x.dtype), key=path_key)
 

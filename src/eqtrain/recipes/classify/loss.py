@@ -101,9 +101,9 @@ def scores(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) 
     # The rank is the number of classes ahead of the true one. Ties go to the earlier class, as in
     # `argmax`, so a model whose logits are all equal scores chance rather than 100%.
     behind = jnp.where(
-        jnp.arange(classes) < labels[:, None], logits < true_logit, logits <= true_logit
+        jnp.arange(classes)[None] < labels[:, None], logits < true_logit, logits <= true_logit
     )
-    rank = jnp.where(jnp.isnan(true_logit[:, 0]), jnp.inf, classes - behind.sum(1))
+    rank = jnp.where(jnp.isnan(true_logit[:, 0]), jnp.inf, classes - behind.sum(1).astype(float))
     measured: dict[str, Any] = {
         "loss": optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(),
         "top1": et.Mean((rank < 1).sum(), len(labels)),

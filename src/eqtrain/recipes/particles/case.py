@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 import eqtrain as et
 from eqtrain.recipes.particles.config import Config, FeatureConfig, Vector
 from eqtrain.recipes.particles.neighbours import Sizes, find_edges
-from eqtrain.recipes.particles.space import Box
+from eqtrain.recipes.particles.space import Box, along_axes
 
 Frames: TypeAlias = Float[Array, "frames particles dim"]
 Vectors: TypeAlias = Float[Array, "particles dim"]
@@ -63,11 +63,11 @@ class Scale:
         return Scale(tuple(mean.tolist()), tuple(np.sqrt(variance + config.noise**2).tolist()))
 
     def normalize(self, x: Float[Array, "*places dim"]) -> Float[Array, "*places dim"]:
-        return (x - np.array(self.mean, x.dtype)) / np.array(self.std, x.dtype)
+        return (x - along_axes(self.mean, x)) / along_axes(self.std, x)
 
     def restore(self, x: Float[Array, "*places dim"]) -> Float[Array, "*places dim"]:
         """Undoes `normalize`."""
-        return x * np.array(self.std, x.dtype) + np.array(self.mean, x.dtype)
+        return x * along_axes(self.std, x) + along_axes(self.mean, x)
 
 
 class Graph(eqx.Module):
@@ -200,7 +200,7 @@ class Case:
         box, x = self.box, history[-1]
         velocities = self.velocity.normalize(box.displacement(history[1:], history[:-1]))
         velocities = velocities.swapaxes(0, 1)
-        low, high = np.array([box.low, box.high], x.dtype)
+        low, high = along_axes(box.low, x), along_axes(box.high, x)
         walls = (jnp.stack([x - low, high - x], axis=1) / self.radius).clip(-1, 1)
         receivers, senders, needed = find_edges(x, types != PADDING, box, self.radius, capacity)
         ends = (x.take(indices, 0, mode="clip") for indices in (receivers, senders))

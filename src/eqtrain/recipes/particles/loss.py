@@ -54,7 +54,8 @@ def draw_unrolls(
     config: PushforwardConfig, step: Int[Array, ""], key: PRNGKeyArray
 ) -> Int[Array, ""]:
     """Draws one of the stages that are active at `step`, and returns its number of unrolls."""
-    weights = jnp.where(step > jnp.array(config.after), jnp.array(config.weights, float), 0)
+    is_active = jnp.asarray(step, int) > jnp.array(config.after)
+    weights = jnp.where(is_active, jnp.array(config.weights, float), 0)
     return jax.random.choice(key, jnp.array(config.unrolls), p=weights / weights.sum())
 
 
@@ -93,4 +94,5 @@ def weighted_error(
     }
     squares = sum(weight * errors[name] ** 2 for name, weight in vars(weights).items() if weight)
     is_free = ~is_kinematic(types)
-    return jnp.sum(squares, where=is_free[:, None]) / jnp.maximum(is_free.sum(), 1)
+    total = jnp.sum(squares, where=is_free[:, None])
+    return total / jnp.maximum(is_free.sum(), 1).astype(total.dtype)

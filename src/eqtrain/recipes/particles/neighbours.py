@@ -19,7 +19,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 import eqtrain as et
-from eqtrain.recipes.particles.space import Box
+from eqtrain.recipes.particles.space import Box, along_axes
 
 _INT32_MAX = 2**31 - 1
 _GROWTH = 1.2
@@ -121,11 +121,11 @@ def _nearby_runs(
     """
     shape = _grid(box, radius, len(positions))
     total = math.prod(shape)
-    scale, low = (np.asarray(x, positions.dtype) for x in (shape / box.sides, box.low))
+    counts, scale, low = (along_axes(x, positions) for x in (shape, shape / box.sides, box.low))
     places = jnp.floor((positions - low) * scale)
     # Particles outside a box that is not periodic go into its border cells. Clipping moves no two
     # particles further apart, so they lose no edges.
-    places = (places % shape if box.periodic else places.clip(0, shape - 1)).astype(jnp.int32)
+    places = (places % counts if box.periodic else places.clip(0, counts - 1)).astype(jnp.int32)
 
     def cell_at(step: tuple[int, ...]) -> Int[Array, " particles"]:
         """The index of the cell `step` away from each particle's, or `total` if there is none."""

@@ -97,7 +97,8 @@ def sinkhorn_divergence(box: Box) -> Callable[..., Any]:
 
     def divergence(a: Float[Array, "n dim"], b: Float[Array, "n dim"]) -> Float[Array, ""]:
         costs = [
-            jnp.sum(box.displacement(x[:, None], y) ** 2, -1) for x, y in ((a, b), (a, a), (b, b))
+            jnp.sum(box.displacement(x[:, None], y[None]) ** 2, -1)
+            for x, y in ((a, b), (a, a), (b, b))
         ]
         weights = jnp.full(len(a), 1 / len(a), a.dtype)
         return ott.tools.sinkhorn_divergence.sinkhorn_divergence(

@@ -7,6 +7,11 @@ import numpy as np
 from jaxtyping import Float
 
 
+def along_axes(values: Any, like: Float[Any, "*places dim"]) -> Float[np.ndarray, "*#places dim"]:
+    """One of `values` for each axis of space, with the type and the rank of the vectors `like`."""
+    return np.array(values, like.dtype, ndmin=like.ndim)
+
+
 @dataclasses.dataclass(frozen=True)
 class Box:
     """An axis-aligned box, which is periodic along all of its axes or none.
@@ -30,7 +35,7 @@ class Box:
         if not self.periodic:
             return difference
         # Subtracting whole sides leaves a small difference exact, where a modulo would round it.
-        sides = self.sides.astype(difference.dtype)
+        sides = along_axes(self.sides, difference)
         return difference - sides * (difference / sides).round()
 
     def shift(
@@ -40,5 +45,5 @@ class Box:
         moved = start + by
         if not self.periodic:
             return moved
-        low, sides = np.array(self.low, moved.dtype), self.sides.astype(moved.dtype)
+        low, sides = along_axes(self.low, moved), along_axes(self.sides, moved)
         return moved - sides * ((moved - low) // sides)

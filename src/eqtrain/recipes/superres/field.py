@@ -40,7 +40,7 @@ class HeatField(eqx.Module):
         # The frequencies start out uniformly distributed over a disc.
         areas, turns = jax.random.uniform(third, (2, components))
         directions = jnp.stack([jnp.cos(math.tau * turns), jnp.sin(math.tau * turns)])
-        self.frequencies = config.max_frequency * math.pi * jnp.sqrt(areas) * directions
+        self.frequencies = config.max_frequency * math.pi * jnp.sqrt(areas)[None] * directions
         self.diffusivity = jnp.float32(math.sqrt(math.log(4)) / (2 * math.pi**2))
 
     @et.typechecked
@@ -55,7 +55,7 @@ class HeatField(eqx.Module):
         Training uses this form, and penalises the Jacobian as the total variation.
         """
         amplitudes, angles = self._amplitudes_and_angles(encodings, offsets)
-        values = (amplitudes * (sin(angles) * self._decay(time))[:, None]).sum(-1)
+        values = (amplitudes * (sin(angles) * self._decay(time)[None])[:, None]).sum(-1)
         slopes = (amplitudes * cos(angles)[:, None]) @ self.frequencies.T
         return values, slopes
 
@@ -80,7 +80,7 @@ class HeatField(eqx.Module):
 
         def decode_pixel(pixel: tuple[Array, Array]) -> Float[Array, "3 places"]:
             amplitudes, own = self._amplitudes_and_angles(*pixel)
-            return (amplitudes * sin(own)) @ cosines + (amplitudes * cos(own)) @ sines
+            return (amplitudes * sin(own)[None]) @ cosines + (amplitudes * cos(own)[None]) @ sines
 
         return map_pixels(decode_pixel, (encodings, starts), width=len(shared))
 
@@ -88,7 +88,7 @@ class HeatField(eqx.Module):
         self, encoding: Float[Array, "*places channels"], offset: Float[Array, "*places 2"]
     ) -> tuple[Float[Array, "*places 3 components"], Float[Array, "*places components"]]:
         amplitudes = self.amplitudes(encoding).reshape(*encoding.shape[:-1], 3, -1)
-        down, across = self.frequencies
+        down, across = (jax.lax.broadcast_to_rank(x, offset.ndim) for x in self.frequencies)
         with jax.default_matmul_precision(_FULL_PRECISION):
             phases = self.phases(encoding)
         angles = phases + offset[..., :1] * down + offset[..., 1:] * across

@@ -74,7 +74,8 @@ class Thera(eqx.Module):
 
         Only training with the `pro` tail needs the key, for stochastic depth.
         """
-        x = self.backbone(((source - MEAN) / STD).astype(self.backbone.entry.weight.dtype))
+        x = (source - MEAN[None, None]) / STD
+        x = self.backbone(x.astype(self.backbone.entry.weight.dtype))
         return x if self.tail is None else self.tail(x, key=key)
 
     @et.typechecked
@@ -125,7 +126,10 @@ class Thera(eqx.Module):
         self, source: Float[Array, "h w 3"], scale: int
     ) -> Float[Array, "scale*h scale*w 3"]:
         """Enlarges `source` by a whole factor, all at once rather than in tiles."""
-        steps, (rows, columns) = (jnp.arange(scale) + 0.5) / scale - 0.5, source.shape[:2]
+        steps, (rows, columns) = (
+            (jnp.arange(scale, dtype=float) + 0.5) / scale - 0.5,
+            source.shape[:2],
+        )
         starts = jnp.zeros(rows), jnp.zeros(columns)
         return self.decode(source, self.encode(source), *starts, steps, steps, 1 / scale**2)
 
@@ -133,7 +137,7 @@ class Thera(eqx.Module):
         self, values: Float[Array, "*places 3"], source: Array
     ) -> Float[Array, "*places 3"]:
         """Adds the field's `values`, which are in normalised units, to the source's colours."""
-        return STD * values + source + (MEAN if self.add_mean else 0)
+        return STD * values + source + (np.array(MEAN, ndmin=values.ndim) if self.add_mean else 0)
 
 
 def _grid_points(rows: Float[Array, " h"], columns: Float[Array, " w"]) -> Float[Array, "h*w 2"]:

@@ -71,8 +71,8 @@ class Block(eqx.Module):
         # Shifting rolls the image, so the last windows mix pixels from opposite edges, which are
         # not neighbours. Number the four zones that the seams make, and mask attention between
         # zones.
-        rows, columns = (jnp.arange(size) >= size - self.shift for size in (height, width))
-        zones = to_windows((2 * rows[:, None] + columns)[..., None], side)
+        rows, columns = ((jnp.arange(n) >= n - self.shift).astype(int) for n in (height, width))
+        zones = to_windows((2 * rows[:, None] + columns[None])[..., None], side)
 
         def attend(tokens: Float[Array, "tokens width"], zone: Array) -> Array:
             masked = jnp.where(zone == zone.T, bias, bias - 100) if self.shift else bias

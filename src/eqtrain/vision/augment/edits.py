@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real, UInt8
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 from eqtrain.ops.pooling import add_neighbours
 
@@ -76,14 +76,15 @@ def apply(
     result = x = planes.astype(jnp.float32)
     if edit.table is not None:
         tables = to_bytes(jnp.broadcast_to(edit.table, (len(planes), 256)))
-        result += jax.vmap(_look_up)(tables, planes.astype(jnp.int32)) - x
+        result += jax.vmap(_look_up)(tables, planes.astype(jnp.int32)).astype(x.dtype) - x
     if edit.matrix is not None:
         matrix = jnp.asarray(edit.matrix)
         result += jax.vmap(lambda plane: _warp(plane, matrix, fill, bilinear))(planes) - x
     if edit.grey is not None:
         # Slicing the float image `x` here, rather than the bytes, would keep XLA from vectorising
         # the whole fused loop.
-        result += edit.grey * (jnp.rint(to_grey([planes[c : c + 1] for c in range(len(x))])) - x)
+        grey = to_grey([planes[c : c + 1].astype(float) for c in range(len(x))])
+        result += edit.grey * (jnp.rint(grey) - x)
     if edit.blur is not None:
         result += edit.blur * (jnp.rint(jax.vmap(_smoothed)(planes)) - x)
     if edit.box is not None:
@@ -107,14 +108,12 @@ def histogram(plane: UInt8[Array, "h w"]) -> Int[Array, " 256"]:
 
 def box_mask(box: Float[Array, "2 2"], shape: tuple[int, ...]) -> Bool[Array, "h w"]:
     """Which pixels of an image of this `shape` lie in `box`, which is as in `Edit.box`."""
-    rows, columns = (
-        (jnp.arange(size) >= box[0, axis]) & (jnp.arange(size) < box[1, axis])
-        for axis, size in enumerate(shape[:2])
-    )
-    return rows[:, None] & columns
+    places = (jnp.arange(size, dtype=box.dtype) for size in shape[:2])
+    rows, columns = ((x >= box[0, axis]) & (x < box[1, axis]) for axis, x in enumerate(places))
+    return rows[:, None] & columns[None]
 
 
-def to_grey(channels: Sequence[Real[Array, "*places"]]) -> Float[Array, "*places"]:
+def to_grey(channels: Sequence[Float[Array, "*places"]]) -> Float[Array, "*places"]:
     """The grey value of a list of channels: the luma if there are three, else their mean."""
     weights = _LUMA if len(channels) == 3 else [1 / len(channels)] * len(channels)
     return sum((w * x for w, x in zip(weights, channels, strict=True)), jnp.zeros(()))
@@ -142,7 +141,7 @@ def _warp(
 ) -> Float[Array, "h w"]:
     """Resamples one channel through the affine map of `Edit.matrix`."""
     height, width = plane.shape
-    rows, columns = jnp.arange(height)[:, None] + 0.5, jnp.arange(width) + 0.5
+    rows, columns = jnp.ix_(*(jnp.arange(size, dtype=matrix.dtype) + 0.5 for size in plane.shape))
     y, x = (a * rows + b * columns + c for a, b, c in matrix)
 
     def pixels_at(y: Float[Array, "h w"], x: Float[Array, "h w"]) -> Float[Array, "h w"]:

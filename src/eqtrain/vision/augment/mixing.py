@@ -49,7 +49,7 @@ def cutmix(
     a: Float[Array, "h w c"], b: Float[Array, "h w c"], key: PRNGKeyArray
 ) -> tuple[Float[Array, "h w c"], Float[Array, ""]]:
     """Pastes a random box of `a` into `b`. Returns that, and the share of its pixels from `a`."""
-    draws, size = jax.random.uniform(key, (3,)), np.array(a.shape[:2])
+    draws, size = jax.random.uniform(key, (3,)), np.array(a.shape[:2], float)
     centre, half = jnp.floor(draws[:2] * size), jnp.sqrt(draws[2]) * size / 2
     mask = box_mask(jnp.stack([centre - half, centre + half]), a.shape)[..., None]
     return jnp.where(mask, a, b), mask.mean(dtype=jnp.float32)

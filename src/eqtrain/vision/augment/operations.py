@@ -43,7 +43,9 @@ class Given(NamedTuple):
 
     @property
     def channel_means(self) -> Float[Array, " channels"]:
-        return (self.counts * LEVELS).sum(-1) / (self.shape[0] * self.shape[1])
+        return (self.counts.astype(jnp.float32) * LEVELS[None]).sum(-1) / (
+            self.shape[0] * self.shape[1]
+        )
 
     @property
     def size(self) -> Float[np.ndarray, " 2"]:
@@ -65,7 +67,7 @@ def _rotate(given: Given, degrees: Float[Array, ""]) -> Edit:
     """Rotates anticlockwise about the centre of the image."""
     cos, sin = jnp.cos(jnp.radians(degrees)), jnp.sin(jnp.radians(degrees))
     turn, centre = jnp.array([[cos, sin], [-sin, cos]]), given.size / 2
-    return Edit(matrix=jnp.column_stack([turn, centre - (turn * centre).sum(-1)]))
+    return Edit(matrix=jnp.column_stack([turn, centre - (turn * centre[None]).sum(-1)]))
 
 
 def _cut_out(given: Given, sides: Float[ArrayLike, "#2"]) -> Edit:
@@ -81,23 +83,24 @@ def _map_levels(values: ArrayLike) -> Edit:
 def _scale_levels(about: ArrayLike, factor: ArrayLike) -> Edit:
     """Multiplies each level's distance from `about` by `factor`."""
     about = jnp.asarray(about)[..., None]
-    return _map_levels(about + factor * (LEVELS - about))
+    return _map_levels(about + factor * (np.array(LEVELS, ndmin=about.ndim) - about))
 
 
 def _autocontrast(counts: Int[Array, "channels 256"]) -> Edit:
     """Stretches each histogram so that its darkest level becomes 0, and its brightest 255."""
     low = jnp.where(counts > 0, LEVELS, 255).min(-1, keepdims=True)
     high = jnp.where(counts > 0, LEVELS, 0).max(-1, keepdims=True)
-    return _map_levels(jnp.where(high > low, (LEVELS - low) * 255 / (high - low), LEVELS))
+    return _map_levels(jnp.where(high > low, (LEVELS[None] - low) * 255 / (high - low), LEVELS))
 
 
 def _equalize(given: Given) -> Edit:
     """Flattens each channel's histogram, with the integer arithmetic of Pillow's `equalize`."""
     counts = given.counts
     brightest = jnp.where(counts > 0, LEVELS, 0).max(-1, keepdims=True)
-    step = jnp.where(brightest > LEVELS, counts, 0).sum(-1, keepdims=True) // 255
+    step = jnp.where(brightest > LEVELS[None], counts, 0).sum(-1, keepdims=True) // 255
     darker = counts.cumsum(-1) - counts
-    return _map_levels(jnp.where(step > 0, (darker + step // 2) // jnp.maximum(step, 1), LEVELS))
+    spread = (darker + step // 2) // jnp.maximum(step, 1)
+    return _map_levels(jnp.where(step > 0, spread.astype(jnp.float32), LEVELS))
 
 
 def _posterize(given: Given) -> Edit:

@@ -78,8 +78,8 @@ def resize_box(
 
     Both happen in one resampling, so that no array's shape depends on the box.
     """
-    start, stop = box * np.array(image.shape[:2])
-    zoom, shape = np.array(size) / (stop - start), (*size, image.shape[-1])
+    start, stop = box * np.array([image.shape[:2]], box.dtype)
+    zoom, shape = np.array(size, box.dtype) / (stop - start), (*size, image.shape[-1])
     x = image.astype(jnp.float32)
     return to_bytes(jax.image.scale_and_translate(x, shape, (0, 1), zoom, -start * zoom, "cubic"))
 
@@ -118,7 +118,7 @@ def random_erase(
     The box covers 2 to 33% of the image (Zhong et al., 2017).
     """
     coin_key, box_key, noise_key = jax.random.split(key, 3)
-    aspect, size = x.shape[1] / x.shape[0], np.array(x.shape[:2])
+    aspect, size = x.shape[1] / x.shape[0], np.array([x.shape[:2]], float)
     box = random_box(box_key, aspect, (0.02, 1 / 3), (0.3, 1 / 0.3), fallback=jnp.zeros(2))
     erased = jax.random.bernoulli(coin_key, probability) & box_mask(jnp.rint(box * size), x.shape)
     return jnp.where(erased[..., None], jax.random.normal(noise_key, x.shape, x.dtype), x)

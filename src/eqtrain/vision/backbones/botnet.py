@@ -30,7 +30,9 @@ class SqueezeExcite(eqx.Module):
         self.excite = Dense(hidden, width, key=second)
 
     def __call__(self, x: Float[Array, "h w width"]) -> Float[Array, "h w width"]:
-        return x * jax.nn.sigmoid(self.excite(jax.nn.silu(self.squeeze(x.mean((0, 1))))))
+        return (
+            x * jax.nn.sigmoid(self.excite(jax.nn.silu(self.squeeze(x.mean((0, 1))))))[None, None]
+        )
 
 
 class RelativeAttention(eqx.Module):

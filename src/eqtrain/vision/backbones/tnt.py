@@ -90,7 +90,7 @@ class TNT(Backbone):
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, " features"], eqx.nn.State]:
         inner = jax.vmap(self.pixels)(cut_patches(image, self.patch_size, self.grid))
-        inner = inner.reshape(len(inner), *self.inner_positions.shape) + self.inner_positions
+        inner = inner.reshape(len(inner), *self.inner_positions.shape) + self.inner_positions[None]
         x = jnp.vstack([self.class_token, self.summary(inner)]) + self.positions
         keys = iter(split_key(key, 2 * len(self.layers)))
         for inner_block, summary, outer_block in self.layers:

@@ -76,5 +76,5 @@ def edge_dense(
     parts of the product are computed once for each particle, and then gathered for the edges.
     """
     sender, receiver, own = jnp.split(layer.weight, [nodes.shape[1], 2 * nodes.shape[1]])
-    at_receiver = nodes @ receiver if layer.bias is None else nodes @ receiver + layer.bias
+    at_receiver = nodes @ receiver if layer.bias is None else nodes @ receiver + layer.bias[None]
     return graph.at_senders(nodes @ sender) + graph.at_receivers(at_receiver) + edges @ own

@@ -25,7 +25,8 @@ class CentredNorm(eqx.Module):
         self.weight, self.bias = jnp.ones(width), jnp.zeros(width)
 
     def __call__(self, x: Float[Array, "rows width"]) -> Float[Array, "rows width"]:
-        return x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-5) * self.weight + self.bias
+        x *= jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-5)
+        return x * self.weight[None] + self.bias[None]
 
 
 class MLP(eqx.Module):

@@ -18,4 +18,5 @@ class Linear(Simulator):
         self.dense = Dense(case.outline().node_features.shape[1] + 1, case.dim, key=key)
 
     def forward(self, graph: Graph) -> Float[Array, "particles dim"]:
-        return self.dense(jnp.column_stack([graph.node_features, graph.types]))
+        features = graph.node_features
+        return self.dense(jnp.column_stack([features, graph.types.astype(features.dtype)]))

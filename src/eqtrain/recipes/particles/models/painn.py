@@ -111,7 +111,7 @@ class PaiNN(Simulator):
     def forward(self, graph: Graph) -> Float[Array, "particles dim"]:
         scalars = self.scalar_embedding(graph.node_scalars(speeds=True))
         vectors = self.vector_embedding(graph.node_vectors)
-        basis = jnp.exp(-(((graph.distances - self.centres) / self.widths) ** 2) / 2)
+        basis = jnp.exp(-(((graph.distances - self.centres[None]) / self.widths[None]) ** 2) / 2)
         for layer in self.layers:
             scalars, vectors = layer(scalars, vectors, basis, graph)
         for block in self.readout:

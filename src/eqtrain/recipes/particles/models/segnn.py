@@ -83,10 +83,10 @@ class InstanceNorm(eqx.Module):
         def mean(rows: Float[Array, "particles width"]) -> Float[Array, " width"]:
             return rows.mean(0, where=is_real[:, None])
 
-        scalars = x.scalars - mean(x.scalars)
-        scalars *= self.scalar_weight * jax.lax.rsqrt(mean(scalars**2) + 1e-5)
+        scalars = x.scalars - mean(x.scalars)[None]
+        scalars *= (self.scalar_weight * jax.lax.rsqrt(mean(scalars**2) + 1e-5))[None]
         factors = self.vector_weight * jax.lax.rsqrt(mean((x.vectors**2).sum(1) / 3) + 1e-5)
-        return Features(scalars + self.scalar_bias, x.vectors * factors)
+        return Features(scalars + self.scalar_bias[None], x.vectors * factors[None, None])
 
 
 class Layer(eqx.Module):
