@@ -15,6 +15,7 @@ import nox
 nox.needs_version = ">=2025.5.1"
 nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_venv = "yes"
+nox.options.default_venv_backend = "uv|virtualenv"
 
 PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"
 CORE_TESTS = (
@@ -23,6 +24,8 @@ CORE_TESTS = (
     "tests/recipes/particles/test_reference.py::test_particles_metrics",  # It rests on ott-jax.
 )
 TORCH = "torch==2.13.0"
+# uv does not read pip's settings, which may offer a small CPU build of PyTorch.
+WITH_PIP = "virtualenv"
 EMULATORS = "gcp-storage-emulator", "moto[s3]", "flask", "flask-cors"
 RECIPES = "vae", "classify", "regress", "superres", "particles"
 
@@ -88,7 +91,7 @@ def docs(session: nox.Session) -> None:
     session.run("mkdocs", *session.posargs or ("build", "--strict"))
 
 
-@nox.session(name="install", reuse_venv=False)
+@nox.session(name="install", reuse_venv=False, venv_backend=WITH_PIP)
 @nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
 def clean_install(session: nox.Session, source: str) -> None:
     """Installs as a user does, and trains the defaults. Arguments after `--` go to each of them.
@@ -131,7 +134,7 @@ def newest(session: nox.Session) -> None:
     session.run(*PYTEST, "-m", "not endurance", *session.posargs or CORE_TESTS)
 
 
-@nox.session
+@nox.session(venv_backend=WITH_PIP)
 def peers(session: nox.Session) -> None:
     """Tests against the data sets and iterators of PyTorch, Hugging Face, TFDS and Grain."""
     others = TORCH, "torchdata", "datasets", "grain", "tensorflow-datasets", "importlib_resources"
@@ -140,7 +143,7 @@ def peers(session: nox.Session) -> None:
     session.run("pytest", *tests, *session.posargs, env={"HF_HUB_OFFLINE": "1"})
 
 
-@nox.session
+@nox.session(venv_backend=WITH_PIP)
 def pretrained(session: nox.Session) -> None:
     """Downloads a ResNet and a ViT from the Hugging Face hub, and checks what they compute."""
     install(session, "-e", ".[pretrained]", "pytest", "scikit-image", TORCH)
@@ -170,7 +173,7 @@ def soak(session: nox.Session) -> None:
     run_on_loopback(session, *command, env={"EQTRAIN_KILLS": "200"})
 
 
-@nox.session
+@nox.session(venv_backend=WITH_PIP)
 def bench(session: nox.Session) -> None:
     """Runs the benchmarks. `-- --help` lists the cases and the options."""
     install(session, "-e", ".[plot]", TORCH, "flax", "keras")
