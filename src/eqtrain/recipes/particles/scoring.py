@@ -101,13 +101,15 @@ def sinkhorn_divergence(box: Box) -> Callable[..., Any]:
             for x, y in ((a, b), (a, a), (b, b))
         ]
         weights = jnp.full(len(a), 1 / len(a), a.dtype)
-        return ott.tools.sinkhorn_divergence.sinkhorn_divergence(
-            ott.geometry.geometry.Geometry,
-            cost_matrix=costs,
-            a=weights,
-            b=weights,
-            epsilon=0.05 * costs[0].mean(),
-            solve_kwargs={"threshold": 1e-4, "max_iterations": 2000},
-        )[0]
+        # OTT relies on implicit promotion, which the user may have turned off.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return ott.tools.sinkhorn_divergence.sinkhorn_divergence(
+                ott.geometry.geometry.Geometry,
+                cost_matrix=costs,
+                a=weights,
+                b=weights,
+                epsilon=0.05 * costs[0].mean(),
+                solve_kwargs={"threshold": 1e-4, "max_iterations": 2000},
+            )[0]
 
     return jax.jit(divergence)
