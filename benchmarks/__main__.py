@@ -10,6 +10,7 @@ from benchmarks.measuring import Figure, in_new_process
 CASES = {
     "small": "a small model in every loop and library",
     "large": "an MLP, a ResNet and a ViT that are bound by their arithmetic",
+    "ensemble": "a sweep as one ensemble, and as runs in turn",
     "vae": "the VAE's step beside its literal form",
     "randaugment": "RandAugment beside computing every operation",
     "heat_field": "the heat field's decoder beside its literal form",

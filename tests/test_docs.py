@@ -57,6 +57,15 @@ def test_step():
     assert {"critic/loss", "generator/loss"} <= names["both"].keys()
 
 
+@pytest.mark.slow
+def test_steering():
+    names = run("steering")
+    assert abs(names["clipped"].state.model.layers[1].weight).max() <= 1
+    assert names["lowered"].train["learning_rate"] < 0.05
+    assert names["unfrozen"].state.opt_state.inner_state[0].mu.layers[0].weight.any()
+    assert names["winner"].opt_state.hyperparams["learning_rate"] == np.float32(0.1)
+
+
 def test_sharding():
     weight = run("sharding")["state"].model.layers[0].weight
     assert weight.sharding.shard_shape(weight.shape) == (len(weight) // 2, weight.shape[1])

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from examples import gan, language_model as lm
+from examples import gan, language_model as lm, pinn, sweep
+from tests import models
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,36 @@ def test_the_quickstart_prints_its_accuracy_on_held_out_digits(tmp_path, monkeyp
     accuracy = np.mean(np.argmax(jax.jit(jax.vmap(model))(images), -1) == names["valid"].labels)
     assert accuracy > 0.95
     assert capsys.readouterr().out.endswith(f"Accuracy: {accuracy:.1%}\n")
+
+
+@pytest.mark.parametrize("example", [pinn, sweep])
+def test_the_examples_of_steering_are_short(example):
+    assert len(Path(example.__file__).read_text().splitlines()) < 100
+
+
+def test_the_pinn_finds_the_exact_solution_and_resumes_in_either_phase(tmp_path):
+    unbroken = pinn.train(pinn.Config(run_dir=None, quiet=True))
+    after_adam = pinn.train(pinn.Config(run_dir=tmp_path, quiet=True, stop_at=500))
+    pinn.train(pinn.Config(run_dir=tmp_path, quiet=True, stop_at=503))
+    result = pinn.train(pinn.Config(run_dir=tmp_path, quiet=True))
+    models.assert_identical(result.state, unbroken.state)
+    x, t = np.random.default_rng(0).uniform(size=(2, 200))
+    exact = np.sin(np.pi * x) * np.exp(-0.2 * np.pi**2 * t)
+    np.testing.assert_allclose(jax.vmap(result.state.model)(x, t), exact, atol=5e-4)
+    assert result.valid["error"] < after_adam.valid["error"] / 3
+
+
+def test_the_sweep_saves_its_best_member(tmp_path, capsys):
+    config = sweep.Config(run_dir=tmp_path, quiet=True, rates=(1e-4, 1e-2), seeds=2, steps="5ep")
+    result = sweep.train(config)
+    sweep.report(config, result)
+    _, valid = et.data.split(et.data.digits(), 0.2)
+    images = np.stack([example["image"].ravel() / 255 for example in valid])
+    winner = et.load_weights(tmp_path / "winner.h5", sweep.build(KEY))
+    accuracy = np.mean(np.argmax(jax.vmap(winner)(images), -1) == valid.labels)
+    assert accuracy == pytest.approx(max(result.valid[f"accuracy/{i}"] for i in (2, 3)))
+    assert accuracy > 0.9 > result.valid["accuracy/0"]
+    assert len(capsys.readouterr().out.splitlines()) == 2
 
 
 def lm_config(flags):

@@ -20,9 +20,11 @@ from .run.event import Event as Event, every as every
 from .run.fit import fit as fit
 from .run.loggers.protocol import Logger as Logger
 from .run.loggers.wandb import WandbLogger as WandbLogger
+from .run.phases import Phase as Phase
 from .run.pictures import image_grid as image_grid, save_image as save_image
 from .run.planning.plan import plan as plan
 from .run.planning.result import Plan as Plan
+from .run.plateau import ReduceOnPlateau as ReduceOnPlateau
 from .run.postmortem import (
     NonFiniteError as NonFiniteError,
     PostMortem as PostMortem,

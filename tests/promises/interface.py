@@ -1,6 +1,8 @@
 """The public interface as facts, such that a compatible change only adds some.
 
-`python -m tests.promises.interface` adds the new ones to `interface.yaml`. It removes none.
+`interface.yaml` has one YAML document for each release, and is only ever appended to.
+`python -m tests.promises.interface` writes what has been added since into `unreleased.yaml`, and
+with `--release` moves that to the end of `interface.yaml`.
 """
 
 import contextlib
@@ -10,6 +12,7 @@ import inspect
 import io
 import os
 import re
+import sys
 import typing
 from pathlib import Path
 from unittest import mock
@@ -24,6 +27,7 @@ from eqtrain.run.plot import plot
 from eqtrain.vision.catalogue import _BUILDERS
 
 SNAPSHOT = Path(__file__).with_name("interface.yaml")
+UNRELEASED = SNAPSHOT.with_name("unreleased.yaml")
 NAMESPACES = "eqtrain", "eqtrain.data", "eqtrain.vision", "eqtrain.kit", "eqtrain.ops"
 FAMILIES = "resnet18", "vit_s_patch16", "mixer_s_patch16", "cait_xxs_24", "ceit_t", "cvt-13"
 FAMILIES += "tnt_s_patch16", "botnet_t3"
@@ -159,8 +163,21 @@ def current():
     return found
 
 
+def read(*paths):
+    merged = {}
+    for path in paths:
+        for document in yaml.safe_load_all(path.read_text(encoding="utf-8")):
+            for name, facts in document.items():
+                merged.setdefault(name, []).extend(facts)
+    return merged
+
+
 def released():
-    return yaml.safe_load(SNAPSHOT.read_text(encoding="utf-8"))
+    return read(SNAPSHOT)
+
+
+def recorded():
+    return read(SNAPSHOT, UNRELEASED)
 
 
 def lacking(facts, others):
@@ -171,8 +188,14 @@ def lacking(facts, others):
 
 
 if __name__ == "__main__":
-    merged = released()
+    old, added = released(), {}
     for name, facts in current().items():
-        merged[name] = list(dict.fromkeys(merged.get(name, []) + facts))
-    text = yaml.safe_dump(merged, default_flow_style=None, width=96, allow_unicode=True)
-    SNAPSHOT.write_text(text, encoding="utf-8")
+        new = [fact for fact in facts if fact not in old.get(name, ())]
+        if new or name not in old:
+            added[name] = new
+    text = yaml.safe_dump(added, default_flow_style=None, width=96, allow_unicode=True)
+    if sys.argv[1:] == ["--release"]:
+        with SNAPSHOT.open("a", encoding="utf-8") as file:
+            file.write(f"---\n{text}")
+        text = "{}\n"
+    UNRELEASED.write_text(text, encoding="utf-8")

@@ -1,6 +1,4 @@
-eqtrain: [vae, classify, regress, superres, particles, resume, export, plot, inspect, pack, check]
-eqtrain check: [--output, --seconds, --width, --overwrite, --no-overwrite, needs nothing, output=eqtrain-check.json,
-  seconds=10.0, width=None, overwrite=False]
+eqtrain: [vae, classify, regress, superres, particles, resume, export, plot, inspect, pack]
 eqtrain classify evaluate: [--weights, --confusion, needs run_dir, 0/run_dir, 1/data=None, weights='best',
   weights takes best, weights takes last, weights takes raw, confusion=None]
 eqtrain classify predict: [--top, --weights, --output, needs run_dir images, 0/run_dir, 1/images,
@@ -50,8 +48,7 @@ eqtrain classify train: [--config, --preset, --steps, --run-dir, --log-every, --
     takes 1, model.stem_stride takes 2, model.stem_stride takes 4, model.symmetric_padding=None, model.mean=None,
   model.std=None, model.crop=None, model.interpolation=None, model.interpolation takes bicubic, model.interpolation
     takes bilinear, augment.policy='none', augment.crop_area=None, augment.canvas=None, augment.flip=False,
-  augment.jitter=0.0, augment.erase=0.0, augment.mix_first=False, label_smoothing=0.1, --rate-of,
-  --fsdp-within, --plan, rate_of=None, fsdp_within=None, fsdp_within takes node, plan=None]
+  augment.jitter=0.0, augment.erase=0.0, augment.mix_first=False, label_smoothing=0.1]
 eqtrain classify train --preset finetune: [steps='10ep', run_dir=runs/classify, log_every=100, eval_every='1ep',
   checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
   best_metric='top1', best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
@@ -72,7 +69,7 @@ eqtrain classify train --preset finetune: [steps='10ep', run_dir=runs/classify, 
   model.drop_path=None, model.epsilon=None, model.stem_stride=None, model.symmetric_padding=None,
   model.mean=None, model.std=None, model.crop=None, model.interpolation=None, augment.policy='none',
   'augment.crop_area=(0.35, 1.0)', augment.canvas=None, augment.flip=True, augment.jitter=0.0, augment.erase=0.0,
-  augment.mix_first=False, label_smoothing=0.1, rate_of=None, fsdp_within=None, plan=None]
+  augment.mix_first=False, label_smoothing=0.1]
 eqtrain classify train --preset original: [steps='300ep', run_dir=runs/classify, log_every=100, eval_every='5ep',
   checkpoint_every='10ep', checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
   best_metric='top1', best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
@@ -93,7 +90,7 @@ eqtrain classify train --preset original: [steps='300ep', run_dir=runs/classify,
   model.stem_stride=None, model.symmetric_padding=None, 'model.mean=(0.485, 0.456, 0.406)', 'model.std=(0.229,
     0.224, 0.225)', model.crop='crop_resize', model.interpolation=None, augment.policy='cutmix_mixup_randaugment_405',
   'augment.crop_area=(0.08, 1.0)', augment.canvas=None, augment.flip=True, augment.jitter=0.0, augment.erase=0.0,
-  augment.mix_first=False, label_smoothing=0.1, rate_of=None, fsdp_within=None, plan=None]
+  augment.mix_first=False, label_smoothing=0.1]
 eqtrain export: [--output, --weights, needs run_dir, 0/run_dir, output=None, weights='best', weights
     takes best, weights takes last, weights takes raw]
 eqtrain inspect: [--json, --no-json, --sheet, --sample, --strict, --no-strict, --channels, --image-column,
@@ -175,8 +172,7 @@ eqtrain particles train: [--config, --preset, --steps, --run-dir, --log-every, -
   'rollout.metrics=(''mse'',)', rollout.metrics takes mse, rollout.metrics takes mae, rollout.metrics
     takes e_kin, rollout.metrics takes sinkhorn, rollout.stride=10, rollout.save=(), rollout.save
     takes h5, rollout.save takes vtk, rollout.save takes pkl, rollout.save takes gif, float64=False,
-  spare_capacity=0.05, --rate-of, --fsdp-within, --plan, rate_of=None, fsdp_within=None, fsdp_within
-    takes node, plan=None]
+  spare_capacity=0.05]
 eqtrain particles train --preset egnn: [steps=500000, run_dir=runs/particles, log_every=1000, eval_every=10000,
   checkpoint_every=10000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
   best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
@@ -197,8 +193,7 @@ eqtrain particles train --preset egnn: [steps=500000, run_dir=runs/particles, lo
   model.embedding=16, model.steer_by='mean', model.instance_norm=False, loss.acceleration=0, loss.velocity=0.0,
   loss.position=1, 'pushforward.after=(-1, 20000, 300000, 400000)', 'pushforward.unrolls=(0, 1, 2,
     3)', 'pushforward.weights=(18, 2, 1, 1)', rollout.frames=20, rollout.count=50, rollout.batch_size=None,
-  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05,
-  rate_of=None, fsdp_within=None, plan=None]
+  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05]
 eqtrain particles train --preset original: [steps=500000, run_dir=runs/particles, log_every=1000,
   eval_every=10000, checkpoint_every=10000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None,
   eval_at_start=False, best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10,
@@ -219,8 +214,7 @@ eqtrain particles train --preset original: [steps=500000, run_dir=runs/particles
   model.embedding=16, model.steer_by='mean', model.instance_norm=False, loss.acceleration=1.0, loss.velocity=0.0,
   loss.position=0.0, 'pushforward.after=(-1, 20000, 300000, 400000)', 'pushforward.unrolls=(0, 1,
     2, 3)', 'pushforward.weights=(18, 2, 1, 1)', rollout.frames=20, rollout.count=50, rollout.batch_size=None,
-  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05,
-  rate_of=None, fsdp_within=None, plan=None]
+  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05]
 eqtrain particles train --preset painn: [steps=500000, run_dir=runs/particles, log_every=1000, eval_every=10000,
   checkpoint_every=10000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
   best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
@@ -241,8 +235,7 @@ eqtrain particles train --preset painn: [steps=500000, run_dir=runs/particles, l
   model.embedding=16, model.steer_by='mean', model.instance_norm=False, loss.acceleration=1.0, loss.velocity=0.0,
   loss.position=0.0, 'pushforward.after=(-1, 20000, 300000, 400000)', 'pushforward.unrolls=(0, 1,
     2, 3)', 'pushforward.weights=(18, 2, 1, 1)', rollout.frames=20, rollout.count=50, rollout.batch_size=None,
-  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05,
-  rate_of=None, fsdp_within=None, plan=None]
+  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05]
 eqtrain particles train --preset segnn: [steps=500000, run_dir=runs/particles, log_every=1000, eval_every=10000,
   checkpoint_every=10000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
   best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
@@ -263,8 +256,7 @@ eqtrain particles train --preset segnn: [steps=500000, run_dir=runs/particles, l
   model.embedding=16, model.steer_by='mean', model.instance_norm=False, loss.acceleration=1.0, loss.velocity=0.0,
   loss.position=0.0, 'pushforward.after=(-1, 20000, 300000, 400000)', 'pushforward.unrolls=(0, 1,
     2, 3)', 'pushforward.weights=(18, 2, 1, 1)', rollout.frames=20, rollout.count=50, rollout.batch_size=None,
-  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05,
-  rate_of=None, fsdp_within=None, plan=None]
+  'rollout.metrics=(''mse'',)', rollout.stride=10, rollout.save=(), float64=True, spare_capacity=0.05]
 eqtrain plot: [--metrics, --output, needs runs, 0/runs, metrics=(), output=None]
 eqtrain regress evaluate: [--weights, --plot, needs run_dir, 0/run_dir, 1/data=None, weights='best',
   weights takes best, weights takes last, weights takes raw, plot=None]
@@ -314,8 +306,7 @@ eqtrain regress train: [--config, --preset, --steps, --run-dir, --log-every, --e
   model.stem_stride=None, model.stem_stride takes 1, model.stem_stride takes 2, model.stem_stride
     takes 4, model.symmetric_padding=None, model.mean=None, model.std=None, model.crop=None, model.interpolation=None,
   model.interpolation takes bicubic, model.interpolation takes bilinear, head_width=256, head_dropout=0.25,
-  augment.layers=0, augment.magnitude=5.0, augment.operations=(), --rate-of, --fsdp-within, --plan,
-  rate_of=None, fsdp_within=None, fsdp_within takes node, plan=None]
+  augment.layers=0, augment.magnitude=5.0, augment.operations=()]
 eqtrain regress train --preset original: [steps='1000ep', run_dir=runs/regress, log_every=100, eval_every=500,
   checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
   best_metric='rmse', best_mode=None, patience=100, use_ema=True, max_nonfinite=10, init_weights=None,
@@ -336,8 +327,7 @@ eqtrain regress train --preset original: [steps='1000ep', run_dir=runs/regress, 
   model.depth=None, model.heads=None, model.patch_size=None, model.dropout=None, model.drop_path=None,
   model.epsilon=None, model.stem_stride=None, model.symmetric_padding=None, 'model.mean=(0.4961757871764706,)',
   'model.std=(0.1666228067843137,)', model.crop=None, model.interpolation=None, head_width=256, head_dropout=0.25,
-  augment.layers=3, augment.magnitude=5.0, augment.operations=(), rate_of=None, fsdp_within=None,
-  plan=None]
+  augment.layers=3, augment.magnitude=5.0, augment.operations=()]
 eqtrain superres evaluate: [--scales, --protocol, --ensemble, --no-ensemble, --megabytes, --weights,
   --pictures, --output, needs run_dir, 0/run_dir, 1/data=None, 'scales=(2, 3, 4, 6, 12, 18, 24, 30)',
   protocol='luma', protocol takes luma, protocol takes div2k, ensemble=True, megabytes=512, weights='best',
@@ -389,8 +379,7 @@ eqtrain superres train: [--config, --preset, --steps, --run-dir, --log-every, --
     64, 64, 64, 64, 96, 96, 96, 96, 96, 96, 96, 128, 128, 128)', model.swin_width=180, 'model.swin_depths=(7,
     6)', model.swin_heads=6, model.swin_window=8, model.swin_mlp_ratio=2, model.swin_outputs=64, model.drop_path=0.1,
   model.components=None, model.max_frequency=2.0, model.initial_amplitude=0.01, model.add_mean=False,
-  loss='mae', loss takes mae, loss takes mse, tv_weight=0.0001, --rate-of, --fsdp-within, --plan,
-  rate_of=None, fsdp_within=None, fsdp_within takes node, plan=None]
+  loss='mae', loss takes mae, loss takes mse, tv_weight=0.0001]
 eqtrain superres train --preset original: [steps=5000000, run_dir=runs/superres, log_every=1000, eval_every=1000,
   checkpoint_every=100000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
   best_metric='psnr', best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
@@ -412,7 +401,7 @@ eqtrain superres train --preset original: [steps=5000000, run_dir=runs/superres,
     64, 64, 96, 96, 96, 96, 96, 96, 96, 128, 128, 128)', model.swin_width=180, 'model.swin_depths=(7,
     6)', model.swin_heads=6, model.swin_window=8, model.swin_mlp_ratio=2, model.swin_outputs=64, model.drop_path=0.1,
   model.components=None, model.max_frequency=16.0, model.initial_amplitude=1.0, model.add_mean=True,
-  loss='mae', tv_weight=0.0001, rate_of=None, fsdp_within=None, plan=None]
+  loss='mae', tv_weight=0.0001]
 eqtrain superres upscale: [--scale, --size, --ensemble, --no-ensemble, --megabytes, --weights, --output,
   --overwrite, --no-overwrite, needs run_dir images, 0/run_dir, 1/images, scale=None, size=None, ensemble=True,
   megabytes=512, weights='best', weights takes best, weights takes last, weights takes raw, output=None,
@@ -462,8 +451,7 @@ eqtrain vae train: [--config, --preset, --steps, --run-dir, --log-every, --eval-
     takes ,', read.skip_bad_rows=False, read.replace_unreadable=False, valid_fraction=0.1, image_size=None,
   channels=None, channels takes 1, channels takes 3, 'model.encoder_widths=(32, 32, 32)', 'model.encoder_strides=(2,
     2, 2)', 'model.decoder_widths=(32, 32, 32)', 'model.decoder_strides=(2, 2, 2)', model.latent_channels=8,
-  model.dropout=0.0, alpha=0.95, kl_warmup=0, --rate-of, --fsdp-within, --plan, rate_of=None, fsdp_within=None,
-  fsdp_within takes node, plan=None]
+  model.dropout=0.0, alpha=0.95, kl_warmup=0]
 eqtrain vae train --preset original: [steps=10000, run_dir=runs/vae, log_every=10, eval_every=400,
   checkpoint_every=1000, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None, eval_at_start=False,
   best_metric=None, best_mode=None, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
@@ -480,8 +468,7 @@ eqtrain vae train --preset original: [steps=10000, run_dir=runs/vae, log_every=1
   read.group_column=None, read.pixel_range=None, read.channels_first=None, read.decimal=None, read.skip_bad_rows=False,
   read.replace_unreadable=False, valid_fraction=0.1, 'image_size=(16, 16)', channels=1, 'model.encoder_widths=(32,
     32, 32)', 'model.encoder_strides=(2, 2, 2)', 'model.decoder_widths=(32, 32, 32)', 'model.decoder_strides=(2,
-    2, 2)', model.latent_channels=4, model.dropout=0.0, alpha=0.8, kl_warmup=0, rate_of=None, fsdp_within=None,
-  plan=None]
+    2, 2)', model.latent_channels=4, model.dropout=0.0, alpha=0.8, kl_warmup=0]
 eqtrain.CapacityError: [has needs, is InputError, is EqtrainError, is ValueError, is Exception, needs
     needs, 0.needs]
 eqtrain.Context: [has cast, has key, has step, has training]
@@ -507,15 +494,13 @@ eqtrain.FitConfig: [has accept_changes, has best_metric, has best_mode, has chec
     steps, 0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
   keep_checkpoints=3, stop_at=None, eval_at_start=False, best_metric=None, best_mode=None, best_mode
     takes min, best_mode takes max, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
-  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, has rate_of, free_on_resume
-    has rate_of, rate_of=None]
+  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False]
 eqtrain.FitConfig.of_run: [needs run_dir, 0.run_dir, as_given=False]
 eqtrain.InputError: [is EqtrainError, is ValueError, is Exception]
 eqtrain.Interrupted: [has state, is KeyboardInterrupt]
 eqtrain.Layout: [has batch_axis, has batch_sharding, has batch_shards, has bytes_per_device, has fsdp_min_size,
   has mesh, has replicated, has rules, has shardings, has table, needs mesh, 0.mesh, 1.rules=None,
-  2.batch_axis='data', fsdp_min_size=None, has fsdp_axis, has fsdp_shards, has is_virtual, has platform,
-  fsdp_axis=None]
+  2.batch_axis='data', fsdp_min_size=None]
 eqtrain.Layout.bytes_per_device: [needs self tree, 0.self, 1.tree]
 eqtrain.Layout.shardings: [needs self tree, 0.self, 1.tree]
 eqtrain.Layout.table: [needs self tree, 0.self, 1.tree]
@@ -546,9 +531,6 @@ eqtrain.OptimizerConfig: [has beta2, has build, has clip_norm, has decay_factor,
   decay_factor=0.1, weight_decay=0.0, no_decay=(), no_decay takes norms, no_decay takes biases, clip_norm=None,
   momentum=0.9, beta2=0.999, epsilon=1e-08]
 eqtrain.OptimizerConfig.build: [needs self, 0.self, 1.steps=None, steps_per_epoch=None, batch_size=None]
-eqtrain.Plan: [has capacity, has compiled, has fits, has flops, has memory, has seconds, has sent,
-  needs fits memory capacity sent flops seconds compiled _title _bottleneck _notes, fits, memory,
-  capacity, sent, flops, seconds, compiled, _title, _bottleneck, _notes]
 eqtrain.PostMortem: [has bad_rows, has batch, has indices, has leaves, has stage, has state, has step]
 eqtrain.Precision: [has compute, has norm, has output, has overrides, has param, has parse, needs
     nothing, 0.param=None, 1.compute='f32', 2.output=None, 3.norm=None, 4.overrides=<factory>]
@@ -597,9 +579,7 @@ eqtrain.TrainConfig: [has accept_changes, has accumulate, has announce, has batc
     takes data_parallel, layout takes fsdp, model_axis_size=1, sharding_rules=<factory>, distributed=DistributedConfig(),
   distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None, distributed.process_id=None,
   distributed.local_devices=None, wandb=WandbConfig(), wandb.project=None, wandb.entity=None, wandb.name=None,
-  wandb.folder=None, wandb.mode=None, wandb.mode takes online, wandb.mode takes offline, has fsdp_within,
-  has plan, has rate_of, free_on_resume has fsdp_within, free_on_resume has plan, free_on_resume has
-    rate_of, launch_only has plan, rate_of=None, fsdp_within=None, fsdp_within takes node, plan=None]
+  wandb.folder=None, wandb.mode=None, wandb.mode takes online, wandb.mode takes offline]
 eqtrain.TrainConfig.announce: [needs self next_step, 0.self, 1.next_step]
 eqtrain.TrainConfig.fit: [needs self step state loader, 0.self, 1.step, 2.state, 3.loader, pictures=None,
   callbacks=(), loggers=(), '**options']
@@ -656,11 +636,10 @@ eqtrain.export: [needs path fn batch, 0.path, 1.fn, 2.batch]
 eqtrain.fit: [needs step state batches config, 0.step, 1.state, 2.batches, 3.config, valid=None, valid_fn=None,
   callbacks=(), loggers=(), metadata=None, retry=None]
 eqtrain.for_inference: [needs model, 0.model, 1.model_state=None]
-eqtrain.fsdp: [needs nothing, 0.devices=None, min_size=1024, within=None, within takes node]
+eqtrain.fsdp: [needs nothing, 0.devices=None, min_size=1024]
 eqtrain.image_grid: [needs images, 0.images, 1.columns=None, min_height=32]
 eqtrain.init_distributed: [needs nothing, 0.coordinator_address=None, 1.num_processes=None, 2.process_id=None,
-  heartbeat_timeout_seconds=20, local_device_ids=None, coordinator_bind_address=None, cluster_detection_method=None,
-  initialization_timeout=300]
+  local_device_ids=None, coordinator_bind_address=None, cluster_detection_method=None, initialization_timeout=300]
 eqtrain.kit.BackboneConfig: [has build, has crop, has depth, has drop_path, has dropout, has epsilon,
   has heads, has init, has interpolation, has learned_with, has mean, has name, has outline, has patch_size,
   has preprocessing, has pretrained, has settle, has std, has stem_stride, has symmetric_padding,
@@ -718,9 +697,7 @@ eqtrain.kit.ImageTrainConfig: [has accept_changes, has accumulate, has announce,
   read=ReadConfig(), read.image_column=None, read.image_folder=None, read.group_column=None, read.pixel_range=None,
   read.channels_first=None, read.decimal=None, read.decimal takes ., 'read.decimal takes ,', read.skip_bad_rows=False,
   read.replace_unreadable=False, valid_fraction=0.1, image_size=None, channels=None, channels takes
-    1, channels takes 3, has fsdp_within, has plan, has rate_of, free_on_resume has fsdp_within, free_on_resume
-    has plan, free_on_resume has rate_of, launch_only has plan, rate_of=None, fsdp_within=None, fsdp_within
-    takes node, plan=None]
+    1, channels takes 3]
 eqtrain.kit.ImageTrainConfig.open_data: [needs self data, 0.self, 1.data, '**options']
 eqtrain.kit.ImageTrainConfig.open_test_data: [needs self data, 0.self, 1.data, '**options']
 eqtrain.kit.ImageTrainConfig.open_unlabelled: [needs self paths, 0.self, 1.paths]
@@ -749,12 +726,8 @@ eqtrain.load_weights: [needs path like, 0.path, 1.like, which='best', which take
 eqtrain.make_step: [needs loss_fn optimizer, 0.loss_fn, 1.optimizer, trainable=is_inexact_array, layout=None,
   accumulate=1, precision='f32', loss_scale=None, ema=None, skip_nonfinite=True, donate=False, freeze=(),
   per_layer_norms=False]
-eqtrain.ops.attention: [needs q k v, 0.q, 1.k, 2.v, causal=False, mask=None]
-eqtrain.ops.linear_cross_entropy: [needs hidden weight labels, 0.hidden, 1.weight, 2.labels]
-eqtrain.ops.scan_layers: [needs layers x, 0.layers, 1.x, '*args', remat=True]
 eqtrain.parse_config: [needs cls, 0.cls, 1.args=None, default=None, presets=None, prog=None]
 eqtrain.per_example: [needs fn, 0.fn]
-eqtrain.plan: [needs step build batch, 0.step, 1.build, 2.batch, config=None]
 eqtrain.predict: [needs step state loader fn, 0.step, 1.state, 2.loader, 3.fn, ema=True]
 eqtrain.recipes.classify.config: [AugmentConfig, Config, PRESETS]
 eqtrain.recipes.classify.model.load: [needs run_dir, 0.run_dir, 1.weights='best', weights takes best,
@@ -789,7 +762,6 @@ eqtrain.save_image: [needs path image, 0.path, 1.image]
 eqtrain.save_weights: [needs path tree, 0.path, 1.tree]
 eqtrain.train: [needs step state batches, 0.step, 1.state, 2.batches, max_nonfinite=10, retry=None]
 eqtrain.typechecked: [needs fn, 0.fn]
-eqtrain.virtual_devices: [needs kind count, 0.kind, 1.count]
 eqtrain.vision.Attention: [has __call__, has heads, has key, has mix_logits, has mix_weights, has
     output, has query, has scale, has value, needs width heads key, 0.width, 1.heads, use_bias=True,
   talking=False, scale=None, key]
@@ -850,7 +822,6 @@ eqtrain.vision.RandAugment: [has __call__, has layers, has magnitude, has operat
 eqtrain.vision.RandAugment.__call__: [needs self image key, 0.self, 1.image, 2.key]
 eqtrain.vision.TRUNCATED_STD: [0.87962566]
 eqtrain.vision.color_jitter: [needs image key strength, 0.image, 1.key, 2.strength]
-eqtrain.vision.conv_transpose: [needs x weight stride, 0.x, 1.weight, 2.stride]
 eqtrain.vision.create_backbone: [needs name image_shape key, 0.name, 1.image_shape, key, '**options']
 eqtrain.vision.create_model: [needs name image_shape outputs key, 0.name, 1.image_shape, 2.outputs,
   key, '**options']
@@ -873,7 +844,6 @@ eqtrain.vision.create_model(vit_s_patch16): [needs image_shape key, 0.image_shap
   heads=6, patch_size=16, dropout=0.0, drop_path=0.0, epsilon=1e-06, key]
 eqtrain.vision.cutmix: [needs a b key, 0.a, 1.b, 2.key]
 eqtrain.vision.freeze_statistics: [needs model patterns, 0.model, 1.patterns]
-eqtrain.vision.map_pixels: [needs fn pixels width, 0.fn, 1.pixels, width]
 eqtrain.vision.mixup: [needs a b key, 0.a, 1.b, 2.key, 3.alpha=0.2]
 eqtrain.vision.partner: [needs example, 0.example]
 eqtrain.vision.random_crop: [needs image key size, 0.image, 1.key, 2.size, 'area=(0.08, 1.0)', aspect=None]

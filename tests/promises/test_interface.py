@@ -9,12 +9,12 @@ def current():
 
 
 def test_nothing_that_was_released_is_removed_or_changed(current):
-    assert interface.lacking(interface.released(), current) == []
+    assert interface.lacking(interface.recorded(), current) == []
 
 
 def test_whatever_is_new_has_been_recorded_as_a_promise(current):
     advice = "Make these private, or run: python -m tests.promises.interface"
-    assert interface.lacking(current, interface.released()) == [], advice
+    assert interface.lacking(current, interface.recorded()) == [], advice
 
 
 @pytest.mark.parametrize(

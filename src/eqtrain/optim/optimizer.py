@@ -11,12 +11,12 @@ import optax
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
-from eqtrain.optim.schedule import RateSchedule
+from eqtrain.optim.schedule import PlateauSchedule, RateSchedule
 
 
 def build_optimizer(
     name: Literal["adamw", "sgd"],
-    schedule: RateSchedule,
+    schedule: RateSchedule | PlateauSchedule,
     *,
     momentum: float,
     beta2: float,

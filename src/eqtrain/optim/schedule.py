@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -51,3 +52,34 @@ class RateSchedule:
             case "exponential":
                 rate = jnp.maximum(final, peak * self.decay_factor**progress)
         return jnp.where(time < self.warmup, peak * time / max(self.warmup, 1), rate)
+
+
+class PlateauState(eqx.Module):
+    """Checkpoints store the arrays by name. `fit` reads the rest to make its `ReduceOnPlateau`."""
+
+    updates: Int[Array, ""]
+    plateau_scale: Float[Array, ""]
+    factor: float = eqx.field(static=True)
+    patience: int = eqx.field(static=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class PlateauSchedule:
+    """An `optax.StatefulSchedule`: a linear warm-up to a rate that `ReduceOnPlateau` lowers."""
+
+    peak: float
+    final: float
+    factor: float
+    patience: int
+    warmup: int
+
+    def init(self) -> PlateauState:
+        return PlateauState(jnp.int32(0), jnp.float32(1), self.factor, self.patience)
+
+    def update(self, state: PlateauState, **_: Any) -> PlateauState:
+        return dataclasses.replace(state, updates=state.updates + 1)
+
+    def __call__(self, state: PlateauState, **_: Any) -> Float[Array, ""]:
+        rate = jnp.maximum(self.peak * state.plateau_scale, min(self.final, self.peak))
+        time = state.updates.astype(jnp.float32)
+        return jnp.where(time < self.warmup, rate * time / max(self.warmup, 1), rate)

@@ -21,16 +21,19 @@ class OptimizerConfig:
     """The peak rate, reached at the end of the warm-up."""
     reference_batch_size: int | None = None
     """If set, that rate is for batches of this size, and is scaled in proportion for others."""
-    schedule: Literal["constant", "cosine", "exponential"] = "constant"
-    """How the rate falls after the warm-up."""
+    schedule: Literal["constant", "cosine", "exponential", "plateau"] = "constant"
+    """How the rate falls after the warm-up. With plateau, whenever the best metric stalls."""
     warmup: int | str = 0
     """How long the rate rises from 0: in steps (100), or in epochs (5ep)."""
     horizon: int | str | None = None
     """When the schedule ends, in steps or epochs. By default the steps that the run began with."""
     final_rate: float = 0.0
-    """The rate at which a cosine ends, and below which an exponential does not fall."""
+    """The rate at which a cosine ends, and below which the others do not fall."""
     decay_factor: float = 0.1
-    """The factor by which an exponential schedule has fallen at the horizon."""
+    """The factor by which an exponential schedule has fallen at the horizon, or the rate falls
+    at each plateau."""
+    plateau_patience: int = 10
+    """A plateau is so many validations in a row without a new best."""
     weight_decay: float = 0.0
     """Decoupled decay for AdamW; for SGD, the factor of an L2 penalty of half the squares."""
     no_decay: tuple[Literal["norms", "biases"], ...] = ()
@@ -54,6 +57,13 @@ class OptimizerConfig:
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise InputError(f"clip_norm must be positive or None, but is {self.clip_norm}.")
         require_at_least(1, reference_batch_size=self.reference_batch_size)
+        require_at_least(1, plateau_patience=self.plateau_patience)
+        if self.schedule == "plateau" and not 0 < self.decay_factor < 1:
+            raise InputError(
+                f"At a plateau, decay_factor must lie between 0 and 1, but is {self.decay_factor}."
+            )
+        if self.schedule == "plateau" and self.horizon is not None:
+            raise InputError("A plateau schedule has no horizon. Set that to None.")
         # Refuses a malformed duration now, before the length of an epoch is known.
         in_steps("warmup", self.warmup, 1)
         in_steps("horizon", self.horizon, 1)
@@ -74,22 +84,20 @@ class OptimizerConfig:
         >>> optimizer = config.build(10_000, steps_per_epoch=400)
         """
         from eqtrain.optim.optimizer import build_optimizer
-        from eqtrain.optim.schedule import RateSchedule
+        from eqtrain.optim.schedule import PlateauSchedule, RateSchedule
 
         peak = self.learning_rate
         if self.reference_batch_size is not None:
             if batch_size is None:
                 raise InputError("reference_batch_size is set, so `build` needs batch_size.")
             peak = peak * batch_size / self.reference_batch_size
-        schedule = RateSchedule(
-            self.schedule,
-            peak,
-            self.final_rate,
-            self.decay_factor,
-            warmup=in_steps("warmup", self.warmup, steps_per_epoch) or 0,
-            horizon=in_steps("horizon", self.horizon, steps_per_epoch),
-            steps=steps,
-        )
+        levels = peak, self.final_rate, self.decay_factor
+        warmup = in_steps("warmup", self.warmup, steps_per_epoch) or 0
+        if self.schedule == "plateau":
+            schedule = PlateauSchedule(*levels, self.plateau_patience, warmup)
+        else:
+            horizon = in_steps("horizon", self.horizon, steps_per_epoch)
+            schedule = RateSchedule(self.schedule, *levels, warmup, horizon, steps)
         return build_optimizer(
             self.name,
             schedule,

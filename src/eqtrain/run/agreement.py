@@ -5,6 +5,7 @@ If they are not, their replicas drift apart in silence, or one waits for ever fo
 
 import contextlib
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,8 +13,9 @@ import jax
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.run.config import FitConfig
-from eqtrain.run.identity import Identity
+from eqtrain.run.phases import Stage
 from eqtrain.run.probe import Probe
+from eqtrain.run.setup import Setup
 from eqtrain.sharding import processes
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, program_for
@@ -26,18 +28,25 @@ _SCHEDULING = """steps log_every eval_every checkpoint_every stop_at eval_at_sta
 _SECONDS_TO_APPEAR = 3.0
 
 
-def require_same_settings(
-    identity: Identity, config: FitConfig, step: Step, state: TrainState, *, validates: bool
+def require_same_run(
+    stages: Sequence[Stage], setups: Sequence[Setup], config: FitConfig, *, validates: bool
 ) -> None:
+    """Compares the settings and the optimiser of each stage. A single process passes."""
+    if jax.process_count() == 1:
+        return
     scheduling: dict[str, Any] = {name: getattr(config, name) for name in _SCHEDULING}
     scheduling |= {
         "has a run_dir": config.run_dir is not None,
         "has valid": validates,
-        "layout": repr(step.layout),
-        "accumulate": program_for(step, state)[0].microbatches,
+        "phases": [stage.start for stage in stages[1:]],
     }
-    settings = identity.facts | identity.entries | identity.arrays | scheduling
-    processes.require_same(settings, "settings", "Give every process the same, and the same data.")
+    for stage, (like, _, identity, probe) in zip(stages, setups, strict=True):
+        settings = identity.facts | identity.entries | identity.arrays | scheduling
+        settings["layout"] = repr(stage.step.layout)
+        settings["accumulate"] = program_for(stage.step, like)[0].microbatches
+        advice = "Give every process the same, and the same data."
+        processes.require_same(settings, "settings", advice)
+        _require_same_optimizer(probe)
 
 
 def require_same_state(step: Step, state: TrainState) -> None:
@@ -55,7 +64,7 @@ def require_same_state(step: Step, state: TrainState) -> None:
     )
 
 
-def require_same_optimizer(probe: Probe) -> None:
+def _require_same_optimizer(probe: Probe) -> None:
     """Compares fingerprints, which means something only under the same library versions."""
     found = probe.to_json()
     if all(other == found["environment"] for other in processes.gather(found["environment"])):

@@ -4,7 +4,7 @@ With a run folder, that is everything that resuming needs. Without one, it is on
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,18 +14,18 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
 from eqtrain._base.matching import listing
 from eqtrain._base.types import Batch
-from eqtrain.run.changes import Changes, settings_in
+from eqtrain.run.callbacks import Callbacks
+from eqtrain.run.changes import Changes
 from eqtrain.run.config import FitConfig
 from eqtrain.run.feed import Feed
-from eqtrain.run.identity import Identity
 from eqtrain.run.loop import Loop
+from eqtrain.run.phases import Stage, stage_of
 from eqtrain.run.postmortem import NonFiniteError
-from eqtrain.run.probe import Probe
 from eqtrain.run.progress import Progress
+from eqtrain.run.setup import Setup
 from eqtrain.sharding import processes
 from eqtrain.step.program import Metrics
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for
 from eqtrain.store import checkpoints
 from eqtrain.store.checkpoints import CheckpointWriter, Record
 from eqtrain.store.folder import RunFolder
@@ -54,8 +54,11 @@ class Archive:
         self._config = config
         self._best_state: TrainState | None = None
 
-    def resume(self, step: Step, given: TrainState, *, validates_the_loss: bool) -> Resumed | None:
-        """The newest checkpoint, if there is one. It writes nothing, but may delete `given`."""
+    def resume(self, given: TrainState, *, validates_the_loss: bool) -> Resumed | None:
+        """The newest checkpoint, if there is one. It writes nothing, but may delete `given`.
+
+        The callbacks get their states back too.
+        """
         return None
 
     def begin(
@@ -63,8 +66,11 @@ class Archive:
     ) -> None:
         """Gets ready for a run of `steps` steps in all, whose settings `description` has."""
 
-    def note_position(self, feed: Feed, batch: Batch = None) -> None:
-        """Remembers where the feed is after `batch`. Call this before the feed reads ahead."""
+    def note_position(self, feed: Feed) -> None:
+        """Remembers where the feed is. Call this after each step, before the feed reads ahead."""
+
+    def note_batch(self, step: int, batch: Batch) -> None:
+        """Sees the batch that led to `step`."""
 
     def is_overdue(self) -> bool:
         """Whether the time since the last checkpoint calls for another."""
@@ -86,7 +92,7 @@ class Archive:
     def finish(self, summary: dict[str, Any]) -> None:
         """Waits until everything is saved, and records how the run stopped."""
 
-    def best_state_loader(self, step: int | None, like: TrainState) -> Callable[[], Any]:
+    def best_state_loader(self, step: int | None) -> Callable[[], Any]:
         """A function that gives the state of the best `step`, also after the run has ended."""
         best_state = self._best_state
         return lambda: best_state
@@ -100,10 +106,16 @@ class FolderArchive(Archive):
     """
 
     def __init__(
-        self, folder: RunFolder, config: FitConfig, identity: Identity, probe: Probe
+        self,
+        folder: RunFolder,
+        config: FitConfig,
+        stages: Sequence[Stage],
+        setups: Sequence[Setup],
+        callbacks: Callbacks,
     ) -> None:
         super().__init__(config)
-        self._folder, self._identity, self._probe = folder, identity, probe
+        self._folder, self._callbacks = folder, callbacks
+        self._stages, self._setups = stages, setups
         self._weights = RunWeights(folder, use_ema=config.use_ema)
         self._writer = CheckpointWriter(folder)
         self._position = self._previous_position = None
@@ -113,23 +125,25 @@ class FolderArchive(Archive):
         self._is_newest_unfinished = False
         self._saved_at = time.monotonic()
 
-    def resume(self, step: Step, given: TrainState, *, validates_the_loss: bool) -> Resumed | None:
+    def resume(self, given: TrainState, *, validates_the_loss: bool) -> Resumed | None:
         steps = processes.on_first(self._steps_to_resume_from)
         if not steps:
             return None
-        like, initial, settings = _outline(step, given), settings_in(given), {}
+        settings = {}
 
-        def compare(record: Record) -> None:
+        def like_at(step: int, record: Record) -> TrainState:
+            setup, accept = self._setup_at(step), self._config.accept_changes
             settings.clear()
-            settings.update(
-                self._identity.compare(record, self._folder, accept=self._config.accept_changes)
-            )
-            if step.donate:  # The devices need not have room for two states.
+            settings.update(setup.identity.compare(record, self._folder, accept=accept))
+            if self._stages[0].step.donate:  # The devices need not have room for two states.
                 trees.delete_arrays(given)
+            return setup.like
 
-        state, record = checkpoints.restore_newest(self._folder, steps, like, compare)
+        state, record, attachments = checkpoints.restore_newest(self._folder, steps, like_at)
         self._newest = Origin(int(state.step), record["checksum"])
-        findings = self._probe.compare(record.get("probe"), state)
+        setup = self._setup_at(self._newest.step)
+        self._callbacks.load(record.get("callbacks", {}), attachments)
+        findings = setup.probe.compare(record.get("probe"), state)
         changes = Changes(settings, findings)
         if findings.lines() and not self._config.accept_changes:
             warn(
@@ -141,11 +155,13 @@ class FolderArchive(Archive):
         progress = Progress.from_json(record["progress"])
         if changes.apply_to_progress(progress, validates_the_loss=validates_the_loss):
             self._weights.retire_best()
+            for plateau in self._callbacks.plateaus:
+                plateau.reset()
             notes.append("Earlier validation scores no longer compare, so the best starts anew.")
         unfinished = record.get("unfinished")
         self._is_newest_unfinished = unfinished is not None
         return Resumed(
-            changes.apply_to_state(state, initial),
+            changes.apply_to_state(state, setup.initial),
             progress,
             record["positions"] if "positions" in record else [record["position"]],
             unfinished and {name: jax.numpy.array(*x) for name, x in unfinished.items()},
@@ -173,10 +189,11 @@ class FolderArchive(Archive):
 
         processes.on_first(prepare)
 
-    def note_position(self, feed: Feed, batch: Batch = None) -> None:
+    def note_position(self, feed: Feed) -> None:
         self._previous_position, self._position = self._position, feed.position()
-        if batch is not None:
-            self._probe.see(batch)
+
+    def note_batch(self, step: int, batch: Batch) -> None:
+        self._setup_at(step).probe.see(batch)
 
     def is_overdue(self) -> bool:
         seconds = self._config.checkpoint_seconds
@@ -194,9 +211,13 @@ class FolderArchive(Archive):
                 "that state to numbers, text, bytes, arrays, and lists, tuples and dicts of them."
             )
         position = self._position if unfinished is None else self._previous_position
+        setup = self._setup_at(loop.steps_taken)
+        before_step = None if unfinished is None else loop.steps_taken
+        callbacks, attachments = self._callbacks.save(before_step=before_step)
         record = {
-            "identity": self._identity.to_json(),
-            "probe": self._probe.to_json(),
+            "identity": setup.identity.to_json(),
+            "probe": setup.probe.to_json(),
+            "callbacks": callbacks,
             "progress": progress.to_json(),
             "positions": processes.gather(position),
             "unfinished": unfinished and {name: _as_json(x) for name, x in unfinished.items()},
@@ -206,10 +227,13 @@ class FolderArchive(Archive):
         # A checkpoint must not be complete before the logs up to its step are.
         processes.on_first(self._folder.publish_logs)
         write_companions = self._companions(state, progress, True)
-        if is_saved:
+        if is_saved and not (attachments or loop.replaced_parts):
             self._amend(record, write_companions)
         else:
-            total = self._writer.save(state, record, then=write_companions)
+            if is_saved:  # The callbacks have changed its arrays, so it is written again.
+                outdated = self._folder.checkpoint(loop.steps_taken)
+                processes.on_first(lambda: self._folder.set_aside(outdated))
+            total = self._writer.save(state, record, attachments, then=write_companions)
             self._newest = Origin(loop.steps_taken, total)
         self._is_newest_unfinished, self._saved_at = unfinished is not None, time.monotonic()
 
@@ -229,12 +253,15 @@ class FolderArchive(Archive):
         self._writer.wait()
         processes.on_first(lambda: self._folder.write_summary(summary))
 
-    def best_state_loader(self, step: int | None, like: TrainState) -> Callable[[], Any]:
-        path = self._folder.path
+    def best_state_loader(self, step: int | None) -> Callable[[], Any]:
+        path, like = self._folder.path, self._setup_at(step or 0).like
         return lambda: None if step is None else checkpoints.load_state(path, like, step=step)
 
     def close(self) -> None:
         self._writer.close()
+
+    def _setup_at(self, step: int) -> Setup:
+        return self._setups[stage_of(self._stages, step)]
 
     def _steps_to_resume_from(self) -> list[int]:
         folder = self._folder
@@ -277,15 +304,6 @@ class FolderArchive(Archive):
                 self._folder.prune_checkpoints(keep_last=keep_last, best_step=best_step)
 
         return write
-
-
-def _outline(step: Step, state: TrainState) -> TrainState:
-    """`state` with the shape, type and sharding of each array in the array's place."""
-    program, arrays = program_for(step, state)
-    return program.unflatten(
-        jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-        for array, sharding in zip(arrays, program.shardings, strict=True)
-    )
 
 
 def _as_json(metric: Any) -> tuple[Any, str]:

@@ -78,10 +78,10 @@ class Changes:
 
 def settings_in(state: TrainState) -> dict[str, np.ndarray]:
     """Host copies of those few small arrays of a state that hold settings."""
-
-    def holds_a_setting(path: str) -> bool:
-        of_optimizer = path.startswith("opt_state.") and ".hyperparams" in path
-        return of_optimizer or path == "key" or path.startswith("loss_scale.")
-
     named = trees.named_arrays(state)
     return {path: processes.to_host(x).copy() for path, x in named if holds_a_setting(path)}
+
+
+def holds_a_setting(path: str) -> bool:
+    of_optimizer = path.startswith("opt_state.") and ".hyperparams" in path
+    return of_optimizer or path == "key" or path.startswith("loss_scale.")

@@ -14,7 +14,7 @@ from eqtrain.config.parse import from_values
 from eqtrain.config.plain import check_fields
 from eqtrain.store.folder import read_options
 
-_USUAL_NAMES = {
+_USUAL_NAMES: dict[Literal["min", "max"], str] = {
     "min": r"(\w*_)?loss|error|r?mse\d*|mae\d*|nll|perplexity",
     "max": r"(top\d+_)?acc(uracy)?|top\d+|auc|f1|iou|psnr|ssim|reward",
 }
@@ -43,7 +43,7 @@ class FitConfig:
     """The folder for logs, checkpoints and weights: a local path, or a gs:// or s3:// URL.
     A run that is already there is resumed."""
     log_every: int = 100
-    """Steps between log lines. Each line has the means since the one before."""
+    """Steps between log lines. Each line covers the steps since the one before."""
     eval_every: int | str | None = 1000
     """Steps or epochs between validations. There is also one at the end."""
     checkpoint_every: int | str | None = None
@@ -132,18 +132,21 @@ class FitConfig:
         return from_values(cls, options, as_path(run_dir))
 
 
-def best_mode(config: FitConfig) -> str:
-    """`"min"` or `"max"`: whether the lowest or the highest value of `best_metric` is best.
+def best_mode(config: FitConfig) -> Literal["min", "max"]:
+    """Whether the lowest or the highest value of `best_metric` is best."""
+    mode = config.best_mode or usual_mode(config.best_metric or "loss")
+    if mode is None:
+        raise InputError(
+            f"best_metric is {config.best_metric!r}. Set best_mode to min or max, "
+            "to say which end of it is best."
+        )
+    return mode
 
-    It is inferred for well-known names only, because a wrong guess would keep the worst model.
-    """
-    if config.best_mode is not None:
-        return config.best_mode
-    name = (config.best_metric or "loss").rpartition("/")[2].lower()
+
+def usual_mode(metric: str) -> Literal["min", "max"] | None:
+    """The best end of a well-known metric. A guess for any other could keep the worst model."""
+    name = re.sub(r"/\d+$", "", metric).rpartition("/")[2].lower()
     for mode, usual in _USUAL_NAMES.items():
         if re.fullmatch(usual, name) and not name.startswith("neg"):
             return mode
-    raise InputError(
-        f"best_metric is {config.best_metric!r}. Set best_mode to min or max, "
-        "to say which end of it is best."
-    )
+    return None

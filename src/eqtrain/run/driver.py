@@ -9,26 +9,32 @@ import contextlib
 import copy
 import dataclasses
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from eqtrain._base.errors import warn
 from eqtrain.run.archive import Archive
+from eqtrain.run.callbacks import Callbacks
 from eqtrain.run.config import FitConfig, Timetable
-from eqtrain.run.event import Callback, Event, Notes, Periodic
+from eqtrain.run.event import Event, Notes
 from eqtrain.run.loggers.hub import Hub
 from eqtrain.run.loop import Dispatched, Loop
+from eqtrain.run.overview import describe_phase
+from eqtrain.run.phases import Stage
 from eqtrain.run.postmortem import NonFiniteError
 from eqtrain.run.profiling import Profiler
 from eqtrain.run.progress import Progress
 from eqtrain.run.result import Result
 from eqtrain.run.signals import Poll, Signals, Verdict
 from eqtrain.run.speed import Speedometer
+from eqtrain.run.validation import Validation
 from eqtrain.sharding import processes
 from eqtrain.sharding.failures import FailureWatch
 from eqtrain.step.program import Metrics
+
+_SCORED_PARTS = {"model", "model_state", "ema_model", "ema_state"}
 
 
 class _Rescue(NamedTuple):
@@ -60,9 +66,9 @@ class Run:
     signals: Signals
     failures: FailureWatch
     profiler: Profiler | None
-    callbacks: Sequence[Callback]
-    measure: Callable[[], dict[str, Any]] | None
-    """Computes the validation metrics of the loop's current state."""
+    stages: Sequence[Stage]
+    callbacks: Callbacks
+    validation: Validation
     poll: Poll = dataclasses.field(default_factory=Poll)
     stop_signal: int = 0
     """The signal that all processes have agreed to stop for."""
@@ -81,7 +87,10 @@ class Run:
             while stopped is None:
                 if self.profiler is not None:
                     self.profiler.before_step(self.loop)
+                stage = self.loop.stage
                 dispatched = self.loop.advance()
+                if self.loop.stage is not stage:
+                    self.hub.say(describe_phase(self.loop.stage, self.loop.state(keep=False)))
                 self.progress.window.add(dispatched.output.tally, len(dispatched.batches))
                 self.speedometer.add(dispatched)
                 stopped = self._after_step(dispatched)
@@ -109,7 +118,7 @@ class Run:
         progress.ended = None
         self.archive.note_position(self.loop.feed)
         if self.config.eval_at_start and self._step == 0 and progress.valid_step is None:
-            self._validate()
+            self._record(self._validate())
             if progress.best_step == 0:
                 self._save()
         stopped = self._limit_reached() or self._prefetch() or self._reason_to_pause()
@@ -122,23 +131,32 @@ class Run:
         progress, timetable = self.progress, self.timetable
         self.rescue = None
         self.hub.tick(self._step)
-        self.archive.note_position(self.loop.feed, dispatched.batches[-1])
+        self.archive.note_position(self.loop.feed)
+        self.archive.note_batch(self._step, dispatched.batches[-1])
         # If the user's code fails below, a resumed run takes this step up again from here.
         self.rescue = _Rescue(self._step, copy.copy(progress), dispatched.output.metrics)
         # Only reading the next batch tells whether this step was the last.
         ended = self._limit_reached() or self._prefetch()
 
-        is_validation_step = ended is not None or self._is_due(timetable.eval_every)
+        is_scheduled = self._is_due(timetable.eval_every)
+        is_validation_step = is_scheduled or ended is not None
         valid = self._validate() if is_validation_step else None
         notes = Notes()
-        event = Event(self.loop, dispatched, valid, notes, is_validation_step=is_validation_step)
-        self._call_back(event)
+        timing = {"is_validation_step": is_validation_step, "is_scheduled": is_scheduled}
+        event = Event(self.loop, dispatched, valid, notes, **timing)
+        # After a validation the devices are idle, so the callbacks' time is not training time.
+        with self.loop.clock.timing("validating") if valid else contextlib.nullcontext():
+            self.callbacks(event)
+        if valid is not None and self.loop.replaced_parts & _SCORED_PARTS:
+            # The best score and the result must be those of the weights that are stored.
+            valid = self.validation.measure(self.loop)
+        self._record(valid)
         # The validation may have used up the patience.
         ended = event.stop_reason or ended or self._limit_reached()
         if ended:
             progress.ended, progress.limits = ended, self._limits
             if valid is None:
-                self._validate()
+                self._record(self._validate())
         self.rescue = None
         self._log(notes, end_window=ended is not None or self._is_due(self.config.log_every))
 
@@ -161,6 +179,8 @@ class Run:
             return
         try:
             self.loop.wait()
+            if rescue.unfinished is not None:  # The resumed run calls this step's callbacks again.
+                self.loop.undo_replacements()
             self.archive.save(self.loop, rescue.progress, rescue.unfinished)
             self.archive.finish({"step": self._step, "stopped": "error", "valid": {}})
         except Exception as obstacle:
@@ -185,8 +205,9 @@ class Run:
         progress = self.progress
         valid = progress.valid
         is_in_a_hurry = self.stop_signal or self.read_error
-        if self.measure and progress.valid_step != self._step and not is_in_a_hurry:
-            valid = self.measure()  # For the result alone, since a pause logs nothing.
+        if self.validation and progress.valid_step != self._step and not is_in_a_hurry:
+            # This is for the result alone, since a pause logs nothing.
+            valid = self.validation.measure(self.loop)
         summary = {
             "step": self._step,
             "stopped": stopped,
@@ -199,7 +220,7 @@ class Run:
             self.archive.finish(summary)
         self.hub.say(f"Stopped after step {self._step} ({stopped}): {self.loop.clock}")
         state = self.loop.state()
-        load_best = self.archive.best_state_loader(progress.best_step, state)
+        load_best = self.archive.best_state_loader(progress.best_step)
         return Result(state, **summary, run_dir=self.config.run_dir, _load_best=load_best)
 
     # Deciding what is due.
@@ -236,9 +257,10 @@ class Run:
         if config.fuse == 1 or config.debug:
             return 1
         periods = [config.log_every, self.timetable.eval_every, self.timetable.checkpoint_every]
-        periods += [x.period if isinstance(x, Periodic) else 1 for x in self.callbacks]
+        periods += self.callbacks.periods
         first_profiled, last_profiled = config.profile or (0, 0)
-        marks = self.timetable.steps, config.stop_at, first_profiled - 1, last_profiled
+        marks = [self.timetable.steps, config.stop_at, first_profiled - 1, last_profiled]
+        marks += [stage.start for stage in self.stages]
         distances = [period - step % period for period in periods if period]
         distances += [mark - step for mark in marks if mark and mark > step]
         return min(config.fuse, *distances)
@@ -265,38 +287,41 @@ class Run:
             if jax.process_count() > 1:  # The others may have their batch, and so not pause.
                 raise self.read_error
             return None
-        if self.timetable.steps is not None:
+        if self.timetable.steps is not None or self.stages[-1].start > self._step:
+            total = "" if self.timetable.steps is None else f" of {self.timetable.steps}"
             warn(
-                f"The batches ran out after step {self._step} of {self.timetable.steps}. "
+                f"The batches ran out after step {self._step}{total}. "
                 "`fit` goes through an iterable once: repeat it, or use a Loader."
             )
         return "data ended"
 
     def _validate(self) -> dict[str, Any] | None:
-        if self.measure is None:
+        if not self.validation:
             return None
-        valid = self.measure()
-        is_scheduled = self._is_due(self.timetable.eval_every)
-        self.progress.record_validation(self._step, valid, self.config, is_scheduled=is_scheduled)
+        valid = self.validation.measure(self.loop)
         self.hub.log_row(self._step, self.loop.feed.epoch(self._step), "valid", valid)
         return valid
 
-    def _call_back(self, event: Event) -> None:
-        # After a validation the devices are idle, so the callbacks' time is not training time.
-        with self.loop.clock.timing("validating") if event.valid else contextlib.nullcontext():
-            for callback in self.callbacks:
-                callback(event)
+    def _record(self, valid: dict[str, Any] | None) -> None:
+        if valid is not None:
+            self.progress.record_validation(
+                self._step,
+                valid,
+                self.config,
+                default_metric=self.validation.default_metric,
+                is_scheduled=self._is_due(self.timetable.eval_every),
+            )
 
     def _log(self, notes: Notes, *, end_window: bool) -> None:
-        """Logs what the callbacks noted, and with `end_window` the means since the last row."""
+        """Logs what the callbacks noted, and with `end_window` the steps since the last row."""
         if not (end_window or notes.scalars or notes.images):
             return
         self.loop.wait()
         step, row = self._step, notes.scalars
         if end_window:
-            means = self.progress.window.drain()
-            self.progress.train = row = means | row
-            self.hub.log_speed(step, self.speedometer.lap(means), self.loop.clock)
+            steps, metrics = self.progress.window.steps, self.progress.window.drain()
+            self.progress.train = row = metrics | row
+            self.hub.log_speed(step, self.speedometer.lap(metrics, steps), self.loop.clock)
         if row:
             self.hub.log_row(step, self.loop.feed.epoch(step), "train", row)
         for name, image in notes.images.items():

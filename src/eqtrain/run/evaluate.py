@@ -1,7 +1,8 @@
 """One ordered pass over a data set, in which every example counts once."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Literal, NoReturn
 
 import jax
@@ -12,9 +13,13 @@ from jaxtyping import PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
+from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader, evaluation_batches
+from eqtrain.run.feed import require_batches
 from eqtrain.run.retry import CapacityError
 from eqtrain.run.window import quotient, with_summaries
+from eqtrain.sharding.layout import Layout
+from eqtrain.sharding.placement import outside_any_mesh, place_batch
 from eqtrain.step.metrics import Demand, IntegerSum, Mean, Metric, Sum
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, make_step, program_for
@@ -24,7 +29,7 @@ from eqtrain.step.step import Step, make_step, program_for
 def evaluate(
     step: Step,
     state: TrainState,
-    loader: Loader,
+    loader: Any,
     fn: Callable[..., Any] | None = None,
     *,
     ema: bool = True,
@@ -36,7 +41,8 @@ def evaluate(
     Args:
         step: Gives the layout, the precision and the default `fn`.
         state: Is left as it is.
-        loader: Its batch size may be any; its shuffling is ignored.
+        loader: A `Loader`, whose batch size may be any and whose shuffling is ignored. Or a finite
+            iterable of global batches, which may differ in size.
         fn: Takes the loss's arguments. Returns what a loss does, or a dict of metrics alone.
         ema: Whether to use the averaged weights, if there are any.
     """
@@ -55,11 +61,12 @@ def evaluate(
 
 @typechecked
 def predict(
-    step: Step, state: TrainState, loader: Loader, fn: Callable[..., Any], *, ema: bool = True
+    step: Step, state: TrainState, loader: Any, fn: Callable[..., Any], *, ema: bool = True
 ) -> PyTree[np.ndarray]:
     """The outputs of `fn` for the loader's whole source: one row per example, in order.
 
     `fn` takes the loss's arguments, with `state.inference_model(ema=ema)` as the model.
+    `loader` may also be an iterable of batches. An ensemble's members form the second axis.
     """
     parts = []
     for size, rows in _infer("predict", fn, step, state, loader, ema=ema):
@@ -90,20 +97,41 @@ def _infer(
     fn: Callable[..., Any] | None,
     step: Step,
     state: TrainState,
-    loader: Loader,
+    loader: Any,
     *,
     ema: bool,
 ) -> Iterator[tuple[int, PyTree]]:
     """Each batch's size and its results on the host. The devices stay one batch ahead."""
     program, arrays = program_for(step, state)
     arrays, running = program.place(arrays), None
-    with contextlib.closing(evaluation_batches(loader, step.layout)) as batches:
+    read = evaluation_batches if isinstance(loader, Loader) else _iterated_batches
+    with contextlib.closing(read(loader, step.layout)) as batches:
         for start, batch in batches:
             results = program.infer(task, fn, arrays, batch, start=start, ema=ema)
             if running is not None:
                 yield jax.device_get(running)
             running = trees.leading_size(batch), results
+    if running is None:
+        raise InputError("There are no batches to evaluate. Was the iterable read before?")
     yield jax.device_get(running)
+
+
+def _iterated_batches(batches: Any, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
+    """As `evaluation_batches` does for a loader, this replicates the rows that do not divide."""
+    require_batches(batches)
+    start = 0
+    for batch in batches:
+        size = trees.leading_size(batch)
+        divisible = size - size % layout.batch_shards
+        parts = (0, divisible, layout.batch_sharding), (divisible, size, layout.replicated)
+        for first, stop, sharding in parts:
+            if first < stop:
+                rows = operator.itemgetter(slice(first, stop))
+                part = batch if stop - first == size else jax.tree.map(rows, batch)
+                with outside_any_mesh():
+                    part = place_batch(part, sharding)
+                yield start + first, part
+        start += size
 
 
 def _add(total: Metric | None, metric: Metric) -> Metric:

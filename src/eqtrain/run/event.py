@@ -1,7 +1,6 @@
 """What `train` yields, and what a callback of `fit` receives."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -46,6 +45,7 @@ class Event:
         notes: Notes | None = None,
         *,
         is_validation_step: bool = False,
+        is_scheduled: bool = False,
     ) -> None:
         self.step: int = dispatched.last_step
         self.epoch: int = loop.feed.epoch(self.step)
@@ -55,17 +55,39 @@ class Event:
         self.stop_reason: str | None = None
         self._loop = loop
         self._notes = notes
-        self._is_validation_step = is_validation_step
+        self._is_validation_step, self._is_scheduled = is_validation_step, is_scheduled
+        self._state: TrainState | None = None
 
-    @functools.cached_property
+    @property
     def state(self) -> TrainState:
         """The state after this step. Reading it makes the loop copy it, so that it stays valid."""
+        if self._state is None:
+            if self._loop.steps_taken != self.step:
+                raise InputError(
+                    f"The state of step {self.step} is gone: the loop has reused its memory. "
+                    "Read `event.state` before asking for the next event, and keep that."
+                )
+            self._state = self._loop.state()
+        return self._state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        raise InputError(
+            "Assigning to event.state would change nothing. Call event.replace(state)."
+        )
+
+    def replace(self, state: TrainState) -> None:
+        """Goes on from `state`, which later callbacks see and this step's checkpoint stores.
+
+        It must have the structure, shapes, types and step count of `event.state`. A Python number
+        may stand for a scalar array. With several processes, each must call this alike.
+        """
         if self._loop.steps_taken != self.step:
             raise InputError(
-                f"The state of step {self.step} is gone: the loop has reused its memory. "
-                "Read `event.state` before asking for the next event, and keep that."
+                f"The run is past step {self.step}. Call `replace` on the latest event instead."
             )
-        return self._loop.state()
+        self._loop.replace(state)
+        self._state = None
 
     def log(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Adds scalars to this step's row of the training log."""
@@ -88,6 +110,11 @@ class Event:
         return self._notes
 
 
+def is_scheduled_validation(event: Event) -> bool:
+    """Whether `eval_every` falls on this step. The validation at a run's end may be an extra."""
+    return event._is_scheduled
+
+
 Callback: TypeAlias = Callable[[Event], object]
 
 
@@ -100,8 +127,10 @@ class Periodic:
     callback: Callback
 
     def __call__(self, event: Event) -> object:
-        is_due = event.step % self.period == 0 if self.period else event._is_validation_step
-        return self.callback(event) if is_due else None
+        return self.callback(event) if self.is_due(event) else None
+
+    def is_due(self, event: Event) -> bool:
+        return event.step % self.period == 0 if self.period else event._is_validation_step
 
 
 @typechecked

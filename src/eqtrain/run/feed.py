@@ -1,6 +1,7 @@
-"""Batches on their way to the loop, from a `Loader` or from any iterable."""
+"""Batches on their way to the loop: from a `Loader`, from any iterable, or none at all."""
 
 import collections
+import itertools
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
@@ -11,9 +12,9 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader
 from eqtrain.data.source import Source
+from eqtrain.run.phases import Stage, stage_of
 from eqtrain.run.position import ResumableIterator
-from eqtrain.step.program import Program
-from eqtrain.step.step import Step, require_batch_size
+from eqtrain.step.step import Step, place_batch_for, require_batch_size
 
 
 class Feed:
@@ -23,23 +24,20 @@ class Feed:
     before the unreadable batch, and save them, before it raises.
     """
 
-    def __init__(self, batches: Iterable[Batch], program: Program, start: int) -> None:
+    def __init__(self, stages: Sequence[Stage], steps_taken: int) -> None:
         self.error: Exception | None = None
+        self._stages = stages
         self._ready: collections.deque[Batch] = collections.deque()
-        self._program = program
-        self._loader = self._iterator = None
-        if isinstance(batches, Loader):
-            self._loader, self._steps_per_epoch = batches, batches.steps_per_epoch
-            self._stream = batches.stream(program.layout, start)
-        else:
-            self._iterator = ResumableIterator(batches)
-            self._stream = _placed(self._iterator, program)
+        self._steps_read = steps_taken
+        self._iterator: ResumableIterator | None = None
+        self._stage: Stage | None = None
+        self._open(self._stage_of(steps_taken + 1))
 
     def prefetch(self, count: int = 1) -> bool:
         """Gets up to `count` batches ready, and says whether at least one is."""
         try:
             while len(self._ready) < count and self.error is None:
-                self._ready.append(next(self._stream))
+                self._ready.append(self._read())
         except StopIteration:
             pass
         except Exception as error:
@@ -54,11 +52,13 @@ class Feed:
 
     def epoch(self, step: int) -> int:
         """The epoch of the batch that led to `step`. An iterable has only epoch 0."""
-        return 0 if self._loader is None else max(step - 1, 0) // self._steps_per_epoch
+        loader = self._stage_of(step).batches
+        return max(step - 1, 0) // loader.steps_per_epoch if isinstance(loader, Loader) else 0
 
     def indices(self, step: int) -> Int[np.ndarray, " batch"] | None:
         """The examples of the batch that led to `step`, if they are known."""
-        return None if self._loader is None else self._loader.indices(step - 1)
+        loader = self._stage_of(step).batches
+        return loader.indices(step - 1) if isinstance(loader, Loader) else None
 
     def position(self) -> str | None:
         """Where the next read starts, for a checkpoint. A `Loader` needs only the step."""
@@ -69,18 +69,52 @@ class Feed:
         """Why the iterable's state cannot be stored, if it has one that cannot."""
         return None if self._iterator is None else self._iterator.obstacle
 
-    def seek(self, positions: Sequence[str | None]) -> bool:
-        """Goes on from the positions that a checkpoint has, and says whether that was possible."""
-        return self._iterator is None or self._iterator.seek(positions)
+    def seek(self, positions: Sequence[str | None], step: int) -> bool:
+        """Goes on from the positions that were stored after `step`, and says whether it could."""
+        self._steps_read = step
+        stage = self._stage_of(step + 1)
+        if stage is not self._stage or self._iterator is None:
+            self._open(stage)
+        # When new batches begin, the stored positions are those of the old ones.
+        begins = step > 0 and step == stage.batches_start
+        return self._iterator is None or begins or self._iterator.seek(positions)
 
-    def reread(self, step: int) -> Batch:
-        """The batch that led to `step`. An iterable must be at the position before it."""
-        if self._loader is not None:
-            return self._program.place_batch(self._loader.batch(step - 1))
-        return next(self._stream, None)
+    def reread(self, *, is_possible: bool) -> Batch:
+        """The batch after the position that `seek` went to, or else `None` in its place."""
+        if is_possible and self.prefetch():
+            return self.take()[0]
+        self._steps_read += 1
+        return None
 
     def close(self) -> None:
         self._stream.close()
+
+    def _stage_of(self, step: int) -> Stage:
+        return self._stages[stage_of(self._stages, step)]
+
+    def _read(self) -> Batch:
+        stage = self._stage_of(self._steps_read + 1)
+        if stage is not self._stage:
+            self._open(stage)
+        batch = next(self._stream)
+        self._steps_read += 1
+        return batch
+
+    def _open(self, stage: Stage) -> None:
+        previous, self._stage = self._stage, stage
+        if previous is not None:
+            self.close()
+        if isinstance(stage.batches, Loader):
+            self._iterator = None
+            self._stream = stage.batches.stream(stage.step.layout, self._steps_read)
+        elif stage.batches is None:
+            self._iterator = None
+            self._stream = _placed(itertools.repeat(None), stage.step)
+        else:
+            goes_on = previous is not None and previous.batches_start == stage.batches_start
+            if self._iterator is None or not goes_on:
+                self._iterator = ResumableIterator(stage.batches)
+            self._stream = _placed(self._iterator, stage.step)
 
 
 def require_trainable(batches: Any, step: Step) -> None:
@@ -88,16 +122,24 @@ def require_trainable(batches: Any, step: Step) -> None:
     if isinstance(batches, Loader):
         require_batch_size(step, batches.batch_size)
         batches.indices(0)  # This refuses a batch that is larger than the data set.
-    elif _is_data_set(batches) or not _is_iterable(batches):
+    elif batches is None:
+        place_batch_for(step, None)
+    else:
+        require_batches(batches)
+
+
+def require_batches(batches: Any) -> None:
+    """Refuses what is no iterable of batches, such as a data set of single examples."""
+    if _is_data_set(batches) or not _is_iterable(batches):
         raise InputError(
             f"Expected a Loader or an iterable of batches, not a {type(batches).__name__}. "
             "Wrap a data set as Loader(source, batch_size)."
         )
 
 
-def _placed(batches: Iterable[Batch], program: Program) -> Generator[Batch, None, None]:
+def _placed(batches: Iterable[Batch], step: Step) -> Generator[Batch, None, None]:
     for batch in batches:
-        yield program.place_batch(batch)
+        yield place_batch_for(step, batch)
 
 
 def _is_data_set(source: Any) -> bool:

@@ -5,7 +5,7 @@ This file checks the arguments, resumes, and puts the parts together. `driver.py
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,31 +18,34 @@ from eqtrain._base.errors import InputError, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.config.plain import recipe_of, to_plain
 from eqtrain.data.loader import Loader
+from eqtrain.optim.schedule import PlateauState
 from eqtrain.run import agreement
 from eqtrain.run.archive import Archive, FolderArchive, Resumed
-from eqtrain.run.config import FitConfig, Timetable
+from eqtrain.run.callbacks import Callbacks, plateaus_among
+from eqtrain.run.config import FitConfig, Timetable, best_mode
 from eqtrain.run.driver import Run
-from eqtrain.run.evaluate import evaluate
-from eqtrain.run.event import Callback, Periodic
+from eqtrain.run.event import Callback
 from eqtrain.run.feed import require_trainable
-from eqtrain.run.identity import Identity
 from eqtrain.run.loggers.hub import Hub
 from eqtrain.run.loop import Dispatched, Loop
 from eqtrain.run.overview import describe_resumption, describe_start
+from eqtrain.run.phases import Stage, stage_of, stages_of
 from eqtrain.run.planning.plan import plan_state
-from eqtrain.run.probe import Probe
+from eqtrain.run.plateau import NO_RATE, ReduceOnPlateau, rate_controls
 from eqtrain.run.profiling import Profiler
-from eqtrain.run.progress import Progress, on_host
+from eqtrain.run.progress import Progress
 from eqtrain.run.result import Result
-from eqtrain.run.retry import CapacityError, Retry
+from eqtrain.run.retry import Retry
+from eqtrain.run.setup import setups_of, sketch_states
 from eqtrain.run.signals import Signals
 from eqtrain.run.speed import Speedometer
+from eqtrain.run.validation import Validation
 from eqtrain.sharding import processes
 from eqtrain.sharding.failures import FailureWatch
 from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.program import StepOutput
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for, restart
+from eqtrain.step.step import Step, restart
 from eqtrain.store.folder import RunFolder
 from eqtrain.store.weights import load_weights
 
@@ -54,12 +57,13 @@ def fit(
     batches: Any,
     config: FitConfig,
     *,
-    valid: Loader | Callable[[TrainState], Mapping[str, Any]] | None = None,
+    valid: Any = None,
     valid_fn: Callable[..., Any] | None = None,
     callbacks: Iterable[Callback] = (),
     loggers: Iterable[Any] = (),
     metadata: Any = None,
     retry: Retry | None = None,
+    phases: Mapping[Any, Any] | None = None,
 ) -> Result:
     """Trains until `config` says to stop. With a `run_dir`, repeating the call resumes.
 
@@ -69,24 +73,30 @@ def fit(
     `NonFiniteError`.
 
     Args:
-        step: From `make_step` or `alternate`.
+        step: From `make_step`, `alternate` or `ensemble`.
         state: Where a new run starts. It stays valid, unless the step has `donate=True`.
-        batches: A `Loader`, or any iterable of global batches.
+        batches: A `Loader`, any iterable of global batches, or `None` if the loss needs no data
+            and draws from its key.
         config: When to log, validate, save and stop. The fields that a subclass adds are stored
             and compared like `metadata`.
-        valid: A loader to `evaluate` on, or a function from the state to metrics. If the function
-            has an attribute `fingerprint`, resuming compares that.
-        valid_fn: What `evaluate` runs on that loader, if not the loss.
+        valid: A loader or a list of batches to `evaluate` on, or a function from the state to
+            metrics. If that has an attribute `fingerprint`, resuming compares it. A dict of these
+            gives metrics such as `a/loss` and `b/loss`.
+        valid_fn: What `evaluate` runs on that data, if not the loss.
         callbacks: Functions of an `Event`. They run after each step on every process, after
-            validation and before the checkpoint.
+            validation and before the checkpoint. That also stores the state of those which have
+            `state_dict` and `load_state_dict`.
         loggers: `Logger`s besides the console and the run folder's own.
         metadata: A dataclass or a mapping with the settings that eqtrain cannot see, such as
             the learning rate. It is stored, and a resumed run must have the same.
         retry: Makes a larger step when a `Demand` exceeds its capacity; the same batch then runs
             again. It gets a dict with the largest need of each `Demand` that has overflowed so
             far. The dict is stored, so a resumed run goes on with the same step.
+        phases: A `Phase` for each number of steps, or of epochs as in `"3ep"`, after which the
+            step or the data change.
     """
-    if valid is None and (config.patience is not None or config.best_metric is not None):
+    validation = Validation(valid, valid_fn, ema=config.use_ema)
+    if not validation and (config.patience is not None or config.best_metric is not None):
         raise InputError(
             "patience and best_metric judge validation metrics, so the run needs `valid` data. "
             "On the command line, hold some out or set --best-metric None --patience None."
@@ -94,47 +104,53 @@ def fit(
     metadata = None if metadata is config else metadata
     _require_metadata(metadata)
     require_trainable(batches, step)
-    callbacks = list(callbacks)
-    if config.fuse > 1:
-        _require_fusable(batches, callbacks)
-    if isinstance(getattr(config, "plan", None), str) and "plan" in config.launch_only:
-        _print_plan(step, state, batches, config)
-    description = _describe(config, metadata, batches)
     timetable = Timetable.of(config, getattr(batches, "steps_per_epoch", None))
+    stages = stages_of(Stage(0, step, retry, batches, 0), phases or {}, steps=timetable.steps)
+    for stage in stages[1:]:
+        require_trainable(stage.batches, stage.step)
+    if isinstance(getattr(config, "plan", None), str) and "plan" in config.launch_only:
+        _print_plan(stages, state, config)
+    description = _describe(config, metadata, batches)
     folder = None if config.run_dir is None else RunFolder(config.run_dir)
 
     with contextlib.ExitStack() as resources:
         resources.enter_context(outside_any_mesh())
+        sketches = sketch_states(stages, state)
+        gathered = _gather_callbacks(callbacks, sketches, validation, config)
+        if config.fuse > 1:
+            _require_fusable(stages, gathered)
         signals = resources.enter_context(Signals(quiet=config.quiet or not processes.is_first()))
         failures = resources.enter_context(FailureWatch())
-        archive = _open_archive(step, state, batches, valid, config, metadata, folder, resources)
+        archive = Archive(config)
+        if folder is not None or jax.process_count() > 1:
+            setups = setups_of(stages, sketches, validation.facts(), config, metadata)
+            agreement.require_same_run(stages, setups, config, validates=bool(validation))
+            if folder is not None:
+                _claim(folder, resources)
+                archive = FolderArchive(folder, config, stages, setups, gathered)
+                resources.callback(archive.close)
         hub = Hub(folder, list(loggers), steps=timetable.steps, quiet=config.quiet)
 
         given = state
-        validates_the_loss = isinstance(valid, Loader) and valid_fn is None
-        resumed = archive.resume(step, given, validates_the_loss=validates_the_loss)
-        if resumed is not None:
-            state = resumed.state
-        elif config.init_weights is not None:
-            state = _start_from(config.init_weights, step, state)
+        resumed = archive.resume(given, validates_the_loss=validation.uses_the_loss)
+        state = _first_state(stages, given, config) if resumed is None else resumed.state
+        current = stages[stage_of(stages, int(state.step))].step
         if step.donate and state is not given:
             trees.delete_arrays(given)
         if resumed is None and jax.process_count() > 1:
-            agreement.require_same_state(step, state)
+            agreement.require_same_state(current, state)
         archive.begin(description, resumed, timetable.steps)
         resources.callback(hub.close)
         hub.open(_last_logged_step(resumed), description)
         if folder is not None or not config.quiet:
-            hub.say(describe_start(step, state))
+            hub.say(describe_start(current, state))
 
         progress = Progress() if resumed is None else resumed.progress
         loop = Loop(
-            step,
+            stages,
             state,
-            batches,
             donate=step.donate or state is not given,
             max_nonfinite=1 if config.debug and config.max_nonfinite else config.max_nonfinite,
-            retry=retry,
             needs=progress.needs,
             fuse=1 if config.debug else config.fuse,
         )
@@ -156,12 +172,13 @@ def fit(
             progress=progress,
             archive=archive,
             hub=hub,
-            speedometer=Speedometer(loop, config, has_one_shape=isinstance(batches, Loader)),
+            speedometer=Speedometer(loop, config),
             signals=signals,
             failures=failures,
             profiler=profiler,
-            callbacks=callbacks,
-            measure=_validation(loop, valid, valid_fn, ema=config.use_ema),
+            stages=stages,
+            callbacks=gathered,
+            validation=validation,
         )
         result = run.run(unfinished)
     if run.stop_signal or signals.received:
@@ -169,46 +186,62 @@ def fit(
     return result
 
 
-def _print_plan(step: Step, state: TrainState, batches: Any, config: FitConfig) -> NoReturn:
+def _print_plan(stages: Sequence[Stage], state: TrainState, config: FitConfig) -> NoReturn:
     """What a `TrainConfig` with `plan` does in the place of a run."""
-    if not step.layout.is_virtual:
-        raise InputError(
-            "A plan was asked for, but the step is on this machine's own devices. "
-            "Make it with the configuration's make_step, and leave `layout` to that."
-        )
-    batch = batches if isinstance(batches, Loader) else next(iter(batches), None)
-    print(plan_state(step, state, batch, config))
+    for stage in stages:
+        step, batches = stage.step, stage.batches
+        if not step.layout.is_virtual:
+            raise InputError(
+                "A plan was asked for, but the step is on this machine's own devices. "
+                "Make it with the configuration's make_step, and leave `layout` to that."
+            )
+        if stage is not stages[0]:
+            print(f"\nAfter step {stage.start}:")
+            state = restart(step, state)
+        batch = batches if isinstance(batches, Loader | None) else next(iter(batches), None)
+        print(plan_state(step, state, batch, config))
     raise SystemExit(0)
 
 
-def _open_archive(
-    step: Step,
-    state: TrainState,
-    batches: Any,
-    valid: Any,
+def _gather_callbacks(
+    given: Iterable[Callback],
+    states: Sequence[TrainState],
+    validation: Validation,
     config: FitConfig,
-    metadata: Any,
-    folder: RunFolder | None,
-    resources: contextlib.ExitStack,
-) -> Archive:
-    """Checks that the processes agree on the run, and claims its folder within `resources`."""
-    is_alone = jax.process_count() == 1
-    if folder is None and is_alone:
-        return Archive(config)
-    identity = Identity.of(step, state, batches, valid, config, metadata)
-    if not is_alone:
-        agreement.require_same_settings(identity, config, step, state, validates=valid is not None)
-    probe = Probe(program_for(step, state)[0], state, config)
-    if not is_alone:
-        agreement.require_same_optimizer(probe)
-    if folder is None:
-        return Archive(config)
+) -> Callbacks:
+    """The user's callbacks, and the one that an optimiser with a plateau schedule needs."""
+    given = list(given)
+    schedules = trees.find([state.opt_state for state in states], PlateauState)
+    if schedules and not plateaus_among(given):
+        metric, mode = config.best_metric or validation.default_metric, best_mode(config)
+        given.append(ReduceOnPlateau(metric, schedules[0].factor, schedules[0].patience, mode=mode))
+    for plateau in plateaus_among(given):
+        plateau.reset()
+        if not validation or config.eval_every is None:
+            raise InputError(
+                "Lowering the rate on a plateau needs regular validations. Give the run "
+                "validation data and an eval_every, or choose another schedule."
+            )
+        if not any(map(rate_controls, states)):
+            raise InputError(NO_RATE)
+    return Callbacks(given, states[0], is_stored=config.run_dir is not None)
+
+
+def _claim(folder: RunFolder, resources: contextlib.ExitStack) -> None:
+    """Reserves the folder within `resources`, and checks that all processes see it."""
     processes.on_first(lambda: resources.enter_context(folder.claim()))
-    if not is_alone:
+    if jax.process_count() > 1:
         agreement.require_shared(folder)
-    return resources.enter_context(
-        contextlib.closing(FolderArchive(folder, config, identity, probe))
-    )
+
+
+def _first_state(stages: Sequence[Stage], given: TrainState, config: FitConfig) -> TrainState:
+    """The state from which a new run starts."""
+    state, first = given, stages[0].step
+    if config.init_weights is not None:
+        state = _start_from(config.init_weights, first, state)
+    # A state that was trained before may be past the start of a phase.
+    current = stages[stage_of(stages, int(state.step))].step
+    return state if current is first else current.adopt(state)
 
 
 def _last_logged_step(resumed: Resumed | None) -> int | None:
@@ -220,11 +253,12 @@ def _last_logged_step(resumed: Resumed | None) -> int | None:
 
 def _seek(loop: Loop, archive: Archive, resumed: Resumed) -> Dispatched | None:
     """Brings the feed to where the run left off, and returns the last step if it is unfinished."""
-    has_position = loop.feed.seek(resumed.positions)
     if resumed.unfinished is None:
+        loop.feed.seek(resumed.positions, loop.steps_taken)
         return None
+    has_position = loop.feed.seek(resumed.positions, loop.steps_taken - 1)
     archive.note_position(loop.feed)
-    batch = loop.feed.reread(loop.steps_taken) if has_position else None
+    batch = loop.feed.reread(is_possible=has_position)
     return Dispatched(
         loop.steps_taken, [batch], StepOutput(resumed.unfinished, jnp.array(False), {})
     )
@@ -237,31 +271,11 @@ def _require_metadata(metadata: Any) -> None:
         raise InputError(f"This {type(metadata).__name__} is a FitConfig. Pass it as `config`.")
 
 
-def _require_fusable(batches: Any, callbacks: Iterable[Callback]) -> None:
-    if not isinstance(batches, Loader):
+def _require_fusable(stages: Sequence[Stage], callbacks: Callbacks) -> None:
+    if not all(isinstance(stage.batches, Loader | None) for stage in stages):
         raise InputError("fuse needs a Loader, whose batches all have one shape. Set it to 1.")
-    if not all(isinstance(callback, Periodic) for callback in callbacks):
+    if callbacks.has_bare_one:
         warn("A callback runs after every step, so none are fused. Wrap it in `eqtrain.every`.")
-
-
-def _validation(
-    loop: Loop, valid: Any, valid_fn: Callable[..., Any] | None, *, ema: bool
-) -> Callable[[], dict[str, Any]] | None:
-    """A function that validates the loop's current state, or `None` if there is no `valid`."""
-
-    def measure() -> dict[str, Any]:
-        loop.wait()
-        with loop.clock.timing("validating"):
-            if not isinstance(valid, Loader):
-                return on_host(valid(loop.state()))
-            while True:
-                try:
-                    state = loop.state(keep=False)
-                    return on_host(evaluate(loop.step, state, valid, valid_fn, ema=ema))
-                except CapacityError as overflow:
-                    loop.enlarge(overflow)
-
-    return None if valid is None else measure
 
 
 def _describe(config: FitConfig, metadata: Any, batches: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ from eqtrain._base.matching import differences, listing, manifest
 from eqtrain.config.plain import to_plain
 from eqtrain.data.loader import Loader, loader_settings
 from eqtrain.run.config import FitConfig, best_mode
+from eqtrain.run.phases import Stage
 from eqtrain.sharding import processes
 from eqtrain.step.recompile import static_facts
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for
+from eqtrain.step.step import program_for
 from eqtrain.store.folder import RunFolder, is_run_file_name
 
 SEED = "key (the seed)"
@@ -37,20 +38,27 @@ class Identity:
 
     @staticmethod
     def of(
-        step: Step, state: TrainState, batches: Any, valid: Any, config: FitConfig, metadata: Any
+        stages: Sequence[Stage],
+        state: TrainState,
+        valid: Mapping[str, Any],
+        config: FitConfig,
+        metadata: Any,
     ) -> "Identity":
+        """The identity of a run during the last of `stages`. Later ones are still free to change.
+
+        `valid` has the facts of the validation data.
+        """
+        step, batches = stages[-1].step, stages[-1].batches
         facts = {SEED: processes.to_host(state.key).tolist()}
         facts |= dict(_settings(config, "")) | {"best_mode": best_mode(config)}
         if isinstance(batches, Loader):
             facts |= {f"loader.{name}": value for name, value in loader_settings(batches).items()}
-        if isinstance(valid, Loader):
-            facts["valid.examples"] = valid.num_examples
-            facts["valid.fingerprint"] = valid.source.fingerprint
-        elif hasattr(valid, "fingerprint"):
-            facts["valid.fingerprint"] = valid.fingerprint
+        facts |= valid
         for name, value in program_for(step, state)[0].settings().items():
             facts.update(_settings(value, f"step.{name}"))
         entries = dict(_settings(metadata, "")) if isinstance(metadata, Mapping) else {}
+        if len(stages) > 1:
+            entries["the starts of the phases so far"] = [stage.start for stage in stages[1:]]
         if dataclasses.is_dataclass(metadata):
             facts |= {f"metadata.{name}": value for name, value in _settings(metadata, "")}
         arrays = manifest(dict(trees.named_arrays(state)))

@@ -6,18 +6,22 @@ step to finish before it sends the next, so the devices never wait for Python.
 
 import collections
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from eqtrain._base import trees
 from eqtrain._base.types import Batch
 from eqtrain.run.clock import Clock
-from eqtrain.run.feed import Feed, require_trainable
+from eqtrain.run.feed import Feed
 from eqtrain.run.flops import count_flops
+from eqtrain.run.phases import Stage, stage_of
 from eqtrain.run.postmortem import NonFiniteError, examine
-from eqtrain.run.retry import CapacityError, Retry, enlarge
-from eqtrain.step.program import StepOutput
+from eqtrain.run.replacement import conformed, require_same_step
+from eqtrain.run.retry import CapacityError, enlarge
+from eqtrain.step.program import Arrays, StepOutput
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, program_for
 
@@ -37,47 +41,41 @@ class Loop:
     """Takes steps on the batches of its `feed`.
 
     Args:
-        step: The step to take.
-        state: Where to start.
-        batches: A `Loader`, or any iterable of global batches.
+        stages: The steps to take, and their batches.
+        state: Where to start. It is of the stage that took its last step.
         donate: Whether the loop may reuse the memory of `state`.
         max_nonfinite: After so many non-finite steps in a row, `wait` raises a `NonFiniteError`.
-        retry: Makes a larger step when a `Demand` overflows.
         needs: What `retry` has been told so far. The loop keeps this dict up to date.
         fuse: The most steps in one call.
 
     Attributes:
-        step: The step in use, which `retry` may have replaced.
+        stage: The stage that took the latest step.
+        step: Its step, which `retry` may have replaced.
         steps_taken: The `step` of the current state, known without waiting for the devices.
     """
 
     def __init__(
         self,
-        step: Step,
+        stages: Sequence[Stage],
         state: TrainState,
-        batches: object,
         *,
         donate: bool,
         max_nonfinite: int | None,
-        retry: Retry | None,
         needs: dict[str, int],
         fuse: int = 1,
     ) -> None:
-        self._max_nonfinite, self._retry, self._needs, self._fuse = (
-            max_nonfinite,
-            retry,
-            needs,
-            fuse,
-        )
-        self.step = retry(dict(needs)) if retry and needs else step
-        self._program, arrays = program_for(self.step, state)
-        require_trainable(batches, self.step)
+        self._stages, self._needs = stages, needs
+        self._max_nonfinite, self._fuse = max_nonfinite, fuse
         self.steps_taken = int(state.step)
-        self.feed = Feed(batches, self._program, self.steps_taken)  # pyright: ignore[reportArgumentType]
+        self.stage = stages[stage_of(stages, self.steps_taken)]
+        self.step = self._step_of(self.stage)
+        self._program, arrays = program_for(self.step, state)
+        self.feed = Feed(stages, self.steps_taken)
         self.clock = Clock()
         self._arrays = self._program.place(arrays, donate=donate)
         # While someone else holds the arrays, they are copied before they are donated.
         self._is_shared = not donate
+        self._unreplaced: Arrays | None = None
         self._in_flight: collections.deque[Dispatched] = collections.deque()
 
     def prefetch(self, count: int = 1) -> bool:
@@ -91,13 +89,17 @@ class Loop:
 
     def advance(self) -> Dispatched:
         """Sends the devices one step for each batch that `prefetch` got."""
-        batches = self.feed.take()
+        stage = self._stages[stage_of(self._stages, self.steps_taken + 1)]
+        if stage is not self.stage:
+            self._enter(stage)
+        batches, self._unreplaced = self.feed.take(), None
         output = self._dispatch(batches)
         # Reading a need waits for the step. That way, no event ever has to be taken back.
         while unmet := {name: int(need) for name, need in output.unmet.items() if need}:
             self.enlarge(CapacityError(unmet))
             output = self._dispatch(batches)
-        self.clock.examples += len(batches) * len(jax.tree.leaves(batches[0])[0])
+        leaves = jax.tree.leaves(batches[0])
+        self.clock.examples += len(batches) * (len(leaves[0]) if leaves else 1)
         self.steps_taken += len(batches)
         dispatched = Dispatched(self.steps_taken, batches, output)
         self._in_flight.append(dispatched)
@@ -114,7 +116,7 @@ class Loop:
 
     def enlarge(self, overflow: CapacityError) -> None:
         """Goes on with a step that has room for what overflowed, or raises `overflow`."""
-        self.step = enlarge(self._retry, self._needs, overflow)
+        self.step = enlarge(self.stage.retry, self._needs, overflow)
         self._program, _ = program_for(self.step, self.state(keep=False))
 
     def wait(self, leave: int = 0) -> None:
@@ -135,8 +137,43 @@ class Loop:
         self._is_shared |= keep
         return self._program.unflatten(self._arrays)
 
+    def replace(self, state: TrainState) -> None:
+        """Goes on from `state`, which must have the structure of the current one."""
+        current = self.state(keep=False)
+        state = conformed(state, current)
+        if state.step is not current.step:
+            self.wait()  # If a step has halted the run, the count has stopped too.
+            require_same_step(state, self.steps_taken)
+        self._unreplaced = self._unreplaced or self._arrays
+        self._arrays, self._is_shared = self._program.place(trees.split(state)[0]), True
+
+    def undo_replacements(self) -> None:
+        """Goes back to the state that the latest step made."""
+        self._arrays, self._unreplaced = self._unreplaced or self._arrays, None
+
+    @property
+    def replaced_parts(self) -> set[str]:
+        """The fields of the state, such as `"model"`, that were replaced since the latest step."""
+        if self._unreplaced is None:
+            return set()
+        pairs = zip(trees.named_arrays(self.state(keep=False)), self._unreplaced, strict=True)
+        return {path.partition(".")[0] for (path, new), old in pairs if new is not old}
+
     def close(self) -> None:
         self.feed.close()
+
+    def _step_of(self, stage: Stage) -> Step:
+        return stage.retry(dict(self._needs)) if stage.retry and self._needs else stage.step
+
+    def _enter(self, stage: Stage) -> None:
+        self.wait()  # A post-mortem needs the step that failed.
+        if stage.step is not self.stage.step:
+            with self.clock.timing("compiling"):
+                step = self._step_of(stage)
+                self._program, self._arrays = program_for(step, step.adopt(self.state(keep=False)))
+            self.step, self._is_shared = step, False
+        self._program.expect_new_shapes()
+        self.stage = stage
 
     def _dispatch(self, batches: list[Batch]) -> StepOutput:
         program = self._program

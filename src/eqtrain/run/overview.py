@@ -6,27 +6,40 @@ import math
 import jax
 
 from eqtrain._base import trees
+from eqtrain.data.loader import Loader
 from eqtrain.optim.schedule import ScheduleState
+from eqtrain.run.phases import Stage
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, program_for
 
 
 def describe_start(step: Step, state: TrainState) -> str:
     """The parameters, the devices, the layout and the memory that the state takes."""
-    weights = {path: x.size for path, x in trees.named_arrays(state.model) if trees.is_float(x)}
-    program, _ = program_for(step, state)
-    trained = {path: x.size for path, x in program.trainable_arrays(state.model).items()}
-    frozen = sum(size for path, size in weights.items() if path not in trained)
     kinds = collections.Counter(device.device_kind for device in step.layout.mesh.devices.flat)
     devices = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
     if jax.process_count() > 1:
         devices += f" in {jax.process_count()} processes"
     memory = sum(step.layout.bytes_per_device(state)) / 2**20
     return (
-        f"Parameters: {sum(trained.values()):,} trainable, {frozen:,} frozen\n"
+        f"Parameters: {_count_parameters(step, state)}\n"
         f"Devices: {devices}, {step.layout}\n"
         f"Memory: {memory:,.2f} MiB of state per device"
     )
+
+
+def describe_phase(stage: Stage, state: TrainState) -> str:
+    batches = stage.batches
+    size = f", batches of {batches.batch_size}" if isinstance(batches, Loader) else ""
+    return f"A phase begins after step {stage.start}: {_count_parameters(stage.step, state)}{size}"
+
+
+def _count_parameters(step: Step, state: TrainState) -> str:
+    weights = {path: x.size for path, x in trees.named_arrays(state.model) if trees.is_float(x)}
+    program, _ = program_for(step, state)
+    trained = {path: x.size for path, x in program.trainable_arrays(state.model).items()}
+    frozen = sum(size for path, size in weights.items() if path not in trained)
+    members = f", over {len(state.key)} members" if state.key.shape else ""
+    return f"{sum(trained.values()):,} trainable, {frozen:,} frozen{members}"
 
 
 def describe_resumption(state: TrainState, changes: list[str], steps: int | None) -> str:

@@ -3,9 +3,11 @@
 import contextlib
 import math
 from pathlib import Path
+from typing import Any
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, import_extra, suggest
+from eqtrain.run.columns import numbered_parts
 from eqtrain.run.loggers.tables import read_log
 from eqtrain.store.folder import RunFolder
 
@@ -16,6 +18,8 @@ def plot(
     runs: tuple[Path, ...], /, *, metrics: tuple[str, ...] = (), output: Path | None = None
 ) -> None:
     """Draws the training and validation curves of one or more runs.
+
+    The members of an ensemble are faint, numbered lines beside their mean.
 
     Args:
         runs: The run folders.
@@ -41,7 +45,9 @@ def plot(
     unknown = [name for name in metrics if name not in known]
     if unknown:
         raise InputError(f"No run logged {unknown[0]!r}. {suggest(unknown[0], known)}")
-    names = metrics or [name for name in known if "_norm/" not in name]
+    members = numbered_parts(known)
+    folded = {part for parts in members.values() for part in parts}
+    names = metrics or [name for name in known if "_norm/" not in name and name not in folded]
 
     across = min(3, len(names))
     down = math.ceil(len(names) / across)
@@ -56,6 +62,8 @@ def plot(
                     style = {"color": f"C{number % 10}", "markersize": 4, "label": f"{run} {split}"}
                     axes.plot(list(curve), list(curve.values()), _STYLES[split], **style)
                     drawn += filter(math.isfinite, curve.values())
+                for part in members.get(name, ()):
+                    drawn += _draw_member(axes, rows, part, _STYLES[split], f"C{number % 10}")
         if drawn and min(drawn) > 0 and max(drawn) > 3 * min(drawn):
             axes.set_yscale("log")
         axes.grid(alpha=0.3)
@@ -70,6 +78,18 @@ def plot(
     with files.replacing(output) as scratch:
         figure.savefig(scratch, format=format)
     print(f"Wrote {output}")
+
+
+def _draw_member(
+    axes: Any, rows: list[dict[str, str]], name: str, style: str, color: str
+) -> list[float]:
+    """Draws a faint curve with the member's number at its end, and returns the values drawn."""
+    curve = {step: value for step, value in _curve(rows, name).items() if math.isfinite(value)}
+    if curve:
+        steps, values = list(curve), list(curve.values())
+        axes.plot(steps, values, style.lstrip("o"), color=color, alpha=0.4, linewidth=0.7)
+        axes.annotate(name.rpartition("/")[2], (steps[-1], values[-1]), color=color, size=7)
+    return list(curve.values())
 
 
 def _curve(rows: list[dict[str, str]], name: str) -> dict[int, float]:

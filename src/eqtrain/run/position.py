@@ -1,16 +1,14 @@
 """Saving and restoring the position of an iterable of batches."""
 
-import base64
 import json
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from eqtrain._base.errors import warn
 from eqtrain._base.types import Batch
+from eqtrain.run.encoding import decode, encode
 
 
 class ResumableIterator:
@@ -46,7 +44,7 @@ class ResumableIterator:
         else:
             return json.dumps(self._count) if isinstance(self._source, Sequence) else None
         try:
-            return json.dumps(_encode(position))
+            return json.dumps(encode(position))
         except TypeError as error:
             self.obstacle = f"The state of the batches ({self._name}) {error}"
             return None
@@ -74,7 +72,7 @@ class ResumableIterator:
 
     def _restore(self, stored: str | None) -> bool:
         source = self._source
-        position = None if stored is None else json.loads(stored, object_hook=_decode)
+        position = None if stored is None else json.loads(stored, object_hook=decode)
         if position is not None and hasattr(self._iterator, "set_state"):
             self._iterator.set_state(position)
         elif position is not None and hasattr(source, "load_state_dict"):
@@ -91,42 +89,3 @@ class ResumableIterator:
             )
             return False
         return True
-
-
-def _encode(value: Any) -> Any:
-    """`value` as JSON data. What JSON lacks becomes a dict with one key, which `_decode` knows."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, bytes):
-        return {"__bytes__": base64.b64encode(value).decode()}
-    if isinstance(value, list):
-        return list(map(_encode, value))
-    if isinstance(value, tuple | set):
-        return {"__tuple__" if isinstance(value, tuple) else "__set__": list(map(_encode, value))}
-    if isinstance(value, Mapping):
-        return {"__dict__": [[_encode(key), _encode(item)] for key, item in value.items()]}
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufSU":
-        return {"__array__": [value.dtype.str, value.shape, _encode(value.tobytes())]}
-    # PyTorch keeps the state of its random generators in tensors.
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return {"__tensor__": _encode(value.numpy(force=True))}  # pyright: ignore
-    raise TypeError(f"holds a {type(value).__name__}, which cannot be stored")
-
-
-def _decode(mapping: dict[str, Any]) -> Any:
-    match mapping:
-        case {"__bytes__": text}:
-            return base64.b64decode(text)
-        case {"__tuple__": items}:
-            return tuple(items)
-        case {"__set__": items}:
-            return set(items)
-        case {"__dict__": items}:
-            return dict(items)
-        case {"__array__": [dtype, shape, data]}:
-            return np.frombuffer(data, dtype).reshape(shape).copy()
-        case {"__tensor__": array}:
-            return sys.modules["torch"].from_numpy(array)
-    return mapping  # Format 1 stored dicts as they are.

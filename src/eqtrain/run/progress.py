@@ -12,24 +12,7 @@ import numpy as np
 
 from eqtrain._base.errors import InputError, suggest
 from eqtrain.run.config import FitConfig, best_mode
-from eqtrain.run.window import Window, column_order
-from eqtrain.sharding import processes
-from eqtrain.step.metrics import Metric
-
-
-def on_host(valid: Any) -> dict[str, Any]:
-    """What a validation returned, as floats and NumPy arrays."""
-    if not isinstance(valid, Mapping):
-        raise InputError(f"`valid` must return a dict of metrics, not a {type(valid).__name__}.")
-
-    def convert(name: str, given: Any) -> Any:
-        value = np.asarray(processes.to_host(given.value if isinstance(given, Metric) else given))
-        if value.dtype.kind in "OSU":
-            raise InputError(f"The metric {name!r} must be a number or an array, but is {given!r}.")
-        return float(value) if value.ndim == 0 else value
-
-    named = {str(name): value for name, value in valid.items()}
-    return {name: convert(name, named[name]) for name in sorted(named, key=column_order)}
+from eqtrain.run.window import Window
 
 
 @dataclasses.dataclass
@@ -53,7 +36,13 @@ class Progress:
     """What `retry` has been told."""
 
     def record_validation(
-        self, step: int, valid: dict[str, Any], config: FitConfig, *, is_scheduled: bool
+        self,
+        step: int,
+        valid: dict[str, Any],
+        config: FitConfig,
+        *,
+        default_metric: str,
+        is_scheduled: bool,
     ) -> None:
         """Records a validation, and whether it is the best so far. NaN never is.
 
@@ -61,7 +50,7 @@ class Progress:
         a run which is extended later stops where a longer one would have.
         """
         self.valid, self.valid_step = valid, step
-        name = config.best_metric or "loss"
+        name = config.best_metric or default_metric
         scalars = [name for name, value in valid.items() if np.ndim(value) == 0]
         if name not in scalars:
             if config.best_metric is None and config.patience is None:

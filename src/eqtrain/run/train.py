@@ -7,7 +7,9 @@ from typing import Any
 from eqtrain._base.errors import require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain.run.event import Event
+from eqtrain.run.feed import require_trainable
 from eqtrain.run.loop import Loop
+from eqtrain.run.phases import Stage
 from eqtrain.run.retry import Retry
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
@@ -27,17 +29,17 @@ def train(
     It works on a private copy of `state`, unless the step was made with `donate=True`.
 
     Args:
-        step: From `make_step` or `alternate`.
+        step: From `make_step`, `alternate` or `ensemble`.
         state: Where to start.
-        batches: A `Loader`, which is endless and continues at `state.step`, or any iterable of
-            global batches.
+        batches: A `Loader`, which is endless and continues at `state.step`; any iterable of
+            global batches; or `None` for a loss that needs no data.
         max_nonfinite: After so many non-finite steps in a row, raises a `NonFiniteError`.
         retry: As for `fit`.
     """
     require_at_least(1, max_nonfinite=max_nonfinite)
-    loop = Loop(
-        step, state, batches, donate=step.donate, max_nonfinite=max_nonfinite, retry=retry, needs={}
-    )
+    require_trainable(batches, step)
+    stages = [Stage(0, step, retry, batches, 0)]
+    loop = Loop(stages, state, donate=step.donate, max_nonfinite=max_nonfinite, needs={})
     return _events(loop)
 
 

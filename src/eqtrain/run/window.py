@@ -10,14 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from eqtrain.run.columns import column_order
 from eqtrain.step.tally import Column, Rule, Summary, Tally
 
 _MOST_PENDING = 64
-
-
-def column_order(name: str) -> tuple[bool, list[str]]:
-    """Sorts the loss first, and `loss/2` before `loss/10`."""
-    return name != "loss", [x.zfill(9) if x.isdecimal() else x for x in name.split("/")]
 
 
 def quotient(total: Any, count: Any, finish: Callable[[Any], Any] | None) -> np.ndarray:
@@ -91,6 +87,7 @@ class Window:
     """The scalar metrics since the last row of the log, each over the steps that produced it."""
 
     def __init__(self) -> None:
+        self.steps = 0
         self._pending: list[tuple[Tally, int]] = []
         self._running: dict[str, _Running] = {}
         self._summaries: dict[str, Summary] = {}
@@ -99,6 +96,7 @@ class Window:
     def add(self, tally: Tally | None, steps: int) -> None:
         """Adds the tally of a call that took so many `steps`, without waiting for the devices."""
         assert tally is not None
+        self.steps += steps
         self._pending.append((tally, steps))
         if len(self._pending) >= _MOST_PENDING:
             self._collect(_MOST_PENDING // 2)
@@ -114,6 +112,7 @@ class Window:
     def to_json(self) -> dict[str, Any]:
         self._collect()
         return {
+            "steps": self.steps,
             "running": {name: running.to_json() for name, running in self._running.items()},
             "summaries": list(self._summaries.values()),
             "inherited": dataclasses.asdict(self._inherited),
@@ -123,6 +122,7 @@ class Window:
     def from_json(data: Mapping[str, Any]) -> "Window":
         window = Window()
         window._inherited = _Format1Window(**data.get("inherited", data))
+        window.steps = data.get("steps", window._inherited.applied)
         window._running = {k: _Running.from_json(*x) for k, x in data.get("running", {}).items()}
         window._summaries = {x[0]: Summary(*x) for x in data.get("summaries", ())}
         return window

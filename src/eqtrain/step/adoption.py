@@ -31,7 +31,7 @@ def _keep_matching(old: PyTree, fresh: PyTree) -> PyTree:
     stored = dict(_by_place(old))
 
     def choose(place: tuple[Any, ...], leaf: Any) -> Any:
-        kept = stored.get(place)
+        kept: Any = stored.get(place)
         # Injected hyperparameters are the new optimiser's settings, not something it has learned.
         is_setting = "hyperparams" in place[0].split(".")
         if is_setting or not (trees.is_array(leaf) and trees.is_array(kept)):

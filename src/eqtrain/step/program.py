@@ -166,6 +166,10 @@ class Program:
         """What to add to the metrics that `infer` measured. See `Transition.summaries`."""
         return self._transition.summaries(names, of_losses=of_losses)
 
+    def expect_new_shapes(self) -> None:
+        """Lets the next batch differ from the last without a warning about recompiling."""
+        self._watch.reset()
+
     @property
     def trace_count(self) -> int:
         """How often the step has been traced. A call that raises this number has compiled."""

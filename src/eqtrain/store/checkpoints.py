@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import jax
@@ -25,6 +25,7 @@ from eqtrain.sharding.layout import data_parallel
 from eqtrain.sharding.placement import place
 from eqtrain.step.state import TrainState
 from eqtrain.store import checksum
+from eqtrain.store.batches import describe_structure, shapes_from
 from eqtrain.store.folder import RunFolder
 
 FORMAT = 2
@@ -33,6 +34,13 @@ T = TypeVar("T")
 
 Record: TypeAlias = dict[str, Any]
 """JSON data that is saved with a state, in the same atomic write."""
+
+
+class Restored(NamedTuple):
+    state: TrainState
+    record: Record
+    attachments: list[Array]
+    """Arrays that are saved beside the state, such as those of callbacks."""
 
 
 class DamagedCheckpointError(EqtrainError):
@@ -53,7 +61,7 @@ def load_state(
     if not steps:
         raise InputError(f"{folder} holds no checkpoints. Give the `run_dir` of a call of `fit`.")
     if step == "last":
-        return restore_newest(folder, steps, like)[0]
+        return restore_newest(folder, steps, lambda *_: like, attachments=False).state
     number = processes.on_first(lambda: _best_step(folder, steps)) if step == "best" else step
     if number not in steps:
         raise InputError(f"{folder} has no checkpoint for {step!r}, only for {abridge(steps)}.")
@@ -63,25 +71,27 @@ def load_state(
 def restore_newest(
     folder: RunFolder,
     steps: Sequence[int],
-    like: TrainState,
-    check: Callable[[Record], None] = lambda record: None,
-) -> tuple[TrainState, Record]:
+    like_at: Callable[[int, Record], TrainState],
+    *,
+    attachments: bool = True,
+) -> Restored:
     """The newest of these checkpoints that every process can read.
 
-    `check` sees its record before any array is read.
+    `like_at` gets its step and its record before any array is read, and says what to read.
     """
     problems = []
     for step in reversed(steps):
         try:
             record = _agreed_record(folder, step)
-            check(record)
+            like = like_at(step, record)
             state = _restore(folder, step, record, like)
+            attached = _restore_attachments(folder, step, record, like) if attachments else []
         except DamagedCheckpointError as error:
             problems.append(str(error))
             continue
         if problems:
             warn(f"{' '.join(problems)} Falling back to step {step}.")
-        return state, record
+        return Restored(state, record, attached)
     raise InputError(
         f"{folder.checkpoints} holds no checkpoint that can be read. {' '.join(problems)}"
     )
@@ -119,8 +129,15 @@ class CheckpointWriter:
         self._orbax = self._resources.enter_context(orbax_io.open_writer(folder.checkpoints))
         self._thread = self._resources.enter_context(ThreadPoolExecutor(1, "eqtrain-checkpoint"))
 
-    def save(self, state: TrainState, record: Record, then: Callable[[int], None]) -> int:
-        """Starts to save, and returns the checksum of the arrays.
+    def save(
+        self,
+        state: TrainState,
+        record: Record,
+        attachments: Sequence[Array] = (),
+        *,
+        then: Callable[[int], None],
+    ) -> int:
+        """Starts to save, and returns the checksum of the state's arrays.
 
         Once the checkpoint is complete, the first process calls `then` with that checksum.
         """
@@ -131,6 +148,13 @@ class CheckpointWriter:
         stored = {_key(path): trees.to_bits(x) for path, x in arrays.items() if x.size}
         total = checksum.of_arrays(stored.values())
         own = {"format": FORMAT, "arrays": manifest(arrays), "checksum": total}
+        if attachments:
+            # An array that each process made for itself is stored as a replicated one.
+            replicated = _sharding_of(state.step)
+            placed = [x if _is_on(x, replicated) else place(x, replicated) for x in attachments]
+            stored |= {_attachment_key(number): x for number, x in enumerate(placed)}
+            shapes = describe_structure(placed)
+            own["attachments"] = {"shapes": shapes, "checksum": checksum.of_arrays(placed)}
         with self._explaining_errors():
             self._orbax.start(name, stored, _with_checksum(own | record))
 
@@ -179,19 +203,10 @@ def _agreed_record(folder: RunFolder, step: int) -> Record:
 
 def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> TrainState:
     """The state of `step`, with the structure and the shardings of `like`."""
-    from eqtrain.store import orbax_io
-
     path, arrays = folder.checkpoint(step), by_path(trees.named_arrays(like))
     require_same_arrays(path, record["arrays"], manifest(arrays))
     wanted = {_key(name): _stored_form(x) for name, x in arrays.items() if x.size}
-    stored: dict[str, Array] = {}
-
-    def read() -> None:
-        stored.update(_read_or_blame(path, lambda: orbax_io.read_arrays(path, wanted)))
-
-    processes.together(read, DamagedCheckpointError)
-    if checksum.of_arrays(stored.values()) != record["checksum"]:
-        raise _damaged(path, "wrong checksum")
+    stored = _read_checked(path, wanted, record["checksum"])
 
     def restored(name: str, like: Any) -> Array:
         if like.size == 0:
@@ -199,6 +214,37 @@ def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> 
         return trees.from_bits(stored[_key(name)], like)
 
     return trees.split(like)[1].fill(restored(name, x) for name, x in arrays.items())
+
+
+def _restore_attachments(
+    folder: RunFolder, step: int, record: Record, like: TrainState
+) -> list[Array]:
+    """An attachment is sharded like a weight of its shape, and otherwise replicated."""
+    if "attachments" not in record:
+        return []
+    shardings = {x.shape: _sharding_of(x) for x in trees.split(like.model)[0]}
+    wanted = {
+        _attachment_key(number): x.update(sharding=shardings.get(x.shape, _sharding_of(like.step)))
+        for number, x in enumerate(shapes_from(record["attachments"]["shapes"]))
+    }
+    stored = _read_checked(folder.checkpoint(step), wanted, record["attachments"]["checksum"])
+    return [stored[key] for key in wanted]
+
+
+def _read_checked(
+    checkpoint: Path, wanted: Mapping[str, jax.ShapeDtypeStruct], total: int
+) -> dict[str, Array]:
+    from eqtrain.store import orbax_io
+
+    stored: dict[str, Array] = {}
+
+    def read() -> None:
+        stored.update(_read_or_blame(checkpoint, lambda: orbax_io.read_arrays(checkpoint, wanted)))
+
+    processes.together(read, DamagedCheckpointError)
+    if checksum.of_arrays(stored.values()) != total:
+        raise _damaged(checkpoint, "wrong checksum")
+    return stored
 
 
 def _best_step(folder: RunFolder, steps: Sequence[int]) -> int | None:
@@ -211,6 +257,14 @@ def _best_step(folder: RunFolder, steps: Sequence[int]) -> int | None:
 def _key(path: str) -> str:
     """The name under which Orbax stores the array at `path`. It must not hold a slash."""
     return quote(path, safe="")
+
+
+def _attachment_key(number: int) -> str:
+    return f"attachments.{number}"
+
+
+def _is_on(array: Array, sharding: NamedSharding) -> bool:
+    return array.sharding.device_set == sharding.device_set
 
 
 def _sharding_of(like: Any) -> NamedSharding:

@@ -34,12 +34,12 @@ _upload_numbers = itertools.count()
 
 
 def read_arrays(checkpoint: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
-    """The arrays of a checkpoint, each with the sharding that `wanted` gives it.
+    """The `wanted` arrays of a checkpoint, each with the sharding that it has there.
 
     This changes nothing in the checkpoint, and does not wait for other processes.
     """
     shardings = ocp.checkpoint_utils.construct_restore_args(wanted)
-    request = ocp.args.PyTreeRestore(wanted, restore_args=shardings)
+    request = ocp.args.PyTreeRestore(wanted, restore_args=shardings, partial_restore=True)
     with _readable(checkpoint / "state") as state, contextlib.closing(_tree_handler()) as handler:
         return handler.restore(epath.Path(str(state)), args=request)
 

@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
+from eqtrain.run.columns import numbered_parts
 from eqtrain.run.pictures import Pixels
 from eqtrain.run.units import in_bytes, with_prefix
 from eqtrain.store.folder import RunFolder
@@ -49,7 +51,7 @@ class Console:
         if split == "speed":
             self._speed = _describe_speed(values)
             return
-        shown = "  ".join(f"{k} {v:.4g}" for k, v in values.items() if _is_worth_showing(k, v))
+        shown = _describe_row(values)
         position = f"step {step}" + (f"/{self._steps}" if self._steps else "")
         line = f"{position}  {split}  {shown}{self._speed if split == 'train' else ''}"
         if split == "train" and self._bar is not None:
@@ -98,7 +100,20 @@ def _describe_speed(speed: Mapping[str, float]) -> str:
     return text
 
 
+def _describe_row(values: Mapping[str, float]) -> str:
+    """The metrics. Those of an ensemble's members are shown as a range beside their mean."""
+    members = numbered_parts(values)
+    folded = {part for name, parts in members.items() for part in parts if "skipped" not in name}
+    words = []
+    for name, value in values.items():
+        if name not in folded and _is_worth_showing(name, value):
+            parts = [values[part] for part in members.get(name, ()) if part in folded]
+            spread = f" ({np.min(parts):.4g} to {np.max(parts):.4g})" if parts else ""
+            words.append(f"{name} {value:.4g}{spread}")
+    return "  ".join(words)
+
+
 def _is_worth_showing(name: str, value: float) -> bool:
-    if name.endswith("skipped"):
+    if "skipped" in name.split("/"):
         return value > 0
     return name != "epoch" and not name.startswith(("grad_norm/", "weight_norm/"))

@@ -26,7 +26,7 @@ from eqtrain.sharding.layout import Layout
 from eqtrain.sharding.placement import outside_any_mesh, require_numbers
 from eqtrain.sharding.virtual import compiling_offline
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for, require_batch_size
+from eqtrain.step.step import Step, place_batch_for, program_for, require_batch_size
 
 _KINDS = {
     "model": "weights",
@@ -126,6 +126,8 @@ def _batch_shapes(batch: Any, step: Step) -> Batch:
     """The shapes and types that a batch has once it is on the step's devices."""
     if isinstance(batch, Loader):
         batch = batch.batch(0)
+    if batch is None:
+        return place_batch_for(step, None)
     require_batch_size(step, trees.leading_size(batch))
     batch = jax.tree.map(lambda x: x if trees.is_array(x) else np.asarray(x), batch)
     require_numbers(batch)

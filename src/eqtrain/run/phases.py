@@ -1,0 +1,91 @@
+"""Changing the step or the data at given points of a run."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from eqtrain._base.errors import InputError, warn
+from eqtrain.config.durations import in_steps
+from eqtrain.run.retry import Retry
+from eqtrain.step.step import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """What changes from some step of a run on. What is left out stays as it was.
+
+    Give these to `fit` as `phases={1000: Phase(step=unfrozen), "3ep": Phase(batches=longer)}`.
+
+    Args:
+        step: The step to go on with. It takes the state over by `Step.adopt`.
+        batches: The data to go on with. A `Loader` gives step `n` its batch `n`, as always, and
+            any other iterable is read from its start.
+        retry: The `retry` that goes with this phase's `step`, as `fit` describes it.
+    """
+
+    step: Step | None = None
+    batches: Any = None
+    retry: Retry | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.step, Step | None):
+            raise InputError(
+                f"A Phase's `step` is one from make_step, not a {type(self.step).__name__}. "
+                "When it starts is its key in `phases`."
+            )
+        if self.step is None and self.batches is None:
+            raise InputError("This Phase would change nothing. Give it a `step` or `batches`.")
+        if self.step is None and self.retry is not None:
+            raise InputError("A Phase's `retry` replaces its `step`, so give it that too.")
+
+
+class Stage(NamedTuple):
+    """All that is in force from one step on, whether a phase set it or left it as it was."""
+
+    start: int
+    """The number of steps before it."""
+    step: Step
+    retry: Retry | None
+    batches: Any
+    batches_start: int
+    """The `start` of the stage that brought these batches."""
+
+
+def stages_of(first: Stage, phases: Mapping[int | str, Phase], *, steps: int | None) -> list[Stage]:
+    """The stages of a run that is `steps` long. Epochs are those of its first batches."""
+    steps_per_epoch = getattr(first.batches, "steps_per_epoch", None)
+    starts = {when: in_steps("A phase's start", when, steps_per_epoch) or 0 for when in phases}
+    ordered = sorted(starts, key=starts.__getitem__)
+    for earlier, later in itertools.pairwise(ordered):
+        if starts[earlier] == starts[later]:
+            raise InputError(
+                f"The phases {earlier!r} and {later!r} both start after step {starts[later]}. "
+                "Join them into one."
+            )
+    stages = [first]
+    for when in ordered:
+        phase, stage = phases[when], stages[-1]._replace(start=starts[when])
+        if not isinstance(phase, Phase):
+            raise InputError(
+                f"phases[{when!r}] is a {type(phase).__name__}. "
+                "Wrap it as Phase(step=...) or Phase(batches=...)."
+            )
+        if steps is not None and stage.start >= steps:
+            warn(f"The phase {when!r} never starts, since the run ends after step {steps}.")
+        if phase.step is not None:
+            if stage.retry is not None and phase.retry is None:
+                raise InputError(
+                    f"`retry` would replace the step of the phase {when!r} by an earlier one. "
+                    "Give that Phase a `retry` of its own."
+                )
+            stage = stage._replace(step=phase.step, retry=phase.retry)
+        if phase.batches is not None:
+            stage = stage._replace(batches=phase.batches, batches_start=stage.start)
+        stages.append(stage)
+    return stages
+
+
+def stage_of(stages: Sequence[Stage], step: int) -> int:
+    """The index of the stage that took `step`, which counts from 1. Step 0 is of the first."""
+    return sum(stage.start < step for stage in stages[1:])

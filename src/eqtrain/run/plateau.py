@@ -1,0 +1,128 @@
+"""Lowering the learning rate when validation stops improving."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError, require_at_least, suggest, warn
+from eqtrain._base.typecheck import typechecked
+from eqtrain.run.config import usual_mode
+from eqtrain.run.event import Event, is_scheduled_validation
+from eqtrain.step.state import TrainState
+
+_RATE, _SCHEDULE = ".hyperparams.learning_rate", ".hyperparams_states.learning_rate."
+NO_RATE = (
+    "ReduceOnPlateau finds no learning rate that it can lower. Inject a constant one, as in "
+    "optax.inject_hyperparams(optax.adam)(learning_rate=1e-3), or use "
+    'OptimizerConfig(schedule="plateau").'
+)
+
+
+class ReduceOnPlateau:
+    """A callback for `fit` that lowers the learning rate when a validation metric stalls.
+
+    The optimiser must expose a constant `learning_rate` through `optax.inject_hyperparams`.
+    `OptimizerConfig(schedule="plateau")` needs no such callback, since `fit` then adds one.
+    Each member of an `ensemble` is judged by its own score.
+
+    Args:
+        metric: The validation metric to watch.
+        factor: What the rate is multiplied by.
+        patience: It falls after so many validations in a row without a new best.
+        mode: Whether the lowest or the highest score is best. Usual names need none.
+        threshold: By how much of its own size a score must beat the best to count as new.
+        min_rate: The rate falls no further than this.
+    """
+
+    @typechecked
+    def __init__(
+        self,
+        metric: str = "loss",
+        factor: float = 0.1,
+        patience: int = 10,
+        *,
+        mode: Literal["min", "max"] | None = None,
+        threshold: float | int = 0.0,
+        min_rate: float | int = 0.0,
+    ) -> None:
+        if not 0 < factor < 1:
+            raise InputError(f"factor must lie between 0 and 1, but is {factor}.")
+        require_at_least(1, patience=patience)
+        require_at_least(0, threshold=threshold, min_rate=min_rate)
+        self.mode = mode or usual_mode(metric)
+        if self.mode is None:
+            raise InputError(f'Set mode to "min" or "max", to say which end of {metric} is best.')
+        self.metric, self.factor, self.patience = metric, factor, patience
+        self.threshold, self.min_rate = threshold, min_rate
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the scores so far. `fit` does this when a run starts."""
+        self._best: Any = np.nan
+        self._stale: Any = 0
+
+    def __call__(self, event: Event) -> None:
+        # The extra validation at a run's end does not count, so that extending the run later gives
+        # the rates that a longer one would have had.
+        if event.valid is None or not is_scheduled_validation(event):
+            return
+        has_stalled = self._judge(self._scores(event.valid, event.state))
+        if has_stalled.any():
+            event.replace(self._lowered(event.state, has_stalled))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"watches": [self.metric, self.mode], "best": self._best, "stale": self._stale}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["watches"] == [self.metric, self.mode]:
+            self._best, self._stale = state["best"], state["stale"]
+
+    def _scores(self, valid: Mapping[str, Any], state: TrainState) -> Float[np.ndarray, "*members"]:
+        scalars = [name for name, value in valid.items() if np.ndim(value) == 0]
+        if self.metric not in scalars:
+            raise InputError(
+                f"ReduceOnPlateau watches {self.metric!r}, but validation reports no such scalar. "
+                + suggest(self.metric, scalars)
+            )
+        score = valid[self.metric]
+        if state.key.shape:
+            score = [valid.get(f"{self.metric}/{i}", score) for i in range(len(state.key))]
+        return np.array(score)
+
+    def _judge(self, scores: Float[np.ndarray, "*members"]) -> Bool[np.ndarray, "*members"]:
+        """Takes note of a validation, and says whose patience it has used up."""
+        scores = scores if self.mode == "min" else -scores
+        bar = self._best - self.threshold * np.abs(self._best)
+        is_best = np.isfinite(scores) & (np.isnan(bar) | (scores < bar))
+        self._best = np.where(is_best, scores, self._best)
+        stale = np.where(is_best, 0, self._stale + 1)
+        self._stale = np.where(stale >= self.patience, 0, stale)
+        return stale >= self.patience
+
+    def _lowered(self, state: TrainState, has_stalled: Bool[np.ndarray, "*members"]) -> TrainState:
+        arrays, controls = dict(trees.named_arrays(state)), rate_controls(state)
+        if not controls:
+            warn(NO_RATE)
+        for rate, control in controls.items():
+            # A schedule has a scale in the place of its rate, and the floor is then scaled too.
+            floor = self.min_rate and self.min_rate * (arrays[control] / arrays[rate])
+            lowered = jnp.maximum(arrays[control] * self.factor, jnp.fmin(floor, arrays[control]))
+            arrays[control] = jnp.where(has_stalled, lowered, arrays[control])
+        return trees.split(state)[1].fill(arrays.values())
+
+
+def rate_controls(state: TrainState) -> dict[str, str]:
+    """For the path of each learning rate that can be lowered, that of the array to change."""
+    paths = [path for path, _ in trees.named_arrays(state.opt_state, "opt_state")]
+    controls = {}
+    for rate in (path for path in paths if path.endswith(_RATE)):
+        schedule = rate.removesuffix(_RATE) + _SCHEDULE
+        if f"{schedule}plateau_scale" in paths:
+            controls[rate] = f"{schedule}plateau_scale"
+        elif not any(f"{path}.".startswith(schedule) for path in paths):
+            controls[rate] = rate
+    return controls

@@ -1,0 +1,101 @@
+"""What `fit` validates on: a loader, an iterable, a function, or several of those by name."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError, warn
+from eqtrain.data.loader import Loader
+from eqtrain.run.columns import column_order
+from eqtrain.run.evaluate import evaluate
+from eqtrain.run.feed import require_batches
+from eqtrain.run.loop import Loop
+from eqtrain.run.retry import CapacityError
+from eqtrain.sharding import processes
+from eqtrain.step.metrics import Metric
+
+
+class Validation:
+    """`valid` and `valid_fn` as `fit` takes them. It is false if there is nothing to validate."""
+
+    def __init__(self, valid: Any, fn: Callable[..., Any] | None, *, ema: bool) -> None:
+        self._fn, self._ema = fn, ema
+        self._sets: dict[str, Any] = {} if valid is None else {"": valid}
+        if isinstance(valid, Mapping) and not any(map(trees.is_array, valid.values())):
+            if not valid:
+                raise InputError("`valid` is an empty dict. Name a set in it, or leave it out.")
+            self._sets = {str(name): source for name, source in valid.items()}
+        data = [source for source in self._sets.values() if not callable(source)]
+        for source in data:
+            if isinstance(source, Iterator):
+                raise InputError(
+                    f"`valid` holds a {type(source).__name__}, which can be read only once. "
+                    "Give a Loader, a list of batches, or an iterable that starts anew each time."
+                )
+            if not isinstance(source, Loader):
+                require_batches(source)
+        if fn is not None and self._sets and not data:
+            warn("valid_fn is not used, since `valid` is itself a function.")
+        self.uses_the_loss = bool(data) and len(data) == len(self._sets) and fn is None
+
+    def __bool__(self) -> bool:
+        return bool(self._sets)
+
+    @property
+    def default_metric(self) -> str:
+        """What picks the best checkpoint unless `best_metric` does: the first set's loss."""
+        return _prefixed(next(iter(self._sets), ""), "loss")
+
+    def facts(self) -> dict[str, Any]:
+        """What is known of the data, for a resumed run to compare."""
+        facts = {}
+        for name, source in self._sets.items():
+            path = trees.join("valid", name)
+            if isinstance(source, Loader):
+                facts[f"{path}.examples"] = source.num_examples
+                facts[f"{path}.fingerprint"] = source.source.fingerprint
+            elif hasattr(source, "fingerprint"):
+                facts[f"{path}.fingerprint"] = source.fingerprint
+        return facts
+
+    def measure(self, loop: Loop) -> dict[str, Any]:
+        """The metrics of the loop's current state."""
+        loop.wait()
+        with loop.clock.timing("validating"):
+            return {
+                _prefixed(name, metric): value
+                for name, source in self._sets.items()
+                for metric, value in _on_host(self._measure_one(loop, source)).items()
+            }
+
+    def _measure_one(self, loop: Loop, source: Any) -> Any:
+        if callable(source):
+            return source(loop.state())
+        run = functools.partial(evaluate, loader=source, fn=self._fn, ema=self._ema)
+        while True:
+            try:
+                return run(loop.step, loop.state(keep=False))
+            except CapacityError as overflow:
+                loop.enlarge(overflow)
+
+
+def _prefixed(name: str, metric: str) -> str:
+    return f"{name}/{metric}" if name else metric
+
+
+def _on_host(valid: Any) -> dict[str, Any]:
+    """What a validation returned, as floats and NumPy arrays."""
+    if not isinstance(valid, Mapping):
+        raise InputError(f"`valid` must return a dict of metrics, not a {type(valid).__name__}.")
+
+    def convert(name: str, given: Any) -> Any:
+        value = np.asarray(processes.to_host(given.value if isinstance(given, Metric) else given))
+        if value.dtype.kind in "OSU":
+            raise InputError(f"The metric {name!r} must be a number or an array, but is {given!r}.")
+        return float(value) if value.ndim == 0 else value
+
+    named = {str(name): value for name, value in valid.items()}
+    return {name: convert(name, named[name]) for name in sorted(named, key=column_order)}
