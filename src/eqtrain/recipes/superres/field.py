@@ -82,6 +82,7 @@ class HeatField(eqx.Module):
             amplitudes, own = self._amplitudes_and_angles(*pixel)
             return (amplitudes * sin(own)[None]) @ cosines + (amplitudes * cos(own)[None]) @ sines
 
+        encodings = encodings.astype(shared.dtype)  # The encoder may be in half precision.
         return map_pixels(decode_pixel, (encodings, starts), width=len(shared))
 
     def _amplitudes_and_angles(
