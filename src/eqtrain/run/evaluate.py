@@ -118,7 +118,7 @@ def _infer(
 
 def _iterated_batches(batches: Any, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
     """As `evaluation_batches` does for a loader, this replicates the rows that do not divide."""
-    require_batches(batches)
+    require_batches(batches, "'loader'")
     start = 0
     for batch in batches:
         size = trees.leading_size(batch)

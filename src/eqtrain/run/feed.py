@@ -125,14 +125,14 @@ def require_trainable(batches: Any, step: Step) -> None:
     elif batches is None:
         place_batch_for(step, None)
     else:
-        require_batches(batches)
+        require_batches(batches, "'batches'")
 
 
-def require_batches(batches: Any) -> None:
+def require_batches(batches: Any, name: str) -> None:
     """Refuses what is no iterable of batches, such as a data set of single examples."""
     if _is_data_set(batches) or not _is_iterable(batches):
         raise InputError(
-            f"Expected a Loader or an iterable of batches, not a {type(batches).__name__}. "
+            f"{name} must be a Loader or an iterable of batches, but is {type(batches).__name__}. "
             "Wrap a data set as Loader(source, batch_size)."
         )
 

@@ -36,7 +36,7 @@ class Validation:
                     "Give a Loader, a list of batches, or an iterable that starts anew each time."
                 )
             if not isinstance(source, Loader):
-                require_batches(source)
+                require_batches(source, "'valid' of fit")
         if fn is not None and self._sets and not data:
             warn("valid_fn is not used, since `valid` is itself a function.")
         self.uses_the_loss = bool(data) and len(data) == len(self._sets) and fn is None
