@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import nox
+import nox.command
 
 nox.needs_version = ">=2025.5.1"
 nox.options.sessions = ["lint", "types", "tests"]
@@ -160,7 +161,14 @@ def buckets(session: nox.Session) -> None:
 @nox.session
 def plan(session: nox.Session) -> None:
     """Compiles for GPUs and TPUs with their real compilers, and checks what those report."""
-    install(session, "-e", ".[plan-cuda,plan-tpu,plot,superres]", "pytest-xdist")
+    install(session, "-e", ".[plan-cuda,plot,superres]", "pytest-xdist")
+    try:
+        install(session, "-e", ".[plan-tpu]")
+    except nox.command.CommandFailed:
+        # Not every package mirror carries libtpu.
+        if os.environ.get("EQTRAIN_REQUIRE_TPU"):
+            raise
+        session.warn("Nothing is tested for TPUs, because libtpu could NOT be installed.")
     run_on_loopback(session, *PYTEST, "--dist=worksteal", "tests/plan", *session.posargs)
 
 

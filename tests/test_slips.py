@@ -15,7 +15,7 @@ def fit(**changes):
 
 
 SLIPS = {
-    "'valid' of fit must be .*Loader.* but is ImageSource": lambda: fit(valid=et.data.digits()),
+    "valid' of fit must be .*Loader.* but is ImageSource": lambda: fit(valid=et.data.digits()),
     "'state' of fit must be TrainState, but is Linear": lambda: fit(state=linear()),
     "'callbacks' of fit must be Iterable": lambda: fit(callbacks=print),
     "'optimizer' of make_step must be GradientT": lambda: et.make_step(print, optax.adam),

@@ -43,3 +43,5 @@ jobs:
           restore-keys: jax-${{ matrix.python }}-${{ matrix.sessions }}-
       - run: pip install nox
       - run: nox --sessions ${{ matrix.sessions }}
+        env:
+          EQTRAIN_REQUIRE_TPU: "1"

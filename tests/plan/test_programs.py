@@ -91,13 +91,14 @@ print("JAX_PLATFORMS" in os.environ)
 
 
 @pytest.mark.parametrize("start", ["", "import jax; jax.devices()"], ids=["cold", "jax_started"])
-def test_planning_leaves_every_setting_as_it_was(start, plain_environment):
+@pytest.mark.parametrize("kinds", [["h100"], ["h100", "tpu-v5e"]], ids="+".join)
+def test_planning_leaves_every_setting_as_it_was(start, kinds, plain_environment):
     script = f"""
 {start}
 import os, jax, eqtrain as et
 from tests.run import planned
 before = dict(os.environ), dict(jax.config.values)
-for kind in "h100", "tpu-v5e":
+for kind in {kinds}:
     assert planned.plan(et.fsdp(et.virtual_devices(kind, 1))).fits
 assert (dict(os.environ), dict(jax.config.values)) == before
 print(jax.default_backend())
