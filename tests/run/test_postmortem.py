@@ -1,6 +1,7 @@
 import json
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,7 +15,10 @@ def fragile_loss(model, batch, key):
     fault, bias = batch["fault"].max(), model.bias[0]
     penalty = jnp.log(jnp.where(fault == 1, -1.0, 1))
     loss = models.squared_error(model, batch, key) + penalty + jnp.sqrt(0 * bias + (fault != 2))
-    return loss + jnp.where(fault == 3, 1e30, 0) * bias, {"penalty": penalty}
+    # These slopes are finite, but their norm is beyond float32. The term itself is 0.
+    total = bias + model.weight.sum()
+    steep = jnp.where(fault == 3, 3e38, 0) * (total - jax.lax.stop_gradient(total))
+    return loss + steep, {"penalty": penalty}
 
 
 STEP = one_device(fragile_loss)

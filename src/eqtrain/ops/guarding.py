@@ -5,7 +5,8 @@ stores it. The second time, it overwrites the old value in place.
 """
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 
 import equinox as eqx
 import jax
@@ -33,6 +34,28 @@ def stays_finite(new: PyTree, old: PyTree, layout: Layout) -> Bool[Array, ""]:
             key = (fault.shape, fault.dtype) if is_grouped else place
             groups[key] = groups[key] + fault if key in groups else fault
     return jnp.all(jnp.array([jnp.all(fault == 0) for fault in groups.values()], bool))
+
+
+def global_norm(arrays: list[Array], layout: Layout) -> Float[Array, ""]:
+    """The Euclidean norm of all `arrays` together, which is right even if its square overflows."""
+    dtype = max((jnp.finfo(x.dtype).dtype for x in arrays), key=lambda dtype: dtype.itemsize)
+    factor = 2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8)
+
+    def root_of_squares(sizes: Iterable[Array]) -> Float[Array, ""]:
+        squares = (jnp.sum(size**2).astype(dtype) for size in sizes)
+        return jnp.sqrt(functools.reduce(operator.add, squares))
+
+    def rescaled() -> Float[Array, ""]:
+        # Small values cannot matter here. Dropping them also keeps the compiler from squaring
+        # first and dividing afterwards.
+        sizes = (jnp.abs(x).astype(dtype) for x in arrays)
+        return factor * root_of_squares(jnp.where(x < 1, 0, x / factor) for x in sizes)
+
+    plain = root_of_squares(map(jnp.abs, arrays))
+    if layout.platform == "cpu":
+        return jax.lax.cond(jnp.isinf(plain), rescaled, lambda: plain)
+    # An accelerator takes both sums in one pass, whereas a conditional would wait for the host.
+    return jnp.where(jnp.isinf(plain), rescaled(), plain)
 
 
 def for_testing(grads: PyTree, norm: Float[Array, ""], layout: Layout) -> PyTree:

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, suggest
 from eqtrain.step.precision import Precision
+from eqtrain.step.promotion import wider_type
 
 CASTING = "Casting"
 """The prefix of the class names that `_with_casts` makes, as in `CastingLinear`."""
@@ -45,7 +45,7 @@ def for_compute(policy: Precision, model: PyTree) -> PyTree:
     """`model` as the loss sees it."""
     if policy == _UNTOUCHED:
         return model
-    output = policy.output or jnp.promote_types(policy.param, "f4")
+    output = policy.output or wider_type(policy.param, "f4")
     # The model may be several modules in a tuple or a dict.
     return jax.tree.map(
         lambda module: _with_casts(module, None, output),
@@ -67,7 +67,7 @@ def _convert(root: Precision, model: PyTree, role: Literal["param", "compute"]) 
             if _selects(target, path, module):
                 return policy
         if _is_norm(module):
-            return Precision(jnp.promote_types(outer.param, outer.norm), outer.norm)
+            return Precision(wider_type(outer.param, outer.norm), outer.norm)
         return None
 
     def children(node: PyTree, path: str, policy: Precision) -> PyTree:

@@ -11,6 +11,7 @@ from eqtrain._base import trees
 from eqtrain._base.types import Batch
 from eqtrain.ops.guarding import stays_finite
 from eqtrain.sharding.layout import Layout
+from eqtrain.step.optimizer import without_search_records
 from eqtrain.step.state import TrainState
 from eqtrain.step.transition import Transition
 from eqtrain.step.update import Report
@@ -50,7 +51,7 @@ def _new_faults(report: Report, layout: Layout) -> dict[str, Bool[Array, ""]]:
     """Flags the weights and the optimiser's arrays that overflow although the update is finite."""
     after, before = (
         trees.named_arrays(params) + trees.named_arrays(opt_arrays, "opt_state")
-        for opt_arrays, params in (report.proposed, report.before)
+        for opt_arrays, params in without_search_records((report.proposed, report.before))
     )
     pairs = zip(after, before, strict=True)
     flags = [(path, ~stays_finite(new, old, layout)) for (path, new), (_, old) in pairs]

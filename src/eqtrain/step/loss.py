@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.ops.target import tracing_for
@@ -19,6 +20,7 @@ from eqtrain.step.casting import CASTING, cast_inputs, for_compute
 from eqtrain.step.metrics import Mean, Metric, as_metric
 from eqtrain.step.per_example import PerExample, over_batch
 from eqtrain.step.precision import Precision, half_types
+from eqtrain.step.slips import note_missing_vmap
 from eqtrain.step.stateful import call_with_state
 
 _HALF_PRECISION_ADVICE = {
@@ -29,6 +31,23 @@ _HALF_PRECISION_ADVICE = {
         "structure differs from the original's. Pair the two by their `jax.tree.leaves`."
     ),
 }
+
+
+class Packed(eqx.Module):
+    """A model whose only leaves are its arrays, so that it can be an argument of `jax.jit`."""
+
+    arrays: list[Array]
+    skeleton: trees.Skeleton = eqx.field(static=True)
+    cast: Callable[[PyTree], PyTree] | None = eqx.field(static=True, default=None)
+    """Is applied on unpacking, so that a loss which never asks for the model traces no casts."""
+
+    @staticmethod
+    def of(model: PyTree) -> "Packed | None":
+        return None if model is None else Packed(*trees.split(model))
+
+    def unpack(self) -> PyTree:
+        model = self.skeleton.fill(jax.lax.stop_gradient(self.arrays))
+        return model if self.cast is None else self.cast(model)
 
 
 class Context(eqx.Module):
@@ -42,6 +61,33 @@ class Context(eqx.Module):
     """False under `evaluate` and `predict`."""
     cast: Callable[[PyTree], PyTree] = eqx.field(static=True)
     """Casts the floating-point arrays of a pytree to the compute type."""
+    _ema: Packed | None
+
+    def __init__(
+        self,
+        step: Int[Array, ""],
+        key: PRNGKeyArray,
+        training: bool,
+        cast: Callable[[PyTree], PyTree],
+        ema_model: PyTree = None,
+        *,
+        _ema: Packed | None = None,
+    ) -> None:
+        self.step, self.key, self.training, self.cast = step, key, training, cast
+        self._ema = _ema if ema_model is None else Packed.of(ema_model)
+
+    @property
+    def ema_model(self) -> PyTree:
+        """The EMA of the model from before this step, as for a target network.
+
+        It is cast like the model, is in the same mode, and gets no gradient.
+        """
+        if self._ema is None:
+            raise InputError(
+                "The loss reads context.ema_model, but the state has no EMA. "
+                "Give `make_step` a decay, such as ema=0.99."
+            )
+        return self._ema.unpack()
 
 
 def reserved_key(key: PRNGKeyArray, number: int) -> PRNGKeyArray:
@@ -65,6 +111,7 @@ class Call(eqx.Module):
     training: bool = eqx.field(static=True)
     layout: Layout | None = eqx.field(static=True, default=None)
     """From this, the operations in `eqtrain.ops` learn the platform and what to gather."""
+    ema_model: Packed | None = None
 
 
 class Outcome(NamedTuple):
@@ -124,7 +171,9 @@ class Loss:
         arguments = for_compute(self.precision, model), batch, call.key
         plain = self.fn.fn if isinstance(self.fn, PerExample) else self.fn
         cast = functools.partial(cast_inputs, self.precision)
-        context = Context(call.step, call.shared_key, call.training, cast)
+        like_the_model = functools.partial(for_compute, self.precision)
+        ema = call.ema_model and dataclasses.replace(call.ema_model, cast=like_the_model)
+        context = Context(call.step, call.shared_key, call.training, cast, _ema=ema)
         options = _options_for(plain, context, stateful=model_state is not None)
         try:
             with tracing_for(call.layout, model):
@@ -135,6 +184,8 @@ class Loss:
             for symptom, advice in _HALF_PRECISION_ADVICE.items():
                 if half_types(self.precision) and symptom in str(error):
                     error.add_note(advice)
+            if not self.is_per_example:
+                note_missing_vmap(error, batch)
             raise
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from eqtrain._base.errors import InputError
+from eqtrain.step.promotion import usual_promotion, wider_type
 
 T = TypeVar("T")
 
@@ -38,7 +38,8 @@ class Mean(eqx.Module):
     @property
     def value(self) -> Float[Array, "..."]:
         """The mean, after `finish`. Where the count is 0, the total is divided by 1."""
-        mean = widen(self.total) / self.divisor
+        with usual_promotion():
+            mean = widen(self.total) / self.divisor
         return mean if self.finish is None else self.finish(mean)
 
     @property
@@ -46,16 +47,19 @@ class Mean(eqx.Module):
         return jnp.where(self.count == 0, 1, widen(self.count))
 
     def __mul__(self, factor: ArrayLike) -> "Mean":
-        return self._with_total(widen(self.total) * factor)
+        with usual_promotion():
+            return self._with_total(widen(self.total) * factor)
 
     def __truediv__(self, divisor: ArrayLike) -> "Mean":
-        return self._with_total(widen(self.total) / divisor)
+        with usual_promotion():
+            return self._with_total(widen(self.total) / divisor)
 
     def __add__(self, term: "ArrayLike | Mean") -> "Mean":
-        if not isinstance(term, Mean):
-            return self._with_total(widen(self.total) + widen(term) * self.count)
-        # If this mean has no examples, the sum takes the other's count, so that it is not lost.
-        count = jnp.where(self.count == 0, term.count, self.count)
+        with usual_promotion():
+            if not isinstance(term, Mean):
+                return self._with_total(widen(self.total) + widen(term) * self.count)
+            # If this mean has no examples, the sum takes the other's count, so that it is not lost.
+            count = jnp.where(self.count == 0, term.count, self.count)
         return Mean(self.total, count, self.finish) + term.value
 
     def __neg__(self) -> "Mean":
@@ -148,8 +152,7 @@ Reading: TypeAlias = Metric | Latest
 def widen(x: Any) -> Float[Array, "..."]:
     """`x` as floats of at least 32 bits, in which totals neither overflow nor stall."""
     x = jnp.asarray(x)
-    with jax.numpy_dtype_promotion("standard"):
-        return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return x.astype(wider_type(x.dtype, jnp.float32))
 
 
 def as_metric(value: Any, size: int, name: str) -> Metric:

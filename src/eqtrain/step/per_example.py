@@ -18,8 +18,9 @@ from eqtrain.step.stateful import call_with_state
 class PerExample:
     """A function of one example, lifted to a batch. `per_example` makes one."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], axis_name: str | None = "batch") -> None:
         self.fn = fn
+        self.axis_name = axis_name
         self.__name__ = getattr(fn, "__name__", "loss")
 
     def __call__(
@@ -58,7 +59,7 @@ class PerExample:
             own = model, example, jax.random.fold_in(key, position)
             return call_with_state(self.fn, own, model_state, options)
 
-        return jax.vmap(one, out_axes=(0, None), axis_name="batch")(batch, positions)
+        return jax.vmap(one, out_axes=(0, None), axis_name=self.axis_name)(batch, positions)
 
 
 def over_batch(rows: Any) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from eqtrain._base.errors import InputError, suggest
+from eqtrain.step.promotion import wider_type
 
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _ROLES = {"p": "param", "params": "param", "c": "compute", "o": "output", "n": "norm"}
@@ -38,7 +39,7 @@ class Precision:
     overrides: "Mapping[Any, Any]" = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        wide = jnp.promote_types(_as_dtype(self.compute), "f4")
+        wide = wider_type(_as_dtype(self.compute), "f4")
         for role in ("param", "compute", "output", "norm"):
             dtype, default = getattr(self, role), None if role == "output" else wide
             object.__setattr__(self, role, default if dtype is None else _as_dtype(dtype))

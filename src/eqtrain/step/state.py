@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain.sharding.layout import HoldsModel
+from eqtrain.step.settling import settled
 
 T = TypeVar("T")
 
@@ -50,16 +50,15 @@ class TrainState(eqx.Module, HoldsModel):
         """The model to predict with, in inference mode.
 
         Its weights are the EMA, if there is one and `ema` is true. Otherwise they are the
-        model's, or the averaged ones where a schedule-free optimiser keeps those.
+        model's, unless the optimiser keeps better ones: the average of a schedule-free optimiser,
+        the slow weights of lookahead, or those from before SAM's ascent.
         """
         if self.key.shape:
             return map_members(lambda one: one.inference_model(ema=ema), self)
         if ema and self.ema_model is not None:
-            model = jax.tree.map(_typed_like, self.ema_model, self.model)
+            model = typed_ema_model(self)
         else:
-            model = self.model
-            for state in trees.find(self.opt_state, optax.contrib.ScheduleFreeState):
-                model = _schedule_free_average(model, state)
+            model = settled(self.model, self.opt_state)
         return eqx.nn.inference_mode(model)
 
     def inference_state(self, *, ema: bool = True) -> PyTree:
@@ -89,20 +88,12 @@ def map_members(fn: Callable[[TrainState], T], state: TrainState) -> T:
     return eqx.filter_vmap(of_member)(dataclasses.replace(state, step=None))
 
 
+def typed_ema_model(state: TrainState) -> PyTree:
+    """The EMA in the types of the model, or `None` if there is none."""
+    if state.ema_model is None:
+        return None
+    return jax.tree.map(_typed_like, state.ema_model, state.model)
+
+
 def _typed_like(average: Any, weight: Any) -> Any:
     return average.astype(weight.dtype) if trees.is_float(weight) else weight
-
-
-def _schedule_free_average(model: PyTree, state: Any) -> PyTree:
-    """The weights at which a schedule-free optimiser with this `state` is to be evaluated."""
-    anchors = dict(trees.named_arrays(state.z))
-
-    def average(key_path: Any, weight: Any) -> Any:
-        z = anchors.get(trees.dotted(key_path))
-        if z is None:  # The array is frozen, or another optimiser trains it.
-            return weight
-        return _typed_like(
-            optax.contrib.schedule_free_eval_params(state._replace(z=z), weight), weight
-        )
-
-    return jax.tree.map_with_path(average, model)

@@ -21,9 +21,11 @@ from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
 from eqtrain.step.ensemble import Ensemble
 from eqtrain.step.loss import Loss
 from eqtrain.step.loss_scale import LossScale, as_loss_scale
+from eqtrain.step.optimizer import Optimizer
 from eqtrain.step.precision import Precision
 from eqtrain.step.program import Arrays, Program
 from eqtrain.step.recompile import RecompileWatch
+from eqtrain.step.rounding import check_storage
 from eqtrain.step.state import TrainState
 from eqtrain.step.transition import Transition
 from eqtrain.step.update import Update
@@ -122,6 +124,7 @@ class Step:
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
         """The unscaled gradient that the optimiser would get, with `None` for frozen leaves.
 
+        For a differentially private optimiser, it has a row for each example.
         Under `alternate`, a tuple of them. Nothing is updated or donated.
         """
         program, arrays = program_for(self, state)
@@ -177,7 +180,9 @@ class Step:
                 lambda argument: trees.split(create(argument))[0],
                 out_shardings=self.layout.shardings(outline),
             )
-            return trees.split(outline)[1].fill(flat(argument))
+            state = trees.split(outline)[1].fill(flat(argument))
+            check_storage(self._transition, state)
+        return state
 
 
 def program_for(step: Step, state: TrainState) -> tuple[Program, Arrays]:
@@ -226,7 +231,8 @@ def make_step(
             `(loss, metrics)`: scalar means over the batch, `Mean`s or (for metrics) `Sum`s.
             With layer state, `loss_fn(model, batch, key, model_state)` returns
             `(loss, metrics, model_state)`. A keyword-only `context` receives a `Context`.
-        optimizer: An Optax optimiser. It gets the parameters, and the loss as `value`.
+        optimizer: An Optax optimiser. It gets the parameters, and what else it asks for: the loss
+            as `value`, a function that computes it again, or each example's own gradient.
         trainable: An Equinox filter spec, or patterns over paths, such as `["head"]`. Other leaves
             get no gradient, optimiser state or weight decay.
         layout: Where the arrays live. By default, data parallel on all devices.
@@ -269,7 +275,7 @@ def make_step(
     patterns = tuple(leaves) if all(isinstance(leaf, str) for leaf in leaves) else ()
     update = Update(
         loss=Loss(loss_fn, policy),
-        optimizer=optax.with_extra_args_support(optimizer),
+        optimizer=Optimizer(optax.with_extra_args_support(optimizer)),
         trainable=eqx.is_inexact_array if patterns else trainable,
         trainable_patterns=patterns,
         freeze=tuple(jax.tree.leaves(freeze)),

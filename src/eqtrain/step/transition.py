@@ -15,11 +15,13 @@ from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout
 from eqtrain.step.adoption import carry_over
 from eqtrain.step.casting import for_storage
-from eqtrain.step.loss import Call, Loss, reserved_key
+from eqtrain.step.loss import Call, Loss, Packed, reserved_key
 from eqtrain.step.loss_scale import LossScaleState
 from eqtrain.step.metrics import Latest, Reading, Sum, merge, widen
 from eqtrain.step.per_example import over_batch
-from eqtrain.step.state import TrainState
+from eqtrain.step.promotion import usual_promotion
+from eqtrain.step.settling import Pace, paces
+from eqtrain.step.state import TrainState, typed_ema_model
 from eqtrain.step.tally import Summary, Tally
 from eqtrain.step.update import Report, Update, Variables, select
 
@@ -156,14 +158,7 @@ class Transition:
 
         ema_model, ema_state = state.ema_model, state.ema_state
         if ema_model is not None:
-            updates = [update for update in self.updates.values() if update.ema is not None]
-            count = state.step - state.skipped
-            averaged = [u.average(ema_model, model, count) for u in updates]
-            ema_model = select(applied, eqx.combine(*averaged, model), ema_model)
-            # Running statistics start from arbitrary values, such as 0. So their average is a plain
-            # mean of the steps so far, until the EMA's own weight is the larger.
-            weight = jnp.maximum(updates[0].ema_weight(count), 1 / (count + 1))
-            ema_state = select(applied, _average_state(ema_state, model_state, weight), ema_state)
+            ema_model, ema_state = self._next_ema(state, model, model_state, opt_state, applied)
 
         unexplained = _any([report.nonfinite & ~report.scale_too_large for report in reports])
         state = TrainState(
@@ -183,6 +178,35 @@ class Transition:
         )
         return state, applied
 
+    def _next_ema(
+        self,
+        state: TrainState,
+        model: PyTree,
+        model_state: PyTree,
+        opt_state: PyTree,
+        applied: Bool[Array, ""],
+    ) -> tuple[PyTree, PyTree]:
+        """The averaged model and layer state, after a step from `state` has led to these."""
+        pace = Pace(applied, state.step - state.skipped)
+        states = self._unpack(state.opt_state), self._unpack(opt_state)
+        averaging = [
+            (update, dict(paces(old, new, pace)))
+            for update, old, new in zip(self.updates.values(), *states, strict=True)
+            if update.ema is not None
+        ]
+        averaged = [u.average(state.ema_model, model, pace, slower) for u, slower in averaging]
+        ema_model = select(applied, eqx.combine(*averaged, model), state.ema_model)
+
+        # The layer state keeps the pace of the first averaged weight.
+        update, slower = averaging[0]
+        has_moved, count = slower.get(trees.named_arrays(averaged[0])[0][0], pace)
+        with usual_promotion():
+            # Running statistics start from arbitrary values, such as 0. So their average is a plain
+            # mean of the updates so far, until the EMA's own weight is the larger.
+            weight = jnp.maximum(update.ema_weight(count), 1 / (count + 1))
+        moved = _average_state(state.ema_state, model_state, weight)
+        return ema_model, select(has_moved, moved, state.ema_state)
+
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
         """The gradient that each update would give its optimiser at its first turn."""
         grads = {}
@@ -199,9 +223,11 @@ class Transition:
         positions = jnp.arange(trees.leading_size(batch))
         pairs = zip(self._unpack(state.opt_state), self._unpack(state.loss_scale), strict=True)
         own = dict(zip(self.updates, pairs, strict=True))
+        ema_model = Packed.of(typed_ema_model(state))
         for turn, name in enumerate(self.order):
             key = reserved_key(step_key, turn) if turn else step_key
-            call = Call(state.step, key, reserved_key(step_key, 0), positions, True, self.layout)
+            shared_key = reserved_key(step_key, 0)
+            call = Call(state.step, key, shared_key, positions, True, self.layout, ema_model)
             variables = Variables(model, model_state, *own[name])
             result, report = self.updates[name].apply(variables, batch, call, self.layout, halted)
             yield name, result, report
@@ -216,7 +242,7 @@ class Transition:
         ):
             params, _ = update.partition(state.model)
             grads, loss = jax.tree.map(widen, params), widen(state.step)
-            samples.append(update.optimizer.update(grads, opt_state, params, value=loss)[0])
+            samples.append(update.optimizer.sample(grads, opt_state, params, loss).updates)
             if callable(update.ema):
                 samples.append(update.ema_weight(state.step))
         return samples
@@ -242,10 +268,12 @@ class Transition:
         # This key does not depend on the step, so that all of a run's validations draw alike.
         key = reserved_key(state.key, 0)
         positions = start + jnp.arange(trees.leading_size(batch))
+        ema_model = None if state.ema_model is None else Packed.of(state.inference_model())
         results = {}
         for name, loss in losses.items():
             own_key = key if loss.is_per_example else jax.random.fold_in(key, start)
-            call = Call(state.step, own_key, reserved_key(key, 0), positions, False, self.layout)
+            shared_key = reserved_key(key, 0)
+            call = Call(state.step, own_key, shared_key, positions, False, self.layout, ema_model)
             results[name] = getattr(loss, task)(model, model_state, batch, call)
         return results[""] if "" in results else merge(results)
 
@@ -298,8 +326,9 @@ def _average_state(average: PyTree, model_state: PyTree, weight: Any) -> PyTree:
     def move(old: Any, new: Any) -> Any:
         if not trees.is_float(new):
             return new
-        moved = widen(old) + weight * (new - old)
-        return jnp.where(jnp.isfinite(moved), moved, new)
+        with usual_promotion():
+            moved = widen(old) + weight * (new - old)
+            return jnp.where(jnp.isfinite(moved), moved, new)
 
     return jax.tree.map(move, average, model_state)
 

@@ -3,26 +3,34 @@
 import collections
 import dataclasses
 import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.ops.guarding import for_testing, stays_finite, update_if
+from eqtrain.ops.guarding import for_testing, global_norm, stays_finite, update_if
 from eqtrain.sharding.layout import Layout
 from eqtrain.step import casting
-from eqtrain.step.gradients import gradients
+from eqtrain.step.gradients import example_gradients, gradients
 from eqtrain.step.loss import Call, Loss, Outcome
 from eqtrain.step.loss_scale import LossScale, LossScaleState
 from eqtrain.step.metrics import Demand, Latest, Mean, Reading, Sum, widen
+from eqtrain.step.optimizer import (
+    Optimizer,
+    Proposal,
+    batch_gradient,
+    takes_each_example,
+    without_search_records,
+)
+from eqtrain.step.promotion import current_promotion, usual_promotion
+from eqtrain.step.settling import Pace
+from eqtrain.step.slips import Notices
 
 
 class Variables(NamedTuple):
@@ -46,6 +54,7 @@ class Report(NamedTuple):
     """What each `Demand` needs if that exceeds its capacity, and otherwise 0."""
     outcome: Outcome
     grads: PyTree
+    """What the optimiser gets, which may have a row for each example."""
     updates: PyTree
     before: tuple[PyTree, PyTree]
     """The optimiser's arrays and the parameters."""
@@ -58,7 +67,7 @@ class Update:
     """A loss, its optimiser and their options. A `Step` runs one of these, or several in turn."""
 
     loss: Loss
-    optimizer: optax.GradientTransformationExtraArgs
+    optimizer: Optimizer
     trainable: PyTree
     trainable_patterns: tuple[str, ...]
     """Narrows `trainable` to the paths that match, unless it is empty."""
@@ -68,6 +77,7 @@ class Update:
     ema: float | Callable[[Int[Array, ""]], Any] | None
     skip_nonfinite: bool
     per_layer_norms: bool
+    notices: Notices = dataclasses.field(default_factory=Notices)
 
     def settings(self) -> dict[str, Any]:
         """The options that affect the result, as checkpoints store them. Accumulation does not."""
@@ -110,34 +120,49 @@ class Update:
     ) -> tuple[Variables, Report]:
         """The variables after this update. If it is skipped, only the loss scale can differ."""
         params, frozen = self.partition(old.model)
-        grads, outcome = gradients(
-            self.loss,
-            params,
-            frozen,
-            old.model_state,
-            batch,
-            call,
-            scale=1.0 if old.loss_scale is None else old.loss_scale.value,
-            accumulate=self.accumulate,
-            layout=layout,
-        )
-        loss, grad_norm = outcome.loss.value, _norm(grads)
+        options: dict[str, Any] = {
+            "scale": 1.0 if old.loss_scale is None else old.loss_scale.value,
+            "accumulate": self.accumulate,
+            "layout": layout,
+            "notices": self.notices,
+        }
+        inputs = frozen, old.model_state, batch, call
+        differentiate = example_gradients if takes_each_example(old.opt_state) else gradients
+        grads, outcome = differentiate(self.loss, params, *inputs, **options)
+        whole = batch_gradient(grads, old.opt_state)
+        loss, grad_norm = outcome.loss.value, _norm(whole, layout)
         opt_arrays, opt_rest = eqx.partition(old.opt_state, eqx.is_array)
+        promotion = current_promotion()
 
-        @jax.jit  # This is called twice below, and `jit` lets both calls share one trace.
-        def optimize(before: PyTree, grads: PyTree) -> tuple[PyTree, PyTree]:
+        @jax.jit  # A line search calls this in several places.
+        def objective(trial: PyTree) -> tuple[Float[Array, ""], PyTree]:
+            """This step's loss and gradient at other parameters. Its layer state is dropped."""
+            trial = jax.tree.map(_typed_like, trial, params)
+            with promotion():
+                grads, outcome = gradients(self.loss, trial, *inputs, **options)
+            return outcome.loss.value, grads
+
+        @jax.jit  # This is used several times below, and `jit` lets them all share one trace.
+        def optimize(before: PyTree, grads: PyTree) -> tuple[PyTree, Proposal]:
             """The optimiser's arrays and the parameters after the update, and the update itself."""
             opt_arrays, params = before
             opt_state = eqx.combine(opt_arrays, opt_rest)
-            updates, opt_state = self.optimizer.update(grads, opt_state, params, value=loss)
-            opt_arrays = eqx.filter(trees.map_numbers(jnp.asarray, opt_state), eqx.is_array)
-            after = opt_arrays, eqx.apply_updates(params, updates)
-            return jax.tree.map(_typed_like, after, before), updates
+            proposal = self.optimizer.update(
+                grads, opt_state, params, value=loss, objective=objective
+            )
+            opt_state = trees.map_numbers(jnp.asarray, proposal.opt_state)
+            with usual_promotion():
+                moved = eqx.apply_updates(params, proposal.updates)
+            after = jax.tree.map(_typed_like, (eqx.filter(opt_state, eqx.is_array), moved), before)
+            return after, dataclasses.replace(proposal, opt_state=None)
 
-        # This first result is only checked. `update_if` computes it again, in place, so that the
-        # old and the new values are never in memory together.
+        # Usually this first result is only checked. `update_if` computes it again, in place, so
+        # that the old and the new values are never in memory together. An optimiser that runs the
+        # loss costs too much for that.
         before = opt_arrays, params
-        proposed, updates = optimize(before, for_testing(grads, grad_norm, layout))
+        runs_once = optimize.eval_shape(before, grads)[1].ran_the_loss
+        tested = grads if runs_once else for_testing(grads, grad_norm, layout)
+        proposed, proposal = optimize(before, tested)
 
         # Such a step is skipped without being counted as non-finite, whatever its values are.
         is_idle = jnp.logical_or(outcome.loss.count == 0, halted)
@@ -145,20 +170,26 @@ class Update:
         forward_finite = jnp.isfinite(loss) & stays_finite(
             outcome.model_state, old.model_state, layout
         )
-        backward_finite = jnp.isfinite(grad_norm) & stays_finite(proposed, before, layout)
+        backward_finite = jnp.isfinite(grad_norm) & stays_finite(
+            without_search_records(proposed), without_search_records(before), layout
+        )
         nonfinite = ~is_idle & ~(forward_finite & backward_finite)
         applied = ~is_idle & ~(nonfinite & self.skip_nonfinite)
 
-        opt_arrays, new_params = update_if(
-            applied, lambda *inputs: optimize(*inputs)[0], before, grads, layout
-        )
+        if runs_once:
+            opt_arrays, new_params = select(applied, proposed, before)
+        else:
+            opt_arrays, new_params = update_if(
+                applied, lambda *inputs: optimize(*inputs)[0], before, grads, layout
+            )
         model_state = select(applied, outcome.model_state, old.model_state)
         model, new_opt_state = eqx.combine((new_params, opt_arrays), (frozen, opt_rest))
         new = Variables(model, model_state, new_opt_state, old.loss_scale)
 
         norms = {"grad_norm": grad_norm}
         if self.per_layer_norms:
-            norms |= _layer_norms("grad_norm", grads) | _layer_norms("weight_norm", params)
+            norms |= _layer_norms("grad_norm", whole, layout)
+            norms |= _layer_norms("weight_norm", params, layout)
         own: dict[str, Reading] = {"loss": outcome.loss, "skipped": Sum(~applied)}
         own |= {name: Mean(norm, 1.0) for name, norm in norms.items()}
         own |= _learning_rate(proposed[0])
@@ -179,7 +210,7 @@ class Update:
             unmet,
             outcome,
             grads,
-            updates,
+            proposal.updates,
             before,
             proposed,
         )
@@ -188,17 +219,25 @@ class Update:
     def ema_weight(self, count: Int[Array, ""]) -> Any:
         """The weight of the new value in the EMA, after `count` earlier updates."""
         assert self.ema is not None
-        return 1 - (self.ema(count) if callable(self.ema) else self.ema)
+        with usual_promotion():
+            return 1 - (self.ema(count) if callable(self.ema) else self.ema)
 
-    def average(self, ema_model: PyTree, model: PyTree, count: Int[Array, ""]) -> PyTree:
-        """The EMA of the trainable arrays."""
-        weight, (params, _) = self.ema_weight(count), self.partition(model)
-        return jax.tree.map(
-            lambda new, old: None if new is None else old + weight * (new - old),
-            params,
-            ema_model,
-            is_leaf=lambda x: x is None,
-        )
+    def average(
+        self, ema_model: PyTree, model: PyTree, pace: Pace, slower: Mapping[str, Pace]
+    ) -> PyTree:
+        """The EMA of the trainable arrays. `slower` has those whose pace is not the step's."""
+        usual_weight, (params, _) = self.ema_weight(pace.count), self.partition(model)
+
+        def move(key_path: Any, new: Any, old: Any) -> Any:
+            if new is None:
+                return None
+            own = slower.get(trees.dotted(key_path))
+            weight = usual_weight if own is None else self.ema_weight(own.count)
+            with usual_promotion():
+                moved = old + weight * (new - old)
+            return moved if own is None else select(own.has_moved, moved, old)
+
+        return jax.tree.map_with_path(move, params, ema_model, is_leaf=lambda x: x is None)
 
 
 def select(condition: Bool[Array, ""], new: PyTree, old: PyTree) -> PyTree:
@@ -216,9 +255,8 @@ def _typed_like(new: Any, old: Array) -> Array:
     return new if trees.is_key(old) else jnp.astype(new, old.dtype)
 
 
-def _norm(tree: PyTree) -> Float[Array, ""]:
-    squares = (jnp.sum(jnp.abs(widen(x)) ** 2) for x in jax.tree.leaves(tree))
-    return jnp.sqrt(functools.reduce(operator.add, squares))
+def _norm(tree: PyTree, layout: Layout) -> Float[Array, ""]:
+    return global_norm([widen(x) for x in jax.tree.leaves(tree)], layout)
 
 
 def _learning_rate(opt_state: PyTree) -> dict[str, Latest]:
@@ -229,8 +267,8 @@ def _learning_rate(opt_state: PyTree) -> dict[str, Latest]:
     return {}
 
 
-def _layer_norms(prefix: str, tree: PyTree) -> dict[str, Array]:
+def _layer_norms(prefix: str, tree: PyTree, layout: Layout) -> dict[str, Array]:
     layers = collections.defaultdict(list)
     for path, leaf in trees.named_arrays(tree):
         layers[path.rpartition(".")[0] or path].append(leaf)
-    return {f"{prefix}/{layer}": _norm(leaves) for layer, leaves in layers.items()}
+    return {f"{prefix}/{layer}": _norm(leaves, layout) for layer, leaves in layers.items()}

@@ -1,0 +1,254 @@
+"""Calling any Optax optimiser with what it asks for.
+
+Optax's protocol is `update(grads, state, params)`, but some optimisers need more: the loss, a
+function that computes it again, each example's gradient, or a second copy of the weights.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError
+from eqtrain.step.metrics import widen
+from eqtrain.step.promotion import usual_promotion
+
+Objective: TypeAlias = Callable[[PyTree], tuple[Float[Array, ""], PyTree]]
+"""From parameters to the loss of the step's batch, and its gradient as an optimiser takes it."""
+
+# A chain hides which keywords its parts take, and some parts refuse those that they do not know.
+# So these sets are offered in turn. Nearly every optimiser takes the first.
+_KEYWORDS = (
+    ("value",),
+    (),  # SAM in transparent mode.
+    ("value", "grad", "value_fn"),  # Line searches.
+    ("grad_fn",),  # SAM in opaque mode.
+    ("value", "obj_fn"),  # Sophia.
+    ("value", "grad", "value_fn", "grad_fn", "obj_fn"),
+)
+_ABOUT_KEYWORDS = re.compile(r"keyword(-only)? argument|required positional|_fn\b")
+_LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+
+
+class WithSlowWeights(NamedTuple):
+    """The state of an optimiser that uses `optax.lookahead`. The model holds the fast weights.
+
+    Checkpoints store these fields by name.
+    """
+
+    inner_state: optax.OptState
+    slow: PyTree
+
+
+class Proposal(eqx.Module):
+    """What an optimiser makes of one gradient."""
+
+    updates: PyTree
+    opt_state: PyTree
+    ran_the_loss: bool = eqx.field(static=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """A user's Optax optimiser, behind one interface."""
+
+    transformation: optax.GradientTransformationExtraArgs
+
+    def init(self, params: PyTree) -> PyTree:
+        with usual_promotion(), _without_lookahead_notice(), _explaining_callable_labels():
+            state = self.transformation.init(params)
+            if not trees.find(state, optax.LookaheadState):
+                return state
+            if hasattr(params, "fast"):  # Lookahead has taken this field for the fast weights.
+                state = self.transformation.init(optax.LookaheadParams.init_synced(params))
+        return WithSlowWeights(state, params)
+
+    def update(
+        self,
+        grads: PyTree,
+        state: PyTree,
+        params: PyTree,
+        *,
+        value: Float[Array, ""],
+        objective: Objective,
+    ) -> Proposal:
+        """One update. If the optimiser `takes_each_example`, `grads` has a row for each."""
+        ran_the_loss = False
+
+        def run_the_loss(params: PyTree) -> tuple[Float[Array, ""], PyTree]:
+            nonlocal ran_the_loss
+            ran_the_loss = True
+            return objective(params)
+
+        value_fn = _differentiable(run_the_loss)
+        offer = {
+            "value": value,
+            "grad": batch_gradient(grads, state),
+            "value_fn": value_fn,
+            "grad_fn": lambda params, _: run_the_loss(params)[1],
+            "obj_fn": value_fn,
+        }
+        call = self._look_ahead if isinstance(state, WithSlowWeights) else self._call
+        if takes_each_example(state):
+            with _refusing(
+                "differentially_private_aggregate turns the gradients of all examples into one, "
+                "so it must get them all before anything else keeps or splits them. Put it first "
+                "in an optax.chain, and wrappers such as MultiSteps or partition after it."
+            ):
+                result = call(grads, state, params, offer)
+                _require_shapes(result, (params, state))
+        else:
+            result = call(grads, state, params, offer)
+        return Proposal(*result, ran_the_loss)
+
+    def sample(self, grads: PyTree, state: PyTree, params: PyTree, value: Array) -> Proposal:
+        """An update without a batch, for a stand-in loss. `grads` is shaped like `params`."""
+
+        def half_square(params: PyTree) -> tuple[Float[Array, ""], PyTree]:
+            params = jax.tree.map(widen, params)
+            return optax.tree.norm(params, squared=True) / 2, params
+
+        if takes_each_example(state):
+            grads = jax.tree.map(lambda grad: grad[None], grads)
+        return self.update(grads, state, params, value=value, objective=half_square)
+
+    def _look_ahead(
+        self, grads: PyTree, state: WithSlowWeights, params: PyTree, offer: dict[str, Any]
+    ) -> tuple[PyTree, WithSlowWeights]:
+        with _refusing(
+            "optax.lookahead updates a fast and a slow copy of all weights, which the "
+            "transformations around it cannot handle. Move those inside it."
+        ):
+            pair = optax.LookaheadParams(fast=params, slow=state.slow)
+            updates, inner_state = self._call(grads, state.inner_state, pair, offer)
+            with usual_promotion():
+                slow = optax.apply_updates(state.slow, updates.slow)
+        return updates.fast, WithSlowWeights(inner_state, slow)
+
+    def _call(
+        self, grads: PyTree, state: PyTree, params: PyTree, offer: dict[str, Any]
+    ) -> tuple[Any, PyTree]:
+        complaints = []
+        for names in _KEYWORDS:
+            try:
+                with usual_promotion():
+                    extras = {name: offer[name] for name in names}
+                    return self.transformation.update(grads, state, params, **extras)
+            except (TypeError, ValueError) as error:
+                if not _ABOUT_KEYWORDS.search(str(error)):
+                    raise
+                complaints.append(error)
+        raise InputError(
+            f"The optimiser cannot be called: {str(complaints[0]).rstrip('.')}. A step offers the "
+            f"keywords {', '.join(offer)}, and no choice of them suits all parts of this one. "
+            "SAM and lookahead pass none on to the optimisers inside them, and SAM and the line "
+            "searches refuse those that another part of a chain needs. Use such parts apart, and "
+            "bind any keyword of your own with functools.partial."
+        ) from complaints[0]
+
+
+def takes_each_example(opt_state: PyTree) -> bool:
+    """Whether the optimiser with this state wants each example's own gradient."""
+    return bool(trees.find(opt_state, optax.contrib.DifferentiallyPrivateAggregateState))
+
+
+def batch_gradient(grads: PyTree, opt_state: PyTree) -> PyTree:
+    """The gradient of the whole batch, from what the optimiser with this state takes."""
+    return jax.tree.map(lambda x: x.mean(0), grads) if takes_each_example(opt_state) else grads
+
+
+def without_search_records(tree: PyTree) -> PyTree:
+    """`tree` without what a line search notes about the last point that it tried.
+
+    That point may lie where the loss is not finite, and the search then stays where it is. No
+    later step reads these notes, since each computes its own loss and gradient.
+    """
+
+    def is_search(node: Any) -> bool:
+        return isinstance(node, _LINE_SEARCHES)
+
+    return jax.tree.map(
+        lambda node: node._replace(value=None, grad=None, info=None) if is_search(node) else node,
+        tree,
+        is_leaf=is_search,
+    )
+
+
+def _differentiable(objective: Objective) -> Callable[[PyTree], Float[Array, ""]]:
+    """The loss as a function whose gradient is the step's own, accumulated and scaled like it."""
+
+    @jax.custom_jvp
+    def loss(params: PyTree) -> Float[Array, ""]:
+        return objective(params)[0]
+
+    @loss.defjvp
+    def slope(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Array, Array]:
+        value, grads = objective(*primals)
+        pairs = zip(jax.tree.leaves(grads), jax.tree.leaves(tangents), strict=True)
+        terms = (
+            jnp.sum(jnp.conj(grad) * tangent.astype(grad.dtype)).real for grad, tangent in pairs
+        )
+        return value, jnp.asarray(sum(term.astype(value.dtype) for term in terms))
+
+    return loss
+
+
+def _require_shapes(result: PyTree, expected: PyTree) -> None:
+    for new, (path, old) in zip(jax.tree.leaves(result), trees.named_leaves(expected), strict=True):
+        if jnp.shape(new) != jnp.shape(old):
+            name = path.partition(".")[2] or "an array"
+            raise ValueError(f"{name} would change its shape from {old.shape} to {new.shape}")
+
+
+@contextlib.contextmanager
+def _refusing(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (AttributeError, TypeError, ValueError) as error:
+        symptom = str(error).partition("\n")[0]
+        raise InputError(f"{reason} As it is, the optimiser fails with: {symptom}") from error
+
+
+@contextlib.contextmanager
+def _without_lookahead_notice() -> Iterator[None]:
+    """Lookahead logs a warning when `init` gets one copy of the weights, which is intended here."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return "lookahead init" not in record.getMessage()
+
+    # Without a handler at the root, absl would install one of its own for good.
+    logger, handler = logging.getLogger("absl"), logging.NullHandler()
+    logger.addFilter(is_kept)
+    if not logging.root.handlers:
+        logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_kept)
+        logging.root.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def _explaining_callable_labels() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(isinstance(frame.f_locals.get("self"), eqx.Module) for frame, _ in frames):
+            error.add_note(
+                "Optax calls labels and dimension numbers that are callable, as a tree shaped "
+                "like your model is. Pass them as `lambda _: labels`."
+            )
+        raise

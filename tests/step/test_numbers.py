@@ -1,0 +1,192 @@
+"""Numbers that could be wrong without an error, and the warnings about those that may be."""
+
+import contextlib
+import warnings
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import eqtrain as et
+from tests import models
+from tests.models import KEY, assert_close, linear, one_device, points
+
+
+@contextlib.contextmanager
+def warns_once(match):
+    with pytest.warns(et.EqtrainWarning, match=match) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert len(caught) == 1
+
+
+def gated_loss(gate, batch, key):
+    weights = jax.jit(jax.nn.sigmoid)(batch["x"] @ gate)
+    return et.Mean((weights * batch["y"] ** 2).sum(), weights.sum()) + 0.1 * (gate**2).sum()
+
+
+@pytest.mark.parametrize(
+    ("options", "jit"),
+    [
+        ({"layout": et.data_parallel(1)}, True),
+        pytest.param({"layout": et.data_parallel(1)}, False, marks=pytest.mark.slow),
+        ({"layout": et.data_parallel(2), "loss_scale": 8.0}, True),
+    ],
+)
+def test_a_count_that_depends_on_the_weights_is_differentiated_exactly(options, jit):
+    gate, batch = np.array([0.5, -1, 2], "f4"), points()
+    step = et.make_step(gated_loss, optax.sgd(0.1), accumulate=4, **options)
+    state = step.init(gate, key=KEY)
+    with jax.disable_jit(not jit):
+        grads = step.gradients(state, batch)
+    weights, errors = 1 / (1 + np.exp(-batch["x"] @ gate)), batch["y"] ** 2
+    centred = errors - weights @ errors / weights.sum()
+    assert_close(
+        grads, (weights * (1 - weights) * centred) @ batch["x"] / weights.sum() + 0.2 * gate
+    )
+
+
+def test_a_count_that_gets_no_gradient_costs_no_second_pass():
+    def loss_fn(gate, batch, key):
+        chosen = (batch["x"] @ gate > 0).astype("f4")
+        return et.Mean((chosen * (batch["x"] @ gate)).sum(), chosen.sum())
+
+    def loops(loss_fn):
+        step = one_device(loss_fn, accumulate=4)
+        return step.lower(step.init(jnp.ones(3), key=KEY), points()).as_text().count(".while")
+
+    assert loops(loss_fn) == loops(gated_loss) - 1
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_gradient_whose_square_overflows_is_finite(monkeypatch, platform):
+    monkeypatch.setattr(et.Layout, "platform", property(lambda layout: platform))
+    step = one_device(lambda m, x, key: m["a"] * x[0] + m["b"] @ x[1:], optax.sgd(1e-30))
+    first = step.init({"a": jnp.zeros(()), "b": jnp.zeros(2)}, key=KEY)
+    for size in 1e-10, 1e19, 1e37:
+        state, metrics = step(first, np.array([3, 4, 12], "f4") * size)
+        assert (metrics["grad_norm"], state.skipped) == (pytest.approx(13 * size, rel=1e-6), 0)
+    assert state.model["a"] == pytest.approx(-3e7)
+    for bad in np.inf, np.nan:
+        assert step(first, np.array([3, bad, 1e30], "f4"))[0].nonfinite == 1
+
+
+@pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
+def test_keys_that_vmap_does_not_keep_apart_are_pointed_out(kind):
+    def lower(draw, accumulate):
+        step = one_device(et.per_example(lambda m, x, key: m * draw(key)), accumulate=accumulate)
+        for size in 4, 8:
+            step.lower(step.init(jnp.ones(()), key=jax.random.key(0, impl=kind)), np.ones(size))
+
+    with warns_once(f"'{kind}'.*threefry2x32"):
+        lower(jax.random.normal, 2)
+    lower(jax.random.normal, 1)
+    lower(lambda key: 1.0, 2)
+
+
+def test_weights_too_coarse_for_their_updates_are_pointed_out():
+    half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), linear())
+    step = one_device(optimizer=optax.adam(1e-5), freeze=["bias"])
+    with warns_once("^weight: bfloat16 is too coarse"):
+        step.adopt(step.init(half, key=KEY))
+    one_device(optimizer=optax.adam(1e-5), precision="bf16").init(half, key=KEY)
+    one_device(optimizer=optax.adam(optax.linear_schedule(0, 0.01, 5000))).init(half, key=KEY)
+    et.for_inference(half)
+
+
+def dropping_loss(model, batch, key):
+    return jax.vmap(lambda x: model(x, key=key))(batch["x"]).mean()
+
+
+def block(*, p=0.5, inference=True):
+    layer = models.build(eqx.nn.Linear, 3, 3)
+    return eqx.nn.Sequential([layer, eqx.nn.Dropout(p, inference=inference)])
+
+
+def test_training_with_all_dropout_off_is_pointed_out():
+    step = one_device(dropping_loss)
+    state = step.init(eqx.nn.Sequential([block(), block(p=0, inference=False)]), key=KEY)
+    et.evaluate(step, state, et.Loader(points(), 16))
+    with warns_once(r"inference mode \(layers.0.layers.1\)"):
+        step.lower(state, points())
+        step.gradients(state, points())
+
+
+def test_dropout_that_is_off_on_purpose_is_not():
+    def turning_it_on(model, batch, key):
+        return dropping_loss(eqx.nn.inference_mode(model, False), batch, key)
+
+    for step, layers in [
+        (one_device(dropping_loss), [block(p=0)]),
+        (one_device(dropping_loss), [block(), block(inference=False)]),
+        (one_device(dropping_loss, trainable=["layers.1"]), [block(), linear()]),
+        (one_device(turning_it_on), [block()]),
+    ]:
+        step.lower(step.init(eqx.nn.Sequential(layers), key=KEY), points())
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [(models.mlp(), np.ones((16, 3))), (models.build(eqx.nn.Conv1d, 2, 2, 1), np.ones((16, 2, 4)))],
+)
+def test_a_forgotten_vmap_gets_a_hint(model, x):
+    def notes(loss_fn, x):
+        step = one_device(loss_fn)
+        with pytest.raises((TypeError, ValueError)) as caught:
+            step(step.init(model, key=KEY), x)
+        return "".join(getattr(caught.value, "__notes__", ()))
+
+    assert "jax.vmap(model)" in notes(lambda model, x, key: model(x).mean(), x)
+    misshapen = np.ones((16, 16, *x.shape[2:]))
+    assert "vmap(model)" not in notes(lambda model, x, key: jax.vmap(model)(x).mean(), misshapen)
+
+
+@et.per_example
+def strict_loss(model, example, key, level, *, context):
+    x = context.cast(example["x"]).astype(model.weight.dtype)
+    error = (model(x) - context.ema_model(x)).astype("f4") - example["y"]
+    count, hits = jnp.int32(2), (example["y"] > 0).astype("i4")
+    metrics = {
+        "positive": et.Sum(example["y"] > 0),
+        "classes": et.Mean(example["x"], hits, jnp.mean),
+        "need": et.Demand(hits, 4),
+    }
+    return et.Mean(error**2, count) / count + et.Mean(abs(error), 1.0), metrics, level
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (optax.adam(0.1), {"precision": "p=bf16,c=bf16", "accumulate": 2}),
+        pytest.param(
+            et.OptimizerConfig(learning_rate=0.1, clip_norm=1).build(10),
+            {"precision": "f16", "accumulate": 2, "layout": et.fsdp(2, min_size=1)},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(optax.lbfgs(), {}, marks=pytest.mark.slow),
+        pytest.param(optax.contrib.dpsgd(0.1, 1.0, 0.1, 0), {}, marks=pytest.mark.slow),
+        pytest.param(optax.contrib.schedule_free_sgd(0.1), {}, marks=pytest.mark.slow),
+    ],
+)
+def test_strict_promotion_changes_nothing(optimizer, options):
+    def run():
+        step = et.make_step(
+            strict_loss, optimizer, ema=lambda n: n / (n + 1), per_layer_norms=True, **options
+        )
+        state = step.init(linear(), key=KEY, model_state=jnp.ones(2, jnp.bfloat16))
+        state, metrics = step(state, points())
+        measured = et.evaluate(step, state, et.Loader(points(), 16), ema=False)
+        return state, metrics, np.array(measured["loss"])
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        strict = run()
+    models.assert_identical(strict, run())
+
+
+def test_the_loss_stays_strict():
+    step = one_device(lambda model, batch, key: (model * batch).mean())
+    with jax.numpy_dtype_promotion("strict"), pytest.raises(ValueError, match="promotion"):
+        step(step.init(jnp.ones(()), key=KEY), np.ones(2, "i4"))
