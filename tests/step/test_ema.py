@@ -62,7 +62,7 @@ def test_it_is_cast_like_the_model_and_is_in_its_mode():
 
 def test_reading_it_without_an_ema_names_the_option():
     step = one_device(target_loss)
-    with pytest.raises(et.InputError, match="ema=0.99"):
+    with pytest.raises(et.InputError, match=r"ema=0\.99"):
         step(step.init(linear(), key=KEY), points())
 
 

@@ -64,8 +64,8 @@ def test_a_count_that_gets_no_gradient_costs_no_second_pass():
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_a_gradient_whose_square_overflows_is_finite(monkeypatch, platform):
     monkeypatch.setattr(et.Layout, "platform", property(lambda layout: platform))
-    step = one_device(lambda m, x, key: m["a"] * x[0] + m["b"] @ x[1:], optax.sgd(1e-30))
-    first = step.init({"a": jnp.zeros(()), "b": jnp.zeros(2)}, key=KEY)
+    step = one_device(lambda m, x, key: m["a"] * x[0] + m["b"][0] @ x[1:], optax.sgd(1e-30))
+    first = step.init({"a": jnp.zeros(()), "b": jnp.zeros((1, 2))}, key=KEY)
     for size in 1e-10, 1e19, 1e37:
         state, metrics = step(first, np.array([3, 4, 12], "f4") * size)
         assert (metrics["grad_norm"], state.skipped) == (pytest.approx(13 * size, rel=1e-6), 0)

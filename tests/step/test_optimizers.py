@@ -81,6 +81,11 @@ def sam(**options):
     return contrib.sam(optax.adam(0.05), ascent, **options)
 
 
+def short_lbfgs():
+    """Its search gives up before the step is so small that the weights round back."""
+    return optax.lbfgs(linesearch=optax.scale_by_zoom_linesearch(5))
+
+
 def lookahead():
     return optax.lookahead(optax.adam(0.05), 3, 0.5)
 
@@ -200,7 +205,7 @@ def test_a_search_runs_once_and_leaves_the_layer_state_alone():
 
 @pytest.mark.parametrize(
     "make",
-    [pytest.param(optax.lbfgs, marks=slow), functools.partial(backtracking, store_grad=True)],
+    [pytest.param(short_lbfgs, marks=slow), functools.partial(backtracking, store_grad=True)],
 )
 def test_the_guard_allows_a_failed_search_but_not_a_bad_loss(make):
     def loss_fn(model, batch, key):
@@ -306,7 +311,7 @@ def test_a_private_optimiser_refuses_batch_norm_unless_it_is_frozen():
 
     model, model_state = models.conv_net()
     step = one_device(loss_fn, dpsgd())
-    with pytest.raises(et.InputError, match="mixes them.*BatchNorm"):
+    with pytest.raises(et.InputError, match=r"mixes them.*BatchNorm"):
         step.lower(step.init(model, key=KEY, model_state=model_state), models.pictures())
     model = eqx.tree_at(lambda m: m.norm, model, replace_fn=eqx.nn.inference_mode)
     step.lower(step.init(model, key=KEY, model_state=model_state), models.pictures())
@@ -367,15 +372,15 @@ def distilling_loss(model, example, key, *, context):
     ],
 )
 def test_a_run_that_pauses_in_the_middle_of_a_cycle_resumes_bit_for_bit(tmp_path, make):
-    def run(folder, *callbacks):
+    def run(folder, stop_at=None):
         step = one_device(distilling_loss, make(), ema=0.5)
-        config = et.FitConfig(8, tmp_path / folder, quiet=True)
+        config = et.FitConfig(8, tmp_path / folder, stop_at=stop_at, quiet=True)
         loader = et.Loader(points(64), 16)
         state = step.init(linear(), key=KEY)
-        return et.fit(step, state, loader, config, valid=loader, callbacks=callbacks)
+        return et.fit(step, state, loader, config, valid=loader)
 
     unbroken = run("unbroken")
-    assert run("paused", lambda event: event.step == 5 and event.stop()).state.step == 5
+    assert run("paused", stop_at=5).state.step == 5
     resumed = run("paused")
     assert_identical(resumed.state, unbroken.state)
     assert (resumed.valid, resumed.state.skipped) == (unbroken.valid, 0)

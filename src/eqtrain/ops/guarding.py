@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from eqtrain.sharding.layout import Layout
@@ -45,7 +46,7 @@ def global_norm(arrays: list[Array], layout: Layout) -> Float[Array, ""]:
         squares = (jnp.sum(size**2).astype(dtype) for size in sizes)
         return jnp.sqrt(functools.reduce(operator.add, squares))
 
-    def rescaled() -> Float[Array, ""]:
+    def rescaled(arrays: Iterable[Array]) -> Float[Array, ""]:
         # Small values cannot matter here. Dropping them also keeps the compiler from squaring
         # first and dividing afterwards.
         sizes = (jnp.abs(x).astype(dtype) for x in arrays)
@@ -53,9 +54,19 @@ def global_norm(arrays: list[Array], layout: Layout) -> Float[Array, ""]:
 
     plain = root_of_squares(map(jnp.abs, arrays))
     if layout.platform == "cpu":
-        return jax.lax.cond(jnp.isinf(plain), rescaled, lambda: plain)
+        # XLA reserves memory for all the rescaled values, so each row is first reduced to its norm.
+        # Devices cannot share such a reduction, but arrays that are split also take less memory.
+        is_split = layout.fsdp_min_size is not None or layout.rules
+        shrink = (lambda x: x) if is_split else _row_norms
+        return jax.lax.cond(jnp.isinf(plain), lambda: rescaled(map(shrink, arrays)), lambda: plain)
     # An accelerator takes both sums in one pass, whereas a conditional would wait for the host.
-    return jnp.where(jnp.isinf(plain), rescaled(), plain)
+    return jnp.where(jnp.isinf(plain), rescaled(arrays), plain)
+
+
+def _row_norms(array: Array) -> Array:
+    if array.ndim < 2 or jnp.iscomplexobj(array):
+        return array
+    return jax.lax.reduce(array, np.zeros((), array.dtype), jnp.hypot, [array.ndim - 1])
 
 
 def for_testing(grads: PyTree, norm: Float[Array, ""], layout: Layout) -> PyTree:

@@ -137,14 +137,13 @@ def gradients(
         return (total, outcome.model_state), outcome._replace(model_state=None)
 
     start = jax.tree.map(lambda param: jnp.zeros_like(widen(param)), params), model_state
-    if traced is None:  # Without `jit`, only running the loss shows what its count depends on.
-        result = jax.lax.scan(add, start, indices)
+    # Without `jit`, only running the loss shows what its count depends on.
+    result = jax.lax.scan(add, start, indices) if traced is None else None
     if count_is_learned:
         # The count's gradient is weighted by the loss of the whole batch, so that comes first.
         whole = over_batch(jax.lax.scan(measure, model_state, indices, unroll=unroll)[1])
-    if traced is not None or count_is_learned:
-        result = jax.lax.scan(add, start, indices, unroll=unroll)
-    (total, model_state), outcomes = result  # pyright: ignore[reportPossiblyUnbound]
+        result = None
+    (total, model_state), outcomes = result or jax.lax.scan(add, start, indices, unroll=unroll)
     outcome = over_batch(outcomes)._replace(model_state=eqx.combine(model_state, fixed_state))
     if whole is None:
         return _rescaled(total, lambda grad: grad / outcome.loss.divisor), outcome

@@ -90,6 +90,9 @@ class Optimizer:
             ran_the_loss = True
             return objective(params)
 
+        if trees.find(state, _LINE_SEARCHES):
+            # A search, and L-BFGS before it, keeps gradients in the types of the weights.
+            grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
         value_fn = _differentiable(run_the_loss)
         offer = {
             "value": value,
@@ -216,7 +219,7 @@ def _refusing(reason: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
         symptom = str(error).partition("\n")[0]
         raise InputError(f"{reason} As it is, the optimiser fails with: {symptom}") from error
 

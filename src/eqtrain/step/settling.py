@@ -25,7 +25,7 @@ class Pace(NamedTuple):
 
     has_moved: Bool[Array, ""]
     """Whether the step was a real update of it."""
-    count: Int[Array, ""]
+    earlier: Int[Array, ""]
     """If so, the real updates before that one."""
 
 
@@ -52,7 +52,7 @@ def paces(old: PyTree, new: PyTree, outer: Pace) -> Iterator[tuple[str, Pace]]:
 
 def _at_end_of_cycle(before: Any, after: Any, outer: Pace) -> Pace:
     # When the counter returns to 0, it stood one below the length of the cycle.
-    return Pace(outer.has_moved & (after == 0), outer.count // (before + 1))
+    return Pace(outer.has_moved & (after == 0), outer.earlier // (before + 1))
 
 
 def settled(model: PyTree, opt_state: PyTree) -> PyTree:

@@ -226,13 +226,13 @@ class Update:
         self, ema_model: PyTree, model: PyTree, pace: Pace, slower: Mapping[str, Pace]
     ) -> PyTree:
         """The EMA of the trainable arrays. `slower` has those whose pace is not the step's."""
-        usual_weight, (params, _) = self.ema_weight(pace.count), self.partition(model)
+        usual_weight, (params, _) = self.ema_weight(pace.earlier), self.partition(model)
 
         def move(key_path: Any, new: Any, old: Any) -> Any:
             if new is None:
                 return None
             own = slower.get(trees.dotted(key_path))
-            weight = usual_weight if own is None else self.ema_weight(own.count)
+            weight = usual_weight if own is None else self.ema_weight(own.earlier)
             with usual_promotion():
                 moved = old + weight * (new - old)
             return moved if own is None else select(own.has_moved, moved, old)
