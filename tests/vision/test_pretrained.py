@@ -65,7 +65,7 @@ def test_other_files_are_refused(tmp_path):
     refused(tmp_path, "has no model.safetensors")
     tensors = published.write_vit(tmp_path)
     save_file(tensors | {"vit.embeddings.mask_token": np.ones(2, "f4")}, path)
-    refused(path, r"embeddings.mask_token: stored \(2,\), given nothing")
+    refused(path, r"embeddings.mask_token: stored float32\[2\], given nothing")
     path.write_bytes(path.read_bytes()[:-9])
     refused(path, "is damaged, or is no safetensors file")
     save_file({"wte.weight": np.ones(2, "f4")}, path)

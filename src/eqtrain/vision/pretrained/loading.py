@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge
-from eqtrain._base.matching import require_same_arrays
+from eqtrain._base.matching import LazyArray, match
 from eqtrain.vision.backbones.vit import ViT
 from eqtrain.vision.catalogue import create_model
 from eqtrain.vision.model import Backbone, Classifier
@@ -80,15 +80,15 @@ class Pretrained:
             positions = _interpolate_positions(arrays["backbone.positions"], backbone.patches.grid)
             arrays = arrays | {"backbone.positions": positions}
         wanted = dict(trees.named_arrays(like, prefix))
-        # Only shapes are compared, because published weights may be of any floating-point type.
-        require_same_arrays(
+        found = match(
             self._source,
-            {path: array.shape for path, array in arrays.items()},
-            {path: leaf.shape for path, leaf in wanted.items()},
-            f"Use a plain {self.name} with three channels, and leave its sizes as they are.",
+            {path: LazyArray.of(array) for path, array in arrays.items()},
+            wanted,
+            place=lambda value, _: jnp.asarray(value),
+            cast=True,
+            advice=f"Use a plain {self.name} with three channels, and leave its sizes as they are.",
         )
-        filled = (jnp.asarray(arrays[path], leaf.dtype) for path, leaf in wanted.items())
-        return trees.split(like)[1].fill(filled)
+        return trees.split(like)[1].fill(found.loaded[path] for path in wanted)
 
 
 def _interpolate_positions(

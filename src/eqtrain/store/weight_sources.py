@@ -1,0 +1,80 @@
+"""Finding stored weights and opening them, whatever their format and wherever they lie."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eqtrain._base import files, model_hub, trees
+from eqtrain._base.errors import InputError
+from eqtrain._base.matching import LazyArray
+from eqtrain._base.paths import as_path
+from eqtrain._base.types import PathLike
+from eqtrain.data.formats import safetensors
+from eqtrain.store.folder import RunFolder, Weights
+from eqtrain.store.weights_hdf5 import Snapshot, open_hdf5
+
+# Safetensors holds neither Python numbers nor random keys, so its metadata describes those.
+_NUMBERS, _KEYS = "eqtrain_numbers", "eqtrain_keys"
+
+
+class StoredWeights(NamedTuple):
+    """The arrays and the Python numbers of the file at `path`, by their stored names."""
+
+    path: Path
+    arrays: dict[str, LazyArray]
+    numbers: dict[str, Any]
+    is_hdf5: bool
+
+
+@contextlib.contextmanager
+def open_weights(source: PathLike, which: Weights = "best") -> Iterator[StoredWeights]:
+    """Opens a file, an index of shards, a folder, a run or a model on the hub.
+
+    The arrays can be read within the block. `which` chooses among the files of a run.
+    """
+    path = _locate(source, which)
+    if safetensors.is_safetensors(path):
+        with safetensors.open_safetensors(path) as (arrays, metadata):
+            for name, dtype in json.loads(metadata.get(_KEYS, "{}")).items():
+                arrays[name] = LazyArray(arrays[name].shape[:-1], dtype, arrays[name].read)
+            numbers = json.loads(metadata.get(_NUMBERS, "{}"))
+            yield StoredWeights(path, arrays, numbers, is_hdf5=False)
+    else:
+        with open_hdf5(path) as (arrays, numbers):
+            yield StoredWeights(path, arrays, numbers, is_hdf5=True)
+
+
+def write_weights(path: Path, snapshot: Snapshot) -> None:
+    """Writes safetensors if the suffix asks for it, and HDF5 under any other name."""
+    if path.suffix.lower() != safetensors.SUFFIX:
+        snapshot.write(path)
+        return
+    keys = {
+        name: description.partition("[")[0]
+        for name, description in snapshot.descriptions.items()
+        if description != trees.describe(snapshot.arrays[name])
+    }
+    extras = {_NUMBERS: snapshot.numbers, _KEYS: keys}
+    metadata = {name: json.dumps(value) for name, value in extras.items() if value}
+    safetensors.write(path, snapshot.arrays, metadata)
+
+
+def _locate(source: PathLike, which: Weights) -> Path:
+    path = as_path(source)
+    if path.is_dir():
+        folder = RunFolder(path)
+        folder.require_known_format()
+        path = folder.find_weights(which)
+        if not (path.is_file() or files.is_run(folder.path)):
+            path = safetensors.find(folder.path) or path
+    # A misspelt run, such as runs/frist, is in a folder that exists, and is not sent to the hub.
+    elif isinstance(source, str) and model_hub.is_name(source) and not path.parent.exists():
+        return safetensors.fetch(source)
+    if not path.is_file():
+        raise InputError(
+            f"There is no weights file {path}. A run keeps its own in model.h5, and a published "
+            f"model in {safetensors.WHOLE}."
+        )
+    return path

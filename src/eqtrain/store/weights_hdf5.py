@@ -1,0 +1,113 @@
+"""Weights in HDF5: one data set for each array, named by its path."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from eqtrain._base import files
+from eqtrain._base.errors import InputError, StorageError
+from eqtrain._base.matching import LazyArray, manifest
+from eqtrain.data.formats import hdf5
+from eqtrain.sharding import processes
+from eqtrain.store.weight_paths import arrays_among, leaves_of, number_paths
+
+FORMAT = 1
+
+
+class Origin(NamedTuple):
+    """The checkpoint that a run's weights file was made from. The file has these as attributes."""
+
+    step: int
+    checksum: int
+
+
+class Snapshot(NamedTuple):
+    """A copy of a tree on the first host, which a thread can write while training goes on."""
+
+    arrays: dict[str, np.ndarray]
+    descriptions: dict[str, str]
+    numbers: dict[str, bool | int | float]
+
+    @staticmethod
+    def of(model: PyTree, model_state: PyTree = None) -> "Snapshot":
+        """Gathers sharded arrays, so every process must call this."""
+        leaves = leaves_of(model, model_state)
+        arrays = arrays_among(leaves)
+        numbers = {path: leaves[path] for path in number_paths(model, model_state)}
+        return Snapshot(processes.to_first_host(arrays), manifest(arrays), numbers)
+
+    def write(self, path: Path, origin: Origin | None = None) -> None:
+        with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, _):
+            file.attrs["eqtrain_weights"] = FORMAT
+            file.attrs["numbers"] = json.dumps(self.numbers)
+            if origin is not None:
+                file.attrs.update(origin._asdict())
+            for name, array in self.arrays.items():
+                # HDF5 has no bfloat16, so such types are stored as their bits.
+                native = array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1
+                file[name] = array if native else array.view(f"u{array.itemsize}")
+                file[name].attrs["type"] = self.descriptions[name]
+
+
+@contextlib.contextmanager
+def open_hdf5(path: Path) -> Iterator[tuple[dict[str, LazyArray], dict[str, Any]]]:
+    """Yields the arrays of a file, which can be read within the block, and its numbers."""
+    with contextlib.ExitStack() as resources:
+        with _reading(path):
+            file = resources.enter_context(_opened(path))
+            version: Any = file.attrs.get("eqtrain_weights")
+            files.require_format(path, version and int(version), FORMAT)
+            arrays = {name: _lazy(path, name, data) for name, data in _data_sets(file).items()}
+            numbers = json.loads(str(file.attrs["numbers"]))
+        yield arrays, numbers
+
+
+def read_origin(path: Path) -> Origin | None:
+    """Which checkpoint a weights file was made from, or `None` if it does not say."""
+    with contextlib.suppress(OSError, KeyError), _opened(path) as file:
+        return Origin(*(int(file.attrs[name]) for name in Origin._fields))
+    return None
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    # Given a path, HDF5 would lock the file, which neither buckets nor all file systems allow.
+    with path.open("rb") as stream, h5py.File(stream, "r") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
+    except (OSError, KeyError) as error:
+        raise InputError(
+            f"{path} is damaged, or is no weights file in HDF5 or safetensors: {error}"
+        ) from error
+
+
+def _data_sets(file: Any) -> dict[str, Any]:
+    found = {}
+    file.visititems(lambda name, item: found.update({name: item} if hasattr(item, "shape") else {}))
+    return found
+
+
+def _lazy(path: Path, name: str, data: Any) -> LazyArray:
+    hdf5.require_contained(data, f"{name!r} in {path}")
+    dtype, _, sizes = data.attrs["type"].removesuffix("]").rpartition("[")
+
+    def read() -> np.ndarray:
+        with _reading(path):
+            bits = data[...]
+        return bits if dtype.startswith("key") else bits.view(jnp.dtype(dtype))
+
+    return LazyArray(tuple(int(size) for size in sizes.split(",") if size), dtype, read)
