@@ -94,6 +94,14 @@ def dpsgd():
     return contrib.dpsgd(0.1, 1.0, 0.5, 7, momentum=0.9)
 
 
+def on_a_list(optimizer):
+    def update(grads, state, params, **_):
+        updates, state = optimizer.update(jax.tree.leaves(grads), state, jax.tree.leaves(params))
+        return jax.tree.structure(params).unflatten(updates), state
+
+    return optax.GradientTransformation(lambda x: optimizer.init(jax.tree.leaves(x)), update)
+
+
 def aliases():
     """All of Optax's functions that make a whole optimiser from at most a learning rate."""
     for module in optax, contrib:
@@ -111,6 +119,8 @@ def aliases():
 def test_every_alias_equals_a_plain_loop(make):
     options = {"key": 0} if make is optax.noisy_sgd else {}
     optimizer = optax.with_extra_args_support(make(learning_rate=0.01, **options))
+    if make is contrib.galore:  # By itself, it fails on a model that has been filtered.
+        optimizer = on_a_list(optimizer)
     keywords = SEARCH if make is optax.lbfgs else ("value", "obj_fn")
     expected, _ = plain_loop(optimizer, smooth_mlp(), keywords)
     state = trained(make(learning_rate=0.01, **options), smooth_mlp())

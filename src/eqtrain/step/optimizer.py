@@ -50,6 +50,15 @@ class WithSlowWeights(NamedTuple):
     slow: PyTree
 
 
+class WithoutNones(NamedTuple):
+    """The state of an optimiser, such as GaLore, that takes a filtered model's `None` for an array.
+
+    Checkpoints store this field by name.
+    """
+
+    inner_state: optax.OptState
+
+
 class Proposal(eqx.Module):
     """What an optimiser makes of one gradient."""
 
@@ -65,6 +74,14 @@ class Optimizer:
     transformation: optax.GradientTransformationExtraArgs
 
     def init(self, params: PyTree) -> PyTree:
+        try:
+            return self._init(params)
+        except AttributeError as error:
+            if "NoneType" not in str(error):
+                raise
+        return WithoutNones(self._init(_without_nones(params)))
+
+    def _init(self, params: PyTree) -> PyTree:
         with usual_promotion(), _without_lookahead_notice(), _explaining_callable_labels():
             state = self.transformation.init(params)
             if not trees.find(state, optax.LookaheadState):
@@ -83,6 +100,8 @@ class Optimizer:
         objective: Objective,
     ) -> Proposal:
         """One update. If the optimiser `takes_each_example`, `grads` has a row for each."""
+        if isinstance(state, WithoutNones):
+            return self._update_without_nones(grads, state, params, value, objective)
         ran_the_loss = False
 
         def run_the_loss(params: PyTree) -> tuple[Float[Array, ""], PyTree]:
@@ -124,6 +143,22 @@ class Optimizer:
         if takes_each_example(state):
             grads = jax.tree.map(lambda grad: grad[None], grads)
         return self.update(grads, state, params, value=value, objective=half_square)
+
+    def _update_without_nones(
+        self, grads: PyTree, state: WithoutNones, params: PyTree, value: Array, objective: Objective
+    ) -> Proposal:
+        def with_nones(tree: PyTree) -> PyTree:
+            return jax.tree.structure(params).unflatten(jax.tree.leaves(tree))
+
+        inner = self.update(
+            _without_nones(grads),
+            state.inner_state,
+            _without_nones(params),
+            value=value,
+            objective=lambda trial: _without_nones(objective(with_nones(trial))),
+        )
+        updates = with_nones(inner.updates)
+        return Proposal(updates, WithoutNones(inner.opt_state), inner.ran_the_loss)
 
     def _look_ahead(
         self, grads: PyTree, state: WithSlowWeights, params: PyTree, offer: dict[str, Any]
@@ -185,6 +220,11 @@ def without_search_records(tree: PyTree) -> PyTree:
         tree,
         is_leaf=is_search,
     )
+
+
+def _without_nones(tree: PyTree) -> PyTree:
+    """`tree` with another empty node in the place of each `None`. The paths stay the same."""
+    return jax.tree.map(lambda x: {} if x is None else x, tree, is_leaf=lambda x: x is None)
 
 
 def _differentiable(objective: Objective) -> Callable[[PyTree], Float[Array, ""]]:
