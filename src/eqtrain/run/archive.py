@@ -26,12 +26,14 @@ from eqtrain.run.setup import Setup
 from eqtrain.sharding import processes
 from eqtrain.step.program import Metrics
 from eqtrain.step.state import TrainState
+from eqtrain.step.step import program_for, with_shared_ema
 from eqtrain.store import checkpoints
 from eqtrain.store.checkpoints import CheckpointWriter, Record
 from eqtrain.store.folder import RunFolder
+from eqtrain.store.frozen import FrozenArrays
 from eqtrain.store.postmortem import save_postmortem
 from eqtrain.store.run_weights import RunWeights
-from eqtrain.store.weights import Origin
+from eqtrain.store.weights_hdf5 import Origin
 
 
 class Resumed(NamedTuple):
@@ -118,6 +120,7 @@ class FolderArchive(Archive):
         self._stages, self._setups = stages, setups
         self._weights = RunWeights(folder, use_ema=config.use_ema)
         self._writer = CheckpointWriter(folder)
+        self._frozen = FrozenArrays(folder, share_all=config.partial_weights)
         self._position = self._previous_position = None
         self._has_warned_of_position = False
         self._unwritten_config: dict[str, Any] | None = None
@@ -142,6 +145,8 @@ class FolderArchive(Archive):
         state, record, attachments = checkpoints.restore_newest(self._folder, steps, like_at)
         self._newest = Origin(int(state.step), record["checksum"])
         setup = self._setup_at(self._newest.step)
+        self._frozen.references = checkpoints.references_in(record)
+        state = with_shared_ema(self._stages[stage_of(self._stages, self._newest.step)].step, state)
         self._callbacks.load(record.get("callbacks", {}), attachments)
         findings = setup.probe.compare(record.get("probe"), state)
         changes = Changes(settings, findings)
@@ -226,14 +231,21 @@ class FolderArchive(Archive):
         self._writer.wait()
         # A checkpoint must not be complete before the logs up to its step are.
         processes.on_first(self._folder.publish_logs)
+        is_amended = is_saved and not (attachments or loop.replaced_parts)
+        if not is_amended:
+            self._frozen.store(
+                state, program_for(loop.step, state)[0].trainable_arrays(state.model)
+            )
         write_companions = self._companions(state, progress, True)
-        if is_saved and not (attachments or loop.replaced_parts):
+        if is_amended:
             self._amend(record, write_companions)
         else:
             if is_saved:  # The callbacks have changed its arrays, so it is written again.
                 outdated = self._folder.checkpoint(loop.steps_taken)
                 processes.on_first(lambda: self._folder.set_aside(outdated))
-            total = self._writer.save(state, record, attachments, then=write_companions)
+            total = self._writer.save(
+                state, record, attachments, frozen=self._frozen.references, then=write_companions
+            )
             self._newest = Origin(loop.steps_taken, total)
         self._is_newest_unfinished, self._saved_at = unfinished is not None, time.monotonic()
 
@@ -292,7 +304,10 @@ class FolderArchive(Archive):
         It writes the weights files that go with that checkpoint, and then prunes older ones.
         """
         step, best_step = int(state.step), progress.best_step
-        write_weights = self._weights.prepare(state, is_best=best_step == step, is_new=is_new)
+        left_out = self._frozen.references if self._config.partial_weights else {}
+        write_weights = self._weights.prepare(
+            state, left_out, is_best=best_step == step, is_new=is_new
+        )
         description, self._unwritten_config = self._unwritten_config, None
 
         def write(total: int) -> None:
@@ -302,6 +317,7 @@ class FolderArchive(Archive):
             if is_new:
                 keep_last = self._config.keep_checkpoints
                 self._folder.prune_checkpoints(keep_last=keep_last, best_step=best_step)
+                self._weights.prune_frozen()
 
         return write
 

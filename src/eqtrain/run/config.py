@@ -53,6 +53,8 @@ class FitConfig:
     """The longest time between checkpoints."""
     keep_checkpoints: int = 3
     """How many of the latest checkpoints are kept, besides the best."""
+    partial_weights: bool = False
+    """Leave the frozen arrays out of the weights files. Loading from the run folder adds them."""
     stop_at: int | None = None
     """Pause after this step, without changing the schedule. Repeating without it resumes."""
     eval_at_start: bool = False
@@ -85,7 +87,7 @@ class FitConfig:
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
         stop_at eval_at_start patience max_nonfinite accept_changes profile debug
-        quiet fuse rate_of""".split()  # noqa: SIM905
+        quiet fuse rate_of partial_weights""".split()  # noqa: SIM905
     )
     """The options that may differ when a run resumes. A subclass can add its own."""
 

@@ -145,7 +145,7 @@ class Loop:
             self.wait()  # If a step has halted the run, the count has stopped too.
             require_same_step(state, self.steps_taken)
         self._unreplaced = self._unreplaced or self._arrays
-        self._arrays, self._is_shared = self._program.place(trees.split(state)[0]), True
+        self._arrays, self._is_shared = self._program.place(self._program.flatten(state)), True
 
     def undo_replacements(self) -> None:
         """Goes back to the state that the latest step made."""
@@ -156,7 +156,8 @@ class Loop:
         """The fields of the state, such as `"model"`, that were replaced since the latest step."""
         if self._unreplaced is None:
             return set()
-        pairs = zip(trees.named_arrays(self.state(keep=False)), self._unreplaced, strict=True)
+        before = trees.split(self._program.unflatten(self._unreplaced))[0]
+        pairs = zip(trees.named_arrays(self.state(keep=False)), before, strict=True)
         return {path.partition(".")[0] for (path, new), old in pairs if new is not old}
 
     def close(self) -> None:

@@ -56,7 +56,7 @@ class Probe:
         self._program, self._max_nonfinite = program, config.max_nonfinite
         self._is_enabled = not config.debug  # A loss need not be traceable then.
         self._loss_context = program.fingerprint_context(config.max_nonfinite)
-        self._shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in trees.split(state)[0]]
+        self._shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.flatten(state)]
         self._environment = versions() | {"platform": jax.default_backend()}
         self._hyperparameters = constant_hyperparameters(state)
         self._has_seen_batch = False

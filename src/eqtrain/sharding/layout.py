@@ -118,12 +118,14 @@ class Layout:
         return [NamedSharding(self.mesh, follow(*item)) for item in trees.named_arrays(tree)]
 
     def bytes_per_device(self, tree: PyTree) -> list[int]:
-        """What each array of `tree` takes on one device."""
-        arrays, _ = trees.split(tree)
-        return [
-            math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize
-            for array, sharding in zip(arrays, self.shardings(tree), strict=True)
-        ]
+        """What each array of `tree` takes on one device. An EMA's frozen arrays take nothing."""
+        sizes, seen = [], set()
+        for array, sharding in zip(trees.split(tree)[0], self.shardings(tree), strict=True):
+            is_shared = isinstance(tree, HoldsModel) and id(array) in seen
+            seen.add(id(array))
+            size = math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize
+            sizes.append(0 if is_shared else size)
+        return sizes
 
     def table(self, tree: PyTree) -> str:
         """The leaves of a model or a `TrainState`: shape, spec and bytes per device."""

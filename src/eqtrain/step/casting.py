@@ -1,7 +1,7 @@
 """Casting a model, module by module, to the types that a `Precision` gives it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, Literal
 
 import equinox as eqx
@@ -27,21 +27,24 @@ def require_applicable(policy: Precision, model: PyTree) -> None:
     """Refuses a type that JAX has turned off, and an override that matches no submodule."""
     if jax.dtypes.canonicalize_dtype(policy.param) != policy.param:
         raise InputError('float64 needs jax.config.update("jax_enable_x64", True).')
-    modules = dict(_submodules(model, "")) if policy.overrides else {}
-    for target in policy.overrides:
-        if not any(_selects(target, path, module) for path, module in modules.items()):
+    if not policy.overrides:
+        return
+    paths = [path for path, array in trees.named_arrays(model) if trees.is_float(array)]
+    for target in _array_overrides(policy, model):
+        if not any(_selects(target, path, None) for path in paths):
+            known = [*dict(_submodules(model, "")), *paths]
             raise InputError(
-                f"The precision override {target!r} matches no submodule of the model. "
-                + suggest(str(target), modules)
+                f"The precision override {target!r} matches no submodule or array of the model. "
+                + suggest(str(target), known)
             )
 
 
-def for_storage(policy: Precision, model: PyTree) -> PyTree:
-    """`model` with its weights in the types in which they are updated."""
-    return model if policy == _UNTOUCHED else _convert(policy, model, "param")
+def for_storage(policy: Precision, model: PyTree, frozen: Set[str]) -> PyTree:
+    """`model` with its weights in the types in which they are stored. `frozen` has paths."""
+    return model if policy == _UNTOUCHED else _convert(policy, model, frozen, "param")
 
 
-def for_compute(policy: Precision, model: PyTree) -> PyTree:
+def for_compute(policy: Precision, model: PyTree, frozen: Set[str]) -> PyTree:
     """`model` as the loss sees it."""
     if policy == _UNTOUCHED:
         return model
@@ -49,7 +52,7 @@ def for_compute(policy: Precision, model: PyTree) -> PyTree:
     # The model may be several modules in a tuple or a dict.
     return jax.tree.map(
         lambda module: _with_casts(module, None, output),
-        _convert(policy, model, "compute"),
+        _convert(policy, model, frozen, "compute"),
         is_leaf=lambda node: isinstance(node, eqx.Module),
     )
 
@@ -59,15 +62,27 @@ def cast_inputs(policy: Precision, tree: PyTree) -> PyTree:
     return tree if policy == _UNTOUCHED else _cast(tree, policy.compute)
 
 
-def _convert(root: Precision, model: PyTree, role: Literal["param", "compute"]) -> PyTree:
+def _convert(
+    root: Precision, model: PyTree, frozen: Set[str], role: Literal["param", "compute"]
+) -> PyTree:
     """Casts each weight to the type that the innermost policy around it has for `role`."""
+    of_arrays = _array_overrides(root, model)
+
+    def cast_leaf(leaf: Any, path: str, outer: Precision) -> Any:
+        named = (policy for target, policy in of_arrays.items() if _selects(target, path, None))
+        policy = next(named, outer)
+        if path in frozen and isinstance(policy.frozen, str):  # It is "keep".
+            return leaf
+        if path in frozen and policy.frozen is not None and role == "param":
+            return _cast(leaf, policy.frozen)
+        return _cast(leaf, getattr(policy, role))
 
     def own_policy(module: eqx.Module, path: str, outer: Precision) -> Precision | None:
         for target, policy in root.overrides.items():
             if _selects(target, path, module):
                 return policy
         if _is_norm(module):
-            return Precision(wider_type(outer.param, outer.norm), outer.norm)
+            return Precision(wider_type(outer.param, outer.norm), outer.norm, frozen=outer.frozen)
         return None
 
     def children(node: PyTree, path: str, policy: Precision) -> PyTree:
@@ -79,7 +94,7 @@ def _convert(root: Precision, model: PyTree, role: Literal["param", "compute"]) 
 
     def convert(node: Any, path: str, outer: Precision) -> Any:
         if not isinstance(node, eqx.Module):
-            return _cast(node, getattr(outer, role))
+            return cast_leaf(node, path, outer)
         own = own_policy(node, path, outer)
         node = children(node, path, own or outer)
         if own is None or role == "param":
@@ -87,6 +102,16 @@ def _convert(root: Precision, model: PyTree, role: Literal["param", "compute"]) 
         return _with_casts(node, own.compute, own.output or outer.compute)
 
     return children(model, "", root)
+
+
+def _array_overrides(policy: Precision, model: PyTree) -> dict[Any, Precision]:
+    """The overrides that select no submodule, and so are meant for single arrays."""
+    modules = list(_submodules(model, "")) if policy.overrides else []
+    return {
+        target: override
+        for target, override in policy.overrides.items()
+        if not any(_selects(target, path, module) for path, module in modules)
+    }
 
 
 def _cast(tree: PyTree, dtype: np.dtype) -> PyTree:

@@ -112,6 +112,8 @@ class Call(eqx.Module):
     layout: Layout | None = eqx.field(static=True, default=None)
     """From this, the operations in `eqtrain.ops` learn the platform and what to gather."""
     ema_model: Packed | None = None
+    frozen: frozenset[str] = eqx.field(static=True, default=frozenset())
+    """The paths of the model's arrays that no update trains."""
 
 
 class Outcome(NamedTuple):
@@ -168,10 +170,10 @@ class Loss:
     def _run(
         self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
     ) -> tuple[Any, PyTree]:
-        arguments = for_compute(self.precision, model), batch, call.key
+        like_the_model = functools.partial(for_compute, self.precision, frozen=call.frozen)
+        arguments = like_the_model(model), batch, call.key
         plain = self.fn.fn if isinstance(self.fn, PerExample) else self.fn
         cast = functools.partial(cast_inputs, self.precision)
-        like_the_model = functools.partial(for_compute, self.precision)
         ema = call.ema_model and dataclasses.replace(call.ema_model, cast=like_the_model)
         context = Context(call.step, call.shared_key, call.training, cast, _ema=ema)
         options = _options_for(plain, context, stateful=model_state is not None)

@@ -11,7 +11,14 @@ from eqtrain._base.errors import InputError, suggest
 from eqtrain.step.promotion import wider_type
 
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
-_ROLES = {"p": "param", "params": "param", "c": "compute", "o": "output", "n": "norm"}
+_ROLES = {
+    "p": "param",
+    "params": "param",
+    "c": "compute",
+    "o": "output",
+    "n": "norm",
+    "f": "frozen",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +33,10 @@ class Precision:
         norm: The type in which normalisation layers compute: Equinox's, and others whose
             class name ends in `Norm`. By default float32.
         overrides: Policies for submodules, by class or by a pattern over their paths. Calling
-            such a submodule casts its arguments to its own compute type.
+            such a submodule casts its arguments to its own compute type. A pattern that matches
+            no submodule may name single arrays, such as `"inv_freq"`.
+        frozen: The type in which arrays that are not trained are stored, by default `param`.
+            With `"keep"`, they stay in the type that they came in, also when they are used.
 
     >>> Precision("f32", "bf16", overrides={"head": "f32"})
     Precision(p=f32,c=bf16,n=f32; head: p=f32,c=f32,n=f32)
@@ -37,12 +47,15 @@ class Precision:
     output: Any = None
     norm: Any = None
     overrides: "Mapping[Any, Any]" = dataclasses.field(default_factory=dict)
+    frozen: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         wide = wider_type(_as_dtype(self.compute), "f4")
         for role in ("param", "compute", "output", "norm"):
             dtype, default = getattr(self, role), None if role == "output" else wide
             object.__setattr__(self, role, default if dtype is None else _as_dtype(dtype))
+        if not isinstance(self.frozen, str | None) or self.frozen not in (None, "keep"):
+            object.__setattr__(self, "frozen", _as_dtype(self.frozen, "keep"))
         overrides = {key: Precision.parse(value) for key, value in self.overrides.items()}
         object.__setattr__(self, "overrides", overrides)
 
@@ -60,7 +73,7 @@ class Precision:
             if role not in _ROLES.values():
                 raise InputError(
                     f"The precision {policy!r} has the unknown part {role!r}. The parts are "
-                    "p (parameters), c (compute), o (output) and n (normalisation)."
+                    "p (parameters), c (compute), o (output), n (normalisation) and f (frozen)."
                 )
             dtypes[role] = dtype
         return Precision(**dtypes)
@@ -69,6 +82,8 @@ class Precision:
         short = {name: abbreviation for abbreviation, name in _DTYPES.items()}
         dtypes = {"p": self.param, "c": self.compute, "o": self.output, "n": self.norm}
         own = ",".join(f"{k}={short[v.name]}" for k, v in dtypes.items() if v is not None)
+        if self.frozen is not None:
+            own += f",f={short.get(str(self.frozen), self.frozen)}"
         others = [f"{getattr(k, '__name__', k)}: {v}" for k, v in self.overrides.items()]
         return "; ".join([own, *others])
 
@@ -76,10 +91,10 @@ class Precision:
         return f"Precision({self})"
 
 
-def _as_dtype(dtype: Any) -> np.dtype:
+def _as_dtype(dtype: Any, *also_known: str) -> np.dtype:
     name = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else np.dtype(dtype).name
     if name not in _DTYPES.values():
-        raise InputError(f"{name!r} is no precision. {suggest(name, _DTYPES)}")
+        raise InputError(f"{name!r} is no precision. {suggest(name, [*_DTYPES, *also_known])}")
     return jnp.dtype(name)
 
 
@@ -87,6 +102,10 @@ def half_types(policy: Precision) -> set[np.dtype]:
     """The 16-bit types in which any part of the model computes."""
     own = {policy.compute} if policy.compute.itemsize == 2 else set()
     return own.union(*map(half_types, policy.overrides.values()))
+
+
+def treats_frozen_apart(policy: Precision) -> bool:
+    return policy.frozen is not None or any(map(treats_frozen_apart, policy.overrides.values()))
 
 
 def uses_float16(policy: Precision) -> bool:

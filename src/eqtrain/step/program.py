@@ -26,6 +26,7 @@ from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
 from eqtrain.step.diagnosis import Stage, nonfinite_leaves
 from eqtrain.step.ensemble import Ensemble
 from eqtrain.step.fingerprint import fingerprint, fingerprint_output
+from eqtrain.step.flattening import Flattening
 from eqtrain.step.precision import half_types
 from eqtrain.step.recompile import RecompileWatch
 from eqtrain.step.state import TrainState, member
@@ -33,7 +34,7 @@ from eqtrain.step.tally import Summary, Tally
 from eqtrain.step.transition import Transition
 
 Arrays: TypeAlias = list[Array]
-"""The arrays of a `TrainState`, in the order of its leaves."""
+"""The arrays of a `TrainState`, in the order of its leaves. See `Flattening`."""
 Metrics: TypeAlias = dict[str, Array]
 
 
@@ -58,19 +59,19 @@ class Program:
     def __init__(
         self,
         transition: Transition,
-        skeleton: trees.Skeleton,
+        flattening: Flattening,
         shardings: list[NamedSharding],
         watch: RecompileWatch,
     ) -> None:
         self.layout = transition.layout
         self.shardings = shardings
         self._transition = transition
-        self._skeleton = skeleton
+        self.flattening = flattening
         self._watch = watch
         self._copy = jax.jit(lambda arrays: [jnp.copy(x) for x in arrays], out_shardings=shardings)
         self._step = {donate: self._jit(self._pure_step, donate=donate) for donate in (False, True)}
         self._gradients = jax.jit(
-            lambda arrays, batch: transition.gradients(skeleton.fill(arrays), batch),
+            lambda arrays, batch: transition.gradients(flattening.unflatten(arrays), batch),
             in_shardings=(shardings, self.layout.batch_sharding),
         )
         self._loop_step = functools.cache(lambda limit: self._jit(self._halting_step(limit)))
@@ -79,7 +80,10 @@ class Program:
     # The state and the batch.
 
     def unflatten(self, arrays: Iterable[Any]) -> TrainState:
-        return self._skeleton.fill(arrays)
+        return self.flattening.unflatten(arrays)
+
+    def flatten(self, state: TrainState) -> Arrays:
+        return self.flattening.flatten(state)
 
     def copy(self, arrays: Arrays) -> Arrays:
         with outside_any_mesh():
@@ -255,7 +259,7 @@ class Program:
         if unmet:  # A user's own loop learns of overflows from the metrics.
             metrics["retry"] = jnp.stack(list(unmet.values())).any()
             metrics |= {f"retry/{name}": need for name, need in unmet.items()}
-        return trees.split(state)[0], metrics
+        return self.flatten(state), metrics
 
     def _halting_step(self, limit: int | None) -> Callable[..., tuple[Arrays, StepOutput]]:
         """A step that stops changing the state after `limit` non-finite steps in a row.
@@ -271,7 +275,7 @@ class Program:
             state = self._traced_state(arrays, batch)
             new = self._transition.advance(state, batch, halted=is_halted(state))
             output = StepOutput(new.metrics, is_halted(new.state), new.unmet, new.tally)
-            return trees.split(new.state)[0], output
+            return self.flatten(new.state), output
 
         return train_step
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import DTypeLike
@@ -19,6 +18,7 @@ from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout, data_parallel
 from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
 from eqtrain.step.ensemble import Ensemble
+from eqtrain.step.flattening import Flattening
 from eqtrain.step.loss import Loss
 from eqtrain.step.loss_scale import LossScale, as_loss_scale
 from eqtrain.step.optimizer import Optimizer
@@ -136,16 +136,21 @@ class Step:
         return program.lower(arrays, batch, donate=self.donate)
 
     def _new_program(
-        self, skeleton: trees.Skeleton, shapes: tuple[tuple[int, ...], ...]
+        self, skeleton: trees.Skeleton, shapes: tuple[tuple[int, ...], ...], dtypes: Any = None
     ) -> Program:
-        outline = skeleton.fill(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+        """Given `dtypes`, the program is for states whose EMA shares the frozen arrays."""
+        outline = skeleton.fill(map(jax.ShapeDtypeStruct, shapes, dtypes or ["f4"] * len(shapes)))
         if not isinstance(outline, TrainState):
             raise InputError(
                 f"Expected a TrainState, not a {type(outline).__name__}. "
                 "Make one with step.init(model, key=key)."
             )
         self._require_members(outline)
-        return Program(self._transition, skeleton, self.layout.shardings(outline), self._watch)
+        flattening = (
+            Flattening.sharing(self._transition, outline) if dtypes else Flattening(skeleton)
+        )
+        shardings = flattening.select(self.layout.shardings(outline))
+        return Program(self._transition, flattening, shardings, self._watch)
 
     def _require_members(self, state: TrainState) -> None:
         own = (self._transition.size,) if isinstance(self._transition, Ensemble) else ()
@@ -169,18 +174,19 @@ class Step:
     def _outline(self, create: Callable[..., TrainState], *arguments: Any) -> TrainState:
         """The state with only the shapes of its arrays."""
         with outside_any_mesh():
-            return eqx.filter_eval_shape(create, *arguments)
+            return with_shared_ema(self, eqx.filter_eval_shape(create, *arguments))
 
     def _create(self, create: Callable[[Any], TrainState], argument: Any) -> TrainState:
         """Runs `create(argument)` under `jit`, so that each array is made where it will live."""
         self._watch.reset()
         with outside_any_mesh():
             outline = self._outline(create, argument)
+            flattening = Flattening.sharing(self._transition, outline)
             flat = jax.jit(
-                lambda argument: trees.split(create(argument))[0],
-                out_shardings=self.layout.shardings(outline),
+                lambda argument: flattening.flatten(create(argument)),
+                out_shardings=flattening.select(self.layout.shardings(outline)),
             )
-            state = trees.split(outline)[1].fill(flat(argument))
+            state = flattening.unflatten(flat(argument))
             check_storage(self._transition, state)
         return state
 
@@ -188,7 +194,18 @@ class Step:
 def program_for(step: Step, state: TrainState) -> tuple[Program, Arrays]:
     """The step's `Program` for states like this one, and the state's arrays as a flat list."""
     arrays, skeleton = trees.split(state)
-    return step._program(skeleton, tuple([array.shape for array in arrays])), arrays
+    shapes = tuple([array.shape for array in arrays])
+    if getattr(state, "ema_model", None) is not None and len(set(map(id, arrays))) < len(arrays):
+        program = step._program(skeleton, shapes, tuple([array.dtype for array in arrays]))
+        if program.flattening.is_exact_for(arrays):
+            return program, program.flattening.select(arrays)
+    return step._program(skeleton, shapes), arrays
+
+
+def with_shared_ema(step: Step, state: TrainState) -> TrainState:
+    """`state`, whose EMA now has the model's own arrays wherever `step` averages nothing."""
+    flattening = Flattening.sharing(step._transition, state)
+    return flattening.unflatten(flattening.flatten(state))
 
 
 def restart(step: Step, state: TrainState) -> TrainState:

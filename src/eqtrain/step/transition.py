@@ -19,6 +19,7 @@ from eqtrain.step.loss import Call, Loss, Packed, reserved_key
 from eqtrain.step.loss_scale import LossScaleState
 from eqtrain.step.metrics import Latest, Reading, Sum, merge, widen
 from eqtrain.step.per_example import over_batch
+from eqtrain.step.precision import treats_frozen_apart
 from eqtrain.step.promotion import usual_promotion
 from eqtrain.step.settling import Pace, paces
 from eqtrain.step.state import TrainState, typed_ema_model
@@ -67,7 +68,7 @@ class Transition:
         for update in updates:
             update.require_options_match(model)
         model = trees.map_arrays(_strongly_typed, model)
-        model = for_storage(self.first.loss.precision, model)
+        model = for_storage(self.first.loss.precision, model, self._frozen_paths(model))
         # The EMA is kept in float32: in half precision, a decay near 1 would never move it.
         averaged = [
             jax.tree.map(widen, u.partition(model)[0]) for u in updates if u.ema is not None
@@ -223,11 +224,11 @@ class Transition:
         positions = jnp.arange(trees.leading_size(batch))
         pairs = zip(self._unpack(state.opt_state), self._unpack(state.loss_scale), strict=True)
         own = dict(zip(self.updates, pairs, strict=True))
-        ema_model = Packed.of(typed_ema_model(state))
+        shared = self.layout, Packed.of(typed_ema_model(state)), self._frozen_paths(model)
         for turn, name in enumerate(self.order):
             key = reserved_key(step_key, turn) if turn else step_key
             shared_key = reserved_key(step_key, 0)
-            call = Call(state.step, key, shared_key, positions, True, self.layout, ema_model)
+            call = Call(state.step, key, shared_key, positions, True, *shared)
             variables = Variables(model, model_state, *own[name])
             result, report = self.updates[name].apply(variables, batch, call, self.layout, halted)
             yield name, result, report
@@ -269,11 +270,12 @@ class Transition:
         key = reserved_key(state.key, 0)
         positions = start + jnp.arange(trees.leading_size(batch))
         ema_model = None if state.ema_model is None else Packed.of(state.inference_model())
+        shared = self.layout, ema_model, self._frozen_paths(state.model)
         results = {}
         for name, loss in losses.items():
             own_key = key if loss.is_per_example else jax.random.fold_in(key, start)
             shared_key = reserved_key(key, 0)
-            call = Call(state.step, own_key, shared_key, positions, False, self.layout, ema_model)
+            call = Call(state.step, own_key, shared_key, positions, False, *shared)
             results[name] = getattr(loss, task)(model, model_state, batch, call)
         return results[""] if "" in results else merge(results)
 
@@ -300,6 +302,14 @@ class Transition:
                     f"The batch size {size} does not divide over {' × '.join(parts) or 'a step'}. "
                     f"Use a multiple of {unit}, such as {' or '.join(map(str, nearest))}."
                 )
+
+    def _frozen_paths(self, model: PyTree) -> frozenset[str]:
+        """The arrays that no update trains, if a precision has to know them."""
+        updates = self.updates.values()
+        if not any(treats_frozen_apart(update.loss.precision) for update in updates):
+            return frozenset()
+        trained = {path for u in updates for path, _ in trees.named_arrays(u.partition(model)[0])}
+        return frozenset(path for path, _ in trees.named_arrays(model) if path not in trained)
 
     def _unpack(self, packed: PyTree) -> Sequence[PyTree]:
         return packed if len(self.updates) > 1 else [packed]

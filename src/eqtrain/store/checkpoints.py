@@ -2,35 +2,38 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
-from urllib.parse import quote
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
-from jax.errors import JaxRuntimeError
 from jax.sharding import NamedSharding
 from jaxtyping import Array
 
 from eqtrain._base import files, trees
-from eqtrain._base.errors import EqtrainError, InputError, StorageError, abridge, warn
+from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.matching import by_path, manifest, require_same_arrays
-from eqtrain._base.paths import UrlPath, files_below
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.sharding import processes
-from eqtrain.sharding.layout import data_parallel
 from eqtrain.sharding.placement import place
 from eqtrain.step.state import TrainState
 from eqtrain.store import checksum
 from eqtrain.store.batches import describe_structure, shapes_from
 from eqtrain.store.folder import RunFolder
+from eqtrain.store.frozen import Reference, read_frozen
+from eqtrain.store.stored_arrays import (
+    DamagedCheckpointError,
+    damaged,
+    explaining_errors,
+    orbax_key,
+    read_arrays,
+    read_or_blame,
+    sharding_of,
+)
 
 FORMAT = 2
-
-T = TypeVar("T")
 
 Record: TypeAlias = dict[str, Any]
 """JSON data that is saved with a state, in the same atomic write."""
@@ -41,10 +44,6 @@ class Restored(NamedTuple):
     record: Record
     attachments: list[Array]
     """Arrays that are saved beside the state, such as those of callbacks."""
-
-
-class DamagedCheckpointError(EqtrainError):
-    """The files of a checkpoint can be reached, but are not what was written."""
 
 
 @typechecked
@@ -104,10 +103,10 @@ def read_record(folder: RunFolder, step: int) -> Record:
         record = dict(json.loads(folder.checkpoint_record(step).read_bytes()))
         return record, record["format"]
 
-    record, version = _read_or_blame(path, read)
+    record, version = read_or_blame(path, read)
     files.require_format(path, version, FORMAT)
     if record.pop("record_checksum", None) != checksum.of_json(record):
-        raise _damaged(path, "wrong checksum")
+        raise damaged(path, "wrong checksum")
     return record
 
 
@@ -115,6 +114,11 @@ def amend_record(folder: RunFolder, step: int, changes: Record) -> None:
     """Replaces some entries in the record of a complete checkpoint, atomically."""
     record = _with_checksum(read_record(folder, step) | changes)
     files.replace_text(folder.checkpoint_record(step), json.dumps(record))
+
+
+def references_in(record: Record) -> dict[str, Reference]:
+    """Where the frozen arrays of a checkpoint are, by path."""
+    return {path: Reference(*fields) for path, fields in record.get("frozen", {}).items()}
 
 
 class CheckpointWriter:
@@ -135,28 +139,31 @@ class CheckpointWriter:
         record: Record,
         attachments: Sequence[Array] = (),
         *,
+        frozen: Mapping[str, Reference],
         then: Callable[[int], None],
     ) -> int:
-        """Starts to save, and returns the checksum of the state's arrays.
+        """Starts to save, and returns the checksum of the state's arrays that it holds.
 
-        Once the checkpoint is complete, the first process calls `then` with that checksum.
+        `frozen` says by path which arrays are stored already. Once the checkpoint is complete, the
+        first process calls `then` with that checksum.
         """
         self.wait()
         name = self._folder.checkpoint(int(state.step)).name
         arrays = by_path(trees.named_arrays(state))
-        # Orbax rejects arrays without elements. The manifest is enough to restore those.
-        stored = {_key(path): trees.to_bits(x) for path, x in arrays.items() if x.size}
-        total = checksum.of_arrays(stored.values())
-        own = {"format": FORMAT, "arrays": manifest(arrays), "checksum": total}
+        own = {"format": FORMAT, "arrays": manifest(arrays), "frozen": dict(frozen)}
+        own["aliases"] = _aliases(arrays)
+        stored = {path: trees.to_bits(arrays[path]) for path in _own_paths(arrays, own)}
+        own["checksum"] = total = checksum.of_arrays(stored.values())
         if attachments:
             # An array that each process made for itself is stored as a replicated one.
-            replicated = _sharding_of(state.step)
+            replicated = sharding_of(state.step)
             placed = [x if _is_on(x, replicated) else place(x, replicated) for x in attachments]
-            stored |= {_attachment_key(number): x for number, x in enumerate(placed)}
+            stored |= {_attachment_path(number): x for number, x in enumerate(placed)}
             shapes = describe_structure(placed)
             own["attachments"] = {"shapes": shapes, "checksum": checksum.of_arrays(placed)}
-        with self._explaining_errors():
-            self._orbax.start(name, stored, _with_checksum(own | record))
+        with explaining_errors(self._folder.checkpoints):
+            keyed = {orbax_key(path): array for path, array in stored.items()}
+            self._orbax.start(name, keyed, _with_checksum(own | record))
 
         def finish() -> None:
             self._orbax.finish(name)
@@ -173,21 +180,12 @@ class CheckpointWriter:
     def wait(self) -> None:
         saving, self._saving = self._saving, None
         if saving is not None:
-            with self._explaining_errors():
+            with explaining_errors(self._folder.checkpoints):
                 saving.result()
 
     def close(self) -> None:
-        with self._explaining_errors(), self._resources:
+        with explaining_errors(self._folder.checkpoints), self._resources:
             self.wait()
-
-    @contextlib.contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except EqtrainError:
-            raise
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            raise files.storage_error(self._folder.checkpoints, _summary(error)) from error
 
 
 def _with_checksum(record: Record) -> Record:
@@ -205,15 +203,33 @@ def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> 
     """The state of `step`, with the structure and the shardings of `like`."""
     path, arrays = folder.checkpoint(step), by_path(trees.named_arrays(like))
     require_same_arrays(path, record["arrays"], manifest(arrays))
-    wanted = {_key(name): _stored_form(x) for name, x in arrays.items() if x.size}
-    stored = _read_checked(path, wanted, record["checksum"])
+    own = {name: arrays[name] for name in _own_paths(arrays, record)}
+    stored = _read_checked(path, own, record["checksum"])
+    stored |= read_frozen(folder, references_in(record), arrays)
 
     def restored(name: str, like: Any) -> Array:
         if like.size == 0:
-            return place(np.zeros(like.shape, like.dtype), _sharding_of(like))
-        return trees.from_bits(stored[_key(name)], like)
+            return place(np.zeros(like.shape, like.dtype), sharding_of(like))
+        return trees.from_bits(stored[record.get("aliases", {}).get(name, name)], like)
 
     return trees.split(like)[1].fill(restored(name, x) for name, x in arrays.items())
+
+
+def _aliases(arrays: Mapping[str, Array]) -> dict[str, str]:
+    """For each array of the EMA that is one of the model's own, the model's path."""
+    return {
+        path: own
+        for path, array in arrays.items()
+        if path.partition(".")[0] == "ema_model"
+        and arrays.get(own := path.removeprefix("ema_")) is array
+    }
+
+
+def _own_paths(arrays: Mapping[str, Any], record: Record) -> list[str]:
+    """The paths of the arrays that are in the checkpoint itself."""
+    elsewhere = {*record.get("frozen", ()), *record.get("aliases", ())}
+    # Orbax rejects arrays without elements. The manifest is enough to restore those.
+    return [path for path, array in arrays.items() if array.size and path not in elsewhere]
 
 
 def _restore_attachments(
@@ -222,28 +238,19 @@ def _restore_attachments(
     """An attachment is sharded like a weight of its shape, and otherwise replicated."""
     if "attachments" not in record:
         return []
-    shardings = {x.shape: _sharding_of(x) for x in trees.split(like.model)[0]}
-    wanted = {
-        _attachment_key(number): x.update(sharding=shardings.get(x.shape, _sharding_of(like.step)))
+    shardings = {x.shape: sharding_of(x) for x in trees.split(like.model)[0]}
+    likes = {
+        _attachment_path(number): x.update(sharding=shardings.get(x.shape, sharding_of(like.step)))
         for number, x in enumerate(shapes_from(record["attachments"]["shapes"]))
     }
-    stored = _read_checked(folder.checkpoint(step), wanted, record["attachments"]["checksum"])
-    return [stored[key] for key in wanted]
+    total = record["attachments"]["checksum"]
+    return list(_read_checked(folder.checkpoint(step), likes, total).values())
 
 
-def _read_checked(
-    checkpoint: Path, wanted: Mapping[str, jax.ShapeDtypeStruct], total: int
-) -> dict[str, Array]:
-    from eqtrain.store import orbax_io
-
-    stored: dict[str, Array] = {}
-
-    def read() -> None:
-        stored.update(_read_or_blame(checkpoint, lambda: orbax_io.read_arrays(checkpoint, wanted)))
-
-    processes.together(read, DamagedCheckpointError)
+def _read_checked(checkpoint: Path, likes: Mapping[str, Any], total: int) -> dict[str, Array]:
+    stored = read_arrays(checkpoint, likes)
     if checksum.of_arrays(stored.values()) != total:
-        raise _damaged(checkpoint, "wrong checksum")
+        raise damaged(checkpoint, "wrong checksum")
     return stored
 
 
@@ -254,76 +261,9 @@ def _best_step(folder: RunFolder, steps: Sequence[int]) -> int | None:
     return None
 
 
-def _key(path: str) -> str:
-    """The name under which Orbax stores the array at `path`. It must not hold a slash."""
-    return quote(path, safe="")
-
-
-def _attachment_key(number: int) -> str:
+def _attachment_path(number: int) -> str:
     return f"attachments.{number}"
 
 
 def _is_on(array: Array, sharding: NamedSharding) -> bool:
     return array.sharding.device_set == sharding.device_set
-
-
-def _sharding_of(like: Any) -> NamedSharding:
-    sharding = getattr(like, "sharding", None)
-    if isinstance(sharding, NamedSharding):
-        return sharding
-    return data_parallel(jax.local_devices()[:1]).replicated
-
-
-def _stored_form(like: Any) -> jax.ShapeDtypeStruct:
-    """The shape, type and sharding in which to read the array `like`."""
-    bits = jax.eval_shape(trees.to_bits, like) if trees.is_key(like) else like
-    return jax.ShapeDtypeStruct(bits.shape, bits.dtype, sharding=_sharding_of(like))
-
-
-def _read_or_blame(checkpoint: Path, read: Callable[[], T]) -> T:
-    """Calls `read`. If it keeps failing, this blames either the checkpoint or the machine.
-
-    A damaged checkpoint is set aside, which must not happen to a sound one. So an error counts as
-    damage only if it comes twice, is no error of the system, and all files can be read as bytes.
-    """
-    with contextlib.suppress(Exception):
-        return read()
-    try:
-        return read()
-    except Exception as error:
-        trouble = _root_cause(error)
-        is_missing = isinstance(trouble, FileNotFoundError | NotADirectoryError)
-        if is_missing or not isinstance(trouble, OSError | MemoryError | JaxRuntimeError):
-            trouble = _error_reading_bytes(checkpoint)
-        if trouble is None:
-            raise _damaged(checkpoint, _summary(error)) from error
-        raise StorageError(
-            f"Could not load {checkpoint}: {_summary(trouble)}. It may well be sound, so it is "
-            "left as it is. Try again, or move it away to resume from the one before."
-        ) from error
-
-
-def _error_reading_bytes(checkpoint: Path) -> OSError | None:
-    try:
-        for path in files_below(checkpoint):
-            with path.open("rb") as file:
-                # A bucket stores an object whole, so there its start tells enough.
-                while file.read(2**24) and not isinstance(path, UrlPath):
-                    pass
-    except OSError as error:
-        return error
-    return None
-
-
-def _damaged(checkpoint: Path, cause: str) -> DamagedCheckpointError:
-    return DamagedCheckpointError(f"The checkpoint {checkpoint} is damaged: {cause}.")
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    is_root = error.__cause__ is None or isinstance(error, StorageError)
-    return error if is_root else _root_cause(error.__cause__)  # pyright: ignore[reportArgumentType]
-
-
-def _summary(error: BaseException) -> str:
-    """The start of the root cause's message. TensorStore appends pages of details in brackets."""
-    return str(_root_cause(error)).partition("\n")[0].partition(" [")[0][:300].rstrip(".")

@@ -35,6 +35,21 @@ def of_local_arrays(arrays: Sequence[Array]) -> list[int]:
     return [int(next(on_host) if total is None else total) for total in sums]
 
 
+def digests(arrays: Sequence[Array]) -> list[str]:
+    """For each array, 64 bits that tell it from any other, even one with its values reordered.
+
+    They do not depend on the layout. Every process must call this.
+    """
+
+    def digest(array: Array) -> UInt32[AnyArray, "2"]:
+        if array.nbytes > _LARGEST_ON_HOST or not array.is_fully_addressable:
+            return _hash_on_device(array)
+        return _hash(np.asarray(array), np)
+
+    hashes = processes.to_host(list(map(digest, arrays)))
+    return [f"{high:08x}{low:08x}" for high, low in hashes]
+
+
 def of_json(data: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(data, sort_keys=True).encode())
 
@@ -47,4 +62,24 @@ def _sum_of_bits(array: AnyArray) -> UInt32[AnyArray, ""]:
     return array.astype(np.uint32).sum(dtype=np.uint32)
 
 
+def _hash(array: Any, xp: Any = jnp) -> UInt32[AnyArray, "2"]:
+    """Two sums over all elements, each scrambled with its position. No shard has to move."""
+
+    def scramble(x: Any) -> Any:
+        for factor in (0x85EBCA6B, 0xC2B2AE35):  # Those of MurmurHash3's last step.
+            x = (x ^ (x >> 16)) * np.uint32(factor)
+        return x ^ (x >> 16)
+
+    array = xp.atleast_1d(array)
+    if array.dtype.itemsize > 4 or jnp.issubdtype(array.dtype, jnp.floating):
+        array = array.copy().view(np.dtype(f"u{min(array.dtype.itemsize, 4)}"))
+    position = xp.zeros((1,) * array.ndim, np.uint32)
+    for size, index in zip(array.shape, xp.indices(array.shape, np.uint32, True), strict=True):
+        position = position * np.uint32(size) + index
+    words = array.astype(np.uint32)
+    lanes = (scramble(words + scramble(position ^ np.uint32(seed))) for seed in (1, 0x9E3779B9))
+    return xp.stack([lane.sum(dtype=np.uint32) for lane in lanes])
+
+
 _sum_on_device = jax.jit(_sum_of_bits)
+_hash_on_device = jax.jit(_hash)

@@ -29,6 +29,7 @@ FORMAT = 1
 SPLITS = ("train", "valid", "speed")
 
 _LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|deleted)")
+_PACK = re.compile(r"step\d+-[0-9a-f]{8}($|\.orbax)")
 
 Weights: TypeAlias = Literal["best", "last", "raw"]
 """Which of a run's weights: the best by validation, the last, or the last without their EMA."""
@@ -55,6 +56,8 @@ class RunFolder:
             "raw": path / "raw.h5",
         }
         self.checkpoints = path / "checkpoints"
+        self.frozen = path / "frozen"
+        """Has the packs of frozen arrays that the checkpoints share."""
         self.samples = path / "samples"
         self.tensorboard = path / "tensorboard"
         self.postmortem = path / "postmortem"
@@ -171,6 +174,16 @@ class RunFolder:
         for step in self.checkpoint_steps()[:-keep_last]:
             if step != best_step:
                 self._storage.remove_tree(self.checkpoint(step))
+
+    def packs(self) -> list[str]:
+        """The names of the packs of frozen arrays, and of any whose writing was cut short."""
+        return [path.name for path in children(self.frozen) if _PACK.match(path.name)]
+
+    def remove_pack(self, name: str) -> None:
+        self._storage.remove_tree(self.frozen / name)
+
+    def new_pack_name(self, step: int) -> str:
+        return f"step{step}-{secrets.token_hex(4)}"
 
     def prepare_to_start(self, resumed_step: int | None) -> None:
         """Clears the way for a run that starts anew, or resumes after this step."""

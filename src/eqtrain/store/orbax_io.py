@@ -13,7 +13,7 @@ import itertools
 import logging
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +38,21 @@ def read_arrays(checkpoint: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) ->
 
     This changes nothing in the checkpoint, and does not wait for other processes.
     """
-    shardings = ocp.checkpoint_utils.construct_restore_args(wanted)
-    request = ocp.args.PyTreeRestore(wanted, restore_args=shardings, partial_restore=True)
+    with open_reader(checkpoint) as read:
+        return read(wanted)
+
+
+@contextlib.contextmanager
+def open_reader(checkpoint: Path) -> Iterator[Callable[[Mapping[str, Any]], dict[str, Array]]]:
+    """Yields a function like `read_arrays`, for several reads that need only one download."""
     with _readable(checkpoint / "state") as state, contextlib.closing(_tree_handler()) as handler:
-        return handler.restore(epath.Path(str(state)), args=request)
+
+        def read(wanted: Mapping[str, Any]) -> dict[str, Array]:
+            shardings = ocp.checkpoint_utils.construct_restore_args(wanted)
+            request = ocp.args.PyTreeRestore(wanted, restore_args=shardings, partial_restore=True)
+            return handler.restore(epath.Path(str(state)), args=request)
+
+        yield read
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """The weights files that a run writes after each checkpoint."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from eqtrain.step.state import TrainState
-from eqtrain.store.checkpoints import DamagedCheckpointError, read_record
+from eqtrain.store.checkpoints import read_record, references_in
 from eqtrain.store.folder import RunFolder, Weights
-from eqtrain.store.weights import Origin, Snapshot, read_origin
+from eqtrain.store.frozen import Reference
+from eqtrain.store.stored_arrays import DamagedCheckpointError
+from eqtrain.store.weights_hdf5 import Origin, Snapshot, packs_of, read_origin
 
 
 class RunWeights:
@@ -25,16 +27,18 @@ class RunWeights:
         self._is_best_retired = True
 
     def prepare(
-        self, state: TrainState, *, is_best: bool, is_new: bool
+        self, state: TrainState, left_out: Mapping[str, Reference], *, is_best: bool, is_new: bool
     ) -> Callable[[Origin], None]:
         """Copies the weights to the first host, and returns a function that writes them there.
 
         Every process must call this. Unless the checkpoint `is_new`, files that are already made
-        from it are left as they are.
+        from it are left as they are. `left_out` has the frozen arrays that the files omit.
         """
 
         def snapshot(ema: bool) -> Snapshot:
-            return Snapshot.of(state.inference_model(ema=ema), state.inference_state(ema=ema))
+            return Snapshot.of(
+                state.inference_model(ema=ema), state.inference_state(ema=ema), left_out
+            )
 
         folder = self._folder
         snapshots: dict[Weights, Snapshot] = {"last": snapshot(self._use_ema)}
@@ -57,6 +61,19 @@ class RunWeights:
                     weights.write(path, origin)
 
         return write
+
+    def prune_frozen(self) -> None:
+        """Removes the packs that no checkpoint or weights file needs. If in doubt, all stay."""
+        folder = self._folder
+        unused = set(folder.packs())
+        with contextlib.suppress(DamagedCheckpointError, OSError):
+            for step in reversed(folder.checkpoint_steps() if unused else ()):
+                unused -= {x.pack for x in references_in(read_record(folder, step)).values()}
+            for path in folder.weights.values():
+                if unused and path.exists():
+                    unused -= packs_of(path)
+            for name in unused:
+                folder.remove_pack(name)
 
     def _is_own(self, origin: Origin | None) -> bool:
         if origin is not None and origin.step in self._folder.checkpoint_steps():

@@ -26,9 +26,7 @@ from eqtrain.store.weight_paths import (
     number_paths,
 )
 from eqtrain.store.weight_sources import open_weights, write_weights
-from eqtrain.store.weights_hdf5 import Origin, Snapshot, read_origin
-
-__all__ = ["Origin", "Snapshot", "load_weights", "read_origin", "save_weights"]
+from eqtrain.store.weights_hdf5 import Snapshot
 
 _ADVICE = (
     "Build it with the settings that it was saved with. In load_weights, `rename` translates "

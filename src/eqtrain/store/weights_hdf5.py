@@ -2,23 +2,27 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from eqtrain._base import files
+from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError, StorageError
 from eqtrain._base.matching import LazyArray, manifest
 from eqtrain.data.formats import hdf5
 from eqtrain.sharding import processes
+from eqtrain.store.folder import RunFolder
+from eqtrain.store.frozen import PackReader, Reference
 from eqtrain.store.weight_paths import arrays_among, leaves_of, number_paths
 
-FORMAT = 1
+FORMAT = 2
+"""That of a partial file. A whole one is written as version 1, which every release reads."""
 
 
 class Origin(NamedTuple):
@@ -34,18 +38,34 @@ class Snapshot(NamedTuple):
     arrays: dict[str, np.ndarray]
     descriptions: dict[str, str]
     numbers: dict[str, bool | int | float]
+    frozen: dict[str, Reference]
+    """The arrays that are left out, since the run has them in its packs."""
 
     @staticmethod
-    def of(model: PyTree, model_state: PyTree = None) -> "Snapshot":
-        """Gathers sharded arrays, so every process must call this."""
+    def of(
+        model: PyTree, model_state: PyTree = None, stored: Mapping[str, Reference] | None = None
+    ) -> "Snapshot":
+        """Gathers sharded arrays, so every process must call this.
+
+        The arrays that are `stored` already, by their paths in a `TrainState`, are left out.
+        """
         leaves = leaves_of(model, model_state)
         arrays = arrays_among(leaves)
+        frozen = {
+            name: stored[_in_state(name)]
+            for name, array in arrays.items()
+            if stored and _in_state(name) in stored and not trees.is_key(array)
+        }
+        own = processes.to_first_host({k: x for k, x in arrays.items() if k not in frozen})
         numbers = {path: leaves[path] for path in number_paths(model, model_state)}
-        return Snapshot(processes.to_first_host(arrays), manifest(arrays), numbers)
+        return Snapshot(own, manifest(arrays), numbers, frozen)
 
     def write(self, path: Path, origin: Origin | None = None) -> None:
         with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, _):
-            file.attrs["eqtrain_weights"] = FORMAT
+            file.attrs["eqtrain_weights"] = FORMAT if self.frozen else 1
+            if self.frozen:
+                entries = {name: [self.descriptions[name], *x] for name, x in self.frozen.items()}
+                file.attrs["frozen"] = json.dumps(entries)
             file.attrs["numbers"] = json.dumps(self.numbers)
             if origin is not None:
                 file.attrs.update(origin._asdict())
@@ -66,7 +86,17 @@ def open_hdf5(path: Path) -> Iterator[tuple[dict[str, LazyArray], dict[str, Any]
             files.require_format(path, version and int(version), FORMAT)
             arrays = {name: _lazy(path, name, data) for name, data in _data_sets(file).items()}
             numbers = json.loads(str(file.attrs["numbers"]))
+            frozen = json.loads(str(file.attrs.get("frozen", "{}")))
+        if frozen:
+            packs = resources.enter_context(PackReader(RunFolder(path.parent)))
+            arrays |= {name: _lazy_frozen(path, packs, name, *x) for name, x in frozen.items()}
         yield arrays, numbers
+
+
+def packs_of(path: Path) -> set[str]:
+    """The packs that complete a partial file. A file that cannot be read raises an `OSError`."""
+    with _opened(path) as file:
+        return {pack for _, pack, _ in json.loads(str(file.attrs.get("frozen", "{}"))).values()}
 
 
 def read_origin(path: Path) -> Origin | None:
@@ -103,11 +133,38 @@ def _data_sets(file: Any) -> dict[str, Any]:
 
 def _lazy(path: Path, name: str, data: Any) -> LazyArray:
     hdf5.require_contained(data, f"{name!r} in {path}")
-    dtype, _, sizes = data.attrs["type"].removesuffix("]").rpartition("[")
+    shape, dtype = _parse(data.attrs["type"])
 
     def read() -> np.ndarray:
         with _reading(path):
             bits = data[...]
         return bits if dtype.startswith("key") else bits.view(jnp.dtype(dtype))
 
-    return LazyArray(tuple(int(size) for size in sizes.split(",") if size), dtype, read)
+    return LazyArray(shape, dtype, read)
+
+
+def _lazy_frozen(
+    path: Path, packs: PackReader, name: str, description: str, pack: str, digest: str
+) -> LazyArray:
+    shape, dtype = _parse(description)
+
+    def read() -> np.ndarray:
+        if not packs.has(pack):
+            raise InputError(
+                f"{path} was written with partial_weights, and lacks frozen arrays such as {name}. "
+                f"Keep it in its run folder, beside frozen/{pack}, or load a part with `only`."
+            )
+        like = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+        return packs.read(_in_state(name), Reference(pack, digest), like)
+
+    return LazyArray(shape, dtype, read)
+
+
+def _parse(description: str) -> tuple[tuple[int, ...], str]:
+    """`((3, 4), "float32")` for `"float32[3,4]"`."""
+    dtype, _, sizes = description.removesuffix("]").rpartition("[")
+    return tuple(int(size) for size in sizes.split(",") if size), dtype
+
+
+def _in_state(name: str) -> str:
+    return trees.join("model", name)

@@ -26,7 +26,13 @@ from eqtrain.sharding.layout import Layout
 from eqtrain.sharding.placement import outside_any_mesh, require_numbers
 from eqtrain.sharding.virtual import compiling_offline
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, place_batch_for, program_for, require_batch_size
+from eqtrain.step.step import (
+    Step,
+    place_batch_for,
+    program_for,
+    require_batch_size,
+    with_shared_ema,
+)
 
 _KINDS = {
     "model": "weights",
@@ -64,7 +70,7 @@ def plan(
     with outside_any_mesh():
         key = jax.eval_shape(jax.random.key, 0)
         state = eqx.filter_eval_shape(lambda key: step.init_from(build, key=key), key)
-    return plan_state(step, state, batch, config or FitConfig(None))
+    return plan_state(step, with_shared_ema(step, state), batch, config or FitConfig(None))
 
 
 def plan_state(step: Step, state: TrainState, batch: Any, config: FitConfig) -> Plan:
