@@ -7,6 +7,7 @@ from ._base.errors import (
 )
 from ._base.typecheck import typechecked as typechecked
 from .data.loader import Loader as Loader
+from .optim.lora import lora as lora, merge_lora as merge_lora
 from .program.optimizer import OptimizerConfig as OptimizerConfig
 from .program.parsing import load_config as load_config, parse_config as parse_config
 from .program.training import TrainConfig as TrainConfig

@@ -17,6 +17,7 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain.ops import convolution, normalization, upsampling
 from eqtrain.ops.mapping import map_pixels as map_pixels
 from eqtrain.ops.windows import Padding
+from eqtrain.optim.adapted import InputsFirst
 
 TRUNCATED_STD = 0.87962566
 """The standard deviation of a unit normal distribution that is truncated at ±2."""
@@ -49,7 +50,7 @@ def lecun_normal(
     return draws.reshape(shape) * (gain / TRUNCATED_STD / math.sqrt(math.prod(shape[:-1])))
 
 
-class Dense(eqx.Module):
+class Dense(InputsFirst, eqx.Module):
     """A fully connected layer, `x @ weight + bias`, which acts on the last axis.
 
     Args:
