@@ -21,6 +21,7 @@ from jaxtyping import Array, Float
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
+from eqtrain.step.promotion import usual_promotion
 
 
 class Adapter(eqx.Module):
@@ -138,7 +139,7 @@ def _add(y: Float[Array, "*shape"], change: Float[Array, "*shape"]) -> Float[Arr
 
 
 def _common_type(*arrays: Any) -> np.dtype:
-    with jax.numpy_dtype_promotion("standard"):
+    with usual_promotion():
         return jnp.result_type(*arrays)
 
 
