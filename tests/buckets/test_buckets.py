@@ -14,7 +14,7 @@ from eqtrain.store import locking, storage
 from tests import models, processes
 from tests.promises import stored
 from tests.recipes.commands import command
-from tests.run import job, killing
+from tests.run import combined, job, killing
 from tests.run.test_fit import small_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::eqtrain.EqtrainWarning")
@@ -145,6 +145,11 @@ def test_a_second_live_run_is_refused(url):
 def quick_leases(monkeypatch):
     monkeypatch.setattr(locking, "RENEW_SECONDS", 0.1)
     monkeypatch.setattr(locking, "EXPIRY_SECONDS", 2.0)
+
+
+def test_two_processes_share_their_frozen_arrays_in_a_bucket(url, tmp_path):
+    combined.assert_survives_a_kill(url, tmp_path)
+    assert len(children(as_path(url) / "frozen")) == len(children(tmp_path / "frozen"))
 
 
 def lease_elsewhere(url, tmp_path):

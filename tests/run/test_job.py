@@ -18,7 +18,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain.store import orbax_io
-from eqtrain.store.weights import Snapshot
+from eqtrain.store.weights_hdf5 import Snapshot
 from tests import processes
 from tests.models import KEY, assert_identical
 from tests.run.killing import saved_steps

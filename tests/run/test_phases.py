@@ -9,7 +9,7 @@ import pytest
 
 import eqtrain as et
 from tests import models
-from tests.run import steered
+from tests.run import combined, steered
 from tests.run.job import read_csv
 from tests.run.steered import LOADER
 
@@ -134,6 +134,13 @@ def test_a_phase_that_cannot_work_is_refused_before_the_run(tmp_path, options, m
 def test_a_phase_beyond_the_end_is_pointed_out():
     with pytest.warns(et.EqtrainWarning, match="phase 6 never starts"):
         steered.fit(step=HEAD, steps=6, phases=PHASES)
+
+
+@pytest.mark.slow
+def test_lora_in_phases_under_fsdp_on_two_processes_survives_a_kill(tmp_path):
+    combined.assert_survives_a_kill(tmp_path / "killed", tmp_path / "unbroken")
+    logs = [read_csv(tmp_path / name / "train.csv") for name in ("killed", "unbroken")]
+    assert logs[0] == logs[1]
 
 
 def drawn_loss(model, batch, key):
