@@ -9,10 +9,12 @@ from eqtrain.program.backbone import BackboneConfig
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
 from eqtrain.program.images import ImageTrainConfig
 from eqtrain.program.reading import ReadConfig
+from eqtrain.program.transfer import BackboneTrainConfig
 from eqtrain.store.folder import Weights, output_path
 
 __all__ = [
     "BackboneConfig",
+    "BackboneTrainConfig",
     "DistributedConfig",
     "ImageTrainConfig",
     "LossScaleConfig",

@@ -11,6 +11,7 @@ import optax
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
+from eqtrain.optim.layer_decay import scale_by_layer
 from eqtrain.optim.schedule import PlateauSchedule, RateSchedule
 
 
@@ -24,6 +25,7 @@ def build_optimizer(
     weight_decay: float,
     no_decay: Collection[str],
     clip_norm: float | None,
+    layer_decay: float = 1.0,
 ) -> optax.GradientTransformationExtraArgs:
     """The optimiser that `OptimizerConfig` describes, which also explains the arguments."""
     # Checkpoints name the optimiser's state by its place in the chain. So the order is fixed, and
@@ -37,8 +39,11 @@ def build_optimizer(
     else:
         parts = decay, optax.trace(momentum, nesterov=True)
 
+    # This has no state, and comes last so that the other parts keep their places.
+    by_layer = [] if layer_decay == 1 else [scale_by_layer(layer_decay)]
+
     def optimizer(learning_rate: Any) -> optax.GradientTransformation:
-        return optax.chain(clip, *parts, optax.scale_by_learning_rate(learning_rate))
+        return optax.chain(clip, *parts, optax.scale_by_learning_rate(learning_rate), *by_layer)
 
     return optax.inject_hyperparams(optimizer, hyperparam_dtype=jnp.dtype(jnp.float32))(schedule)
 

@@ -1,12 +1,16 @@
 """A description of an image model's backbone, and of the input that it expects."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from eqtrain._base.errors import InputError, require_at_least, warn
-from eqtrain.config.plain import check_fields
+from eqtrain._base.files import is_run
+from eqtrain._base.paths import UrlPath, as_path
+from eqtrain.config.parse import from_values
+from eqtrain.config.plain import check_fields, field_types
+from eqtrain.store.folder import read_options
 
 if TYPE_CHECKING:
     from jaxtyping import PRNGKeyArray
@@ -31,8 +35,9 @@ class BackboneConfig:
     name: str = "resnet8"
     """Such as resnet50, resnet34_v2, vit_s_patch16 or mixer_b_patch16. A wrong one lists them."""
     pretrained: str | None = None
-    """Start from a timm ResNet or a Hugging Face ViT: a hub name or a safetensors file. It takes
-    the place of the name. With --freeze backbone, only the new head is trained."""
+    """Start from a timm ResNet or a Hugging Face ViT, as a hub name or a safetensors file, or from
+    the backbone of a run. It takes the place of the name. With --freeze backbone, only the new
+    head is trained."""
     width: int | None = None
     """The width of a transformer or a Mixer."""
     depth: int | None = None
@@ -69,8 +74,9 @@ class BackboneConfig:
     def __post_init__(self) -> None:
         check_fields(self)
         if self.pretrained is not None:
-            path = Path(self.pretrained).expanduser()
-            if path.exists():  # Otherwise it is a name on the hub.
+            path = as_path(self.pretrained).expanduser()
+            # Otherwise it is a URL, which needs no completing, or a name on the hub.
+            if not isinstance(path, UrlPath) and path.exists():
                 object.__setattr__(self, "pretrained", str(path.absolute()))
         require_at_least(1, width=self.width, depth=self.depth, heads=self.heads)
         require_at_least(1, patch_size=self.patch_size)
@@ -92,7 +98,12 @@ class BackboneConfig:
         from eqtrain.vision.preprocessing import pixel_statistics
 
         found: dict[str, Any]
-        if self.pretrained is not None:
+        if (run := self._pretrained_run()) is not None:
+            others = "name", "pretrained", "dropout", "drop_path"
+            found = {k: v for k, v in vars(run.model).items() if k not in others}
+            self._compare_with_pretrained(run.model.name, found, images.channels)
+            name, (height, width) = run.model.name, size or run.image_size
+        elif self.pretrained is not None:
             source = Pretrained(self.pretrained)
             found = {name: getattr(source.preprocessing, name) for name in _INPUT_OPTIONS}
             found |= source.options
@@ -111,11 +122,25 @@ class BackboneConfig:
         unset = {option: value for option, value in found.items() if getattr(self, option) is None}
         return dataclasses.replace(self, name=name, **unset), (height, width, images.channels)
 
+    def pretrained_channels(self) -> int | None:
+        """How many channels the pretrained weights take, if there are any."""
+        run = self._pretrained_run()
+        return None if self.pretrained is None else 3 if run is None else run.channels
+
+    def _pretrained_run(self) -> "_Run | None":
+        if self.pretrained is None or not is_run(path := as_path(self.pretrained)):
+            return None
+        stored = read_options(path, _Run, "config")
+        if "stem_stride" not in (stored.get("model") or ()) or not stored.get("image_size"):
+            raise InputError(f"The run {path} has no backbone. Give one of classify or regress.")
+        return from_values(_Run, {k: stored[k] for k in field_types(_Run) if k in stored}, path)
+
     def _compare_with_pretrained(self, name: str, own: dict[str, Any], channels: int) -> None:
         """Warns of each option that differs from the pretrained model's `own`."""
-        if channels != 3:
+        if channels != (own_channels := self.pretrained_channels()):
             raise InputError(
-                f"{self.pretrained} takes 3 channels. Leave channels out: grey is repeated."
+                f"{self.pretrained} takes {own_channels} channels. Set channels to None, and the "
+                "images are converted."
             )
         if self.name != name and not self.name.startswith(BackboneConfig.name):
             warn(f"{self.pretrained} is a {name}, which is used in place of {self.name}.")
@@ -178,7 +203,8 @@ class BackboneConfig:
                 backbone = self.build(image_shape, key=backbone_key)
             else:
                 like = eqx.filter_eval_shape(self.build, image_shape, key=key)
-                backbone = vision.Pretrained(source).fill(like)
+                run = self._pretrained_run()
+                backbone = run.fill(like, source) if run else vision.Pretrained(source).fill(like)
             return vision.freeze_statistics(add_head(backbone, key=head_key), freeze)
 
         if source is None:
@@ -186,3 +212,57 @@ class BackboneConfig:
         # `init_from` builds under `jit`, which would compile the weights into the program.
         model, model_state = eqx.nn.make_with_state(build)(key)
         return step.init(model, key=key, model_state=model_state)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Run:
+    """Those options of a trained run that describe its backbone."""
+
+    model: BackboneConfig
+    image_size: tuple[int, int]
+    channels: int
+    lora: tuple[str, ...] = ()
+    lora_rank: int = 8
+    lora_alpha: float = 16.0
+
+    def fill(self, like: "Backbone", run_dir: str) -> "Backbone":
+        """`like` with the run's best weights and their statistics, and its adapters merged."""
+        import jax
+
+        from eqtrain._base import trees
+        from eqtrain._base.matching import match
+        from eqtrain.optim.lora import merge_lora
+        from eqtrain.store.weight_sources import open_weights
+
+        like = with_adapters(
+            self.lora, self.lora_rank, self.lora_alpha, like, key=jax.random.key(0)
+        )
+        wanted = dict(trees.named_arrays(like, "backbone"))
+        with open_weights(run_dir) as stored:
+            found = match(
+                stored.path,
+                {_as_initial_state(name): array for name, array in stored.arrays.items()},
+                wanted,
+                place=lambda value, _: jax.numpy.asarray(value),
+                only=["backbone"],
+                cast=True,
+                advice="Leave the sizes of the model and its images as that run has them.",
+            )
+        backbone = trees.split(like)[1].fill(found.loaded[path] for path in wanted)
+        return merge_lora(backbone) if self.lora else backbone
+
+
+def with_adapters(
+    patterns: Sequence[str], rank: int, alpha: float, backbone: "Backbone", *, key: "PRNGKeyArray"
+) -> "Backbone":
+    """`backbone` with LoRA on the matrices that `patterns` cover, by their paths in a model."""
+    from eqtrain.optim.lora import lora
+
+    if not patterns:
+        return backbone
+    return lora({"backbone": backbone}, patterns, rank=rank, alpha=alpha, key=key)["backbone"]
+
+
+def _as_initial_state(name: str) -> str:
+    """Where a stored array lies before `make_with_state` takes the layer state out of a model."""
+    return re.sub(r"^model_state\.(.*\.statistics)\.", r"\1.init.", name)

@@ -38,6 +38,8 @@ class OptimizerConfig:
     """Decoupled decay for AdamW; for SGD, the factor of an L2 penalty of half the squares."""
     no_decay: tuple[Literal["norms", "biases"], ...] = ()
     """The parameters that get no weight decay."""
+    layer_decay: float = 1.0
+    """For fine-tuning: each block learns at this share of the next one's rate, such as 0.75."""
     clip_norm: float | None = None
     """Scale the gradient down to at most this global norm."""
     momentum: float = 0.9
@@ -56,6 +58,8 @@ class OptimizerConfig:
                 raise InputError(f"{name} must lie in [0, 1), but is {getattr(self, name)}.")
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise InputError(f"clip_norm must be positive or None, but is {self.clip_norm}.")
+        if not 0 < self.layer_decay <= 1:
+            raise InputError(f"layer_decay must lie in (0, 1], but is {self.layer_decay}.")
         require_at_least(1, reference_batch_size=self.reference_batch_size)
         require_at_least(1, plateau_patience=self.plateau_patience)
         if self.schedule == "plateau" and not 0 < self.decay_factor < 1:
@@ -107,4 +111,5 @@ class OptimizerConfig:
             weight_decay=self.weight_decay,
             no_decay=self.no_decay,
             clip_norm=self.clip_norm,
+            layer_decay=self.layer_decay,
         )

@@ -2,12 +2,15 @@
 
 import functools
 import os
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from eqtrain._base.paths import as_path
 from eqtrain.config.parse import from_values, parse_flags
+from eqtrain.program.training import TrainConfig
 from eqtrain.run.config import FitConfig
 from eqtrain.store.folder import read_options
 
@@ -35,7 +38,11 @@ def parse_config(
     Config(width=64)
     """
     read = functools.partial(_read, cls, as_given=True)
-    return parse_flags(cls, args, default=default, presets=presets, prog=prog, read=read)
+    config = parse_flags(cls, args, default=default, presets=presets, prog=prog, read=read)
+    if isinstance(config, TrainConfig):
+        # `inherit` must not overrule a flag, even one that happens to give the default.
+        object.__setattr__(config, "_flags", _flag_names(sys.argv[1:] if args is None else args))
+    return config
 
 
 def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = False) -> T:
@@ -46,6 +53,12 @@ def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = 
     them from the data.
     """
     return from_values(cls, _read(cls, as_path(path), as_given=as_given), as_path(path))
+
+
+def _flag_names(args: Sequence[str]) -> set[str]:
+    """The options that `args` set, such as `model.add_mean` for `--model.no-add-mean`."""
+    names = {arg[2:].partition("=")[0].replace("-", "_") for arg in args if arg.startswith("--")}
+    return names | {re.sub(r"(^|\.)no_", r"\1", name) for name in names}
 
 
 def _read(cls: type, path: Path, *, as_given: bool) -> Mapping[str, Any]:

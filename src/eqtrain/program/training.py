@@ -1,14 +1,16 @@
 """The options that every training program shares."""
 
 import dataclasses
-import operator
 import re
+import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.files import is_run
 from eqtrain.config.plain import recipe_of
+from eqtrain.program import inheriting
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
 from eqtrain.program.optimizer import OptimizerConfig
 from eqtrain.run.config import FitConfig, Timetable
@@ -51,6 +53,8 @@ class TrainConfig(FitConfig):
     """Leave everything unchanged in a step with a non-finite loss or gradient."""
     freeze: tuple[str, ...] = ()
     """Patterns over the paths of parameters that are not trained, such as encoder."""
+    init_only: tuple[str, ...] = ()
+    """Patterns over the paths that --init-weights loads, such as encoder. By default all."""
     per_layer_norms: bool = False
     """Log the norms of each layer's gradients and weights."""
     devices: int | None = None
@@ -85,6 +89,8 @@ class TrainConfig(FitConfig):
         require_at_least(1, devices=self.devices, model_axis_size=self.model_axis_size)
         if self.fsdp_within is not None and self.layout != "fsdp":
             raise InputError("fsdp_within needs --layout fsdp. Add that, or set it to None.")
+        if self.init_only and self.init_weights is None:
+            raise InputError("init_only chooses among the arrays of --init-weights. Add that.")
         if self.plan is not None:
             _hardware(self.plan)
 
@@ -104,28 +110,37 @@ class TrainConfig(FitConfig):
         object.__setattr__(settled, "_given", self.given)
         return settled
 
-    def inherit(self, *names: str) -> Self:
-        """A copy that takes these options, where they are None, from the run of `init_weights`.
+    @property
+    def init_config(self) -> Self | None:
+        """The options of the run that `init_weights` belongs to, if that is of the same recipe.
 
-        Name the options that the weights depend on, such as `"size"` or `"model.mean"`. Nothing
-        changes unless `init_weights` belongs to a run of the same recipe.
+        Once this run has a checkpoint they are its own, so that its source may be gone by then.
         """
         path = self.init_weights
-        folder = path.parent if path and path.is_file() else path
-        if path and not path.exists():
-            # A run that has begun has stored these options, so its source may be gone by now.
-            folder = self.run_dir
-        if not (folder and is_run(folder) and RunFolder(folder).recipe() == recipe_of(type(self))):
+        if path is None:
+            return None
+        return self._begun() or self._of_same_recipe(path.parent if path.is_file() else path)
+
+    def inherit(self, *names: str, but: tuple[str, ...] = ()) -> Self:
+        """A copy that takes these options from the run of `init_weights`, and says so.
+
+        Name the options that the weights depend on, such as `"size"` or `"model.mean"`, or whole
+        groups, such as `"model"`, less those in `but`. An option is taken if it is None or was left
+        at its default. Nothing changes unless `init_weights` belongs to a run of the same recipe.
+        """
+        source = self.init_config
+        if source is None:
             return self
-        source, config = self.of_run(folder), self
-        for name in names:
-            get, (group, _, leaf) = operator.attrgetter(name), name.rpartition(".")
-            if get(config) is None:
-                found = {leaf: get(source)}
-                if group:
-                    found = {group: dataclasses.replace(getattr(config, group), **found)}
-                config = config.settle(**found)
-        return config
+        is_new = self._begun() is None
+        wanted = [name for name in inheriting.expand(self, names) if name not in but]
+        found = inheriting.differing(self, source, wanted if is_new else [*wanted, "init_only"])
+        taken = {name: value for name, value in found.items() if inheriting.is_open(self, name)}
+        if is_new and taken:
+            self._say(f"Taken from {self.init_weights}: {inheriting.as_flags(taken)}.")
+        if is_new and (overruled := {k: v for k, v in found.items() if k not in taken}):
+            flags = inheriting.as_flags(overruled)
+            self._say(f"Given otherwise, so not taken from {self.init_weights}: {flags}.")
+        return self.settle(**inheriting.changes(self, taken)) if taken else self
 
     def own_validation(self, train: Any, valid: T | None) -> T:
         """Returns `valid`, after checking that `train` is the data that this run was trained on.
@@ -252,6 +267,21 @@ class TrainConfig(FitConfig):
             callbacks = [*callbacks, every("validation", pictures)]
         options |= {"callbacks": callbacks, "loggers": [*loggers, *self._wandb_loggers()]}
         return fit(step, state, loader, config, **options)
+
+    def _begun(self) -> Self | None:
+        """The stored options of this run, if it has a checkpoint to resume from."""
+        if self.run_dir is None or not RunFolder(self.run_dir).checkpoint_steps():
+            return None
+        return self._of_same_recipe(self.run_dir)
+
+    def _of_same_recipe(self, folder: Path) -> Self | None:
+        is_same = is_run(folder) and RunFolder(folder).recipe() == recipe_of(type(self))
+        return self.of_run(folder) if is_same else None
+
+    def _say(self, text: str) -> None:
+        # Asking JAX which process this is would start it before the processes have joined.
+        if not self.quiet and not self.distributed.process_id:
+            print(text, file=sys.stderr)
 
     def _take_devices(self) -> list[Any]:
         from eqtrain.sharding.layout import take_devices

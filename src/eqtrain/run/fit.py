@@ -18,6 +18,7 @@ from eqtrain._base.errors import InputError, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.config.plain import recipe_of, to_plain
 from eqtrain.data.loader import Loader
+from eqtrain.optim.adapted import Adapted
 from eqtrain.optim.schedule import PlateauState
 from eqtrain.run import agreement
 from eqtrain.run.archive import Archive, FolderArchive, Resumed
@@ -47,6 +48,7 @@ from eqtrain.step.program import StepOutput
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, restart
 from eqtrain.store.folder import RunFolder
+from eqtrain.store.weight_sources import open_weights
 from eqtrain.store.weights import load_weights
 
 
@@ -238,7 +240,7 @@ def _first_state(stages: Sequence[Stage], given: TrainState, config: FitConfig) 
     """The state from which a new run starts."""
     state, first = given, stages[0].step
     if config.init_weights is not None:
-        state = _start_from(config.init_weights, first, state)
+        state = _start_from(config.init_weights, first, state, config)
     # A state that was trained before may be past the start of a phase.
     current = stages[stage_of(stages, int(state.step))].step
     return state if current is first else current.adopt(state)
@@ -291,9 +293,17 @@ def _describe(config: FitConfig, metadata: Any, batches: Any) -> dict[str, Any]:
     return {name: to_plain(value) for name, value in sections.items() if value is not None}
 
 
-def _start_from(path: Path, step: Step, state: TrainState) -> TrainState:
+def _start_from(path: Path, step: Step, state: TrainState, config: FitConfig) -> TrainState:
     """A first state with the arrays of a weights file, or of a run folder's `model.h5`."""
-    like = state.model, state.model_state
-    loaded = load_weights(path, like, which="last")
+    like = wanted = state.model, state.model_state
+    if trees.find(state.model, Adapted):
+        with open_weights(path, "last") as stored:
+            has_adapters = any(trees.matches(name, "lora_[ab]") for name in stored.arrays)
+        if not has_adapters:  # New adapters change nothing at first, so they stay as they are.
+            wanted = jax.tree.map_with_path(
+                lambda keys, x: None if trees.matches(trees.dotted(keys), "lora_[ab]") else x, like
+            )
+    only = getattr(config, "init_only", ()) or None
+    loaded = load_weights(path, wanted, which="last", only=only, cast=True, quiet=config.quiet)
     model, model_state = eqx.combine(eqx.filter(loaded, eqx.is_array), like)
     return restart(step, dataclasses.replace(state, model=model, model_state=model_state))

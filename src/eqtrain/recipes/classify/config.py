@@ -34,7 +34,7 @@ class AugmentConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(kit.ImageTrainConfig):
+class Config(kit.BackboneTrainConfig):
     """Trains an image classifier, by default on digits. Repeating the command resumes it."""
 
     recipe: ClassVar[str] = "classify"
@@ -43,7 +43,6 @@ class Config(kit.ImageTrainConfig):
     """The column or array that gives each image's class, if it is not called label or class."""
     classes: tuple[str, ...] | None = None
     """The names of the model's outputs. By default the data's classes, which must be among them."""
-    model: kit.BackboneConfig = kit.BackboneConfig()
     augment: AugmentConfig = AugmentConfig()
     label_smoothing: float = 0.1
     """The share of each target that is spread evenly over all classes."""
@@ -64,8 +63,6 @@ class Config(kit.ImageTrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.model.pretrained is not None and self.channels is None:
-            object.__setattr__(self, "channels", 3)
         if not 0 <= self.label_smoothing < 1:
             raise et.InputError(
                 f"label_smoothing must lie in [0, 1), but is {self.label_smoothing}."
@@ -76,6 +73,7 @@ class Config(kit.ImageTrainConfig):
 
 PRESETS = {
     "finetune": Config(
+        channels=3,
         model=kit.BackboneConfig(pretrained="timm/resnet18.a1_in1k"),
         augment=AugmentConfig(crop_area=(0.35, 1.0), flip=True),
         steps="10ep",

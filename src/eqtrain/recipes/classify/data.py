@@ -19,8 +19,18 @@ def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSourc
     if data is None:
         data = config.data or digits()
     train, valid = config.open_data(data, label_column=config.label_column)
-    train = with_classes(train, config.classes, config.data or "the data")
+    classes = config.classes or _inherited_classes(config, train)
+    train = with_classes(train, classes, config.data or "the data")
     return train, valid and with_classes(valid, train.classes, "the validation split")
+
+
+def _inherited_classes(config: Config, images: ImageSource) -> tuple[str, ...] | None:
+    """The classes of the run that this one starts from, if they include all that `images` show."""
+    source = config.init_config
+    if source is None or images.labels is None or images.classes is None:
+        return None
+    shown = {images.classes[label] for label in np.unique(images.labels)}
+    return source.classes if shown <= set(source.classes or ()) else None
 
 
 def with_classes(images: ImageSource, classes: Sequence[str] | None, origin: Any) -> ImageSource:
@@ -42,7 +52,7 @@ def with_classes(images: ImageSource, classes: Sequence[str] | None, origin: Any
         unknown = images.classes[images.labels[labels.argmin()]]
         raise et.InputError(
             f"The model has no class {unknown!r}, which {origin} has. Rename or remove it, "
-            "or train a model for these classes from scratch."
+            "or train a model for these classes."
         )
     return dataclasses.replace(images, labels=labels, classes=tuple(classes))
 
@@ -52,10 +62,7 @@ def complete_config(config: Config, images: ImageSource) -> Config:
 
     Those are the image size, the channels, the classes and the backbone's options.
     """
-    model, shape = config.model.settle(images, config.size)
-    return config.settle(
-        model=model, image_size=shape[:2], channels=shape[2], classes=images.classes
-    )
+    return config.settle_model(images).settle_head(classes=images.classes)
 
 
 def evaluation_loader(config: Config, images: ImageSource) -> et.Loader:

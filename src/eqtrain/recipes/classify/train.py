@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-
 import eqtrain as et
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import (
@@ -22,24 +20,18 @@ def train(config: Config, data: Any = None) -> et.Result:
 
     `data` replaces `config.data`, and may be anything that `open_images` takes.
     """
-    config = config.inherit("classes", *config.model.learned_with)
+    config = config.inherit()
     train_images, valid_images = open_data(config, data)
     config = complete_config(config, train_images)
     loader = training_loader(config, train_images)
-    step = config.make_step(make_loss(config), loader)
-    state = config.model.init(
-        step,
-        config.image_shape,
-        make_head(config),
-        freeze=config.freeze,
-        key=jax.random.key(config.seed),
-    )
+    step, state, phases = config.start(make_loss(config), loader, make_head(config))
     result = config.fit(
         step,
         state,
         loader,
         valid=valid_images and evaluation_loader(config, valid_images),
         valid_fn=make_measure(config),
+        phases=phases,
         pictures=log_pictures(config, loader),
     )
     config.announce(f"Classify images with: eqtrain classify predict {config.run_dir} IMAGES")

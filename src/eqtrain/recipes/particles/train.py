@@ -33,8 +33,10 @@ _MEASURED_WINDOWS = 32
 
 def train(config: Config, data: str | Path | None = None) -> et.Result:
     """Trains a simulator, or resumes its run. The folder `data` replaces `config.data`."""
-    config = dataclasses.replace(config, data=data or config.data)
-    config = complete_config(config.inherit(*(f"scene.{name}" for name in LEARNED_WITH)))
+    if data is not None:
+        config = dataclasses.replace(config, data=data)
+    scene = (f"scene.{name}" for name in LEARNED_WITH)
+    config = complete_config(config.inherit("model", "features", *scene, but=("features.noise",)))
     # Making the layout connects the processes, if there are several. That must happen before
     # anything uses a device, as measuring the capacity does.
     config.make_layout()

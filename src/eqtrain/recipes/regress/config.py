@@ -23,7 +23,7 @@ class AugmentConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(kit.ImageTrainConfig):
+class Config(kit.BackboneTrainConfig):
     """Predicts a number from an image: by default, the angle by which a digit was turned.
 
     Repeating the command resumes it.
@@ -65,8 +65,6 @@ class Config(kit.ImageTrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.model.pretrained is not None and self.channels is None:
-            object.__setattr__(self, "channels", 3)
         if not math.isfinite(self.target_mean or 0):
             raise et.InputError(f"target_mean must be finite, but is {self.target_mean}.")
         if self.target_std is not None and not 0 < self.target_std < math.inf:

@@ -60,17 +60,24 @@ def complete_config(config: Config, images: ImageSource) -> Config:
 
     Those are the image size, the channels, the targets' statistics and the backbone's options.
     """
-    model, shape = config.model.settle(images, config.size)
-    targets = targets_of(images, "the data")
-    if config.target_std is None and np.ptp(targets) == 0:
+    targets, source = targets_of(images, "the data"), config.init_config
+    mean, std = float(targets.mean()), float(targets.std())
+    # A run that resumes has settled this before, whatever its targets look like.
+    if source is not None and (source.run_dir == config.run_dir or _fits(source, config, targets)):
+        mean, std = source.target_mean, source.target_std
+    elif config.target_std is None and np.ptp(targets) == 0:
         raise et.InputError(f"Every training target is {targets[0]:g}. Check --target-column.")
-    return config.settle(
-        model=model,
-        image_size=shape[:2],
-        channels=shape[2],
-        target_mean=float(targets.mean()) if config.target_mean is None else config.target_mean,
-        target_std=config.target_std or float(targets.std()),
+    return config.settle_model(images).settle_head(
+        target_mean=mean if config.target_mean is None else config.target_mean,
+        target_std=config.target_std or std,
     )
+
+
+def _fits(source: Config, config: Config, targets: np.ndarray) -> bool:
+    """Whether `targets` seem to be the quantity that `source` learned, in the same unit."""
+    standardised = (targets - (source.target_mean or 0)) / (source.target_std or 1)
+    is_in_scale = 0.1 <= np.sqrt(np.mean(standardised**2)) <= 3 and not 0 < standardised.std() < 0.1
+    return source.target_column == config.target_column and bool(is_in_scale)
 
 
 def make_loader(config: Config, images: ImageSource) -> et.Loader:

@@ -76,6 +76,5 @@ def load(
 ) -> tuple[Regressor, eqx.nn.State, Config]:
     """A run's model in inference mode, its layer state, and its configuration."""
     config = Config.of_run(run_dir)
-    like = config.model.outline(config.image_shape, make_head(config))
-    model, state = et.load_weights(run_dir, like, which=weights)
-    return eqx.nn.inference_mode(model), state, config
+    model, state = config.load_model(make_head(config), weights)
+    return model, state, config

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 import eqtrain as et
@@ -19,20 +18,14 @@ def train(config: Config, data: Any = None) -> et.Result:
 
     `data` replaces `config.data`, and may be anything that `open_images` takes.
     """
-    config = config.inherit("target_mean", "target_std", *config.model.learned_with)
+    config = config.inherit("head_width")
     train_images, valid_images = open_data(config, data)
     config = complete_config(config, train_images)
     loader = make_loader(config, train_images)
-    step = config.make_step(make_loss(config), loader)
-    state = config.model.init(
-        step,
-        config.image_shape,
-        make_head(config),
-        freeze=config.freeze,
-        key=jax.random.key(config.seed),
-    )
+    step, state, phases = config.start(make_loss(config), loader, make_head(config))
     valid = Validation(config, step, train_images, valid_images) if valid_images else None
-    result = config.fit(step, state, loader, valid=valid, pictures=valid and valid.log_pictures)
+    pictures = valid and valid.log_pictures
+    result = config.fit(step, state, loader, valid=valid, pictures=pictures, phases=phases)
     config.announce(f"Apply it with: eqtrain regress predict {config.run_dir} IMAGES")
     return result
 

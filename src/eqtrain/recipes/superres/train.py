@@ -18,6 +18,7 @@ def train(config: Config, data: Any = None) -> et.Result:
 
     `data` replaces `config.data`, and may be anything that `open_images` takes.
     """
+    config = config.inherit("model", but=("model.drop_path",))
     train_images, valid_images = open_data(config, data)
     loader = training_loader(config, train_images)
     step = make_step(config, loader)

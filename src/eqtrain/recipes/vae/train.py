@@ -17,7 +17,7 @@ def train(config: Config, data: Any = None) -> et.Result:
 
     `data` replaces `config.data`, and may be anything that `open_images` takes.
     """
-    config = config.inherit("image_size", "channels")
+    config = config.inherit("image_size", "channels", "model", but=("model.dropout",))
     train_images, valid_images = open_data(config, data)
     config = complete_config(config, train_images)
     loader = make_loader(config, train_images)

@@ -1,0 +1,54 @@
+"""Learning rates that fall from a model's output towards its input."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import optax
+from jaxtyping import PyTree
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError
+
+
+def scale_by_layer(decay: float) -> optax.GradientTransformation:
+    """Scales the updates of each block by `decay` to the power of its distance from the output."""
+
+    def scale(updates: PyTree, _: PyTree) -> PyTree:
+        distances = _distances(updates)
+        return jax.tree.map_with_path(lambda keys, x: x * decay ** distances[keys], updates)
+
+    return optax.stateless(scale)
+
+
+def _distances(model: PyTree) -> dict[tuple[Any, ...], int]:
+    """For each leaf, how many blocks lie between it and the output, its own included.
+
+    Blocks are the entries of a model's outermost lists, in the order of its fields. What comes
+    before them all is one further away. If there is a `backbone`, all else belongs to the output.
+    """
+    # Frozen arrays are `None` here, and their blocks count all the same.
+    paths = [keys for keys, _ in jax.tree.leaves_with_path(model, is_leaf=lambda x: x is None)]
+    body = [keys for keys in paths if trees.dotted(keys[:1]) == "backbone"] or paths
+    distances, blocks = dict.fromkeys(paths, 0), set()
+    for keys in reversed(body):
+        if block := _block_of(keys):
+            blocks.add(block)
+        distances[keys] = len(blocks)
+    if not blocks:
+        raise InputError(
+            "layer_decay needs a model that keeps its blocks in a list or a tuple. Set it to 1."
+        )
+    for keys in body:
+        if _block_of(keys):
+            break
+        distances[keys] += 1
+    return distances
+
+
+def _block_of(keys: Sequence[Any]) -> str | None:
+    """A path up to its first index or run of indices, such as `stages.1.0`, if it has one."""
+    is_index = [isinstance(key, jax.tree_util.SequenceKey) for key in keys]
+    if True not in is_index:
+        return None
+    return trees.dotted(keys[: [*is_index, False].index(False, is_index.index(True))])

@@ -1,0 +1,162 @@
+"""The options of programs that train a head on a backbone, which may have been trained before."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from eqtrain._base.errors import InputError, require_at_least, warn
+from eqtrain._base.files import is_run
+from eqtrain._base.paths import as_path
+from eqtrain.config.durations import in_steps
+from eqtrain.program import inheriting
+from eqtrain.program.backbone import AddHead, BackboneConfig, with_adapters
+from eqtrain.program.images import ImageTrainConfig
+from eqtrain.store.folder import Weights
+
+if TYPE_CHECKING:
+    from eqtrain.data import ImageSource
+    from eqtrain.data.loader import Loader
+    from eqtrain.run.phases import Phase
+    from eqtrain.step.state import TrainState
+    from eqtrain.step.step import Step
+
+_INPUT = "image_size", "channels"
+_ADAPTERS = "lora", "lora_rank", "lora_alpha"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BackboneTrainConfig(ImageTrainConfig):
+    """An `ImageTrainConfig` for a model with the fields `backbone` and `head`, and its fine-tuning.
+
+    A program calls `inherit`, `open_data`, `settle_model`, `settle_head`, `start` and `fit`, in
+    that order. `load_model` reads what it has trained.
+    """
+
+    model: BackboneConfig = BackboneConfig()
+    lora: tuple[str, ...] = ()
+    """Patterns over the backbone's matrices, such as query value. These get low-rank adapters,
+    and only the adapters and the head are trained."""
+    lora_rank: int = 8
+    """The rank of each adapter."""
+    lora_alpha: float = 16.0
+    """An adapter's update is scaled by this over the rank."""
+    unfreeze_at: int | str | None = None
+    """After so many steps (500) or epochs (2ep), also train what --freeze or --lora held still."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, lora_rank=self.lora_rank)
+        require_at_least(1, unfreeze_at=in_steps("unfreeze_at", self.unfreeze_at, 1))
+
+    def inherit(self, *names: str, but: tuple[str, ...] = ()) -> Self:
+        """Also takes the backbone's architecture, its input and its adapters."""
+        others = "model.pretrained", "model.dropout", "model.drop_path"
+        config = super().inherit(*_INPUT, "model", *_ADAPTERS, *names, but=(*others, *but))
+        pretrained, own = config.model.pretrained, self._begun()
+        if self.init_weights and self.init_config is None and is_run(self.init_weights):
+            self._say(
+                f"{self.init_weights} is a run of another program, so none of its options are "
+                "taken. To use its backbone under a new head, give it as --model.pretrained."
+            )
+        if pretrained is None:
+            return config
+        if own is None:
+            source = self.init_config
+            if source is not None and source.model.pretrained != pretrained:
+                warn(f"The weights of {self.init_weights} replace those of {pretrained}.")
+            return config
+        # A path that is gone can no longer be told from a name on the hub, and is still relative.
+        if own.model.pretrained not in (pretrained, str(as_path(pretrained).absolute())):
+            return config
+        found = inheriting.differing(config, own, inheriting.expand(config, [*_INPUT, "model"]))
+        settled = "model.name", "model.pretrained"
+        found = {k: v for k, v in found.items() if k in settled or inheriting.is_open(config, k)}
+        return config.settle(**inheriting.changes(config, found))
+
+    def open_data(self, data: Any, **options: Any) -> "tuple[ImageSource, ImageSource | None]":
+        """Unless `channels` is set, the images get as many as pretrained weights take."""
+        if self.channels is None and (channels := self.model.pretrained_channels()):
+            return dataclasses.replace(self, channels=channels).open_data(data, **options)
+        return super().open_data(data, **options)
+
+    def settle_model(self, images: "ImageSource") -> Self:
+        """Fills in the image size, the channels and the backbone's options, where they are None."""
+        model, shape = self._backbone().settle(images, self.size)
+        model = dataclasses.replace(model, pretrained=self.model.pretrained)
+        return self.settle(model=model, image_size=shape[:2], channels=shape[2])
+
+    def settle_head(self, **outputs: Any) -> Self:
+        """Sets the options that give the head's outputs their meaning, such as `classes`.
+
+        If the run of `init_weights` had others, only its backbone is loaded, and this says so.
+        """
+        config, source = self.settle(**outputs), self.init_config
+        theirs = {} if source is None else inheriting.differing(config, source, outputs)
+        if not theirs or self._begun():
+            return config
+        ours = {name: getattr(config, name) for name in theirs}
+        if not config.init_only:
+            self._say(
+                f"The model gets a new head, since {self.init_weights} has "
+                f"{inheriting.as_flags(theirs)} and this run has {inheriting.as_flags(ours)}."
+            )
+        return config.settle(init_only=config.init_only or ("backbone",))
+
+    def start(
+        self, loss_fn: Callable[..., Any], loader: "Loader", add_head: AddHead
+    ) -> "tuple[Step, TrainState, dict[int | str, Phase]]":
+        """The step, the first state and the `phases` to give to `fit`.
+
+        `add_head(backbone, key=key)` makes the whole model.
+        """
+        import jax
+
+        from eqtrain.run.phases import Phase
+
+        self._require_used()
+        adapters_only = {"trainable": ["lora_*", "head"]} if self.lora else {}
+        step = self.make_step(loss_fn, loader, **adapters_only)
+        state = self._backbone().init(
+            step,
+            self.image_shape,
+            self._adapted(add_head),
+            freeze=(*self.freeze, "backbone") if self.lora else self.freeze,
+            key=jax.random.key(self.seed),
+        )
+        if self.unfreeze_at is None:
+            return step, state, {}
+        return step, state, {self.unfreeze_at: Phase(self.make_step(loss_fn, loader, freeze=()))}
+
+    def load_model(self, add_head: AddHead, weights: Weights = "best") -> tuple[Any, Any]:
+        """The model in `run_dir` for inference, with any adapters merged, and its layer state."""
+        import equinox as eqx
+
+        from eqtrain.optim.lora import merge_lora
+        from eqtrain.store.weights import load_weights
+
+        if self.run_dir is None:
+            raise InputError("There is no run_dir to load from. Get this from `Config.of_run`.")
+        like = self.model.outline(self.image_shape, self._adapted(add_head))
+        model, state = load_weights(self.run_dir, like, which=weights, cast=True)
+        return eqx.nn.inference_mode(merge_lora(model) if self.lora else model), state
+
+    def _require_used(self) -> None:
+        """Refuses options without an effect, which shows only once `inherit` has added others."""
+        if self.unfreeze_at is not None and not (self.freeze or self.lora):
+            raise InputError("Nothing is frozen for unfreeze_at to release. Add --freeze backbone.")
+        for name in ("lora_rank", "lora_alpha"):
+            if not self.lora and not inheriting.is_open(self, name):
+                raise InputError(f"{name} is set, but nothing is adapted. Add --lora query value.")
+        if self.lora and self.model.pretrained is None and self.init_weights is None:
+            warn("--lora adapts a backbone of random weights. Add --model.pretrained NAME_OR_RUN.")
+
+    def _backbone(self) -> BackboneConfig:
+        """`model`, without pretrained weights once a checkpoint has taken their place."""
+        own = self._begun()
+        is_resumed = own is not None and own.model.pretrained == self.model.pretrained
+        return dataclasses.replace(self.model, pretrained=None) if is_resumed else self.model
+
+    def _adapted(self, add_head: AddHead) -> AddHead:
+        adapt = functools.partial(with_adapters, self.lora, self.lora_rank, self.lora_alpha)
+        return lambda backbone, key: add_head(adapt(backbone, key=key), key=key)
