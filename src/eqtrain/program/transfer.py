@@ -53,15 +53,15 @@ class BackboneTrainConfig(ImageTrainConfig):
         """Also takes the backbone's architecture, its input and its adapters."""
         others = "model.pretrained", "model.dropout", "model.drop_path"
         config = super().inherit(*_INPUT, "model", *_ADAPTERS, *names, but=(*others, *but))
-        pretrained, own = config.model.pretrained, self._begun()
         if self.init_weights and self.init_config is None and is_run(self.init_weights):
             self._say(
                 f"{self.init_weights} is a run of another program, so none of its options are "
                 "taken. To use its backbone under a new head, give it as --model.pretrained."
             )
+        pretrained = config.model.pretrained
         if pretrained is None:
             return config
-        if own is None:
+        if (own := self._begun()) is None:
             source = self.init_config
             if source is not None and source.model.pretrained != pretrained:
                 warn(f"The weights of {self.init_weights} replace those of {pretrained}.")
@@ -153,7 +153,7 @@ class BackboneTrainConfig(ImageTrainConfig):
 
     def _backbone(self) -> BackboneConfig:
         """`model`, without pretrained weights once a checkpoint has taken their place."""
-        own = self._begun()
+        own = None if self.model.pretrained is None else self._begun()
         is_resumed = own is not None and own.model.pretrained == self.model.pretrained
         return dataclasses.replace(self.model, pretrained=None) if is_resumed else self.model
 
