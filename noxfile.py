@@ -21,6 +21,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"
 CORE_TESTS = (
     *("tests/step", "tests/sharding", "tests/run", "tests/data/test_loader.py"),
+    *("tests/optim/test_lora.py", "tests/optim/test_lora_training.py"),
     "tests/promises",
     "tests/recipes/particles/test_reference.py::test_particles_metrics",  # It rests on ott-jax.
 )
@@ -146,9 +147,11 @@ def peers(session: nox.Session) -> None:
 
 @nox.session(venv_backend=WITH_PIP)
 def pretrained(session: nox.Session) -> None:
-    """Downloads a ResNet and a ViT from the Hugging Face hub, and checks what they compute."""
-    install(session, "-e", ".[pretrained]", "pytest", "scikit-image", TORCH)
-    session.run("pytest", "tests/vision/test_pretrained.py", "-m", "download", *session.posargs)
+    """Downloads a ResNet, a ViT and distilgpt2, and checks what they compute, also fine-tuned."""
+    others = TORCH, "transformers", "peft", "scikit-image"
+    install(session, "-e", ".[pretrained]", "pytest", *others)
+    tests = "tests/vision/test_pretrained.py", "tests/optim/test_finetune_example.py"
+    session.run("pytest", *tests, "-m", "download", *session.posargs)
 
 
 @nox.session

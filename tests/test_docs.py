@@ -7,8 +7,10 @@ import re
 import shlex
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+import safetensors
 import tyro
 
 import eqtrain as et
@@ -64,6 +66,21 @@ def test_steering():
     assert names["lowered"].train["learning_rate"] < 0.05
     assert names["unfrozen"].state.opt_state.inner_state[0].mu.layers[0].weight.any()
     assert names["winner"].opt_state.hyperparams["learning_rate"] == np.float32(0.1)
+
+
+def test_finetuning():
+    names = run("finetuning")
+    base, theirs, data = names["base"], names["theirs"], names["data"]
+    np.testing.assert_allclose(base.layers[0].weight, theirs["net.fc.kernel"].T, atol=1e-6)
+    before, tuned, merged, again = (
+        np.asarray(jax.jit(lambda x, name=name: jax.vmap(names[name])(x))(data["x"]))
+        for name in ("base", "tuned", "merged", "again")
+    )
+    assert np.mean((tuned - data["y"]) ** 2) < np.mean((before - data["y"]) ** 2) / 10
+    np.testing.assert_allclose(merged, tuned, atol=1e-5)
+    np.testing.assert_array_equal(again, tuned)
+    with safetensors.safe_open("adapters.safetensors", "np") as file:
+        assert sorted(file.keys()) == [f"layers.{n}.lora_{x}" for n in "01" for x in "ab"]
 
 
 def test_sharding():
