@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -73,9 +74,15 @@ def read_image(
 
 
 def decode(
-    path: PathLike, channels: int | None, dtype: Any = np.uint8
+    path: PathLike,
+    channels: int | None,
+    dtype: Any = np.uint8,
+    pixel_range: tuple[float, float] | None = None,
 ) -> UInt[np.ndarray, "height width channels"]:
     """`read_image` without its run-time type checks, which are too slow for every example."""
+    if pixel_range is not None:
+        with _opened(path) as image:
+            return _stretched(image, channels, pixel_range, dtype)
     plain = jpeg.read_plain(path)
     if plain is not None:
         return _opaque_to_array(plain, channels or len(plain.getbands()), dtype)
@@ -84,6 +91,29 @@ def decode(
             samples = _read_byte(path, low=False) << 8 | _read_byte(path, low=True)
             return pixels.to_channels(samples, channels)
         return to_array(image, channels, dtype)
+
+
+def decode_bytes(
+    data: bytes, name: str, channels: int | None, pixel_range: tuple[float, float] | None = None
+) -> UInt[np.ndarray, "height width channels"]:
+    """`decode` for the contents of a file, which errors call `name`."""
+    with _opened(name, data) as image:
+        if pixel_range is not None:
+            return _stretched(image, channels, pixel_range, np.uint8)
+        return to_array(image, channels)
+
+
+def is_grey_bytes(data: bytes, name: str) -> bool:
+    with _opened(name, data) as image:
+        return _is_grey(image)
+
+
+def _stretched(
+    image: Image.Image, channels: int | None, pixel_range: tuple[float, float], dtype: Any
+) -> UInt[np.ndarray, "height width channels"]:
+    is_deep = image.mode in _DEEP_GREY_MODES
+    values = np.array(_upright(image))[..., None] if is_deep else to_array(image, channels)
+    return pixels.to_channels(pixels.quantize(values, *pixel_range, dtype), channels)
 
 
 def is_grey_file(path: PathLike) -> bool:
@@ -121,11 +151,14 @@ def _from_8_bits(array: UInt[np.ndarray, "*shape"], dtype: Any) -> UInt[np.ndarr
 
 
 @contextlib.contextmanager
-def _opened(path: PathLike) -> Iterator[Image.Image]:
+def _opened(path: PathLike, data: bytes | None = None) -> Iterator[Image.Image]:
     """Opens an image without loading it. Errors inside the block become ones that name the file."""
     try:
         # Given a path, Pillow maps raw TIFFs into memory, and then scrambles the rotated ones.
-        with Path(path).open("rb") as file, Image.open(file, formats=_available_formats()) as image:
+        with (
+            Path(path).open("rb") if data is None else io.BytesIO(data) as file,
+            Image.open(file, formats=_available_formats()) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image

@@ -23,16 +23,22 @@ CHANNEL_SAMPLE = 1000
 class ImageFiles(Source):
     """The pixels of the files `names` below `root`. With `channels=None`, each keeps its own."""
 
-    def __init__(self, root: Path, names: Sequence[str], channels: int | None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        names: Sequence[str],
+        channels: int | None,
+        pixel_range: tuple[float, float] | None = None,
+    ) -> None:
         self._root_as_given, self._root = root, root.absolute()
-        self._names, self._channels = names, channels
+        self._names, self._channels, self._pixel_range = names, channels, pixel_range
 
     def __len__(self) -> int:
         return len(self._names)
 
     def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
         path = os.path.join(self._root, self._names[index])  # noqa: PTH118 (faster)
-        return decoding.decode(path, self._channels)
+        return decoding.decode(path, self._channels, np.uint8, self._pixel_range)
 
     def name(self, index: int) -> str:
         return str(self._root_as_given / self._names[index])
@@ -58,7 +64,13 @@ def count_channels(root: Path, names: Sequence[str]) -> int:
 
 
 def open_files(
-    root: Path, names: Sequence[str], requested: int | None, channels: int, **annotations: Any
+    root: Path,
+    names: Sequence[str],
+    requested: int | None,
+    channels: int,
+    *,
+    pixel_range: tuple[float, float] | None = None,
+    **annotations: Any,
 ) -> ImageSource:
     """The files `names` below `root`, as a source.
 
@@ -67,12 +79,13 @@ def open_files(
         names: The image files.
         requested: The number of channels that the user asked for, if any.
         channels: The number to use: the requested one, or else that of `count_channels`.
+        pixel_range: The values of black and white, if the user gave them.
         **annotations: Any of the `labels`, `classes`, `targets` and `groups` of an `ImageSource`.
     """
     # The sample may have missed colour images. To notice them, files keep their own channels, and
     # the `ImageSource` converts them with a warning.
     assumed_grey = requested is None and channels == 1
-    files = ImageFiles(root, names, None if assumed_grey else channels)
+    files = ImageFiles(root, names, None if assumed_grey else channels, pixel_range)
     return ImageSource(files, channels, _assumed_grey=assumed_grey, **annotations)
 
 
@@ -96,7 +109,14 @@ def open_folder(root: Path, names: list[str], options: Options) -> dict[str, Ima
         ):
             _require_known_classes(folder, subfolders, classes)
             annotations = {"labels": naming.to_labels(subfolders, classes), "classes": classes}
-        sources[split] = open_files(folder, files, options.channels, channels, **annotations)
+        sources[split] = open_files(
+            folder,
+            files,
+            options.channels,
+            channels,
+            pixel_range=options.pixel_range,
+            **annotations,
+        )
     return sources
 
 
