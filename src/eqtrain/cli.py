@@ -1,7 +1,7 @@
 """The `eqtrain` command. It imports only what the chosen command needs.
 
 A recipe is a package with three modules: `config` has `Config` and `PRESETS`, `train` has
-`train(config)`, and `verbs` has `VERBS` and `serving(run_dir, weights)`.
+`train(config)`, and `verbs` has `VERBS`, `serving(run_dir, weights)` and `describe(config)`.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ RECIPES = {
 }
 TOOLS = {
     "resume": "Continue a recipe's run.",
-    "export": "Write a recipe's trained model as a file that needs only JAX.",
+    "export": "Write a recipe's trained model for JAX, ONNX or PyTorch.",
     "plot": "Draw and compare the curves of runs.",
     "inspect": "Say what a data set holds, and what is wrong with it.",
     "pack": "Convert images into one store that is fast to read.",
@@ -132,18 +132,39 @@ def export(
     output: Path | None = None,
     weights: kit.Weights = "best",
 ) -> None:
-    """Writes a recipe's trained model as a jax.export artefact that takes batches of any size.
+    """Writes a recipe's trained model, and beside it its classes and preprocessing.
 
     Args:
         run_dir: The run folder.
-        output: The file to write. By default model.jaxexport in the run folder.
+        output: The file to write. Its suffix chooses the format: .jaxexport, .onnx, or for a
+            classifier that PyTorch is to load, .safetensors. By default model.jaxexport in the run
+            folder.
         weights: The best weights by validation, the last, or the last without their EMA.
     """
+    from eqtrain.store import export_files, pytorch
+    from eqtrain.store.export import format_of, import_writer
+
     output = output or RunFolder(run_dir).export_file
-    if output.is_file() and output.suffix != ".jaxexport":
-        raise et.InputError(f"{output} exists, and is no export. Choose another --output.")
-    et.export(output, *_module(_recipe_of(run_dir), "verbs").serving(run_dir, weights))
-    print(f"Wrote {output}")
+    format, recipe = format_of(output), _recipe_of(run_dir)
+    if format == "safetensors" and recipe != "classify":
+        raise et.InputError(
+            f"PyTorch's libraries have no model like that of {recipe}, so only the runs of "
+            "classify are written as .safetensors. Export it as .onnx or .jaxexport."
+        )
+    import_writer(format)
+    # A file of this suffix is an export, even if it is older than descriptions are.
+    export_files.require_replaceable(output, [] if output.suffix == ".jaxexport" else [output.name])
+    verbs, config = _module(recipe, "verbs"), _module(recipe, "config").Config.of_run(run_dir)
+    metadata = {"recipe": recipe, "weights": weights, **verbs.describe(config)}
+    if format == "safetensors":
+        pytorch.require_own_folder(output)
+        model, state, _ = _module(recipe, "model").load(run_dir, weights)
+        advice = [pytorch.export_classifier(output, model, state, metadata)]
+    else:
+        et.export(output, *verbs.serving(run_dir, weights), metadata=metadata)
+        advice = []
+    description = export_files.description_of(output)
+    print(f"Wrote {output} ({format}), which {description.name} describes.", *advice, sep="\n")
 
 
 def _recipe_of(run_dir: Path) -> str:

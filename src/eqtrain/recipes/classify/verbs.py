@@ -106,6 +106,17 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np
     return functools.partial(_probabilities, config, model, state), example
 
 
+def describe(config: Config) -> dict[str, Any]:
+    """What a user of an export must know about `serving`."""
+    return {
+        "takes": "uint8 (batch, height, width, channels), resized. It applies mean and std itself.",
+        "gives": "a probability for each class",
+        "classes": config.classes,
+        "channels": config.channels,
+        "preprocessing": config.model.preprocessing(config.image_shape),
+    }
+
+
 def _probabilities(
     config: Config,
     model: Classifier,

@@ -13,7 +13,7 @@ from jaxtyping import Array
 import eqtrain as et
 from eqtrain import kit
 from eqtrain.recipes.particles import vortex
-from eqtrain.recipes.particles.config import Format, Measure, RolloutConfig, SceneConfig
+from eqtrain.recipes.particles.config import Config, Format, Measure, RolloutConfig, SceneConfig
 from eqtrain.recipes.particles.data import (
     make_case,
     measure_capacity,
@@ -220,6 +220,14 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], An
     return jax.vmap(advance), {
         "position": start["position"][None].astype(np.float32),
         "types": start["types"][None],
+    }
+
+
+def describe(config: Config) -> dict[str, Any]:
+    """What a user of an export must know about `serving`."""
+    return {
+        "takes": "position (batch, history, particles, dim) in the data's units, and types",
+        "gives": "position, a frame later, and complete, false where the neighbours did not fit",
     }
 
 

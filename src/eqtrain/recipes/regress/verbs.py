@@ -90,6 +90,19 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np
     return jax.vmap(lambda image: estimate(config, model, state, image)[0]), example
 
 
+def describe(config: Config) -> dict[str, Any]:
+    """What a user of an export must know about `serving`."""
+    return {
+        "takes": "uint8 (batch, height, width, channels), resized. It applies mean and std itself.",
+        "gives": "a number in the targets' units. It applies target_std and target_mean itself.",
+        "target_column": config.target_column,
+        "target_mean": config.target_mean,
+        "target_std": config.target_std,
+        "channels": config.channels,
+        "preprocessing": config.model.preprocessing(config.image_shape),
+    }
+
+
 def _predict_all(
     model: Regressor, state: eqx.nn.State, config: Config, images: ImageSource
 ) -> np.ndarray:

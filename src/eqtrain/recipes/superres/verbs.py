@@ -15,7 +15,7 @@ from tqdm import tqdm
 import eqtrain as et
 from eqtrain import kit
 from eqtrain.data import open_images, read_image, write_csv
-from eqtrain.recipes.superres.config import PRESETS
+from eqtrain.recipes.superres.config import PRESETS, Config
 from eqtrain.recipes.superres.data import open_data
 from eqtrain.recipes.superres.files import destinations, enlarge
 from eqtrain.recipes.superres.model import load
@@ -165,6 +165,16 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np
         return jax.tree.map(lambda x: jnp.rint(255 * x.clip(0, 1)).astype(jnp.uint8), larger)
 
     return jax.vmap(magnify), np.zeros((1, config.patch.size, config.patch.size, 3), np.uint8)
+
+
+def describe(config: Config) -> dict[str, Any]:
+    """What a user of an export must know about `serving`."""
+    return {
+        "takes": "uint8 RGB patches (batch, size, size, 3), cut from an image and not resized",
+        "gives": "each patch in uint8, enlarged by each of the scales",
+        "size": config.patch.size,
+        "scales": _EXPORTED_SCALES,
+    }
 
 
 def _progress_bar(images: int) -> tqdm:

@@ -127,6 +127,26 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np
     return jax.vmap(autoencode), np.zeros((1, *model.image_shape), np.uint8)
 
 
+def describe(config: Config) -> dict[str, Any]:
+    """What a user of an export must know about `serving`."""
+    return {
+        "takes": "uint8 (batch, height, width, channels), resized. It applies mean and std itself.",
+        "gives": "latent, the posterior's mean, and reconstruction, the uint8 image decoded from it",
+        "channels": config.channels,
+        "preprocessing": {
+            "size": config.image_shape[:2],
+            "method": "cover",
+            "interpolation": "bilinear",
+            "antialias": True,
+            "mean": [0.5],
+            "std": [0.5],
+            "how": "With zoom = max(size[0] / height, size[1] / width), resize the image to "
+            "round(its sides * zoom), with halves rounded to even. Then crop `size`, starting at "
+            "(whole - part) // 2 along each axis. Resize 8-bit pixels as Pillow's Image.resize does.",
+        },
+    }
+
+
 @eqx.filter_jit
 def _map_over_batch(fn: Callable[..., Any], model: VAE, *rows: Array) -> Any:
     """Calls `fn(model, ...)` on each row of the arrays `rows`, compiled."""

@@ -1,0 +1,1 @@
+"""A converter from the operations that a function traces to, into ONNX's."""

@@ -1,0 +1,171 @@
+"""An ONNX graph while it is being built, and the operations that only move numbers about."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from eqtrain._base.errors import InputError, import_extra
+
+Shape: TypeAlias = Sequence[Any]
+"""Each size is an integer, or an expression in the size of the batch."""
+
+_OPSET, _IR_VERSION = 18, 8
+_MOST_BYTES = 2**31 - 2**24
+"""A protocol buffer holds 2 GiB, of which some is left for the graph."""
+
+
+class Unsupported(Exception):
+    """ONNX cannot express this use of an operation. The message completes "it uses NAME"."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value that depends on the input. All other values are arrays, which are known already."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    before_reshaping: "Tensor | None" = None
+
+
+Value: TypeAlias = Any
+"""A `Tensor`, or an array."""
+
+
+class _Node(NamedTuple):
+    operator: str
+    inputs: Sequence[Value]
+    output: str
+    attributes: Mapping[str, Any]
+
+
+class Graph:
+    """Collects nodes. Every input has the symbolic size `batch` as its first axis."""
+
+    def __init__(self, inputs: Sequence[Tensor], batch: Any) -> None:
+        self._onnx = import_extra("onnx", extra="onnx")
+        self._inputs, self._batch = inputs, batch
+        self._nodes: list[_Node] = []
+        self._names = (f"_{number}" for number in itertools.count())
+
+    def add(
+        self, operator: str, *inputs: Value, shape: Shape, dtype: Any = None, **attributes: Any
+    ) -> Tensor:
+        """Adds a node, and returns its result. That has the first input's type by default."""
+        result = Tensor(next(self._names), tuple(shape), dtype or inputs[0].dtype)
+        for value in (*inputs, result):
+            if not (isinstance(value.dtype, np.dtype) and value.dtype.kind in "biuf"):
+                raise Unsupported(f" in {value.dtype}")
+        self._nodes.append(_Node(operator, inputs, result.name, attributes))
+        return result
+
+    def sizes(self, sizes: Shape) -> Value:
+        """`sizes` as a vector, which is computed from the input's shape where they depend on it."""
+        if is_static(sizes):
+            return np.array(sizes, np.int64)
+        factors = [0 if is_static([size]) else size // self._batch for size in sizes]
+        rests = [size - factor * self._batch for size, factor in zip(sizes, factors, strict=True)]
+        if not is_static([*factors, *rests]):
+            raise Unsupported(f" with the sizes {tuple(sizes)}")
+        shape = (len(sizes),)
+        batch = self.add("Shape", self._inputs[0], shape=(1,), dtype=np.dtype(np.int64), end=1)
+        multiples = self.add("Mul", batch, self.sizes(factors), shape=shape)
+        return self.add("Add", multiples, self.sizes(rests), shape=shape)
+
+    def reshape(self, x: Value, shape: Shape) -> Value:
+        if not isinstance(x, Tensor):
+            return np.reshape(x, shape)
+        # `vmap` surrounds each convolution with reshapes that cancel out. Left in, they would keep
+        # a runtime from fusing the layers.
+        x = x.before_reshaping or x
+        if tuple(x.shape) == tuple(shape):
+            return x
+        known = [size if is_static([size]) else -1 for size in shape]
+        sizes = self.sizes(known if known.count(-1) <= 1 else shape)
+        return dataclasses.replace(self.add("Reshape", x, sizes, shape=shape), before_reshaping=x)
+
+    def transpose(self, x: Value, axes: Sequence[int]) -> Value:
+        axes = [int(axis) for axis in axes]
+        if not isinstance(x, Tensor):
+            return np.transpose(x, axes)
+        if axes == sorted(axes):
+            return x
+        return self.add("Transpose", x, shape=[x.shape[axis] for axis in axes], perm=axes)
+
+    def cast(self, x: Value, dtype: Any) -> Value:
+        if not isinstance(x, Tensor):
+            return np.asarray(x, dtype)
+        if x.dtype == dtype:
+            return x
+        return self.add("Cast", x, shape=x.shape, dtype=np.dtype(dtype), to=self._type(dtype))
+
+    def row(self, x: Value, index: int) -> Value:
+        if not isinstance(x, Tensor):
+            return np.asarray(x)[index, ...]
+        return self.add("Gather", x, np.array(index, np.int64), shape=x.shape[1:])
+
+    def stack(self, parts: Sequence[Value], axis: int) -> Value:
+        before, after = parts[0].shape[:axis], parts[0].shape[axis:]
+        slabs = [self.reshape(part, (*before, 1, *after)) for part in parts]
+        return self.add("Concat", *slabs, shape=(*before, len(parts), *after), axis=axis)
+
+    def serialize(self, outputs: Mapping[str, Value], properties: Mapping[str, str]) -> bytes:
+        """The file of a model that computes `outputs`. It leaves out what they do not need."""
+        helper, constants, nodes, needed = self._onnx.helper, {}, [], set(outputs)
+
+        def name_of(value: Value) -> str:
+            if isinstance(value, Tensor):
+                return value.name
+            return constants.setdefault(id(value), (next(self._names), np.asarray(value)))[0]
+
+        last = [_Node("Identity", [value], name, {}) for name, value in outputs.items()]
+        for operator, inputs, output, attributes in reversed(self._nodes + last):
+            if output in needed:
+                names = [name_of(value) for value in inputs]
+                needed.update(names)
+                nodes.append(helper.make_node(operator, names, [output], **attributes))
+        if (size := sum(array.nbytes for _, array in constants.values())) > _MOST_BYTES:
+            raise InputError(
+                f"The weights take {size / 2**30:.1f} GiB, and one ONNX file holds 2 GiB. "
+                "Export to another format."
+            )
+        graph = helper.make_graph(
+            nodes[::-1],
+            "model",
+            [self._declare(value.name, value) for value in self._inputs],
+            [self._declare(name, value) for name, value in outputs.items()],
+            [self._onnx.numpy_helper.from_array(array, name) for name, array in constants.values()],
+        )
+        opsets = [helper.make_opsetid("", _OPSET)]
+        model = helper.make_model(
+            graph, producer_name="eqtrain", opset_imports=opsets, ir_version=_IR_VERSION
+        )
+        helper.set_model_props(model, properties)
+        return self._checked(model.SerializeToString())
+
+    def _checked(self, content: bytes) -> bytes:
+        checker = self._onnx.checker
+        try:
+            checker.check_model(content, full_check=True)
+        except (checker.ValidationError, self._onnx.shape_inference.InferenceError) as error:
+            raise InputError(
+                f"The model cannot be written as ONNX: {str(error).strip().splitlines()[0]}. "
+                "Export it as .jaxexport."
+            ) from error
+        return content
+
+    def _declare(self, name: str, value: Value) -> Any:
+        shape = [int(size) if is_static([size]) else str(size) for size in value.shape]
+        return self._onnx.helper.make_tensor_value_info(name, self._type(value.dtype), shape)
+
+    def _type(self, dtype: Any) -> int:
+        return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def is_static(shape: Shape) -> bool:
+    """Whether no size in `shape` depends on that of the batch."""
+    return not any(jax.export.is_symbolic_dim(size) for size in shape)

@@ -1,0 +1,1 @@
+"""Models in the terms of other libraries: the way back from `pretrained`."""
