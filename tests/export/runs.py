@@ -27,8 +27,10 @@ def predictions(recipe, run_dir, files):
 
 def probabilities(run_dir, files, classes):
     """What `predict` gives, with a column for each of `classes`."""
+    ranks = "", "_2", "_3"
+    # In the table, an apostrophe keeps a spreadsheet from taking 007 for a number.
     rows = [
-        {row[f"class{rank}"]: float(row[f"probability{rank}"]) for rank in ("", "_2", "_3")}
+        {row[f"class{rank}"].lstrip("'"): float(row[f"probability{rank}"]) for rank in ranks}
         for row in predictions("classify", run_dir, files)
     ]
     return np.array([[row[name] for name in classes] for row in rows])

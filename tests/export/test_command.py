@@ -5,10 +5,10 @@ import jax
 import numpy as np
 import pytest
 
-import eqtrain as et
-from eqtrain.recipes.vae.model import load as load_vae
+from eqtrain.recipes.vae.config import Config
 from eqtrain.recipes.vae.verbs import serving
 from tests.export import consumer, runs
+from tests.processes import ROOT
 from tests.recipes.commands import command, refusal
 
 SHORT = "--steps 3 --batch-size 4 --devices 1 --valid-fraction 0 --image-size 8"
@@ -83,14 +83,12 @@ def test_a_regressor_gives_the_targets_units(files, tmp_path, capsys):
     assert "only the runs of classify" in message
 
 
-def test_a_vae_encodes_and_reconstructs(files, tmp_path):
-    run_dir, path = tmp_path / "run", tmp_path / "a.onnx"
-    model = """--model.encoder-widths 8 --model.encoder-strides 2 --model.decoder-widths 8
-        --model.decoder-strides 2"""
-    command("vae train", SHORT, model, "--data", files[0].parents[1], "--run-dir", run_dir)
+def test_a_released_vae_encodes_and_reconstructs(files, tmp_path):
+    run_dir = shutil.copytree(ROOT / "tests/promises/format_1/paused/vae", tmp_path / "run")
+    path = tmp_path / "a.onnx"
     command("export", run_dir, "--output", path)
-    size = load_vae(run_dir)[2].size
-    images = np.stack([et.data.resize_and_crop(et.data.read_image(file), size) for file in files])
+    config = Config.of_run(run_dir)
+    images = np.stack([x["image"] for x in config.open_unlabelled(files).resized(config.size)])
     expected = jax.jit(serving(run_dir, "best")[0])(images)
     latent, reconstruction = consumer.run_onnx(path, files)
     np.testing.assert_allclose(latent, expected["latent"], atol=1e-5)

@@ -72,7 +72,7 @@ OF_AN_EXAMPLE = {
         x[:, np.array([[4, 0], [1, 1]])],
         jnp.asarray(KERNEL)[(3 * x[0]).astype("i4")],
         jnp.asarray(KERNEL)[:, :, (x[0, 0] > 0).astype("i4")],
-        jax.lax.dynamic_slice(x, (1, 9, -1), (3, 2, 4)),
+        x.at[2:5, 1].add(x[:3, 0]),
         KERNEL,
     ],
     "products": lambda x: [
@@ -109,7 +109,15 @@ def test_operations_compute_what_jax_does(tmp_path, name):
 
 def test_operations_across_the_batch_know_its_size(tmp_path):
     def fn(x):
-        return x - x.mean(0)[None], x @ x.T, jnp.concatenate([x, x]).ravel(), x[0], jnp.flip(x, 0)
+        clamped = jax.lax.dynamic_slice_in_dim(x, 9, 2, axis=1)
+        return (
+            clamped,
+            x - x.mean(0)[None],
+            x @ x.T,
+            jnp.concatenate([x, x]).ravel(),
+            x[0],
+            jnp.flip(x, 0),
+        )
 
     assert_same_in_onnx(tmp_path / "a.onnx", fn, draw(5, 4))
 

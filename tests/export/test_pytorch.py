@@ -109,7 +109,7 @@ def vit_in_transformers(folder, images):
 def train_and_export(folder, side, options):
     """The image files, and the probabilities that `predict` and ONNX Runtime agree on."""
     files, run_dir = runs.write_photos(folder / "photos", side), folder / "run"
-    short = "--steps 3 --batch-size 4 --devices 1 --valid-fraction 0 --optimizer.warmup 1"
+    short = "--steps 8 --batch-size 4 --devices 1 --valid-fraction 0 --optimizer.warmup 1"
     command("classify train", short, options, "--data", folder / "photos", "--run-dir", run_dir)
     for name in ("model.onnx", "model.safetensors"):
         command("export", run_dir, "--output", folder / name)
@@ -127,7 +127,7 @@ def assert_close(found, expected):
 @pytest.mark.download
 def test_a_fine_tuned_resnet_gives_the_same_probabilities_everywhere(tmp_path):
     options = """--model.pretrained timm/resnet18.a1_in1k --image-size 64
-        --optimizer.learning-rate 0.01"""
+        --optimizer.learning-rate 0.02"""
     files, expected = train_and_export(tmp_path, 70, options)
     x = consumer.normalized(files, consumer.description(tmp_path / "model.safetensors"))
     assert_close(resnet_in_pytorch(tmp_path, x), expected)

@@ -131,7 +131,7 @@ def describe(config: Config) -> dict[str, Any]:
     """What a user of an export must know about `serving`."""
     return {
         "takes": "uint8 (batch, height, width, channels), resized. It applies mean and std itself.",
-        "gives": "latent, the posterior's mean, and reconstruction, the uint8 image decoded from it",
+        "gives": "latent, the posterior's mean, and reconstruction, the uint8 image of that",
         "channels": config.channels,
         "preprocessing": {
             "size": config.image_shape[:2],
@@ -142,7 +142,8 @@ def describe(config: Config) -> dict[str, Any]:
             "std": [0.5],
             "how": "With zoom = max(size[0] / height, size[1] / width), resize the image to "
             "round(its sides * zoom), with halves rounded to even. Then crop `size`, starting at "
-            "(whole - part) // 2 along each axis. Resize 8-bit pixels as Pillow's Image.resize does.",
+            "(whole - part) // 2 along each axis. "
+            "Resize 8-bit pixels as Pillow's Image.resize does.",
         },
     }
 

@@ -67,10 +67,7 @@ class Graph:
         """`sizes` as a vector, which is computed from the input's shape where they depend on it."""
         if is_static(sizes):
             return np.array(sizes, np.int64)
-        factors = [0 if is_static([size]) else size // self._batch for size in sizes]
-        rests = [size - factor * self._batch for size, factor in zip(sizes, factors, strict=True)]
-        if not is_static([*factors, *rests]):
-            raise Unsupported(f" with the sizes {tuple(sizes)}")
+        factors, rests = zip(*map(self._linear_form, sizes), strict=True)
         shape = (len(sizes),)
         batch = self.add("Shape", self._inputs[0], shape=(1,), dtype=np.dtype(np.int64), end=1)
         multiples = self.add("Mul", batch, self.sizes(factors), shape=shape)
@@ -146,6 +143,13 @@ class Graph:
         )
         helper.set_model_props(model, properties)
         return self._checked(model.SerializeToString())
+
+    def _linear_form(self, size: Any) -> tuple[int, int]:
+        """The integers with which `size` is `factor * batch + rest`."""
+        for factor in (0, 1, size // self._batch):
+            if is_static([factor, rest := size - factor * self._batch]):
+                return factor, rest
+        raise Unsupported(f" with the size {size}")
 
     def _checked(self, content: bytes) -> bytes:
         checker = self._onnx.checker

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from eqtrain.store.to_onnx import windows
-from eqtrain.store.to_onnx.graph import Graph, Shape, Unsupported, Value
+from eqtrain.store.to_onnx.graph import Graph, Shape, Tensor, Unsupported, Value, is_static
 
 Rule = Callable[..., Any]
 
@@ -187,6 +187,31 @@ def _gather(
     return graph.transpose(y, np.argsort(places).tolist())
 
 
+def _scatter_add(
+    graph: Graph,
+    out: Any,
+    x: Value,
+    start: Value,
+    update: Value,
+    *,
+    dimension_numbers: Any,
+    **_: Any,
+) -> Value:
+    """Adding to one slice at a fixed place, as `x.at[1:].add(update)` does."""
+    inserted, window = dimension_numbers.inserted_window_dims, iter(update.shape)
+    if isinstance(start, Tensor) or start.ndim != 1:
+        raise Unsupported(" for more than one fixed slice")
+    shape = [1 if axis in inserted else next(window) for axis in range(out.ndim)]
+    starts = dict(zip(dimension_numbers.scatter_dims_to_operand_dims, start.tolist(), strict=True))
+    before = [starts.get(axis, 0) for axis in range(out.ndim)]
+    after = [whole - n - part for whole, n, part in zip(out.shape, before, shape, strict=True)]
+    if not is_static(after) or min(before + after) < 0:
+        raise Unsupported(" for a slice that may be out of range")
+    widths = graph.sizes(before + after)
+    padded = graph.add("Pad", graph.reshape(update, shape), widths, shape=out.shape)
+    return _apply("Add", graph, out, x, padded)
+
+
 def _dot(graph: Graph, out: Any, a: Value, b: Value, *, dimension_numbers: Any, **_: Any) -> Value:
     """Arranges both operands as stacks of matrices."""
     (a_summed, b_summed), (a_shared, b_shared) = dimension_numbers
@@ -247,6 +272,7 @@ RULES: dict[str, Rule] = {
     "rev": _reverse,
     "pad": _pad,
     "gather": _gather,
+    "scatter-add": _scatter_add,
     "dot_general": _dot,
     "conv_general_dilated": windows.convolution,
     "reduce_window_max": windows.max_pool,
