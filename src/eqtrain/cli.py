@@ -151,6 +151,10 @@ def export(
             f"PyTorch's libraries have no model like that of {recipe}, so only the runs of "
             "classify are written as .safetensors. Export it as .onnx or .jaxexport."
         )
+    if format == "onnx" and recipe == "particles":
+        raise et.InputError(
+            "The search for neighbours cannot be written as ONNX. Export the run as .jaxexport."
+        )
     import_writer(format)
     # A file of this suffix is an export, even if it is older than descriptions are.
     export_files.require_replaceable(output, [] if output.suffix == ".jaxexport" else [output.name])

@@ -83,6 +83,11 @@ def test_a_regressor_gives_the_targets_units(files, tmp_path, capsys):
     assert "only the runs of classify" in message
 
 
+def test_particles_are_refused_as_onnx(tmp_path, capsys):
+    run_dir = ROOT / "tests/promises/format_1/paused/particles"
+    assert ".jaxexport" in refusal(capsys, "export", run_dir, "--output", tmp_path / "a.onnx")
+
+
 def test_a_released_vae_encodes_and_reconstructs(files, tmp_path):
     run_dir = shutil.copytree(ROOT / "tests/promises/format_1/paused/vae", tmp_path / "run")
     path = tmp_path / "a.onnx"

@@ -65,14 +65,24 @@ def export(
         )
     import_writer(format)
     properties = {} if metadata is None else {"eqtrain": export_files.to_json(dict(metadata))}
-    (size,) = jax.export.symbolic_shape("batch")
-    spec = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype), batch)
+    spec = _of_any_size(batch)
     if format == "onnx":
         content = to_onnx(lambda batch: fn(batch), spec, properties)
     else:
         jitted, platforms = jax.jit(lambda batch: fn(batch)), ("cpu", "cuda", "tpu")
         content = bytes(jax.export.export(jitted, platforms=platforms)(spec).serialize())
     export_files.write(path, content, metadata, format=format)
+
+
+def _of_any_size(batch: PyTree) -> PyTree:
+    """The shapes of `batch` with a symbolic first axis, and its types as JAX would take them."""
+    (size,) = jax.export.symbolic_shape("batch")
+
+    def outline(x: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct((size, *x.shape[1:]), dtype)
+
+    return jax.tree.map(outline, batch)
 
 
 def format_of(path: Path) -> Format:

@@ -20,7 +20,7 @@ _KEY, _VERSION = "eqtrain_export", 1
 
 
 def description_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.json")
+    return path.parent / f"{path.name}.json"
 
 
 def to_json(content: Any) -> str:
@@ -75,7 +75,7 @@ def write(
     # No file takes its place until all are complete, so a full disk leaves the old ones together.
     with contextlib.ExitStack() as stack:
         for name, data in contents.items():
-            stack.enter_context(files.replacing(path.with_name(name))).write_bytes(data)
+            stack.enter_context(files.replacing(path.parent / name)).write_bytes(data)
     for name in stale:
         path.with_name(name).unlink()
 

@@ -30,10 +30,8 @@ def to_onnx(fn: Callable[[PyTree], PyTree], spec: PyTree, properties: Mapping[st
     Inputs and outputs are named by their paths, or `input` and `output` if they are lone arrays.
     """
     traced, results = jax.make_jaxpr(fn, return_shape=True)(spec)
-    names = [path or "input" for path, _ in trees.named_leaves(spec)]
-    inputs = [
-        Tensor(name, x.shape, x.dtype) for name, x in zip(names, traced.in_avals, strict=True)
-    ]  # pyright: ignore[reportAttributeAccessIssue]
+    inputs = [Tensor(path or "input", x.shape, x.dtype) for path, x in trees.named_leaves(spec)]
+    names = {x.name for x in inputs}
     graph = Graph(inputs, batch=inputs[0].shape[0])
     paths = [path or "output" for path, _ in trees.named_leaves(results)]
     # Inputs and outputs share one space of names.
@@ -47,7 +45,8 @@ def _call(graph: Graph, traced: Any, arguments: Sequence[Value]) -> list[Value]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(atom: Any) -> Value:
-        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+        aval = atom.aval
+        return np.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else values[atom]
 
     for equation in _needed_equations(jaxpr):
         try:
