@@ -147,10 +147,14 @@ def peers(session: nox.Session) -> None:
 
 @nox.session(venv_backend=WITH_PIP)
 def pretrained(session: nox.Session) -> None:
-    """Downloads a ResNet, a ViT and distilgpt2, and checks what they compute, also fine-tuned."""
-    others = TORCH, "transformers", "peft", "scikit-image"
-    install(session, "-e", ".[pretrained]", "pytest", *others)
-    tests = "tests/vision/test_pretrained.py", "tests/optim/test_finetune_example.py"
+    """Downloads a ResNet, a ViT and distilgpt2, and checks them, also fine-tuned and exported."""
+    others = TORCH, "transformers", "peft", "onnxruntime", "scikit-image"
+    install(session, "-e", ".[onnx,pretrained]", "pytest", *others)
+    tests = (
+        "tests/vision/test_pretrained.py",
+        "tests/optim/test_finetune_example.py",
+        "tests/export",
+    )
     session.run("pytest", *tests, "-m", "download", *session.posargs)
 
 
