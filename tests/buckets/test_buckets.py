@@ -58,6 +58,19 @@ def test_the_loading_functions_take_urls(url, unbroken, tmp_path):
     models.assert_identical(started.model, et.load_weights(url, like.model, which="last"))
 
 
+def test_safetensors_are_written_and_read_whole_or_in_shards(url):
+    pytest.importorskip("safetensors")
+    tree = {"a": np.arange(3.0), "b": np.eye(2)}
+    for name, array in tree.items():
+        et.save_weights(f"{url}/{name}.safetensors", {name: array})
+    index = json.dumps({"weight_map": {name: f"{name}.safetensors" for name in tree}})
+    (as_path(url) / "model.safetensors.index.json").write_bytes(index.encode())
+    like = {name: np.zeros_like(array) for name, array in tree.items()}
+    models.assert_identical(et.load_weights(url, like), tree)
+    part = et.load_weights(f"{url}/a.safetensors", like, only=["a"])
+    models.assert_identical(part, like | {"a": tree["a"]})
+
+
 @pytest.mark.parametrize("ending", [b"\r", b"\n", b"\r\n", b"\0"])
 def test_the_last_byte_of_a_file_arrives(url, ending):
     with et.kit.replacing(path := as_path(url) / "events") as scratch:
