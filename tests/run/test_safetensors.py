@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import eqtrain as et
 from tests import disk, models
 from tests.models import assert_identical
 from tests.run.test_weights import mixed
-from tests.vision import published
 
+library = pytest.importorskip("safetensors.numpy")
+load_file, save_file = library.load_file, library.save_file
 A, B = np.arange(6, dtype="f4").reshape(2, 3), np.arange(4, dtype="f4")
 
 
@@ -77,6 +77,8 @@ def test_shards_open_by_their_index_or_their_folder(tmp_path):
 
 
 def test_a_cached_hub_model_opens_without_asking_the_hub(tmp_path, monkeypatch):
+    from tests.vision import published
+
     hub = pytest.importorskip("huggingface_hub")
     repository, commit = tmp_path / "models--someone--tiny", "0" * 40
     for folder in ("refs", f"snapshots/{commit}", f".no_exist/{commit}", "whole"):

@@ -7,6 +7,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain._base import trees
+from eqtrain.store.weights_hdf5 import FORMAT
 from tests import disk, models
 from tests.models import KEY, assert_identical
 
@@ -82,7 +83,7 @@ def test_files_that_are_no_weights_are_refused(tmp_path):
     (tmp_path / "text.h5").write_text("hello")
     h5py.File(tmp_path / "foreign.h5", "w").close()
     with h5py.File(tmp_path / "newer.h5", "w") as file:
-        file.attrs["eqtrain_weights"] = 2
+        file.attrs["eqtrain_weights"] = FORMAT + 1
     messages = {
         "absent": "There is no",
         "text": "damaged",
