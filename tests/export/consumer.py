@@ -28,6 +28,10 @@ def cut(file, about):
 
     with Image.open(file) as opened:
         image = opened.convert("L" if about["channels"] == 1 else "RGB")
+    if about.get("pixel_range"):
+        black, white = about["pixel_range"]
+        scaled = (np.array(image, float) - black) * (255 / (white - black))
+        image = Image.fromarray(scaled.round().clip(0, 255).astype("u1"))
     whole = np.array(image.size[::-1])
     if steps["method"] == "crop_resize":
         zoom = steps["fraction"] * min(whole / size)

@@ -113,6 +113,7 @@ def describe(config: Config) -> dict[str, Any]:
         "gives": "a probability for each class",
         "classes": config.classes,
         "channels": config.channels,
+        "pixel_range": config.read.pixel_range,
         "preprocessing": config.model.preprocessing(config.image_shape),
     }
 

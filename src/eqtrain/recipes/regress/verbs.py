@@ -99,6 +99,7 @@ def describe(config: Config) -> dict[str, Any]:
         "target_mean": config.target_mean,
         "target_std": config.target_std,
         "channels": config.channels,
+        "pixel_range": config.read.pixel_range,
         "preprocessing": config.model.preprocessing(config.image_shape),
     }
 

@@ -133,6 +133,7 @@ def describe(config: Config) -> dict[str, Any]:
         "takes": "uint8 (batch, height, width, channels), resized. It applies mean and std itself.",
         "gives": "latent, the posterior's mean, and reconstruction, the uint8 image of that",
         "channels": config.channels,
+        "pixel_range": config.read.pixel_range,
         "preprocessing": {
             "size": config.image_shape[:2],
             "method": "cover",
