@@ -204,7 +204,9 @@ def _open_paths_as_one(paths: Sequence[PathLike], options: Options) -> ImageSour
             root, names = path.parent, [path.name] if directories.is_image_name(path.name) else []
         if names:
             channels = options.channels or folders.count_channels(root, names)
-            parts.append(folders.open_files(root, names, requested=channels, channels=channels))
+            parts.append(
+                folders.open_files(root, names, channels, channels, pixel_range=options.pixel_range)
+            )
         else:
             parts += open_path(path, options).values()
     pixels = Concatenation([part._pixels for part in parts])
