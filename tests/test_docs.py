@@ -83,6 +83,13 @@ def test_finetuning():
         assert sorted(file.keys()) == [f"layers.{n}.lora_{x}" for n in "01" for x in "ab"]
 
 
+def test_sampling():
+    names = run("sampling")
+    assert names["balanced"].batch(0)["label"].mean() == pytest.approx(0.5, abs=0.1)
+    assert names["mixed"].batch(0).mean() == pytest.approx(0.25, abs=0.1)
+    assert {names["loader"].batch(n)["mask"].shape[1] for n in range(12)} == {16, 32}
+
+
 def test_sharding():
     weight = run("sharding")["state"].model.layers[0].weight
     assert weight.sharding.shard_shape(weight.shape) == (len(weight) // 2, weight.shape[1])

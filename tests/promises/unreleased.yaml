@@ -1,46 +1,58 @@
 eqtrain: [check]
 eqtrain check: [--output, --seconds, --width, --overwrite, --no-overwrite, needs nothing, output=eqtrain-check.json,
   seconds=10.0, width=None, overwrite=False]
-eqtrain classify train: [--partial-weights, --no-partial-weights, --rate-of, --fsdp-within, --plan,
-  --optimizer.plateau-patience, partial_weights=False, rate_of=None, optimizer.schedule takes plateau,
-  optimizer.plateau_patience=10, fsdp_within=None, fsdp_within takes node, plan=None]
-eqtrain classify train --preset finetune: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  fsdp_within=None, plan=None]
-eqtrain classify train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  fsdp_within=None, plan=None]
-eqtrain particles train: [--partial-weights, --no-partial-weights, --rate-of, --fsdp-within, --plan,
-  --optimizer.plateau-patience, partial_weights=False, rate_of=None, optimizer.schedule takes plateau,
-  optimizer.plateau_patience=10, fsdp_within=None, fsdp_within takes node, plan=None]
-eqtrain particles train --preset egnn: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  fsdp_within=None, plan=None]
-eqtrain particles train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  fsdp_within=None, plan=None]
-eqtrain particles train --preset painn: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  fsdp_within=None, plan=None]
-eqtrain particles train --preset segnn: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  fsdp_within=None, plan=None]
-eqtrain regress train: [--partial-weights, --no-partial-weights, --rate-of, --fsdp-within, --plan,
-  --optimizer.plateau-patience, partial_weights=False, rate_of=None, optimizer.schedule takes plateau,
-  optimizer.plateau_patience=10, fsdp_within=None, fsdp_within takes node, plan=None]
-eqtrain regress train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  fsdp_within=None, plan=None]
-eqtrain superres train: [--partial-weights, --no-partial-weights, --rate-of, --fsdp-within, --plan,
-  --optimizer.plateau-patience, partial_weights=False, rate_of=None, optimizer.schedule takes plateau,
-  optimizer.plateau_patience=10, fsdp_within=None, fsdp_within takes node, plan=None]
-eqtrain superres train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  fsdp_within=None, plan=None]
-eqtrain vae train: [--partial-weights, --no-partial-weights, --rate-of, --fsdp-within, --plan, --optimizer.plateau-patience,
+eqtrain classify train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
+  --plan, --lora, --lora-rank, --lora-alpha, --unfreeze-at, --optimizer.plateau-patience, --optimizer.layer-decay,
   partial_weights=False, rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, fsdp_within takes node, plan=None, lora=(),
+  lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
+eqtrain classify train --preset finetune: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, lora=(), lora_rank=8, lora_alpha=16.0,
+  unfreeze_at=None]
+eqtrain classify train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, lora=(), lora_rank=8, lora_alpha=16.0,
+  unfreeze_at=None]
+eqtrain particles train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
+  --plan, --optimizer.plateau-patience, --optimizer.layer-decay, partial_weights=False, rate_of=None,
+  optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, init_only=(),
+  fsdp_within=None, fsdp_within takes node, plan=None]
+eqtrain particles train --preset egnn: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None]
+eqtrain particles train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None]
+eqtrain particles train --preset painn: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None]
+eqtrain particles train --preset segnn: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None]
+eqtrain regress train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
+  --plan, --lora, --lora-rank, --lora-alpha, --unfreeze-at, --optimizer.plateau-patience, --optimizer.layer-decay,
+  partial_weights=False, rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, fsdp_within takes node, plan=None, lora=(),
+  lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
+eqtrain regress train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, lora=(), lora_rank=8, lora_alpha=16.0,
+  unfreeze_at=None]
+eqtrain superres train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
+  --plan, --optimizer.plateau-patience, --optimizer.layer-decay, partial_weights=False, rate_of=None,
+  optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, init_only=(),
+  fsdp_within=None, fsdp_within takes node, plan=None]
+eqtrain superres train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None]
+eqtrain vae train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
+  --plan, --optimizer.plateau-patience, --optimizer.layer-decay, partial_weights=False, rate_of=None,
+  optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, init_only=(),
   fsdp_within=None, fsdp_within takes node, plan=None]
 eqtrain vae train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  fsdp_within=None, plan=None]
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None]
 eqtrain.Context: [has ema_model]
 eqtrain.Event: [has replace]
 eqtrain.Event.replace: [needs self state, 0.self, 1.state]
 eqtrain.FitConfig: [has partial_weights, has rate_of, free_on_resume has partial_weights, free_on_resume
     has rate_of, partial_weights=False, rate_of=None]
 eqtrain.Layout: [has fsdp_axis, has fsdp_shards, has is_virtual, has platform, fsdp_axis=None]
-eqtrain.OptimizerConfig: [has plateau_patience, schedule takes plateau, plateau_patience=10]
+eqtrain.Loader: [has collate, weights=None, collate=None]
+eqtrain.OptimizerConfig: [has layer_decay, has plateau_patience, schedule takes plateau, plateau_patience=10,
+  layer_decay=1.0]
 eqtrain.Phase: [has batches, has retry, has step, needs nothing, 0.step=None, 1.batches=None, retry=None]
 eqtrain.Plan: [has capacity, has compiled, has fits, has flops, has memory, has seconds, has sent,
   needs fits memory capacity sent flops seconds compiled _title _bottleneck _notes, fits, memory,
@@ -55,21 +67,91 @@ eqtrain.ReduceOnPlateau.reset: [needs self, 0.self]
 eqtrain.ReduceOnPlateau.state_dict: [needs self, 0.self]
 eqtrain.Step: [has adopt]
 eqtrain.Step.adopt: [needs self state, 0.self, 1.state]
-eqtrain.TrainConfig: [has fsdp_within, has partial_weights, has plan, has rate_of, free_on_resume
-    has fsdp_within, free_on_resume has partial_weights, free_on_resume has plan, free_on_resume has
-    rate_of, launch_only has plan, partial_weights=False, rate_of=None, optimizer.schedule takes plateau,
-  optimizer.plateau_patience=10, fsdp_within=None, fsdp_within takes node, plan=None]
+eqtrain.TrainConfig: [has fsdp_within, has init_config, has init_only, has partial_weights, has plan,
+  has rate_of, free_on_resume has fsdp_within, free_on_resume has partial_weights, free_on_resume
+    has plan, free_on_resume has rate_of, launch_only has plan, partial_weights=False, rate_of=None,
+  optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, init_only=(),
+  fsdp_within=None, fsdp_within takes node, plan=None]
+eqtrain.TrainConfig.inherit: [but=()]
 eqtrain.alternate: [repeats=None]
+eqtrain.data.ImageSource: [has weights]
+eqtrain.data.mix: [needs sources weights, 0.sources, 1.weights]
 eqtrain.ensemble: [needs step size, 0.step, 1.size, hyperparams=None]
+eqtrain.export: [metadata=None]
 eqtrain.fit: [phases=None]
 eqtrain.fsdp: [within=None, within takes node]
 eqtrain.init_distributed: [heartbeat_timeout_seconds=20]
-eqtrain.kit.ImageTrainConfig: [has fsdp_within, has partial_weights, has plan, has rate_of, free_on_resume
-    has fsdp_within, free_on_resume has partial_weights, free_on_resume has plan, free_on_resume has
-    rate_of, launch_only has plan, partial_weights=False, rate_of=None, optimizer.schedule takes plateau,
-  optimizer.plateau_patience=10, fsdp_within=None, fsdp_within takes node, plan=None]
+eqtrain.kit.BackboneConfig: [has pretrained_channels]
+eqtrain.kit.BackboneConfig.pretrained_channels: [needs self, 0.self]
+eqtrain.kit.BackboneTrainConfig: [has accept_changes, has accumulate, has announce, has batch_size,
+  has best_metric, has best_mode, has channels, has checkpoint_every, has checkpoint_seconds, has
+    data, has debug, has devices, has distributed, has ema, has eval_at_start, has eval_every, has
+    fit, has free_on_resume, has freeze, has fsdp_within, has fuse, has given, has image_shape, has
+    image_size, has inherit, has init_config, has init_only, has init_weights, has keep_checkpoints,
+  has launch_only, has layout, has load_model, has log_every, has lora, has lora_alpha, has lora_rank,
+  has loss_scale, has make_layout, has make_loader, has make_step, has max_nonfinite, has model, has
+    model_axis_size, has of_run, has open_data, has open_test_data, has open_unlabelled, has optimizer,
+  has own_validation, has partial_weights, has patience, has per_layer_norms, has plan, has precision,
+  has precision_overrides, has profile, has quiet, has rate_of, has read, has run_dir, has seed, has
+    settle, has settle_head, has settle_model, has sharding_rules, has size, has skip_nonfinite, has
+    start, has steps, has stop_at, has unfreeze_at, has use_ema, has valid_fraction, has wandb, has
+    workers, free_on_resume has accept_changes, free_on_resume has accumulate, free_on_resume has
+    checkpoint_every, free_on_resume has checkpoint_seconds, free_on_resume has data, free_on_resume
+    has debug, free_on_resume has devices, free_on_resume has distributed, free_on_resume has eval_at_start,
+  free_on_resume has eval_every, free_on_resume has fsdp_within, free_on_resume has fuse, free_on_resume
+    has keep_checkpoints, free_on_resume has layout, free_on_resume has log_every, free_on_resume
+    has max_nonfinite, free_on_resume has model_axis_size, free_on_resume has partial_weights, free_on_resume
+    has patience, free_on_resume has per_layer_norms, free_on_resume has plan, free_on_resume has
+    profile, free_on_resume has quiet, free_on_resume has rate_of, free_on_resume has run_dir, free_on_resume
+    has sharding_rules, free_on_resume has steps, free_on_resume has stop_at, free_on_resume has wandb,
+  free_on_resume has workers, launch_only has accept_changes, launch_only has debug, launch_only has
+    distributed, launch_only has plan, launch_only has profile, launch_only has stop_at, needs steps,
+  0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
+  keep_checkpoints=3, partial_weights=False, stop_at=None, eval_at_start=False, best_metric=None,
+  best_mode=None, best_mode takes min, best_mode takes max, patience=None, use_ema=True, max_nonfinite=10,
+  init_weights=None, accept_changes=False, fuse=1, rate_of=None, profile=None, debug=False, quiet=False,
+  batch_size=128, seed=0, workers=None, optimizer=OptimizerConfig(), optimizer.name='adamw', optimizer.name
+    takes adamw, optimizer.name takes sgd, optimizer.learning_rate=0.001, optimizer.reference_batch_size=None,
+  optimizer.schedule='constant', optimizer.schedule takes constant, optimizer.schedule takes cosine,
+  optimizer.schedule takes exponential, optimizer.schedule takes plateau, optimizer.warmup=0, optimizer.horizon=None,
+  optimizer.final_rate=0.0, optimizer.decay_factor=0.1, optimizer.plateau_patience=10, optimizer.weight_decay=0.0,
+  optimizer.no_decay=(), optimizer.no_decay takes norms, optimizer.no_decay takes biases, optimizer.layer_decay=1.0,
+  optimizer.clip_norm=None, optimizer.momentum=0.9, optimizer.beta2=0.999, optimizer.epsilon=1e-08,
+  accumulate=1, precision='f32', precision_overrides=<factory>, loss_scale=LossScaleConfig(), loss_scale.mode='auto',
+  loss_scale.mode takes auto, loss_scale.mode takes none, loss_scale.mode takes static, loss_scale.mode
+    takes dynamic, loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0, ema=None,
+  skip_nonfinite=True, freeze=(), init_only=(), per_layer_norms=False, devices=None, layout='data_parallel',
+  layout takes data_parallel, layout takes fsdp, fsdp_within=None, fsdp_within takes node, model_axis_size=1,
+  sharding_rules=<factory>, distributed=DistributedConfig(), distributed.auto=False, distributed.coordinator=None,
+  distributed.num_processes=None, distributed.process_id=None, distributed.local_devices=None, wandb=WandbConfig(),
+  wandb.project=None, wandb.entity=None, wandb.name=None, wandb.folder=None, wandb.mode=None, wandb.mode
+    takes online, wandb.mode takes offline, plan=None, data=None, read=ReadConfig(), read.image_column=None,
+  read.image_folder=None, read.group_column=None, read.pixel_range=None, read.channels_first=None,
+  read.decimal=None, read.decimal takes ., 'read.decimal takes ,', read.skip_bad_rows=False, read.replace_unreadable=False,
+  valid_fraction=0.1, image_size=None, channels=None, channels takes 1, channels takes 3, model=BackboneConfig(),
+  model.name='resnet8', model.pretrained=None, model.width=None, model.depth=None, model.heads=None,
+  model.patch_size=None, model.dropout=None, model.drop_path=None, model.epsilon=None, model.stem_stride=None,
+  model.stem_stride takes 1, model.stem_stride takes 2, model.stem_stride takes 4, model.symmetric_padding=None,
+  model.mean=None, model.std=None, model.crop=None, model.interpolation=None, model.interpolation
+    takes bicubic, model.interpolation takes bilinear, lora=(), lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
+eqtrain.kit.BackboneTrainConfig.inherit: [needs self, 0.self, '*names', but=()]
+eqtrain.kit.BackboneTrainConfig.load_model: [needs self add_head, 0.self, 1.add_head, 2.weights='best',
+  weights takes best, weights takes last, weights takes raw]
+eqtrain.kit.BackboneTrainConfig.open_data: [needs self data, 0.self, 1.data, '**options']
+eqtrain.kit.BackboneTrainConfig.settle_head: [needs self, 0.self, '**outputs']
+eqtrain.kit.BackboneTrainConfig.settle_model: [needs self images, 0.self, 1.images]
+eqtrain.kit.BackboneTrainConfig.start: [needs self loss_fn loader add_head, 0.self, 1.loss_fn, 2.loader,
+  3.add_head]
+eqtrain.kit.ImageTrainConfig: [has fsdp_within, has init_config, has init_only, has partial_weights,
+  has plan, has rate_of, free_on_resume has fsdp_within, free_on_resume has partial_weights, free_on_resume
+    has plan, free_on_resume has rate_of, launch_only has plan, partial_weights=False, rate_of=None,
+  optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, init_only=(),
+  fsdp_within=None, fsdp_within takes node, plan=None]
 eqtrain.load_weights: [rename=None, only=None, cast=None, quiet=False]
+eqtrain.lora: [needs model patterns key, 0.model, 1.patterns, rank=8, alpha=16, key]
+eqtrain.make_step: [lengths=()]
 eqtrain.member: [needs state index, 0.state, 1.index]
+eqtrain.merge_lora: [needs model, 0.model]
 eqtrain.ops.attention: [needs q k v, 0.q, 1.k, 2.v, causal=False, mask=None]
 eqtrain.ops.linear_cross_entropy: [needs hidden weight labels, 0.hidden, 1.weight, 2.labels]
 eqtrain.ops.scan_layers: [needs layers x, 0.layers, 1.x, '*args', remat=True]

@@ -125,6 +125,26 @@ def test_an_ensemble_of_alternating_steps_goes_through_phases():
         assert result.valid[f"{name}/1"] == pytest.approx(alone.valid[name], rel=1e-5)
 
 
+def test_a_member_with_a_huge_loss_ends_the_run_for_no_other():
+    def valid(state):
+        losses = {"loss/0": 1 / state.step, "loss/1": 10.0**state.step, "loss/2": np.nan}
+        return losses | {"loss": losses["loss/1"] / 2}
+
+    result = steered.fit(step=SWEEP, valid=valid, config={"patience": 1})
+    assert (result.stopped, result.best_step, result.best_score) == ("completed", 8, 1 / 8)
+
+
+def test_a_placeholder_that_is_an_integer_takes_fractions():
+    step = models.one_device(optimizer=optax.inject_hyperparams(optax.sgd)(learning_rate=0))
+    assert start(step, learning_rate=[0, 0.5]).opt_state.hyperparams["learning_rate"][1] == 0.5
+
+
+def test_members_overflow_a_capacity_under_one_name():
+    with pytest.raises(et.CapacityError) as caught:
+        et.evaluate(SWEEP, steered.start(SWEEP), VALID, lambda *_: {"edges": et.Demand(9, 4)})
+    assert caught.value.needs == {"edges": 9}
+
+
 def test_a_plan_counts_every_member():
     one, three = (et.plan(step, build, LOADER) for step in (steered.adam(), SWEEP))
     assert (three.flops, three.memory["weights"]) == (3 * one.flops, 3 * one.memory["weights"])

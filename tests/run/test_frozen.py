@@ -105,6 +105,19 @@ def test_partial_weights_need_their_run_folder(tmp_path):
         et.load_weights(alone, MODEL)
 
 
+def test_a_missing_pack_is_named(tmp_path):
+    fit(tmp_path, steps=2)
+    shutil.rmtree(tmp_path / "frozen")
+    with pytest.raises(et.InputError, match="Copy the folder `frozen` along"):
+        fit(tmp_path)
+
+
+def test_a_run_shares_them_even_if_its_first_state_does_not():
+    state = jax.tree.map(jnp.copy, HEAD.init(MODEL, key=KEY))
+    trained = steered.fit(step=HEAD, state=state, steps=1).state
+    assert trained.ema_model["table"] is trained.model["table"]
+
+
 def test_a_damaged_pack_is_noticed(tmp_path):
     fit(tmp_path, {"partial_weights": True}, steps=2)
     largest = max(tmp_path.glob("frozen/**/d/*"), key=lambda path: path.stat().st_size)

@@ -46,7 +46,7 @@ def test_unfreezing_and_a_larger_batch(tmp_path, fuse):
 def test_the_best_state_and_a_fallback_may_be_of_an_earlier_phase(tmp_path):
     def run(name):
         options = {"valid": lambda state: {"loss": state.step}, "config": {"checkpoint_every": 4}}
-        return steered.fit(tmp_path / name, step=HEAD, phases=PHASES, **options)
+        return steered.fit(tmp_path / name, step=HEAD, phases={4: PHASES["1ep"]}, **options)
 
     unbroken = run("a")
     models.assert_identical(unbroken.best_state, steered.fit(step=HEAD, steps=2).state)
@@ -91,6 +91,31 @@ def test_a_changed_rate_of_a_later_phase_takes_effect(tmp_path):
     with pytest.warns(et.EqtrainWarning, match="learning_rate: stored 0.01, given 0.05"):
         result = steered.fit(tmp_path, step=HEAD, phases={4: et.Phase(steered.adam(ema=0.5))})
     assert result.train["learning_rate"] == pytest.approx(0.05)
+
+
+def test_an_error_in_the_first_step_of_a_phase_loses_nothing(tmp_path):
+    broken = models.one_device(lambda model, batch, key: batch["typo"], optax.adam(0.1))
+    with pytest.raises(KeyError):
+        steered.fit(tmp_path, step=HEAD, valid=None, phases={4: et.Phase(broken)})
+    mended = steered.fit(tmp_path, step=HEAD, valid=None, phases=PHASES)
+    models.assert_close(mended.state.model, unfrozen_by_hand())
+
+
+def test_a_phase_extends_a_run_whose_data_ended(tmp_path):
+    options = {"batches": [LOADER.batch(0)] * 2, "steps": None}
+    steered.fit(tmp_path, **options)
+    assert (
+        steered.fit(tmp_path, phases={2: et.Phase(batches=[LOADER.batch(1)])}, **options).step == 3
+    )
+
+
+def test_a_phase_has_the_horizon_of_its_own_schedule():
+    constant, cosine = (
+        models.one_device(optimizer=et.OptimizerConfig(schedule=shape).build(8))
+        for shape in ("constant", "cosine")
+    )
+    result = steered.fit(step=constant, steps=5, valid=None, phases={2: et.Phase(cosine)})
+    assert result.train["learning_rate"] == pytest.approx(1e-3 / 2)
 
 
 def test_adopting_keeps_only_what_is_of_the_same_kind():

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 
 import equinox as eqx
 import jax
@@ -11,6 +12,7 @@ import optax
 import pytest
 
 import eqtrain as et
+from eqtrain.store.checkpoints import CheckpointWriter
 from tests import models
 from tests.run import steered
 from tests.run.steered import LOADER, VALID
@@ -112,12 +114,16 @@ class Average:
             "key": jax.random.key(1),
             "histogram": np.zeros(3, int),
             "adam": optax.adam(0.1).init(jnp.ones(2))[0],
+            "counts": collections.Counter(),
+            "lists": collections.defaultdict(list),
             7: [(), jnp.zeros(0)],
         }
 
     def __call__(self, event):
         state, model = self.state, event.state.model
         state["count"] += 1
+        state["counts"][event.step] += 1
+        state["lists"][event.step].append(1)
         state["recent"].append(float(event.metrics["loss"]))
         state["key"] = jax.random.fold_in(state["key"], event.step)
         state["histogram"][event.step % 3] += 1
@@ -141,7 +147,9 @@ class Average:
         self.state = state
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: et.every(2, x.__call__)])
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: et.every(2, functools.partial(x.__call__))]
+)
 def test_a_callback_resumes_with_its_state(tmp_path, wrap):
     def run(run_dir, config):
         return steered.fit(run_dir, config=config, callbacks=[wrap(Average())])
@@ -159,6 +167,25 @@ def test_after_an_error_the_callbacks_take_that_step_again_from_before(tmp_path,
     resumed = run("broken")
     steered.assert_same_runs(resumed, run("unbroken"))
     models.assert_identical(et.load_state(resumed.run_dir, resumed.state), resumed.state)
+
+
+def test_a_kill_while_such_a_step_is_written_again_loses_nothing(tmp_path, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def die(*args, **options):
+        raise Killed
+
+    def run(name, fail_at=None):
+        return steered.fit(tmp_path / name, steps=2, callbacks=[Average(fail_at)])
+
+    with pytest.raises(RuntimeError):
+        run("broken", 2)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(CheckpointWriter, "save", die)
+        run("broken")
+    steered.assert_same_runs(run("broken"), run("unbroken"))
+    assert [path.name for path in (tmp_path / "broken/checkpoints").iterdir()] == ["2"]
 
 
 def test_a_state_that_cannot_be_kept_is_named(tmp_path):

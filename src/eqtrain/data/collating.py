@@ -6,26 +6,44 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 
 
-def stack(examples: Sequence[PyTree], name: Callable[[int], str]) -> Batch:
+def stack(
+    examples: Sequence[PyTree], name: Callable[[int], str], on_palette: Callable[[], None]
+) -> Batch:
     """Stacks `examples` leaf by leaf. Error messages call the example in a row `name(row)`."""
+
+    def stack_leaves(*rows: Any) -> np.ndarray:
+        if is_pillow_image(rows[0]) and any(getattr(row, "mode", "") == "P" for row in rows):
+            on_palette()
+        return _stack_leaves(*rows)
+
     try:
-        return jax.tree.map(_stack_leaves, *examples, is_leaf=_is_list_of_numbers)
+        return jax.tree.map(stack_leaves, *examples, is_leaf=is_list_of_numbers)
     except ValueError:
         shapes = [_shapes(example) for example in examples]
         for row, shape in enumerate(shapes):
             if shape != shapes[0]:
                 raise InputError(
                     f"One batch cannot hold both {name(0)} and {name(row)}: their shapes are "
-                    f"{shapes[0]} and {shape}. Crop, resize or pad them in the loader's transform."
+                    f"{shapes[0]} and {shape}. Crop, resize or pad them in the loader's transform, "
+                    "or in its `collate`."
                 ) from None
         raise
+
+
+def rows_of_collated(batch: Batch, size: int, rows: Int[np.ndarray, " rows"]) -> Batch:
+    """Copies `rows` out of what a user's `collate` has made of `size` examples."""
+    batch = jax.tree.map(np.asarray, batch, is_leaf=is_list_of_numbers)
+    found = trees.leading_size(batch, "collated batch")
+    if found != size:
+        raise InputError(f"`collate` made {found} rows of {size} examples. Return one for each.")
+    return jax.tree.map(lambda column: column[rows], batch)
 
 
 def is_pillow_image(value: Any) -> bool:
@@ -33,14 +51,14 @@ def is_pillow_image(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def _is_list_of_numbers(node: Any) -> bool:
+def is_list_of_numbers(node: Any) -> bool:
     """Whether `node` is a list of numbers, perhaps nested, which counts as one array.
 
     Hugging Face gives arrays as such lists, and JAX would treat each number as a leaf.
     """
     if not isinstance(node, list):
         return False
-    return not node or isinstance(node[0], int | float | np.number) or _is_list_of_numbers(node[0])
+    return not node or isinstance(node[0], int | float | np.number) or is_list_of_numbers(node[0])
 
 
 def _stack_leaves(*rows: Any) -> np.ndarray:
@@ -54,11 +72,16 @@ def _leaf_to_array(leaf: Any) -> np.ndarray:
     if not is_pillow_image(leaf):
         return np.asarray(leaf)
     # Imported here, so that a loader of plain arrays needs no image reader.
+    from PIL import ImageOps
+
     from eqtrain.data.formats.decoding import to_array
 
+    if leaf.mode.startswith(("I", "F")):  # These may be labels or depths, and so are not scaled.
+        values = np.asarray(ImageOps.exif_transpose(leaf))
+        return values.astype(values.dtype.newbyteorder("="))[..., None]
     return to_array(leaf, channels=None)
 
 
 def _shapes(example: PyTree) -> dict[str, tuple[int, ...]]:
-    leaves = jax.tree.leaves_with_path(example, is_leaf=_is_list_of_numbers)
+    leaves = jax.tree.leaves_with_path(example, is_leaf=is_list_of_numbers)
     return {trees.dotted(path) or "example": _leaf_to_array(leaf).shape for path, leaf in leaves}

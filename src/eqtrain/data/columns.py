@@ -24,7 +24,7 @@ class Columns(Source):
         self.in_memory = all(
             _is_tensor(x) and not isinstance(x, np.memmap) for x in jax.tree.leaves(arrays)
         )
-        self._arrays = jax.tree.map(lambda x: np.asarray(x) if _is_tensor(x) else x, arrays)
+        self.arrays = jax.tree.map(lambda x: np.asarray(x) if _is_tensor(x) else x, arrays)
 
     @staticmethod
     def accepts(source: Any) -> bool:
@@ -38,10 +38,10 @@ class Columns(Source):
         return self._size
 
     def example(self, index: int) -> PyTree:
-        return jax.tree.map(lambda column: column[index], self._arrays)
+        return jax.tree.map(lambda column: column[index], self.arrays)
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> Batch:
-        return jax.tree.map(lambda column: take_rows(column, indices), self._arrays)
+        return jax.tree.map(lambda column: take_rows(column, indices), self.arrays)
 
     @property
     def fingerprint(self) -> str:
@@ -49,7 +49,7 @@ class Columns(Source):
         rows = self.take(np.array(evenly_spaced(len(self), 64)))
         bytes_per_example = sum(column[:1].nbytes for column in jax.tree.leaves(rows))
         if len(self) * bytes_per_example <= _MAX_BYTES_HASHED_WHOLE:
-            rows = jax.tree.map(lambda column: np.asarray(column[:]), self._arrays)
+            rows = jax.tree.map(lambda column: np.asarray(column[:]), self.arrays)
         return digest(
             len(self),
             *(part for name_and_array in trees.named_leaves(rows) for part in name_and_array),

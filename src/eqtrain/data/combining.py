@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, PyTree
+from jaxtyping import Float64, Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.types import Batch
+from eqtrain.data.buffers import BufferGuard
 from eqtrain.data.columns import Columns
 from eqtrain.data.source import Source, digest
 
@@ -36,6 +37,12 @@ def as_source(source: Any) -> Source:
     return source
 
 
+def relative_weights(source: Source) -> Float64[np.ndarray, " size"]:
+    """The weights of a source's examples, scaled to a mean of 1."""
+    weights = source.weights
+    return np.ones(len(source)) if weights is None else weights / weights.mean()
+
+
 def _is_data_set(value: Any) -> bool:
     """Whether a leaf of a pytree is a whole data set, and not an array or a string."""
     return hasattr(value, "__len__") and not (hasattr(value, "dtype") or isinstance(value, str))
@@ -52,12 +59,13 @@ class Indexable(Source):
                 "without a Loader."
             )
         self.dataset = dataset
+        self._guard = BufferGuard()
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def example(self, index: int) -> PyTree:
-        return self.dataset[index]
+        return self._guard(index, lambda: self.dataset[index])
 
     @property
     def fingerprint(self) -> str | None:
@@ -85,6 +93,11 @@ class Subset(Source):
         return self.source.name(int(self.indices[index]))
 
     @property
+    def weights(self) -> Float64[np.ndarray, " size"] | None:
+        weights = self.source.weights
+        return None if weights is None else weights[self.indices]
+
+    @property
     def fingerprint(self) -> str:
         return digest(self.source.fingerprint, self.indices)
 
@@ -108,6 +121,12 @@ class Concatenation(Source):
         name = self.parts[part].name(index)
         # A file's name is unique, but a bare "example 3" exists in every part.
         return f"{name} of source {part}" if name == super().name(index) else name
+
+    @property
+    def weights(self) -> Float64[np.ndarray, " size"] | None:
+        if all(part.weights is None for part in self.parts):
+            return None
+        return np.concatenate(list(map(relative_weights, self.parts)))
 
     @property
     def fingerprint(self) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,23 +15,30 @@ from jaxtyping import Int
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
+from eqtrain.data.buffers import BufferGuard, copy_arrays
+from eqtrain.data.collating import rows_of_collated
 from eqtrain.data.columns import Columns
 from eqtrain.data.combining import Indexable, Subset, as_source
 from eqtrain.data.prefetch import default_workers, map_ahead
+from eqtrain.data.sampling import sampler_for
 from eqtrain.data.slips import ListOfColumns
-from eqtrain.data.source import read_batch
+from eqtrain.data.source import read_examples, stack_examples
 from eqtrain.sharding import placement
 from eqtrain.sharding.layout import Layout
 
 Indices: TypeAlias = Int[np.ndarray, " batch"]
+Stream: TypeAlias = Callable[[int], tuple[int, ...]]
+"""For a row of a batch, the numbers that with the seed determine its transform's generator."""
 T = TypeVar("T")
 R = TypeVar("R")
 
 # Independent random streams under one seed.
-_SHUFFLE, _TRAIN, _EVALUATE = range(3)
+_SHUFFLE, _TRAIN, _EVALUATE, _DRAW, _TRAIN_DRAWN = range(5)
 
 # Batches up to this size go to the devices several at a time. See `Loader._batches_per_transfer`.
 _SMALL_BATCH_BYTES, _SMALL_BATCHES_PER_TRANSFER = 2**16, 16
+
+_SHUFFLING = threading.Lock()
 
 
 class Loader:
@@ -50,6 +58,11 @@ class Loader:
         transform: `transform(example, rng)` returns a new example. `rng` is a NumPy generator.
         workers: Threads that read batches ahead; with 0, the caller's thread reads them.
             By default 0 for plain arrays in memory, otherwise one per core, up to 8.
+        weights: Training then draws examples with replacement, in proportion to these. Give one
+            number for each example, or `"balanced"` to even out the labels. Evaluation takes
+            each example once all the same.
+        collate: `collate(examples)` makes a batch from a list of examples, for instance by padding
+            them. By default they are stacked.
 
     >>> loader = Loader({"x": np.arange(7)}, batch_size=3, shuffle=False)
     >>> [loader.batch(n)["x"].tolist() for n in range(3)]
@@ -66,17 +79,23 @@ class Loader:
         seed: int | np.integer = 0,
         transform: Callable[[Any, np.random.Generator], Any] | None = None,
         workers: int | None = None,
+        weights: Any = None,
+        collate: Callable[[list[Any]], Batch] | None = None,
     ) -> None:
         self.batch_size, self.seed = int(batch_size), int(seed)
         require_at_least(1, batch_size=self.batch_size)
         require_at_least(0, seed=self.seed, workers=workers)
         self.source = as_source(source)
         self.shuffle = shuffle
-        self.transform = transform
+        self.transform, self.collate = transform, collate
+        self._sampler = sampler_for(self.source, weights)
+        if self._sampler is not None and not shuffle and weights is not None:
+            raise InputError("weights are for random draws, so they do not go with shuffle=False.")
+        self._guard = BufferGuard()
         # Indexing arrays in memory is so fast that worker threads would only add overhead.
         underlying = self.source.source if isinstance(self.source, Subset) else self.source
         in_memory = isinstance(underlying, Columns) and underlying.in_memory
-        self._only_indexes_memory = in_memory and transform is None
+        self._only_indexes_memory = in_memory and transform is None and collate is None
         if workers is None:
             workers = 0 if self._only_indexes_memory else default_workers()
         self.workers = workers
@@ -104,14 +123,18 @@ class Loader:
     def indices(self, n: int) -> Indices:
         """The indices of the examples in batch `n`, which is the batch of step `n`."""
         epoch, position = divmod(n, self.steps_per_epoch)
+        if self._sampler is not None:
+            return self._sampler.draw(_generator(self.seed, _DRAW, n), self.batch_size)
         start = position * self.batch_size
         if not self.shuffle:
             return np.arange(start, start + self.batch_size)
-        return _permutation(self.seed, epoch, self.num_examples)[start : start + self.batch_size]
+        with _SHUFFLING:  # Otherwise each worker would compute its own copy of a new epoch's order.
+            order = _permutation(self.seed, epoch, self.num_examples)
+        return order[start : start + self.batch_size]
 
     def batch(self, n: int) -> Batch:
         """Batch `n`, as NumPy arrays."""
-        return self._read(self.indices(n), (_TRAIN, n // self.steps_per_epoch))
+        return self._training_rows(n, np.arange(self.batch_size))
 
     def __iter__(self) -> Generator[Batch, None, None]:
         return map_ahead(self.batch, itertools.count(), self.workers)
@@ -122,10 +145,7 @@ class Loader:
         group_size = self._batches_per_transfer()
 
         def load_group(first: int) -> list[Batch]:
-            local = [
-                self._read(self.indices(n)[rows], (_TRAIN, n // self.steps_per_epoch))
-                for n in range(first, first + group_size)
-            ]
+            local = [self._training_rows(n, rows) for n in range(first, first + group_size)]
             return placement.from_local_rows(local, layout.batch_sharding, self.batch_size)
 
         groups = map_ahead(
@@ -146,33 +166,45 @@ class Loader:
         size = self.batch_size * sum(column.nbytes for column in example)
         return _SMALL_BATCHES_PER_TRANSFER if size <= _SMALL_BATCH_BYTES else 1
 
-    def _read(self, indices: Indices, stream: tuple[int, int]) -> Batch:
-        """`_read_examples`, with a hint if the source seems to be a list of columns."""
-        if self._slip is None:
-            return self._read_examples(indices, stream)
+    def _training_rows(self, n: int, rows: Indices) -> Batch:
+        indices, epoch = self.indices(n), n // self.steps_per_epoch
+        if self._sampler is not None:  # An example that is drawn again is transformed differently.
+            return self._read(indices, rows, lambda row: (_TRAIN_DRAWN, n, row))
+        return self._read(indices, rows, lambda row: (_TRAIN, epoch, int(indices[row])))
+
+    def _read(self, indices: Indices, rows: Indices, stream_of: Stream) -> Batch:
+        """`_read_rows`, with a hint if the source seems to be a list of columns."""
+        if self._slip is None or self.collate is not None:
+            return self._read_rows(indices, rows, stream_of)
         with self._slip.hinting():
-            batch = self._read_examples(indices, stream)
+            batch = self._read_rows(indices, rows, stream_of)
         if self._must_warn:
             self._must_warn = False
             warn(f"{self._slip.hint} If they are examples, join them with np.stack.")
         return batch
 
-    def _read_examples(self, indices: Indices, stream: tuple[int, int]) -> Batch:
-        """The examples at `indices`, transformed and stacked.
+    def _read_rows(self, indices: Indices, rows: Indices, stream_of: Stream) -> Batch:
+        """These `rows` of the batch that has the examples at `indices`."""
+        source, transform = self.source, self.transform
+        if transform is None and self.collate is None:
+            return source.take(indices[rows])
 
-        `stream` is the purpose and the epoch. With the seed and an example's index, it determines
-        the random generator that the transform gets.
-        """
-        transform = self.transform
-        if transform is None:
-            return self.source.take(indices)
+        def read_row(row: int) -> Any:
+            # A function that works in place must not change the source's own arrays.
+            index = int(indices[row])
+            example = copy_arrays(source.example(index))
+            if transform is None:
+                return example
+            rng = _generator(self.seed, *stream_of(row))
+            return self._guard(index, lambda: transform(example, rng))
 
-        def read_transformed(index: int) -> Any:
-            # A transform that works in place must not change the source's own arrays.
-            example = jax.tree.map(_copy_if_array, self.source.example(index))
-            return transform(example, _generator(self.seed, *stream, index))
-
-        return read_batch(self.source, indices, read_transformed)
+        if self.collate is None:
+            examples = read_examples(source, indices[rows], lambda k: read_row(int(rows[k])))
+            return stack_examples(source, indices[rows], examples)
+        # Each process collates the whole batch, since its shape may depend on any of the examples.
+        return rows_of_collated(
+            self.collate(read_examples(source, indices, read_row)), len(indices), rows
+        )
 
 
 def evaluation_batches(loader: Loader, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
@@ -189,8 +221,8 @@ def evaluation_batches(loader: Loader, layout: Layout) -> Generator[tuple[int, B
     def load(span: tuple[int, int]) -> tuple[int, Batch]:
         start, stop = span
         sharding: NamedSharding = layout.batch_sharding if stop <= divisible else layout.replicated
-        indices = start + placement.local_rows(sharding, stop - start)
-        local = loader._read(indices, (_EVALUATE, 0))
+        rows = placement.local_rows(sharding, stop - start)
+        local = loader._read(np.arange(start, stop), rows, lambda row: (_EVALUATE, 0, start + row))
         return start, placement.from_local_rows([local], sharding, stop - start)[0]
 
     return map_ahead(_with_callers_x64(load), itertools.pairwise(edges), loader.workers)
@@ -200,7 +232,7 @@ def loader_settings(loader: Loader) -> dict[str, Any]:
     """The settings that determine a loader's batches, which checkpoints store to compare on
     resuming.
 
-    The transform is left out, since functions cannot be compared.
+    The transform and `collate` are left out, since functions cannot be compared.
     """
     return {
         "examples": loader.num_examples,
@@ -208,6 +240,7 @@ def loader_settings(loader: Loader) -> dict[str, Any]:
         "batch_size": loader.batch_size,
         "shuffle": loader.shuffle,
         "seed": loader.seed,
+        "weights": loader._sampler and loader._sampler.fingerprint,
     }
 
 
@@ -220,10 +253,6 @@ def _with_callers_x64(load: Callable[[T], R]) -> Callable[[T], R]:
             return load(item)
 
     return load_alike
-
-
-def _copy_if_array(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _generator(seed: int, *stream: int) -> np.random.Generator:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, PyTree
+from jaxtyping import Float64, Int, PyTree
 
-from eqtrain._base.errors import EqtrainError
+from eqtrain._base.errors import EqtrainError, warn
 from eqtrain._base.types import Batch
 from eqtrain.data.collating import stack
 
@@ -40,6 +40,11 @@ class Source(abc.ABC):
         hashes, and how sources are nested, is stored format and must not change.
         """
 
+    @property
+    def weights(self) -> Float64[np.ndarray, " size"] | None:
+        """What training draws the examples by, or `None` to take each once in an epoch."""
+        return None
+
     def __getitem__(self, index: int | np.integer) -> PyTree:
         index, size = operator.index(index), len(self)
         if not -size <= index < size:
@@ -59,11 +64,33 @@ def read_batch(
     source: Source, indices: Int[np.ndarray, " batch"], read: Callable[[int], PyTree]
 ) -> Batch:
     """Stacks `read(index)` for each index. Errors name the example as `source` does."""
+    examples = read_examples(source, indices, lambda row: read(int(indices[row])))
+    return stack_examples(source, indices, examples)
+
+
+def read_examples(
+    source: Source, indices: Int[np.ndarray, " batch"], read_row: Callable[[int], PyTree]
+) -> list[PyTree]:
     examples = []
-    for index in indices.tolist():
+    for row, index in enumerate(indices.tolist()):
         with noting_example(source, index):
-            examples.append(read(index))
-    return stack(examples, lambda row: source.name(int(indices[row])))
+            examples.append(read_row(row))
+    return examples
+
+
+def stack_examples(
+    source: Source, indices: Int[np.ndarray, " batch"], examples: list[PyTree]
+) -> Batch:
+    def warn_of_palette() -> None:
+        # `setdefault` is atomic, so of two threads only one warns.
+        if vars(source).setdefault("_palette_warning", own := object()) is own:
+            warn(
+                "The source has palette images, which become their colours. If they are masks, "
+                "get the indices with np.asarray(image) in the Loader's transform. For pictures, "
+                'image.convert("RGB") there avoids this warning.'
+            )
+
+    return stack(examples, lambda row: source.name(int(indices[row])), warn_of_palette)
 
 
 @contextlib.contextmanager

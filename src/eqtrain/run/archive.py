@@ -241,8 +241,7 @@ class FolderArchive(Archive):
             self._amend(record, write_companions)
         else:
             if is_saved:  # The callbacks have changed its arrays, so it is written again.
-                outdated = self._folder.checkpoint(loop.steps_taken)
-                processes.on_first(lambda: self._folder.set_aside(outdated))
+                processes.on_first(lambda: self._folder.make_way_for(loop.steps_taken))
             total = self._writer.save(
                 state, record, attachments, frozen=self._frozen.references, then=write_companions
             )
@@ -277,6 +276,7 @@ class FolderArchive(Archive):
 
     def _steps_to_resume_from(self) -> list[int]:
         folder = self._folder
+        folder.settle_rewrites()
         steps = folder.checkpoint_steps()
         if not steps and any(path.exists() for path in folder.weights.values()):
             raise InputError(

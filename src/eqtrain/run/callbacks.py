@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -27,12 +28,12 @@ class Callbacks:
 
     Args:
         callbacks: The user's.
-        state: Any state of the run. A callback's state may hold models like its own.
+        states: A state for each stage of the run. A callback may keep states or models like these.
         is_stored: Whether the run has checkpoints.
     """
 
     def __init__(
-        self, callbacks: Iterable[Callback], state: TrainState, *, is_stored: bool
+        self, callbacks: Iterable[Callback], states: Sequence[TrainState], *, is_stored: bool
     ) -> None:
         self._callbacks = list(callbacks)
         self._owners = _stateful_owners(self._callbacks) if is_stored else {}
@@ -40,7 +41,7 @@ class Callbacks:
         self._has_warned: set[str] = set()
         # A checkpoint holds no classes. So a module in a callback's state is stored by naming one
         # of the same structure that the resumed run will have too.
-        nodes = {"model": state.model, "state": state}
+        nodes = {"model": states[0].model} | {f"state {n}": x for n, x in enumerate(states)}
         for name, owner in self._owners.items():
             nodes |= dict(_custom_nodes(owner.state_dict(), name))
         self._templates = {name: _template(node) for name, node in nodes.items()}
@@ -145,9 +146,11 @@ def plateaus_among(callbacks: Iterable[Callback]) -> list[ReduceOnPlateau]:
 
 
 def _owner(callback: Any) -> Any:
-    """The object behind a callback, which `every` may wrap or which may be a method."""
+    """The object behind a callback, which may be a method, or in `every` or `partial`."""
     if isinstance(callback, Periodic):
         return _owner(callback.callback)
+    if isinstance(callback, functools.partial):
+        return _owner(callback.func)
     return getattr(callback, "__self__", callback)
 
 
@@ -177,8 +180,11 @@ def _is_due(callback: Callback, event: Event) -> bool:
 
 def _snapshot(value: Any) -> Any:
     """A copy that later changes to `value` do not reach. JAX's arrays need no copying."""
-    if isinstance(value, Mapping):
-        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        for key, item in value.items():
+            copied[key] = _snapshot(item)
+        return copied
     if type(value) in (list, tuple) and not set(map(type, value)) <= _SCALARS:
         return type(value)(map(_snapshot, value))
     return (

@@ -34,7 +34,7 @@ from eqtrain.sharding import processes
 from eqtrain.sharding.failures import FailureWatch
 from eqtrain.step.program import Metrics
 
-_SCORED_PARTS = {"model", "model_state", "ema_model", "ema_state"}
+_SCORED_PARTS = {"model", "model_state", "ema_model", "ema_state", "opt_state"}
 
 
 class _Rescue(NamedTuple):
@@ -161,6 +161,8 @@ class Run:
         self._log(notes, end_window=ended is not None or self._is_due(self.config.log_every))
 
         is_checkpoint_due = self._poll() or self._is_due(timetable.checkpoint_every)
+        # If a phase's first step fails, the state is already that phase's, and cannot be rescued.
+        is_checkpoint_due |= any(stage.start == self._step for stage in self.stages)
         stopped = ended or self._reason_to_pause()
         if stopped or is_checkpoint_due or progress.best_step == self._step:
             self._save()
@@ -231,7 +233,7 @@ class Run:
 
     @property
     def _limits(self) -> list[int | None]:
-        return [self.timetable.steps, self.config.patience]
+        return [self.timetable.steps, self.config.patience, *(x.start for x in self.stages[1:])]
 
     def _is_due(self, period: int | None) -> bool:
         return period is not None and self._step % period == 0
@@ -310,6 +312,7 @@ class Run:
                 self.config,
                 default_metric=self.validation.default_metric,
                 is_scheduled=self._is_due(self.timetable.eval_every),
+                is_ensemble=bool(self.loop.state(keep=False).key.shape),
             )
 
     def _log(self, notes: Notes, *, end_window: bool) -> None:

@@ -2,11 +2,21 @@
 
 import base64
 import collections
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
+
+_MAPPINGS: dict[str, Callable[[dict], dict]] = {
+    "Counter": collections.Counter,
+    "OrderedDict": collections.OrderedDict,
+    **{
+        f"defaultdict({factory.__name__})": functools.partial(collections.defaultdict, factory)
+        for factory in (int, float, list, set, dict)
+    },
+}
 
 
 def refuse(value: Any) -> NoReturn:
@@ -16,7 +26,8 @@ def refuse(value: Any) -> NoReturn:
 def encode(value: Any, other: Callable[[Any], Any] = refuse) -> Any:
     """`value` as JSON data. What JSON lacks becomes a dict with one key, which `decode` knows.
 
-    `other` encodes the values of any further class.
+    `other` encodes the values of any further class. Without it, a named tuple or a mapping of an
+    unknown class becomes a plain one.
     """
 
     def each(items: Any) -> list[Any]:
@@ -37,7 +48,13 @@ def encode(value: Any, other: Callable[[Any], Any] = refuse) -> Any:
     if isinstance(value, collections.deque):
         return {"__deque__": [each(value), value.maxlen]}
     if isinstance(value, Mapping):
-        return {"__dict__": [each(item) for item in value.items()]}
+        kind = type(value).__name__
+        if isinstance(value, collections.defaultdict):
+            kind += f"({getattr(value.default_factory, '__name__', '')})"
+        if kind in _MAPPINGS:
+            return {"__mapping__": [kind, [each(item) for item in value.items()]]}
+        if type(value) is dict or other is refuse:
+            return {"__dict__": [each(item) for item in value.items()]}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufSU":
         return {"__array__": [value.dtype.str, value.shape, encode(value.tobytes())]}
     # PyTorch keeps the state of its random generators in tensors.
@@ -61,6 +78,8 @@ def decode(mapping: dict[str, Any]) -> Any:
             return collections.deque(items, limit)
         case {"__dict__": items}:
             return dict(items)
+        case {"__mapping__": [kind, items]}:
+            return _MAPPINGS[kind](dict(items))
         case {"__array__": [dtype, shape, data]}:
             return np.frombuffer(data, dtype).reshape(shape).copy()
         case {"__tensor__": array}:

@@ -51,7 +51,11 @@ def evaluate(
         for name, metric in metrics.items():
             totals[name] = _add(totals.get(name), metric)
     demands = {name: total for name, total in totals.items() if isinstance(total, Demand)}
-    unmet = {name: int(demand.unmet) for name, demand in demands.items() if demand.unmet}
+    unmet: dict[str, int] = {}
+    for name, demand in demands.items():
+        name = name.rpartition("/")[0] if state.key.shape else name  # Members share a capacity.
+        if demand.unmet:
+            unmet[name] = max(unmet.get(name, 0), int(demand.unmet))
     if unmet:
         raise CapacityError(unmet)
     results = {name: _final_value(metric) for name, metric in totals.items()}

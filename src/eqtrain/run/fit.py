@@ -226,7 +226,7 @@ def _gather_callbacks(
             )
         if not any(map(rate_controls, states)):
             raise InputError(NO_RATE)
-    return Callbacks(given, states[0], is_stored=config.run_dir is not None)
+    return Callbacks(given, states, is_stored=config.run_dir is not None)
 
 
 def _claim(folder: RunFolder, resources: contextlib.ExitStack) -> None:
@@ -274,8 +274,10 @@ def _require_metadata(metadata: Any) -> None:
 
 
 def _require_fusable(stages: Sequence[Stage], callbacks: Callbacks) -> None:
-    if not all(isinstance(stage.batches, Loader | None) for stage in stages):
-        raise InputError("fuse needs a Loader, whose batches all have one shape. Set it to 1.")
+    if not all(stage.has_one_shape for stage in stages):
+        raise InputError(
+            "fuse needs a Loader without `collate`, whose batches all have one shape. Set it to 1."
+        )
     if callbacks.has_bare_one:
         warn("A callback runs after every step, so none are fused. Wrap it in `eqtrain.every`.")
 

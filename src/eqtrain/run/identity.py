@@ -75,6 +75,8 @@ class Identity:
     ) -> dict[str, str]:
         """The changes since the checkpoint with this `record`. Raises unless they are accepted."""
         stored = record["identity"]
+        if "loader.seed" in stored["facts"]:  # The loaders of format 1 had no weights.
+            stored = stored | {"facts": {"loader.weights": "null"} | stored["facts"]}
         shared = [name for name in self.facts if name in stored["facts"]]
         changes = differences(stored["entries"], self.entries) | differences(
             {name: stored["facts"][name] for name in shared},

@@ -23,7 +23,7 @@ from eqtrain.run.replacement import conformed, require_same_step
 from eqtrain.run.retry import CapacityError, enlarge
 from eqtrain.step.program import Arrays, StepOutput
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for
+from eqtrain.step.step import Step, program_for, with_shared_ema
 
 # Enough to keep a device busy. Without a bound, CPU collectives can deadlock.
 _CALLS_IN_FLIGHT = 2
@@ -69,7 +69,7 @@ class Loop:
         self.steps_taken = int(state.step)
         self.stage = stages[stage_of(stages, self.steps_taken)]
         self.step = self._step_of(self.stage)
-        self._program, arrays = program_for(self.step, state)
+        self._program, arrays = program_for(self.step, with_shared_ema(self.step, state))
         self.feed = Feed(stages, self.steps_taken)
         self.clock = Clock()
         self._arrays = self._program.place(arrays, donate=donate)
@@ -153,12 +153,16 @@ class Loop:
 
     @property
     def replaced_parts(self) -> set[str]:
-        """The fields of the state, such as `"model"`, that were replaced since the latest step."""
+        """The fields of the state, such as `"model"`, that were replaced since the latest step.
+
+        The optimiser's hyperparameters count as `"settings"`.
+        """
         if self._unreplaced is None:
             return set()
         before = trees.split(self._program.unflatten(self._unreplaced))[0]
         pairs = zip(trees.named_arrays(self.state(keep=False)), before, strict=True)
-        return {path.partition(".")[0] for (path, new), old in pairs if new is not old}
+        paths = [path for (path, new), old in pairs if new is not old]
+        return {"settings" if ".hyperparams" in x else x.partition(".")[0] for x in paths}
 
     def close(self) -> None:
         self.feed.close()

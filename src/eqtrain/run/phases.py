@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from eqtrain._base.errors import InputError, warn
 from eqtrain.config.durations import in_steps
+from eqtrain.data.loader import Loader
 from eqtrain.run.retry import Retry
 from eqtrain.step.step import Step
 
@@ -50,6 +51,12 @@ class Stage(NamedTuple):
     batches: Any
     batches_start: int
     """The `start` of the stage that brought these batches."""
+
+    @property
+    def has_one_shape(self) -> bool:
+        """Whether all of its batches are sure to have the same shapes."""
+        batches = self.batches
+        return batches is None or (isinstance(batches, Loader) and batches.collate is None)
 
 
 def stages_of(first: Stage, phases: Mapping[int | str, Phase], *, steps: int | None) -> list[Stage]:

@@ -128,4 +128,6 @@ def constant_hyperparameters(state: TrainState) -> dict[str, str]:
         return not any(other.startswith(own_schedule) for other in schedules)
 
     paths = [path for path in arrays if ".hyperparams." in path and is_constant(path)]
-    return {path: str(processes.to_host(arrays[path])) for path in paths}
+    values = {path: processes.to_host(arrays[path]) for path in paths}
+    # The text of a whole array would depend on NumPy's print options.
+    return {path: " ".join(map(str, value.flat)) for path, value in values.items()}

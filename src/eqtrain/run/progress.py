@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from eqtrain._base.errors import InputError, suggest
+from eqtrain.run.columns import numbered_parts
 from eqtrain.run.config import FitConfig, best_mode
 from eqtrain.run.window import Window
 
@@ -31,7 +32,7 @@ class Progress:
     ended: str | None = None
     """Why the run ended, if it has."""
     limits: list[int | None] = dataclasses.field(default_factory=list)
-    """Its `steps` and `patience` at that time. Launching it with others lets it go on."""
+    """Its `steps`, `patience` and phases' starts then. Launching it with others lets it go on."""
     needs: dict[str, int] = dataclasses.field(default_factory=dict)
     """What `retry` has been told."""
 
@@ -43,6 +44,7 @@ class Progress:
         *,
         default_metric: str,
         is_scheduled: bool,
+        is_ensemble: bool,
     ) -> None:
         """Records a validation, and whether it is the best so far. NaN never is.
 
@@ -64,6 +66,9 @@ class Progress:
         if self.criterion != criterion:
             self.criterion, self.best_step, self.best_score, self.stale = criterion, None, None, 0
         score, sign = valid[name], 1 if mode == "min" else -1
+        if is_ensemble and config.best_metric is None and name in (parts := numbered_parts(valid)):
+            # The mean would let one member that diverges end the run for all.
+            score = sign * float(np.fmin.reduce([sign * valid[part] for part in parts[name]]))
         if math.isnan(score) or (
             self.best_score is not None and sign * score >= sign * self.best_score
         ):

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from eqtrain._base.errors import InputError, suggest
-from eqtrain.data.loader import Loader
 from eqtrain.run.config import FitConfig
 from eqtrain.run.loop import Dispatched, Loop
 from eqtrain.sharding.hardware import hardware_of
@@ -27,7 +26,7 @@ class Speedometer:
     def add(self, dispatched: Dispatched) -> None:
         """Counts the steps of one call."""
         batches, stage = dispatched.batches, self._loop.stage
-        leaves = () if isinstance(stage.batches, Loader) else jax.tree.leaves(batches[0])
+        leaves = () if stage.has_one_shape else jax.tree.leaves(batches[0])
         shapes = self._loop.step, stage.start, *[leaf.shape for leaf in leaves]
         flops = self._flops_by_shapes.get(shapes)
         if flops is None:

@@ -32,8 +32,8 @@ def _keep_matching(old: PyTree, fresh: PyTree) -> PyTree:
 
     def choose(place: tuple[Any, ...], leaf: Any) -> Any:
         kept: Any = stored.get(place)
-        # Injected hyperparameters are the new optimiser's settings, not something it has learned.
-        is_setting = "hyperparams" in place[0].split(".")
+        # Injected hyperparameters and a schedule's horizon are the new optimiser's own settings.
+        is_setting = not {"hyperparams", "first_steps"}.isdisjoint(place[0].split("."))
         if is_setting or not (trees.is_array(leaf) and trees.is_array(kept)):
             return leaf
         if trees.is_float(leaf) and trees.is_float(kept):

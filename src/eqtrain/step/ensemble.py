@@ -111,7 +111,9 @@ class Ensemble(Transition):
         arrays = dict(trees.named_arrays(states.opt_state, "opt_state"))
         for name, values in self.hyperparams.items():
             for path in _hyperparam_paths(name, list(arrays)):
-                arrays[path] = jnp.asarray(values, arrays[path].dtype)
+                # Optax stores a placeholder such as `weight_decay=0` as an integer.
+                has_fractions = not trees.is_float(arrays[path]) and np.any(values % 1)
+                arrays[path] = jnp.asarray(values, float if has_fractions else arrays[path].dtype)
         opt_state = trees.split(states.opt_state)[1].fill(arrays.values())
         return dataclasses.replace(states, step=jnp.int32(0), opt_state=opt_state)
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -13,9 +14,13 @@ from eqtrain._base.errors import abridge, warn
 
 
 class RecompileWatch:
-    """Sees the inputs of each trace, and warns once for each leaf that forces a new one."""
+    """Sees the inputs of each trace, and warns once for each leaf that forces a new one.
 
-    def __init__(self) -> None:
+    A batch's axes after the first may change between the declared `lengths` without a warning.
+    """
+
+    def __init__(self, lengths: Collection[int]) -> None:
+        self.lengths = lengths
         self.traces = 0
         self._is_rehearsing = False
         self._rehearsed: dict[str, str] | None = None
@@ -53,14 +58,22 @@ class RecompileWatch:
             path: f"{path} changed from {previous.get(path, 'absent')} "
             f"to {current.get(path, 'absent')}"
             for path in previous | current
-            if previous.get(path) != current.get(path)
+            if self._undeclared(path, previous) != self._undeclared(path, current)
         }
         if changes.keys() - self._reported:
             self._reported |= changes.keys()
             warn(
                 f"The step is being recompiled, because {abridge(changes.values(), limit=4)}. "
-                "Keep shapes and types constant, and hold values that change in arrays."
+                "Keep shapes and types constant, and hold values that change in arrays. "
+                "If you pad to a few lengths on purpose, declare them as make_step(lengths=...)."
             )
+
+    def _undeclared(self, path: str, facts: dict[str, str]) -> str | None:
+        """The fact at `path`, with a star for each declared length, as in `int32[8,*]`."""
+        fact = facts.get(path)
+        if fact is None or path.partition(".")[0] != "batch":
+            return fact
+        return re.sub(r"(?<=,)\d+", lambda n: "*" if int(n[0]) in self.lengths else n[0], fact)
 
 
 def static_facts(

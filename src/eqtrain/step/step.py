@@ -1,7 +1,7 @@
 """`make_step`: a training step, compiled for a layout."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -40,10 +40,10 @@ class Step:
         donate: Whether it may reuse the memory of the state that it gets.
     """
 
-    def __init__(self, transition: Transition, *, donate: bool) -> None:
+    def __init__(self, transition: Transition, *, donate: bool, lengths: Collection[int]) -> None:
         self._transition = transition
         self.donate = donate
-        self._watch = RecompileWatch()
+        self._watch = RecompileWatch(lengths)
         self._program = functools.lru_cache(maxsize=16)(self._new_program)
 
     @property
@@ -240,6 +240,7 @@ def make_step(
     donate: bool = False,
     freeze: Sequence[str] = (),
     per_layer_norms: bool = False,
+    lengths: Collection[int | np.integer] | np.ndarray = (),
 ) -> Step:
     """Makes a training step whose result depends on neither `layout` nor `accumulate`.
 
@@ -264,6 +265,8 @@ def make_step(
         donate: Whether the step, `train` and `fit` may reuse the memory of the state they get.
         freeze: Patterns over paths, such as `"encoder"`, to take out of `trainable`.
         per_layer_norms: Whether to report `grad_norm/LAYER` and `weight_norm/LAYER`.
+        lengths: The sizes that a batch's later axes may take, such as the lengths to which
+            sequences are padded. Each compiles once, without a warning.
 
     >>> def loss_fn(model, batch, key):
     ...     return ((jax.vmap(model)(batch["x"]) - batch["y"]) ** 2).mean()
@@ -302,7 +305,11 @@ def make_step(
         skip_nonfinite=skip_nonfinite,
         per_layer_norms=per_layer_norms,
     )
-    return Step(Transition({"": update}, layout or data_parallel(), ("",)), donate=donate)
+    return Step(
+        Transition({"": update}, layout or data_parallel(), ("",)),
+        donate=donate,
+        lengths=set(map(int, lengths)),
+    )
 
 
 @typechecked
@@ -345,7 +352,8 @@ def alternate(
         renamed = {name: next(unused) for name in transition.updates}
         order += [renamed[name] for name in transition.order] * count
     transition = Transition(dict(zip(names, updates, strict=True)), steps[0].layout, tuple(order))
-    return Step(transition, donate=all(step.donate for step in steps))
+    lengths = {length for step in steps for length in step._watch.lengths}
+    return Step(transition, donate=all(step.donate for step in steps), lengths=lengths)
 
 
 @typechecked
@@ -383,4 +391,5 @@ def ensemble(step: Step, size: int, *, hyperparams: Mapping[str, Any] | None = N
                 f"hyperparams[{name!r}] is {trees.describe(given)}, but needs one number for "
                 f"each of the {size} members."
             )
-    return Step(Ensemble(one.updates, one.layout, one.order, size, values), donate=step.donate)
+    members = Ensemble(one.updates, one.layout, one.order, size, values)
+    return Step(members, donate=step.donate, lengths=step._watch.lengths)

@@ -92,7 +92,7 @@ class Transition:
             nonfinite=zero,
             nonfinite_streak=zero,
         )
-        # No two leaves may share a buffer, with each other or the caller: they will be donated.
+        # These arrays may share no buffer, with each other or the caller: they will be donated.
         return trees.map_arrays(lambda x: jnp.copy(_strongly_typed(x)), state)
 
     def advance(

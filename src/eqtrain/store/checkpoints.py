@@ -86,7 +86,7 @@ def restore_newest(
             state = _restore(folder, step, record, like)
             attached = _restore_attachments(folder, step, record, like) if attachments else []
         except DamagedCheckpointError as error:
-            problems.append(str(error))
+            problems += [] if str(error) in problems else [str(error)]
             continue
         if problems:
             warn(f"{' '.join(problems)} Falling back to step {step}.")

@@ -170,7 +170,24 @@ class RunFolder:
         numbered = filter(_is_numbered, children(self.checkpoints))
         return sorted(int(path.name) for path in numbered if self._storage.is_complete(path))
 
+    def make_way_for(self, step: int) -> None:
+        """Renames a checkpoint that is about to be written again. `settle_rewrites` follows."""
+        self._storage.move(self.checkpoint(step), self.checkpoint(step).with_suffix(".outdated"))
+
+    def settle_rewrites(self) -> None:
+        """Drops an outdated checkpoint if its successor is complete, and otherwise puts it back."""
+        for outdated in children(self.checkpoints):
+            if re.fullmatch(r"\d+\.outdated", outdated.name):
+                successor = outdated.with_suffix("")
+                if self._storage.is_complete(successor):
+                    self._storage.remove_tree(outdated)
+                else:
+                    if successor.exists():
+                        self._storage.remove_tree(successor)
+                    self._storage.move(outdated, successor)
+
     def prune_checkpoints(self, *, keep_last: int, best_step: int | None) -> None:
+        self.settle_rewrites()
         for step in self.checkpoint_steps()[:-keep_last]:
             if step != best_step:
                 self._storage.remove_tree(self.checkpoint(step))

@@ -19,6 +19,7 @@ from eqtrain.step.state import TrainState
 from eqtrain.store import checksum
 from eqtrain.store.folder import RunFolder
 from eqtrain.store.stored_arrays import (
+    DamagedCheckpointError,
     damaged,
     explaining_errors,
     orbax_key,
@@ -90,6 +91,12 @@ def read_frozen(
     packs = collections.defaultdict(dict)
     for path, reference in references.items():
         packs[reference.pack][path] = likes[path]
+    missing = sorted(packs.keys() - processes.on_first(folder.packs)) if packs else []
+    if missing:
+        raise DamagedCheckpointError(
+            f"The frozen arrays in {folder.frozen / missing[0]} are missing. "
+            "Copy the folder `frozen` along with the checkpoints."
+        )
     arrays = {}
     for name, wanted in packs.items():
         found = read_arrays(folder.frozen / name, wanted)

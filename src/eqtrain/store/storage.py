@@ -132,7 +132,7 @@ class BucketStorage:
             copy_file(source, target)
             source.unlink()
             return
-        for path in files_below(source):
+        for path in sorted(files_below(source), key=lambda path: path == source / COMMIT_MARKER):
             copy_file(path, rebase(path, source, target))
         self.remove_tree(source)
 
