@@ -22,7 +22,7 @@ PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"
 CORE_TESTS = (
     *("tests/step", "tests/sharding", "tests/run", "tests/data/test_loader.py"),
     *("tests/optim/test_lora.py", "tests/optim/test_lora_training.py"),
-    "tests/promises",
+    *("tests/promises", "tests/optim/test_lora.py", "tests/export/test_files.py"),
     "tests/recipes/particles/test_reference.py::test_particles_metrics",  # It rests on ott-jax.
 )
 TORCH = "torch==2.13.0"
@@ -131,7 +131,7 @@ def newest(session: nox.Session) -> None:
         session.skip(
             "The newest jax was NOT tested: it needs Python 3.12 or later, and none is installed."
         )
-    install(session, "--upgrade", "-e", ".[dev,plot,sinkhorn]", "jax")
+    install(session, "--upgrade", "-e", ".[dev,export,onnx,plot,safetensors,sinkhorn]", "jax")
     session.run("python", "-c", "import jax; print('jax', jax.__version__)")
     session.run(*PYTEST, "-m", "not endurance", *session.posargs or CORE_TESTS)
 

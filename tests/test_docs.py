@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 import jax
+import jax
 import numpy as np
 import pytest
 import safetensors
@@ -90,6 +91,12 @@ def test_sampling():
     assert {names["loader"].batch(n)["mask"].shape[1] for n in range(12)} == {16, 32}
 
 
+def test_export():
+    names = run("export")
+    np.testing.assert_allclose(names["from_onnx"], names["from_jax"], atol=1e-6)
+    assert json.loads(Path("model.onnx.json").read_text())["classes"] == ["cat", "dog"]
+
+
 def test_sharding():
     weight = run("sharding")["state"].model.layers[0].weight
     assert weight.sharding.shard_shape(weight.shape) == (len(weight) // 2, weight.shape[1])
@@ -110,7 +117,8 @@ def test_runs():
     assert json.loads(Path("runs/a/summary.json").read_text())["valid"]["loss"] < 1e-3
     assert list(Path("runs/b/samples").glob("weights_*.png"))
     assert names["grown"].step == 20
-    np.testing.assert_allclose(names["outputs"], names["data"]["y"][:5], atol=0.1)
+    outputs = jax.vmap(names["model"])(names["x"][:5])
+    np.testing.assert_allclose(outputs, names["data"]["y"][:5], atol=0.1)
 
 
 def test_configuration(monkeypatch):
