@@ -223,7 +223,7 @@ except eqtrain.StorageError as error:
 @pytest.mark.parametrize(
     "damage, message",
     [
-        (lambda file: file.attrs.modify("format_version", 2), "version 2.*Upgrade"),
+        (lambda file: file.attrs.modify("format_version", 3), "version 3.*Upgrade"),
         (lambda file: file["train/sizes"].__setitem__(0, 10**9), "damaged"),
         (lambda file: file.pop("train/names"), "damaged"),
     ],

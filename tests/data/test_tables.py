@@ -203,7 +203,7 @@ def test_other_refusals(load, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="no header"):
         load("a.png,1\nb.png,2\n", target_column=None)
     with pytest.raises(InputError, match="Save its sheet as CSV"):
-        load(b"PK\3\4", name="table.xlsx")
+        load(b"PK\3\4", name="table.xls")
     monkeypatch.setattr(delimited, "MAX_TABLE_BYTES", 500)
     for content in CLEAN * 100, gzip.compress(CLEAN.encode() * 100):
         with pytest.raises(InputError, match="limit of 500 bytes"):

@@ -21,11 +21,13 @@ _COLLECTIONS = {tuple: tuple, list: list, set: set, frozenset: frozenset, Sequen
 class Scalar:
     """A number or truth value from a YAML file, together with how it was written.
 
-    The field that receives it decides which counts: for a `str`, `007` and `off` stay text.
+    The field that receives it decides which counts: for a `str`, `007` and `off` stay text. One in
+    quotes is text wherever text will do.
     """
 
     value: bool | int | float
     text: str
+    is_quoted: bool = False
 
     def __repr__(self) -> str:
         return self.text
@@ -37,7 +39,9 @@ def parsed_values(data: Any) -> Any:
         return {parsed_values(key): parsed_values(item) for key, item in data.items()}
     if isinstance(data, list):
         return [parsed_values(item) for item in data]
-    return data.value if isinstance(data, Scalar) else data
+    if isinstance(data, Scalar):
+        return data.text if data.is_quoted else data.value
+    return data
 
 
 def to_plain(value: Any) -> Any:
@@ -95,6 +99,8 @@ def conform(value: Any, hint: Any, name: str) -> Any:
         return _conform_to_any(value, hint, name)
     if isinstance(value, Scalar):
         is_text = origin in (str, Path) or (origin is Literal and value.text in arguments)
+        if value.is_quoted and origin not in (bool, int, float):
+            is_text = not (origin is Literal and value.value in arguments) or is_text
         return conform(value.text if is_text else value.value, hint, name)
     if origin is Literal and value not in arguments:
         raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), map(str, arguments))}")
@@ -125,9 +131,13 @@ def conform(value: Any, hint: Any, name: str) -> Any:
 
 
 def _conform_to_any(value: Any, union: Any, name: str) -> Any:
-    """Tries the value's own type first. Text comes last, because any `Scalar` passes as text."""
+    """Tries the value's own type first. For a number text comes last, as any passes as text."""
     own, errors = type(parsed_values(value)), []
-    for option in sorted(typing.get_args(union), key=lambda x: (x is not own, x in (str, Path))):
+
+    def rank(option: Any) -> tuple[bool, bool]:
+        return option is not own, (option in (str, Path)) != (own is str)
+
+    for option in sorted(typing.get_args(union), key=rank):
         try:
             return conform(value, option, name)
         except InputError as error:

@@ -52,6 +52,16 @@ def _construct_scalar(loader: Any, node: Any) -> Scalar:
     return Scalar(value, node.value)
 
 
+def _construct_text(loader: Any, node: Any) -> Scalar | str:
+    """Text, or a `Scalar` if only its quotes keep it from being a number or a truth value."""
+    text = loader.construct_scalar(node)
+    tag = loader.resolve(yaml.ScalarNode, text.strip(), (True, False))
+    if tag.removeprefix(_TAG) not in ("int", "float", "bool"):
+        return text
+    return Scalar(_construct_scalar(loader, yaml.ScalarNode(tag, text.strip())).value, text, True)
+
+
+_Loader.add_constructor(f"{_TAG}str", _construct_text)
 for _kind in ("int", "float", "bool"):
     _Loader.add_constructor(_TAG + _kind, _construct_scalar)
 

@@ -1,9 +1,10 @@
 """`eqtrain inspect` and `eqtrain pack`."""
 
+import dataclasses
 import json as json_module
 import sys
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 import tyro
@@ -11,7 +12,7 @@ import tyro
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain.data import arrays, pixels
 from eqtrain.data.formats.decoding import UnreadableImage
-from eqtrain.data.images import opening, packed, survey
+from eqtrain.data.images import opening, packed, several, survey
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.sheet import draw_sheet
 from eqtrain.data.options import Options
@@ -45,7 +46,8 @@ def inspect(
     if sheet is not None and sheet.suffix.lower() != ".png":
         raise InputError(f"The sheet is a PNG file, so {sheet} must end in .png.")
     report, sources = survey.survey(arrays.require_path(path), reading, sample)
-    text = json_module.dumps(report, indent=2) if json else survey.to_text(report)
+    report = several.describe(report, sources)
+    text = json_module.dumps(report, indent=2) if json else _to_text(report)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     # File names may hold characters that the terminal cannot show, so those are escaped.
     print(text.encode(encoding, "backslashreplace").decode(encoding))
@@ -53,7 +55,9 @@ def inspect(
         if "train" not in sources:
             raise InputError(f"{path} has no usable image to draw. Mend the problems first.")
         _refuse_overwriting_an_image(sheet, sources)
-        draw_sheet(sources["train"], sheet)
+        train = sources["train"]
+        # A row of targets does not fit below a picture.
+        draw_sheet(dataclasses.replace(train, targets=None) if train.target_names else train, sheet)
     if strict and report["problems"]:
         raise InputError(f"{path} has problems: {len(report['problems']):,} were found.")
 
@@ -71,7 +75,7 @@ def pack(
 ) -> None:
     """Decodes a data set of images into one HDF5 store, which is fast to read at random.
 
-    Splits, labels, targets, groups and file names are kept. Images may differ in size.
+    Splits, labels, tags, targets, groups and file names are kept. Images may differ in size.
 
     Args:
         source: A folder of images, a table, a packed store, or .npy, .npz, HDF5 or IDX files.
@@ -105,6 +109,12 @@ def pack(
 
     count = packed.write_packed(out, opening.open_path(source, reading), prepare)
     print(f"Packed {count:,} images into {out} ({out.stat().st_size / 1e6:,.1f} MB).")
+
+
+def _to_text(report: dict[str, Any]) -> str:
+    facts, heading, problems = survey.to_text(report).partition("\n  problems")
+    more = "".join(f"\n  {name:10}{line}" for name, line in several.to_lines(report).items())
+    return facts + more + heading + problems
 
 
 def _refuse_overwriting_an_image(path: Path, sources: dict[str, ImageSource]) -> None:

@@ -1,5 +1,6 @@
 """Interpreting the names of folders, arrays, columns and classes."""
 
+import collections
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -7,9 +8,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jaxtyping import Int32
 
+from eqtrain._base.errors import abridge, warn
+
 IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "x", "data", "pixel", "pixels"})
 LABEL_WORDS = frozenset({"label", "labels", "y", "class", "classes"})
 TARGET_WORDS = frozenset({"target", "targets"})
+MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -54,6 +58,20 @@ def separate_split(name: str) -> tuple[str | None, list[str]]:
     """The split that a name like `x_train` mentions, if any, and its other words."""
     splits = [_SPLITS[word] for word in words(name) if word in _SPLITS]
     return (splits[0] if splits else None), [word for word in words(name) if word not in _SPLITS]
+
+
+def class_name(cell: str) -> str:
+    """The class that a table's cell names."""
+    # One empty cell makes pandas write a whole column of integers as 1.0, 2.0, ...
+    return re.sub(r"^(-?\d+)\.0$", r"\1", normalized(cell))
+
+
+def warn_of_alike(origin: object, classes: Iterable[str]) -> None:
+    """Warns of classes whose names differ only in case or spacing."""
+    names = set(classes)
+    spellings = collections.Counter(map(simplified, names))
+    if alike := sorted(name for name in names if spellings[simplified(name)] > 1):
+        warn(f"These classes of {origin} are spelt almost alike, and stay apart: {abridge(alike)}.")
 
 
 def sort_classes(names: Iterable[str]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Self
 
 from eqtrain._base.errors import InputError
 
@@ -47,12 +48,37 @@ class Options:
     skip_bad_rows: bool = False
     """Leave out, with a warning, rows whose image, label, target or group is missing or invalid."""
     pixel_range: tuple[float, float] | None = None
-    """The values of black and white in an array of images."""
+    """The values of black and white in an array or in image files."""
     channels_first: bool | None = None
     """Whether an array's channels come before its height and width."""
+    split_column: str | None = None
+    """The column or array that gives each image's split. "" reads a table as one split."""
+    label_columns: tuple[str, ...] = ()
+    """One-hot columns, of which one marks each image's class. * stands for any text."""
+    tag_columns: tuple[str, ...] = ()
+    """One column that lists each image's tags, or a column of 0 and 1 for each tag."""
+    target_columns: tuple[str, ...] = ()
+    """The columns or arrays that give each image's several numbers."""
+    tag_separator: str | None = None
+    """What stands between the tags in a cell. By default "|", ";" or ",", whichever does."""
+    true_values: tuple[str, ...] = ()
+    """The values that mark a tag, such as 1 and -1. All others then mean that it is absent."""
 
     def __post_init__(self) -> None:
         require_channels(self.channels)
+        for name in "label_columns", "tag_columns", "target_columns", "true_values":
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+        for rivals in (
+            ("label_column", "label_columns", "tag_columns"),
+            ("target_column", "target_columns"),
+        ):
+            if len(given := [name for name in rivals if getattr(self, name)]) > 1:
+                raise NeedsOption(f"Set {given[0]} or {given[1]}, not both.", *given[:2])
+        if self.tag_separator is not None and not (self.tag_columns and self.tag_separator):
+            raise NeedsOption("tag_separator needs some text, and tag_columns.", "tag_separator")
+        if self.true_values and not (self.tag_columns or self.label_columns):
+            raise NeedsOption("true_values needs tag_columns or label_columns.", "true_values")
         for name, ends in ("target_range", self.target_range), ("pixel_range", self.pixel_range):
             if ends is not None and not ends[0] < ends[1]:
                 raise NeedsOption(f"{name} is a lower and a higher number, not {ends}.", name)
@@ -68,6 +94,31 @@ class Options:
             "group": self.group_column,
         }
         return {role: name for role, name in names.items() if name is not None}
+
+    @property
+    def column_sets(self) -> dict[str, tuple[str, ...]]:
+        """The names given for the one-hot "labels", the "tags" and several "targets", by role."""
+        names = {
+            "labels": self.label_columns,
+            "tags": self.tag_columns,
+            "targets": self.target_columns,
+        }
+        return {role: some for role, some in names.items() if some}
+
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.columns or self.column_sets or self.image_column or self.split_column)
+
+    @property
+    def infers_annotations(self) -> bool:
+        """Whether labels and targets are recognised by their names, since no option gives any."""
+        return not (self.images_only or self.label_column or self.target_column or self.column_sets)
+
+    def without_annotations(self) -> Self:
+        """These options, for reading only the images."""
+        single = dict.fromkeys(["label_column", "target_column", "group_column", "tag_separator"])
+        sets = dict.fromkeys(["label_columns", "tag_columns", "target_columns", "true_values"], ())
+        return dataclasses.replace(self, images_only=True, **single, **sets)
 
 
 def require_channels(channels: int | None) -> None:

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Shaped
+from jaxtyping import Bool, Int, Shaped
 
 from eqtrain._base.errors import InputError, abridge, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain.data import naming
 from eqtrain.data.combining import Concatenation, Subset, as_source
+from eqtrain.data.images import classes, identity
 from eqtrain.data.images.dataset import ImageSource
 
 
@@ -26,7 +27,7 @@ def split(
     """Holds out a random part of `source`, and returns `(rest, held_out)`.
 
     Both are sources with at least one example, in the original order. The parts of an
-    `ImageSource` are `ImageSource`s.
+    `ImageSource` are `ImageSource`s, and an image that it lists several times stays on one side.
 
     Args:
         source: Anything that a `Loader` takes.
@@ -51,6 +52,9 @@ def split(
             f"groups has the shape {groups.shape}, but needs one value for each of the "
             f"{len(source):,} examples."
         )
+    groups = _numbered(groups)
+    if isinstance(source, ImageSource):
+        groups = identity.join_groups(groups, identity.image_keys(source))
     held = _hold_out(groups, fraction, np.random.default_rng(seed))
     rest, held_out = np.flatnonzero(~held), np.flatnonzero(held)
     if isinstance(source, ImageSource):
@@ -58,15 +62,20 @@ def split(
     return Subset(source, rest), Subset(source, held_out)
 
 
-def _hold_out(
-    groups: Shaped[np.ndarray, " size"], fraction: float, rng: np.random.Generator
-) -> Bool[np.ndarray, " size"]:
-    """A mask of the examples to hold out: whole groups, drawn at random."""
+def _numbered(groups: Shaped[np.ndarray, " size"]) -> Int[np.ndarray, " size"]:
+    """Each example's position among the sorted groups."""
     if groups.dtype.kind in "fO":  # Only floats and objects can be missing.
         # Only NaN differs from itself.
         missing = [row for row, x in enumerate(groups.tolist()) if x is None or x != x]
         if missing:
             raise InputError(f"These examples have no group: {abridge(missing)}. Give each one.")
+    return np.unique(groups, return_inverse=True)[1]
+
+
+def _hold_out(
+    groups: Int[np.ndarray, " size"], fraction: float, rng: np.random.Generator
+) -> Bool[np.ndarray, " size"]:
+    """A mask of the examples to hold out: whole groups, drawn at random."""
     _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
         what = "example" if len(groups) == 1 else "group"
@@ -100,7 +109,9 @@ def _concatenate_images(parts: Sequence[ImageSource]) -> ImageSource:
     """Joins image sources, which must have the same channels and kinds of annotation."""
 
     def describe(part: ImageSource) -> str:
-        return ", ".join([f"channels={part.channels}", *part._annotations])
+        return ", ".join(
+            [f"channels={part.channels}", *part._annotations, *(part.target_names or ())]
+        )
 
     for position, part in enumerate(parts):
         if describe(part) != describe(parts[0]):
@@ -108,15 +119,14 @@ def _concatenate_images(parts: Sequence[ImageSource]) -> ImageSource:
                 f"Source 0 has {describe(parts[0])}, but source {position} has {describe(part)}. "
                 "Open them alike."
             )
+    # Parts with different classes are renumbered by the union of their class names.
+    if len({part.classes for part in parts}) > 1:
+        union = naming.sort_classes(name for part in parts for name in part.classes or ())
+        parts = [classes.renumbered(part, union) for part in parts]
     joined: dict[str, Any] = {
         name: np.concatenate([getattr(part, name) for part in parts])
         for name in parts[0]._annotations
     }
-    # Parts with different classes are renumbered by the union of their class names.
-    if len({part.classes for part in parts}) > 1:
-        classes = naming.sort_classes(name for part in parts for name in part.classes or ())
-        labels = [naming.to_labels(part.classes or (), classes)[part.labels] for part in parts]
-        joined |= {"classes": classes, "labels": np.concatenate(labels)}
     return dataclasses.replace(
         parts[0],
         _pixels=Concatenation([part._pixels for part in parts]),

@@ -81,4 +81,5 @@ class ImageTrainConfig(TrainConfig):
         is_own = any(path.absolute() == self.data for path in paths)
         folder = self.read.image_folder if is_own else None
         changes = {"image_folder": folder, "group_column": None, "replace_unreadable": False}
-        return dataclasses.replace(self.read, **changes)
+        split_column = self.read.split_column if is_own else None
+        return dataclasses.replace(self.read, split_column=split_column, **changes)

@@ -21,8 +21,10 @@ class ReadConfig:
     """Where a table's images are, at any depth. By default the table's folder."""
     group_column: str | None = None
     """The column whose equal values stay on one side of the validation split."""
+    split_column: str | None = None
+    """The column that gives each image's split. By default one is looked for, unless it is ""."""
     pixel_range: tuple[float, float] | None = None
-    """The values of black and white in an array."""
+    """The values of black and white in an array or in image files."""
     channels_first: bool | None = None
     """Whether an array's channels come before its height and width."""
     decimal: Literal[".", ","] | None = None

@@ -15,7 +15,7 @@ from eqtrain._base import files
 from eqtrain._base.errors import InputError
 from eqtrain.data.formats import stored
 
-NEWEST = {"eqtrain.images": 1, "eqtrain.rollouts": 1}
+NEWEST = {"eqtrain.images": 2, "eqtrain.rollouts": 1}
 """The `format_version` of each `format` of data that eqtrain writes."""
 
 

@@ -5,7 +5,7 @@ import statistics
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float32, Int, Int32, Shaped, UInt8
+from jaxtyping import Bool, Float32, Int, Int32, Shaped, UInt8
 
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain.data.combining import Subset
@@ -18,7 +18,7 @@ _MAX_UNREADABLE_IN_A_ROW = 100
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ImageSource(Source):
-    """A source of `{"image": uint8 (H, W, C)}`, with `"label"` and `"target"` where known.
+    """A source of `{"image": uint8 (H, W, C)}`, with any `"label"`, `"tags"` and `"target"`.
 
     `open_images` makes these. The attributes below are there without reading any image, and
     `name(index)` gives an image's path.
@@ -27,7 +27,9 @@ class ImageSource(Source):
         channels: 1 or 3, for every image.
         labels: Each example's index into `classes`, or `None`.
         classes: The names of the classes, or `None`.
-        targets: Each example's number, or `None`.
+        tags: In place of `labels`, which of the `classes` each example has, or `None`.
+        targets: Each example's number, or its row of numbers, or `None`.
+        target_names: What each number in such a row is called, or `None`.
         groups: What `split` keeps on one side, such as each example's patient, or `None`.
         replaced: The unreadable images met so far under `replace_unreadable`, with the reasons.
     """
@@ -36,18 +38,20 @@ class ImageSource(Source):
     channels: int
     labels: Int32[np.ndarray, " size"] | None = None
     classes: tuple[str, ...] | None = None
-    targets: Float32[np.ndarray, " size"] | None = None
+    targets: Float32[np.ndarray, "size *count"] | None = None
     groups: Shaped[np.ndarray, " size"] | None = None
     replace_unreadable: bool = False
     _assumed_grey: bool = False
     """Whether `channels` is 1 only because a sample was grey. If so, colour gets a warning."""
     replaced: dict[str, str] = dataclasses.field(default_factory=dict)
+    tags: Bool[np.ndarray, "size classes"] | None = None
+    target_names: tuple[str, ...] | None = None
 
     def __len__(self) -> int:
         return len(self._pixels)
 
     def __repr__(self) -> str:
-        known = "".join(f", {name}s" for name in self.columns)
+        known = "".join(f", {name}" for name in self._annotations if name != "groups")
         return f"ImageSource({len(self):,} {'grey' if self.channels == 1 else 'RGB'} images{known})"
 
     def example(self, index: int) -> dict[str, Any]:
@@ -65,7 +69,8 @@ class ImageSource(Source):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self._pixels.fingerprint, self.channels, self.labels, self.targets)
+        labels = self.labels if self.tags is None else self.tags
+        return digest(self._pixels.fingerprint, self.channels, labels, self.targets)
 
     def select(self, indices: Int[np.ndarray, " subset"]) -> "ImageSource":
         """The examples at `indices`.
@@ -131,14 +136,14 @@ class ImageSource(Source):
 
     @property
     def columns(self) -> dict[str, np.ndarray]:
-        """The `"label"` and `"target"` of all examples, as arrays, where they are known."""
-        columns = {"label": self.labels, "target": self.targets}
+        """The `"label"`, `"tags"` and `"target"` of all examples, where they are known."""
+        columns = {"label": self.labels, "tags": self.tags, "target": self.targets}
         return {name: column for name, column in columns.items() if column is not None}
 
     @property
     def _annotations(self) -> dict[str, np.ndarray]:
-        """Those of the fields `labels`, `targets` and `groups` that are not `None`."""
-        fields = {"labels": self.labels, "targets": self.targets, "groups": self.groups}
+        """Those of the fields `labels`, `tags`, `targets` and `groups` that are not `None`."""
+        fields = {name: getattr(self, name) for name in ("labels", "tags", "targets", "groups")}
         return {name: values for name, values in fields.items() if values is not None}
 
 

@@ -1,27 +1,37 @@
 """Finding the image file that a table's cell refers to."""
 
-import functools
 import os
+import threading
 from pathlib import Path
 
 from eqtrain.data import directories, naming
 
 
 class FileLookup:
-    """Looks files up below `root` by their path, their name, or their name without its suffix."""
+    """Looks files up below `root` by their path, their name, or their name without its suffix.
+
+    A look-up takes the same time however many files share a name, and threads may make them.
+    """
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self._root, self._own_folder = os.fspath(root), f"/{root.absolute().name}/"
+        self._paths: list[str] | None = None
+        self._tails: dict[int, dict[str, list[str]]] = {}
+        self._wholes: dict[str, list[str]] = {}
+        self._lock = threading.Lock()
 
     def find(self, cell: str) -> list[str]:
         """The files that match `cell` best, relative to the root. Several mean that it is
         ambiguous.
         """
-        # Unlike `Path.is_file`, this does not raise on a cell that is too long to be a name.
-        if os.path.isfile(os.path.join(self._root, cell)):  # noqa: PTH113, PTH118
+        if self._is_file(cell):
             return [cell]
         wanted = naming.normalized(cell).replace("\\", "/").removeprefix("./")
-        near = self._by_name.get(wanted.rpartition("/")[2].casefold(), [])
+        # A path that starts above the root, as CheXpert's do, needs no listing of the folders.
+        inside = f"/{wanted}".partition(self._own_folder)[2]
+        if "/" in inside and self._is_file(inside):
+            return [inside]
+        near = self._candidates(wanted.casefold().split("/"))
         for fold in (str, str.casefold):  # A match in the exact case comes first.
             scores = {
                 name: _shared_parts(fold(naming.normalized(name)), fold(wanted)) for name in near
@@ -32,19 +42,36 @@ class FileLookup:
                 return fitting if len(fitting) == 1 else self._distinct(fitting)
         return []
 
-    @functools.cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        """The paths of all images by lower-case file name, both with and without the suffix."""
-        index: dict[str, list[str]] = {}
-        for path in directories.find_images(self._root):
-            name = naming.normalized(path.rpartition("/")[2]).casefold()
-            for key in {name, _without_suffix(name)}:
-                index.setdefault(key, []).append(path)
-        return index
+    def _is_file(self, name: str) -> bool:
+        # Unlike `Path.is_file`, this does not raise on a cell that is too long to be a name.
+        return os.path.isfile(os.path.join(self._root, name))  # noqa: PTH113, PTH118
+
+    def _candidates(self, parts: list[str]) -> list[str]:
+        """The images whose paths end in the lower-case `parts`, or are an end of them."""
+        with self._lock:
+            if self._paths is None:
+                self._paths = directories.find_images(self._root)
+                self._wholes = _index(self._paths, 0)
+            if len(parts) not in self._tails:
+                self._tails[len(parts)] = _index(self._paths, len(parts))
+        ends = ["/".join(parts[start:]) for start in range(len(parts))]
+        shorter = [path for end in ends[1:] for path in self._wholes.get(end, ())]
+        return self._tails[len(parts)].get(ends[0], []) + shorter
 
     def _distinct(self, names: list[str]) -> list[str]:
         """`names` without those that lead, through links, to the same file as an earlier one."""
-        return list({os.path.realpath(self._root / name): name for name in names[::-1]}.values())
+        return list({os.path.realpath(Path(self._root, x)): x for x in names[::-1]}.values())
+
+
+def _index(paths: list[str], depth: int) -> dict[str, list[str]]:
+    """`paths` by their last `depth` parts, or with 0 by all, both with and without the suffix."""
+    index: dict[str, list[str]] = {}
+    for path in paths:
+        if path.count("/") + 1 >= depth:
+            *folders, name = naming.normalized(path).casefold().split("/")[-depth:]
+            for key in {name, _without_suffix(name)}:
+                index.setdefault("/".join([*folders, key]), []).append(path)
+    return index
 
 
 def _without_suffix(name: str) -> str:

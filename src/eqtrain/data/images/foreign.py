@@ -1,6 +1,7 @@
 """Images in other libraries' data sets: PyTorch's, Hugging Face's, TFDS's, or a plain list."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from eqtrain.data import naming, prefetch
 from eqtrain.data.collating import is_pillow_image
 from eqtrain.data.combining import as_source
 from eqtrain.data.formats.decoding import to_array
-from eqtrain.data.images import conventions, labelling
+from eqtrain.data.images import conventions, declared, labelling
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.options import NeedsOption, Options
 from eqtrain.data.source import Source, evenly_spaced, noting_example
@@ -59,14 +60,45 @@ def open_foreign(datasets: Mapping[str, Any], options: Options) -> dict[str, Ima
         }
         for split, source in sources.items()
     }
+    for role, fields in options.column_sets.items():
+        for split, source in sources.items():
+            if split != "test" or fields[0] in samples[split][0]:
+                read = functools.partial(
+                    _read_column, datasets[split], source, sample=samples[split]
+                )
+                columns[split][role] = labelling.join({field: read(field) for field in fields})
     annotations = labelling.to_annotations(columns, options)
     assumed_grey = options.channels is None and found == 1
-    return {
+    opened = {
         split: ImageSource(
             part, options.channels or found, _assumed_grey=assumed_grey, **annotations[split]
         )
         for split, part in images.items()
     }
+    if len(opened) > 1 or options.split_column == "":
+        return opened
+    splitting = {
+        field: _read_column(datasets["train"], sources["train"], field, samples["train"]).values
+        for field in _split_fields(samples["train"], key, options)
+    }
+    is_chosen = bool(options.split_column)
+    return declared.divide("the data set", opened["train"], splitting, is_chosen=is_chosen)
+
+
+def _split_fields(
+    sample: Mapping[int, Mapping[str, Any]], image: str, options: Options
+) -> list[str]:
+    """The fields that could declare each example's split."""
+    if options.split_column:
+        return [options.split_column]
+    taken = {image, *options.columns.values(), *naming.LABEL_WORDS}
+    return [
+        field
+        for field, value in sample[0].items()
+        if field not in taken
+        and _is_scalar(value)
+        and declared.could_declare(str(field), (example.get(field) for example in sample.values()))
+    ]
 
 
 def _fields(example: Any) -> Mapping[str, Any]:
@@ -123,9 +155,8 @@ def _fields_by_role(example: Mapping[str, Any], image: str, options: Options) ->
     """The fields that annotate the image, by their role in `labelling.to_annotations`."""
     roles = options.columns
     for field in roles.values():
-        if field not in example:
-            raise InputError(f"The examples have no field {field!r}. {suggest(field, example)}")
-    if options.images_only or {"label", "target"} & roles.keys():
+        _require_field(example, field)
+    if not options.infers_annotations:
         return roles
     # Only scalars can be labels or targets. The `y` of a pair may also be a mask or a caption's
     # tokens, and is then ignored.
@@ -145,6 +176,11 @@ def _fields_by_role(example: Mapping[str, Any], image: str, options: Options) ->
     return roles
 
 
+def _require_field(example: Mapping[str, Any], field: str) -> None:
+    if field not in example:
+        raise InputError(f"The examples have no field {field!r}. {suggest(field, example)}")
+
+
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, int | float | str | bytes) or getattr(value, "shape", 0) in ((), (1,))
 
@@ -153,6 +189,7 @@ def _read_column(
     dataset: Any, source: Source, field: str, sample: Mapping[int, Mapping[str, Any]]
 ) -> labelling.Column:
     """One field of every example; without reading any image, where the data set allows that."""
+    _require_field(sample[0], field)
     values = None
     if field in getattr(dataset, "column_names", ()):  # Hugging Face
         values = list(dataset.with_format(None)[field])
@@ -171,12 +208,26 @@ def _read_column(
 
         values = list(prefetch.map_with_progress(read, len(source), f"Reading {field!r}"))
     origin = f"the field {field!r} of the data set"
-    return labelling.Column(origin, np.asarray(values), _class_names(dataset, field))
+    names = _class_names(dataset, field)
+    rows = [] if values is None or np.ndim(values[0]) != 1 else list(map(np.asarray, values))
+    item_names = getattr(getattr(_feature(dataset, field), "feature", None), "names", None)
+    if item_names or len({len(x) for x in rows}) > 1 or any(x.dtype.kind in "SU" for x in rows):
+        # These are lists of each image's tags, as opposed to rows with a value for every class.
+        lists = ([item_names[x] if item_names else x for x in row.tolist()] for row in rows)
+        return labelling.Column(origin, np.fromiter(lists, object, len(rows)))
+    return labelling.Column(origin, np.asarray(values), names)
+
+
+def _feature(dataset: Any, field: str) -> Any:
+    """What Hugging Face or TFDS says about `field`, if anything."""
+    features = getattr(getattr(dataset, "dataset_info", dataset), "features", None)
+    return (
+        (features or {})[field] if hasattr(features, "keys") and field in (features or ()) else None
+    )
 
 
 def _class_names(dataset: Any, field: str) -> Sequence[str] | None:
     """The class names that another library's data set gives for `field`, if any."""
-    features = getattr(getattr(dataset, "dataset_info", dataset), "features", None)
-    if hasattr(features, "keys") and field in (features or ()):  # Hugging Face, TFDS
-        return getattr((features or {})[field], "names", None)
+    if (feature := _feature(dataset, field)) is not None:
+        return getattr(feature, "names", None)
     return getattr(dataset, "classes", None)  # torchvision

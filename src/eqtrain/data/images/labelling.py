@@ -1,4 +1,4 @@
-"""Turning arrays with one row per image into labels, targets and groups."""
+"""Turning arrays with one row per image into labels, tags, targets and groups."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +8,13 @@ from jaxtyping import Bool, Float32, Shaped
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.data import naming
+from eqtrain.data.images import tags
+from eqtrain.data.images.classes import with_unseen
 from eqtrain.data.options import NeedsOption, Options
 
 MAX_CLASSES = 1_000_000
+
+_NOT_ONE_HOT = "Give each image one class, or read it as tag_columns or target_columns"
 
 
 class Column(NamedTuple):
@@ -22,6 +26,26 @@ class Column(NamedTuple):
     """The class names, if the values are labels and the data set provides names."""
 
 
+def join(columns: Mapping[str, Column]) -> Column:
+    """Several columns side by side, whose `classes` are their names.
+
+    An array `box` with two numbers for each image gives `box[0]` and `box[1]`.
+    """
+    names = []
+    for name, (origin, values, classes) in columns.items():
+        if values.ndim > 2:
+            raise InputError(f"{origin} has the shape {values.shape}, but needs a row per image.")
+        if values.ndim == 1:
+            names.append(name)
+        else:
+            has_names = classes is not None and len(classes) == values.shape[1]
+            names += (
+                classes or () if has_names else [f"{name}[{i}]" for i in range(values.shape[1])]
+            )
+    origin = " and ".join(column.origin for column in columns.values())
+    return Column(origin, np.column_stack([x.values for x in columns.values()]), names)
+
+
 def to_annotations(
     splits: Mapping[str, Mapping[str, Column]], options: Options
 ) -> dict[str, dict[str, Any]]:
@@ -29,35 +53,88 @@ def to_annotations(
 
     `splits` gives each split's columns by role: "label", "target", "group" or "either". The last is
     a column such as `y`, which is a target if it holds floats that are not class numbers, and
-    otherwise a label. All splits get the same classes.
+    otherwise a label. The roles "labels", "tags" and "targets" take the result of `join`. All
+    splits get the same classes.
     """
     either = [columns["either"].values for columns in splits.values() if "either" in columns]
     has_targets = any("target" in columns for columns in splits.values())
     role = "target" if any(map(_is_continuous, either)) and not has_targets else "label"
     annotations: dict[str, dict[str, Any]] = {split: {} for split in splits}
-    labels, class_names = {}, None
+    labels, class_names = {}, {}
     for split, columns in splits.items():
         columns = {role if name == "either" else name: x for name, x in columns.items()}
         if "target" in columns:
             annotations[split]["targets"] = _read_targets(columns["target"], options.target_range)
+        if "targets" in columns:
+            annotations[split] |= _read_several_targets(columns["targets"], options.target_range)
+        if "labels" in columns:
+            names, marks = _read_tags(columns["labels"], options)
+            columns["label"] = Column(columns["labels"].origin, marks, names)
         if "group" in columns:
             annotations[split]["groups"] = _one_value_per_image(columns["group"])
         # TFDS and Hugging Face mark test sets without labels by -1.
         if "label" in columns and not (split == "test" and np.all(columns["label"].values == -1)):
             labels[split] = _read_labels(columns["label"])
-            class_names = columns["label"].classes if class_names is None else class_names
+            if columns["label"].classes is not None:
+                class_names[split] = tuple(map(str, columns["label"].classes))
     if any(values.dtype.kind == "U" for values in labels.values()):
         names = {split: values.astype(str).tolist() for split, values in labels.items()}
         classes = naming.sort_classes(name for part in names.values() for name in part)
         labels = {split: naming.to_labels(part, classes) for split, part in names.items()}
+        tags.warn_if_tags(f"The value of {_label_origin(splits)}", classes)
     else:
-        count = 1 + max((values.max() for values in labels.values()), default=0)
-        if class_names is None or len(class_names) < count:
-            class_names = range(count)
-        classes = tuple(map(str, class_names))
+        labels, classes = _match_classes(labels, class_names)
     for split, values in labels.items():
         annotations[split] |= {"labels": values, "classes": classes}
+    tagged = {x: _read_tags(y["tags"], options) for x, y in splits.items() if "tags" in y}
+    for split, (names, marks) in tagged.items():
+        annotations[split] |= {"tags": marks, "classes": names}
     return annotations
+
+
+def _label_origin(splits: Mapping[str, Mapping[str, Column]]) -> str:
+    return next(
+        x[role].origin for x in splits.values() for role in ("label", "either") if role in x
+    )
+
+
+def _match_classes(
+    labels: Mapping[str, np.ndarray], names: Mapping[str, tuple[str, ...]]
+) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
+    """Class numbers that index the same classes, from splits that may each name their own."""
+    classes, labels = next(iter(names.values()), ()), dict(labels)
+    others = {x: own for x, own in names.items() if own != classes and labels[x].max() < len(own)}
+    shown = [own[label] for x, own in others.items() for label in np.unique(labels[x])]
+    classes = with_unseen(classes, shown)
+    position = {name: i for i, name in enumerate(classes)}
+    for split, own in others.items():
+        labels[split] = np.array([position.get(name, -1) for name in own], np.int32)[labels[split]]
+    count = 1 + max((values.max() for values in labels.values()), default=0)
+    return labels, classes if len(classes) >= count else tuple(map(str, range(count)))
+
+
+def _read_tags(
+    column: Column, options: Options
+) -> tuple[tuple[str, ...], Bool[np.ndarray, "size classes"]]:
+    names = tuple(column.classes or ())
+    if column.values.dtype == bool:
+        return names, column.values
+    cells = [tags.to_text(values) for values in column.values.T]
+    if tags.are_lists(cells, options):
+        return tags.read_lists(f"The value of {column.origin}", cells[0], options.tag_separator)
+    marks = tags.read_marks(cells, options.true_values)
+    fix = "Set true_values to all that mean yes"
+    _refuse_rows(column, (marks < 0).any(1), "is neither yes nor no", fix, "true_values")
+    return names, marks > 0
+
+
+def _read_several_targets(column: Column, allowed: tuple[float, float] | None) -> dict[str, Any]:
+    names = tuple(column.classes or ())
+    targets = [
+        _read_targets(Column(f"{name} of {column.origin}", values), allowed)
+        for name, values in zip(names, column.values.T, strict=True)
+    ]
+    return {"targets": np.stack(targets, 1), "target_names": names}
 
 
 def _is_continuous(values: np.ndarray) -> bool:
@@ -76,7 +153,10 @@ def _one_value_per_image(column: Column) -> Shaped[np.ndarray, " size"]:
     """The column as a flat array of numbers or of text."""
     origin, values, _ = column
     if values.size != len(values):
-        raise InputError(f"{origin} has the shape {values.shape}, but needs one value per image.")
+        raise InputError(
+            f"{origin} has the shape {values.shape}, but needs one value per image. Several "
+            "numbers are read with target_columns."
+        )
     values = values.reshape(-1)
     if values.dtype.kind in "SOT":  # Bytes, Python objects, or strings of variable length.
         texts = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.tolist()]
@@ -92,7 +172,9 @@ def _read_labels(column: Column) -> Shaped[np.ndarray, " size"]:
     values = column.values
     if values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind in "buif":
         is_one_hot = ((values == 1).sum(1) == 1) & ((values != 0).sum(1) == 1)
-        _refuse_rows(column, ~is_one_hot, "is not one-hot", "Give each image one class")
+        _refuse_rows(
+            column, ~is_one_hot, "is not one-hot", _NOT_ONE_HOT, "tag_columns", "target_columns"
+        )
         return values.argmax(1).astype(np.int32)
     values = _one_value_per_image(column)
     if values.dtype.kind == "U":

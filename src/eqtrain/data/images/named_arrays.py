@@ -10,7 +10,7 @@ from jaxtyping import Int, UInt8
 from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain.data import naming
 from eqtrain.data.formats.decoding import MAX_PIXELS
-from eqtrain.data.images import conventions, labelling
+from eqtrain.data.images import conventions, declared, labelling, tags
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.options import NeedsOption, Options
 from eqtrain.data.rows import take_rows
@@ -69,7 +69,34 @@ def open_image_arrays(
         columns[split] = _read_columns(origin, by_split[split], split, images.shape[0], options)
     channels = options.channels or max(part.example(0).shape[-1] for part in pixels.values())
     annotations = labelling.to_annotations(columns, options)
-    return {split: ImageSource(pixels[split], channels, **annotations[split]) for split in pixels}
+    sources = {x: ImageSource(pixels[x], channels, **annotations[x]) for x in pixels}
+    if len(sources) > 1 or options.split_column == "":
+        return sources
+    splitting = _split_arrays(origin, arrays, len(sources["train"]), options)
+    return declared.divide(
+        origin, sources["train"], splitting, is_chosen=bool(options.split_column)
+    )
+
+
+def _split_arrays(
+    origin: str, arrays: Mapping[str, Any], size: int, options: Options
+) -> dict[str, np.ndarray]:
+    """The arrays with a value for each of `size` images that could declare their splits."""
+    flat = {name: x for name, x in arrays.items() if tuple(x.shape) in ((size,), (size, 1))}
+    if column := options.split_column:
+        if column not in flat:
+            raise InputError(f"{origin} has no splits called {column!r}. {suggest(column, flat)}")
+        return {column: np.asarray(flat[column][:])}
+    taken = {*options.columns.values(), *_arrays_mentioning(flat, naming.LABEL_WORDS)}
+
+    def sample(array: Any) -> list[str]:
+        return tags.to_text(np.ravel(array[:100])) if array.dtype.kind in "SUT" else []
+
+    return {
+        name: np.asarray(array[:])
+        for name, array in flat.items()
+        if name not in taken and declared.could_declare(name, sample(array))
+    }
 
 
 def _by_split(origin: str, arrays: Mapping[str, Any]) -> dict[str | None, dict[str, Any]]:
@@ -152,7 +179,7 @@ def _read_columns(
     for role, column in options.columns.items():
         if not candidates[role] and split != "test":
             raise InputError(f"{origin} has no array {column!r}. {suggest(column, arrays)}")
-    if not (options.images_only or {"label", "target"} & candidates.keys()):
+    if options.infers_annotations:
         # An array like `classes` or `label_names` lists the class names, and holds no labels,
         # unless it has one row per image.
         flat = {
@@ -174,14 +201,27 @@ def _read_columns(
                 "target_column",
             )
         for name in names:
-            array, where = arrays[name], getattr(arrays[name], "origin", f"{name!r} in {origin}")
-            if tuple(array.shape) == (1, size):  # MATLAB stores a vector as one row.
-                columns[role] = labelling.Column(where, np.asarray(array[0]))
-            elif tuple(array.shape[:1]) == (size,):
-                columns[role] = labelling.Column(where, np.asarray(array[:]))
-            else:
-                raise InputError(
-                    f"{where} has the shape {tuple(array.shape)}, but there are {size:,} images. "
-                    "It needs one row for each."
-                )
+            columns[role] = _read_column(origin, name, arrays[name], size)
+    for role, wanted in options.column_sets.items():
+        found = {column: _arrays_called(arrays, column) for column in wanted}
+        if split == "test" and not any(found.values()):
+            continue
+        for column, names in found.items():
+            if len(names) != 1:
+                raise InputError(f"{origin} has no one array {column!r}. {suggest(column, arrays)}")
+        columns[role] = labelling.join(
+            {x: _read_column(origin, name, arrays[name], size) for x, (name,) in found.items()}
+        )
     return columns
+
+
+def _read_column(origin: str, name: str, array: Any, size: int) -> labelling.Column:
+    where = getattr(array, "origin", f"{name!r} in {origin}")
+    if tuple(array.shape) == (1, size):  # MATLAB stores a vector as one row.
+        return labelling.Column(where, np.asarray(array[0]))
+    if tuple(array.shape[:1]) != (size,):
+        raise InputError(
+            f"{where} has the shape {tuple(array.shape)}, but there are {size:,} images. "
+            "It needs one row for each."
+        )
+    return labelling.Column(where, np.asarray(array[:]))

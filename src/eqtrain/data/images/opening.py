@@ -15,11 +15,21 @@ from eqtrain._base.types import PathLike
 from eqtrain.data import arrays, directories, naming
 from eqtrain.data.combining import Concatenation
 from eqtrain.data.formats import delimited, idx
-from eqtrain.data.images import folders, foreign, named_arrays, packed, tables
+from eqtrain.data.images import (
+    classes,
+    containers,
+    folders,
+    foreign,
+    identity,
+    named_arrays,
+    packed,
+    table_folders,
+    tables,
+)
 from eqtrain.data.images.dataset import ImageSource, ImageSplits
-from eqtrain.data.options import Options
+from eqtrain.data.options import NeedsOption, Options
 
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 
 
 @typechecked
@@ -39,6 +49,12 @@ def open_images(
     skip_bad_rows: bool = False,
     pixel_range: tuple[float, float] | None = None,
     channels_first: bool | None = None,
+    split_column: str | None = None,
+    label_columns: str | Sequence[str] = (),
+    tag_columns: str | Sequence[str] = (),
+    target_columns: str | Sequence[str] = (),
+    tag_separator: str | None = None,
+    true_values: str | Sequence[str] = (),
 ) -> ImageSplits:
     """Opens a data set of images, which are read only when they are needed.
 
@@ -47,8 +63,9 @@ def open_images(
     Args:
         data: The path of a folder of images, a table that lists images, a packed store, or a
             `.npy`, `.npz`, HDF5 or IDX file or a folder of those. Or arrays, or a PyTorch, Hugging
-            Face or TFDS data set, or a dictionary of those by split. A list of paths, of image
-            files or of data sets, gives all their images as one split without labels.
+            Face or TFDS data set, or a dictionary of those or of paths by split. A list of
+            paths, of image files or of data sets, gives all their images as one split without
+            labels.
         channels: 1 for grey or 3 for RGB. By default, whichever the images are.
         replace_unreadable: Put the next example in the place of a damaged image, with a warning.
         image_column: The column that names the image files, or the array that holds the images.
@@ -60,8 +77,17 @@ def open_images(
         target_range: The lowest and highest valid target.
         decimal: A table's decimal mark, `"."` or `","`.
         skip_bad_rows: Leave out a table's unusable rows, with a warning.
-        pixel_range: The values of black and white in an array.
+        pixel_range: The values of black and white in an array or in image files.
         channels_first: Whether an array's channels come before its height and width.
+        split_column: The column or array that gives each image's split. By default one is looked
+            for, and `""` looks for none.
+        label_columns: One-hot columns, of which one marks each image's class. In a table, `*`
+            stands for any text, here and in the next two.
+        tag_columns: One column that lists each image's tags, or a column of 0 and 1 for each tag.
+        target_columns: The columns or arrays that give each image's several numbers.
+        tag_separator: What stands between the tags in a cell. By default `|`, `;` or `,`.
+        true_values: The values that mark a tag, such as `["1", "-1"]`. All others, and empty
+            cells, then mean that it is absent.
 
     >>> data = open_images({"x_train": np.zeros((5, 8, 8)), "y_train": np.arange(5) % 2})
     >>> data.train, data.valid, data.train.classes
@@ -72,7 +98,11 @@ def open_images(
     options = Options(
         **{field.name: arguments[field.name] for field in dataclasses.fields(Options)}
     )
-    sources = open_path(data, options) if _is_path(data) else _open_object(data, options)
+    if _is_path(data):
+        sources = open_path(data, options)
+    else:
+        sources = _complete(_open_object(data, options), "the data", options)
+        identity.warn_of_shared_images(sources)
     warn_of_shared_groups(sources)
     if replace_unreadable:
         sources = {
@@ -103,6 +133,30 @@ def digits() -> ImageSource:
 def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
     """The splits of the data set at `path`. Here a test split never stands in for validation."""
     path = arrays.require_path(path)
+    return _complete(_read_path(path, options), path, options)
+
+
+def _complete(
+    sources: dict[str, ImageSource], origin: object, options: Options
+) -> dict[str, ImageSource]:
+    """`sources` with the same classes, after checking that they have what `options` ask for."""
+    train = sources["train"]
+    found = {"label": train.labels, "tag": train.tags, "target": train.target_names}
+    for role in options.column_sets:
+        if found[role[:-1]] is None:
+            option = f"{role[:-1]}_columns"
+            raise NeedsOption(f"{origin} has nothing to read as {option}. Leave it out.", option)
+    return classes.share_classes(sources)
+
+
+def _read_path(path: Path, options: Options) -> dict[str, ImageSource]:
+    if open_container := containers.find(path):
+        if options.split_column:
+            raise NeedsOption(
+                f"The splits of {path} are those of its files. Leave out split_column.",
+                "split_column",
+            )
+        return open_container(options)
     if table := find_table(path, options):
         return tables.open_table(table, options)
     if path.is_file():
@@ -110,16 +164,13 @@ def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
         if packed.is_packed(path):
             return packed.open_packed(path, stored, options)
         return named_arrays.open_image_arrays(str(path), stored, options)
+    if options.names_columns and (paths := table_folders.by_split(table_folders.tables_in(path))):
+        return table_folders.open_tables(paths, options)
     files = arrays.array_files(path)
     # IDX files are the data even if there are images too. Other array files give way to images.
     names = [] if any(map(idx.stem, files)) else directories.find_images(path)
     if names:
-        if options.columns:
-            raise InputError(
-                f"The folder {path} has no table in which to look for "
-                f"{abridge(options.columns.values())}. Give the path of the table instead."
-            )
-        return folders.open_folder(path, names, options)
+        return table_folders.open_folder(path, names, options)
     if len(files) == 1:
         return open_path(files[0], options)
     if files:
@@ -128,10 +179,7 @@ def open_path(path: PathLike, options: Options) -> dict[str, ImageSource]:
     inner = [Path(entry) for entry in directories.list_folder(path) if entry.is_dir()]
     if len(inner) == 1 and not inner[0].is_symlink() and directories.list_folder(inner[0]):
         return open_path(inner[0], options)
-    raise InputError(
-        f"The data set is empty: the folder {path} holds no images, and no .npy, .npz, HDF5 or "
-        "IDX files. Check the path, and unpack any archive."
-    )
+    raise containers.refusal(path)
 
 
 def find_table(path: Path, options: Options) -> Path | None:
@@ -140,8 +188,11 @@ def find_table(path: Path, options: Options) -> Path | None:
     That is `path` itself, or the only table in the folder `path` if an option names a column.
     """
     if path.is_dir():
-        found = [Path(x) for x in directories.list_folder(path) if delimited.is_table(Path(x))]
-        if not found or not (options.columns or options.image_column):
+        found = table_folders.tables_in(path) if options.names_columns else []
+        # Array files have columns of their own, so they give way only to a CSV file.
+        if not any(map(delimited.is_delimited, found)) and arrays.array_files(path):
+            return None
+        if not found or table_folders.by_split(found) or containers.find(path):
             return None
         if len(found) > 1:
             raise InputError(
@@ -150,7 +201,7 @@ def find_table(path: Path, options: Options) -> Path | None:
             )
         return found[0]
     if path.suffix.lower() in _WORKBOOKS:
-        raise InputError(f"{path} is a workbook. Save its sheet as CSV, and open that.")
+        raise InputError(f"{path} is no .xlsx workbook. Save its sheet as CSV, and open that.")
     if delimited.is_table(path) or (
         path.suffix.lower() == ".txt" and not arrays.detect_format(path)
     ):
@@ -188,15 +239,30 @@ def _open_object(data: Any, options: Options) -> dict[str, ImageSource]:
             f"The data has the parts {abridge(data)}. Give a dictionary of arrays, or of data "
             "sets called train, valid and test."
         )
+    if all(map(_is_path, splits.values())):
+        return _open_path_of_each(splits, options)
     if not all(isinstance(part, ImageSource) for part in splits.values()):
         return foreign.open_foreign(splits, options)
     changes = {"channels": options.channels, "_assumed_grey": False} if options.channels else {}
     return {split: dataclasses.replace(part, **changes) for split, part in splits.items()}
 
 
+def _open_path_of_each(paths: Mapping[str, PathLike], options: Options) -> dict[str, ImageSource]:
+    """One data set for each split, none of which may have splits of its own."""
+    sources = {}
+    for split, path in paths.items():
+        parts = open_path(path, options)
+        if len(parts) > 1:
+            raise InputError(f"{path} has the splits {abridge(parts)} itself. Open it alone.")
+        sources[split] = parts["train"]
+    if len({source.channels for source in sources.values()}) > 1:
+        return _open_path_of_each(paths, dataclasses.replace(options, channels=3))
+    return sources
+
+
 def _open_paths_as_one(paths: Sequence[PathLike], options: Options) -> ImageSource:
     """All images of several image files, folders or data sets, as one source without labels."""
-    options, parts = dataclasses.replace(options, images_only=True), []
+    options, parts = dataclasses.replace(options, images_only=True, split_column=None), []
     for path in map(arrays.require_path, paths):
         if path.is_dir():
             root, names = path, directories.find_images(path)

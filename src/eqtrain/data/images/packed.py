@@ -25,7 +25,6 @@ from eqtrain.data.source import Source, digest, evenly_spaced
 FORMAT = "eqtrain.images"
 
 _CHUNK_BYTES = 2**20
-_ROLES = ("label", "target", "group")  # Their arrays are named in the plural.
 
 
 class PackedImages(Source):
@@ -86,23 +85,39 @@ def open_packed(
 
     A store has at most one array each of labels, targets and groups, and does not keep the names of
     the columns they came from. So `label_column` and its like select that array by any name.
+    Tags and several targets are read without an option.
     """
     (channels,) = hdf5.read_attributes(path, "channels")
-    for role in options.columns:
-        if f"train/{role}s" not in arrays:
+    wanted = {f"{role}_column": f"{role}s" for role in options.columns}
+    wanted |= {f"{role[:-1]}_columns": role for role in options.column_sets}
+    for option, name in wanted.items():
+        if f"train/{name}" not in arrays:
             raise NeedsOption(
-                f"{path} holds no {role}s. Pack the data again, with {role}_column.",
-                f"{role}_column",
+                f"{path} holds no {name}. Pack the data again, with {option}.", option
             )
+    if options.split_column:
+        raise NeedsOption(
+            f"{path} has its splits already. Leave out split_column, or pack the data with it.",
+            "split_column",
+        )
     splits = [x for x in ("train", "valid", "test") if x == "train" or f"{x}/pixels" in arrays]
     pixels = {split: _open_pixels(path, arrays, split, channels) for split in splits}
-    classes = [x.decode() for x in arrays["classes"][:]] if "classes" in arrays else None
+    classes, target_names = (
+        [x.decode() for x in arrays[name][:]] if name in arrays else None
+        for name in ("classes", "target_names")
+    )
+    roles = {
+        "labels": ("label", classes),
+        "tags": ("tags", classes),
+        "targets": ("targets" if target_names else "target", target_names),
+        "groups": ("group", None),
+    }
     columns = {
         split: {
-            role: labelling.Column(column.origin, column[:], classes)
-            for role in _ROLES
-            if (column := arrays.get(f"{split}/{role}s")) is not None
-            and (not options.images_only or role in options.columns)
+            role: labelling.Column(column.origin, column[:], names)
+            for name, (role, names) in roles.items()
+            if (column := arrays.get(f"{split}/{name}")) is not None
+            and (not options.images_only or name in wanted.values())
         }
         for split in splits
     }
@@ -118,13 +133,23 @@ def _open_pixels(
     """The pixels of one split, after checking that its arrays exist and agree with each other."""
     with contextlib.suppress(KeyError):
         pixels, sizes, names = (arrays[f"{split}/{x}"] for x in ("pixels", "sizes", "names"))
-        columns = [names, *(arrays.get(f"{split}/{role}s", names) for role in _ROLES)]
+        # The shape of one image's row in each array. Without `classes`, no tags fit.
+        rows = {
+            "names": (),
+            "labels": (),
+            "groups": (),
+            "tags": arrays["classes"].shape if "classes" in arrays else (-1,),
+            "targets": arrays["target_names"].shape if "target_names" in arrays else (),
+        }
+        columns = [
+            (arrays[key], row) for x, row in rows.items() if (key := f"{split}/{x}") in arrays
+        ]
         # The order matters: `sizes` is read only once its type and shape are known to be right.
         if (
             channels in (1, 3)
             and (pixels.dtype, sizes.dtype, sizes.shape[1:]) == (np.uint8, np.int32, (2,))
             and len(sizes) > 0
-            and all(column.shape == (len(sizes),) for column in columns)
+            and all(column.shape == (len(sizes), *row) for column, row in columns)
         ):
             shapes = np.insert(sizes[:], 2, channels, axis=1)
             # The product is taken in floats, which a damaged size cannot overflow.
@@ -150,9 +175,11 @@ def write_packed(
     """
     train, count = splits["train"], 0
     with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, check):
-        file.attrs.update(
-            format=FORMAT, format_version=hdf5.NEWEST[FORMAT], channels=train.channels
-        )
+        # Only tags and several targets need version 2, so older releases read all other stores.
+        version = 1 if train.tags is None and train.target_names is None else 2
+        file.attrs.update(format=FORMAT, format_version=version, channels=train.channels)
+        if train.target_names is not None:
+            file["target_names"] = _to_hdf5_strings(train.target_names)
         if train.classes is not None:
             file["classes"] = _to_hdf5_strings(train.classes)
         for split, source in splits.items():

@@ -1,6 +1,5 @@
-"""Tables that list image files, with a label or a target for each."""
+"""Tables that list image files, with the labels, tags or targets of each."""
 
-import collections
 import dataclasses
 import itertools
 import re
@@ -8,17 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float64
+from jaxtyping import Bool, Float64
 
 from eqtrain._base.errors import InputError, abridge, warn
-from eqtrain.data import directories, naming
+from eqtrain.data import naming, prefetch
 from eqtrain.data.formats import delimited, numerals
-from eqtrain.data.images import file_lookup, folders
+from eqtrain.data.images import declared, file_lookup, folders, headers, tags
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.options import NeedsOption, Options
 
-_FILE_WORDS = frozenset({"image", "img", "file", "filename", "filepath", "path", "id"})
-_MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -45,9 +42,14 @@ class Listing:
     files: list[str]
     text: dict[str, list[str]]
     """The cells under the roles `"label"`, `"group"` and `"split"`, for those that exist."""
-    targets: Float64[np.ndarray, " rows"] | None
+    targets: Float64[np.ndarray, "rows *count"] | None
     """NaN where a row has no valid target."""
     faults: list[Fault]
+    tags: Bool[np.ndarray, "rows classes"] | None = None
+    classes: tuple[str, ...] | None = None
+    """The names of the tags, or of one-hot columns. Other labels are sorted by name."""
+    target_names: tuple[str, ...] | None = None
+    pixel_range: tuple[float, float] | None = None
 
     def usable_rows(self) -> dict[str, list[int]]:
         """The positions of the rows without a fault, by split."""
@@ -84,15 +86,18 @@ def to_sources(listing: Listing, channels: int | None) -> dict[str, ImageSource]
     usable = sorted(itertools.chain(*splits.values()))
     found = channels or folders.count_channels(listing.root, [listing.files[i] for i in usable])
     names, groups = listing.text.get("label", []), listing.text.get("group", [])
-    classes = naming.sort_classes(names[i] for i in usable) if names else None
+    classes = listing.classes or (naming.sort_classes(names[i] for i in usable) if names else None)
     return {
         split: folders.open_files(
             listing.root,
             [listing.files[i] for i in kept],
             requested=channels,
             channels=found,
+            pixel_range=listing.pixel_range,
             classes=classes,
-            labels=naming.to_labels((names[i] for i in kept), classes) if classes else None,
+            labels=naming.to_labels((names[i] for i in kept), classes or ()) if names else None,
+            tags=None if listing.tags is None else listing.tags[kept],
+            target_names=listing.target_names,
             targets=None if listing.targets is None else listing.targets[kept].astype(np.float32),
             groups=np.array([_normalize_group(groups[i]) for i in kept]) if groups else None,
         )
@@ -102,100 +107,142 @@ def to_sources(listing: Listing, channels: int | None) -> dict[str, ImageSource]
 
 def read_listing(path: Path, options: Options) -> Listing:
     """Reads a table and finds its images. Faults of single rows are collected, and not raised."""
-    named = {"image": options.image_column} if options.image_column is not None else {}
-    named |= options.columns
-    table = delimited.read_table(path, list(named.values()), _looks_like_header)
-    positions = _columns_named_by_convention(table, options)
-    positions |= {role: table.position(name) for role, name in named.items()}
-    if "image" not in positions:
-        positions["image"] = _find_image_column(table, taken=set(positions.values()))
-    rows, cells = table.columns(positions)
+    table = headers.read_table(path, options)
+    positions = headers.find_columns(table, options)
+    splitting = _split_columns(table, options, taken=set(positions.values()))
+    sets: dict[str, list[int]] = {}
+    for role, names in options.column_sets.items():
+        taken = {*positions.values(), *splitting, *itertools.chain(*sets.values())}
+        sets[role] = headers.find_column_set(table, names, taken)
+    used = {*positions.values(), *itertools.chain(*sets.values())}
+    splitting = [i for i in splitting if options.split_column or i not in used]
+    rows, columns = table.columns({i: i for i in {*used, *splitting}})
     if not rows:
         raise InputError(f"The table {path} is empty below its header. Add a row per example.")
 
     root = path.parent if options.image_folder is None else Path(options.image_folder).expanduser()
     if not root.is_dir():
         raise NeedsOption(f"The image_folder {root} is no folder. Check the path.", "image_folder")
-    files, faults = _find_files(root, rows, cells.pop("image"))
-    targets = None
-    if "target" in cells:
-        targets, invalid = _read_targets(
-            table, positions["target"], rows, cells.pop("target"), options
-        )
-        faults += invalid
-    if "split" in cells:
-        cells["split"] = _read_splits(path, rows, cells["split"])
+    files, faults = _find_files(root, rows, columns[positions["image"]])
+    text = {role: columns[positions[role]] for role in ("label", "group") if role in positions}
     faults += [
         Fault(row, f"{table.header[positions[role]]} is missing")
-        for role, texts in cells.items()
-        for row, text in zip(rows, texts, strict=True)
-        if text in _MISSING
+        for role, cells in text.items()
+        for row, cell in zip(rows, cells, strict=True)
+        if cell in naming.MISSING
     ]
-    if "label" in cells:
-        cells["label"] = _class_names(path, cells["label"])
+    if "label" in text:
+        text["label"] = _class_names(table, positions["label"], text["label"])
+
+    targets, numeric = None, [positions["target"]] if "target" in positions else sets.get("targets")
+    if numeric:
+        read = [_read_targets(table, i, rows, columns[i], options) for i in numeric]
+        targets = np.stack([values for values, _ in read], 1) if "targets" in sets else read[0][0]
+        faults += [fault for _, invalid in read for fault in invalid]
+    target_names = tuple(table.header[i] for i in sets["targets"]) if "targets" in sets else None
+
+    classes = marks = None
+    if marking := sets.get("tags") or sets.get("labels"):
+        named = {table.header[i]: columns[i] for i in marking}
+        classes, marks, unclear = _read_tags(path, rows, named, options)
+        faults += unclear
+        if "labels" in sets:
+            counts = zip(rows, marks.sum(1).tolist(), strict=True)
+            faults += [Fault(row, f"it has {n} classes, not one") for row, n in counts if n != 1]
+            text["label"], marks = [classes[i] for i in marks.argmax(1).tolist()], None
+
+    named = {table.header[i]: columns[i] for i in splitting}
+    if splits := _read_splits(path, rows, named, files, options):
+        text["split"] = splits
+        faults += [
+            Fault(row, "split is missing") for row, x in zip(rows, splits, strict=True) if not x
+        ]
     _warn_of_repeats(path, rows, files)
-    return Listing(root, rows, files, cells, targets, sorted(faults))
-
-
-def _looks_like_header(cells: list[str], below: list[str]) -> bool:
-    """Whether a row could be the header, given the row `below` it.
-
-    A header names no image itself. It stands above a row that does, or else has a cell like "file"
-    and at least as many filled cells as the next row, which a title rarely has.
-    """
-    if any(map(directories.is_image_name, cells)):
-        return False
-    return any(map(directories.is_image_name, below)) or (
-        any(map(_is_file_column_name, cells)) and sum(map(bool, cells)) >= sum(map(bool, below))
+    return Listing(
+        root,
+        rows,
+        files,
+        text,
+        targets,
+        sorted(faults),
+        marks,
+        classes,
+        target_names,
+        options.pixel_range,
     )
 
 
-def _is_file_column_name(name: str) -> bool:
-    """Whether `name` is like "file" or "Image Index". A longer phrase is more likely a title."""
-    return bool(_FILE_WORDS & set(naming.words(name))) and len(naming.words(name)) <= 2
-
-
-def _columns_named_by_convention(table: delimited.Table, options: Options) -> dict[str, int]:
-    """The positions, by role, of the columns `split`, `label` or `class`, and `target`."""
-    names = {"split": ["split"]}
-    if not (options.images_only or options.label_column or options.target_column):
-        names |= {"label": ["label", "class"], "target": ["target"]}
-    found = {role: [i for x in words for i in table.positions(x)] for role, words in names.items()}
-    return {role: positions[0] for role, positions in found.items() if len(positions) == 1}
-
-
-def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
-    """The one column outside `taken` whose cells are image names, or else whose name says so."""
-    if any(map(directories.is_image_name, table.header)):
-        raise InputError(f"{table.path} has no header. Add a first row that names the columns.")
+def _split_columns(table: delimited.Table, options: Options, taken: set[int]) -> list[int]:
+    """The positions of the columns that could declare splits."""
+    if options.split_column is not None:
+        return [table.position(options.split_column)] if options.split_column else []
     sample = [cells for _, cells in itertools.islice(table.rows(), 100)]
-    free = [i for i in range(len(table.header)) if i not in taken]
-    found = [
-        i for i in free if any(directories.is_image_name(delimited.clean(x[i])) for x in sample)
+    return [
+        i
+        for i, name in enumerate(table.header)
+        if i not in taken and declared.could_declare(name, {delimited.clean(x[i]) for x in sample})
     ]
-    found = found or [i for i in free if _is_file_column_name(table.header[i])]
-    if len(found) != 1:
-        choices = abridge(repr(table.header[i]) for i in found or free)
-        raise NeedsOption(
-            f"It is unclear which column of {table.path} names the images. "
-            f"Set image_column to one of: {choices}.",
-            "image_column",
-        )
-    return found[0]
+
+
+def _read_splits(
+    path: Path, rows: list[int], columns: dict[str, list[str]], files: list[str], options: Options
+) -> list[str] | None:
+    """Each row's split, if one of `columns` declares it, or else the folders of the `files` do."""
+    if options.split_column == "":
+        return None
+    splits = declared.read_splits(path, columns, rows, is_chosen=options.split_column is not None)
+    splits = splits or declared.splits_of_paths(files)
+    # `train.csv` is one split by its own account, whatever lies beside it.
+    if splits is None and not declared.mentions_split(path.name):
+        declared.warn_of_lists(path, [path.parent])
+    return splits
 
 
 def _find_files(root: Path, rows: list[int], cells: list[str]) -> tuple[list[str], list[Fault]]:
     """The image file of each row, or "" and a fault where there is not exactly one."""
-    lookup, files, faults = file_lookup.FileLookup(root), [], []
-    for row, cell in zip(rows, cells, strict=True):
+    lookup, distinct = file_lookup.FileLookup(root), list(dict.fromkeys(cells))
+
+    def find(index: int) -> tuple[str, str]:
+        cell = distinct[index]
         found = lookup.find(cell) if cell else []
-        files.append(found[0] if len(found) == 1 else "")
         if len(found) > 1:
-            faults.append(Fault(row, f"{cell!r} could be any of {abridge(sorted(found), limit=3)}"))
-        elif not found:
-            cause = f"there is no image {cell!r}" if cell else "no image is named"
-            faults.append(Fault(row, cause))
-    return files, faults
+            return "", f"{cell!r} could be any of {abridge(sorted(found), limit=3)}"
+        if not found:
+            return "", f"there is no image {cell!r}" if cell else "no image is named"
+        return found[0], ""
+
+    results = prefetch.map_with_progress(find, len(distinct), "Finding the images")
+    outcomes = dict(zip(distinct, results, strict=True))
+    causes = zip(rows, (outcomes[cell][1] for cell in cells), strict=True)
+    return [outcomes[cell][0] for cell in cells], [Fault(*x) for x in causes if x[1]]
+
+
+def _read_tags(
+    path: Path, rows: list[int], columns: dict[str, list[str]], options: Options
+) -> tuple[tuple[str, ...], Bool[np.ndarray, "rows classes"], list[Fault]]:
+    """The classes, which of them each row has, and a fault for each cell that does not say."""
+    names, cells = tuple(columns), list(columns.values())
+    if tags.are_lists(cells, options):
+        origin = f"The column {names[0]!r} of {path}"
+        return *tags.read_lists(origin, cells[0], options.tag_separator), []
+    marks = tags.read_marks(cells, options.true_values)
+    unclear = np.argwhere(marks < 0).tolist()
+    doubts = {cells[i][row] for row, i in unclear}
+    # Leaving out such rows would lose most of CheXpert, where an empty cell means no.
+    if unclear and not options.skip_bad_rows:
+        row, i = unclear[0]
+        raise NeedsOption(
+            f"Row {rows[row]} of {path} has {cells[i][row]!r} under {names[i]!r}, which is "
+            f"neither yes nor no. {len(unclear):,} cells are like that: "
+            f"{abridge(map(repr, sorted(doubts)))}. Set true_values to all that mean yes, or "
+            "skip_bad_rows.",
+            "true_values",
+            "skip_bad_rows",
+        )
+    faults = [
+        Fault(rows[row], f"{names[i]} is {cells[i][row]!r}, not yes or no") for row, i in unclear
+    ]
+    return names, marks > 0, faults
 
 
 def _read_targets(
@@ -210,35 +257,17 @@ def _read_targets(
     low, high = options.target_range or (-_FLOAT32_MAX, _FLOAT32_MAX)
     for i in np.flatnonzero(~((targets >= low) & (targets <= high))).tolist():
         cause = "no number" if np.isnan(targets[i]) else f"outside {low:g} to {high:g}"
-        cause = "missing" if cells[i] in _MISSING else f"{cells[i]!r}, which is {cause}"
+        cause = "missing" if cells[i] in naming.MISSING else f"{cells[i]!r}, which is {cause}"
         faults.append(Fault(rows[i], f"{column} is {cause}"))
         targets[i] = np.nan
     return targets, faults
 
 
-def _read_splits(path: Path, rows: list[int], cells: list[str]) -> list[str]:
-    """Each row's split as "train", "valid" or "test", or "" where the cell is empty."""
-    split_of = {cell: naming.canonical_split(cell) for cell in set(cells)}
-    if "train" not in split_of.values():
-        # The column numbers folds, or the table lists only test images. Either is one split.
-        return ["train"] * len(cells)
-    for row, cell in zip(rows, cells, strict=True):
-        if split_of[cell] is None and cell not in _MISSING:
-            raise InputError(
-                f"Row {row} of {path} has the split {cell!r}. Use train, valid or test, "
-                "or rename the column."
-            )
-    return [split_of[cell] or "" for cell in cells]
-
-
-def _class_names(path: Path, cells: list[str]) -> list[str]:
-    """The cells as class names, with a warning about names that differ only in case or spacing."""
-    # One empty cell makes pandas write a whole column of integers as 1.0, 2.0, ...
-    name_of = {cell: re.sub(r"^(-?\d+)\.0$", r"\1", naming.normalized(cell)) for cell in set(cells)}
-    spellings = collections.Counter(map(naming.simplified, set(name_of.values())))
-    alike = sorted({name for name in name_of.values() if spellings[naming.simplified(name)] > 1})
-    if alike:
-        warn(f"These classes of {path} are spelt almost alike, and stay apart: {abridge(alike)}.")
+def _class_names(table: delimited.Table, position: int, cells: list[str]) -> list[str]:
+    """The cells as class names, with a warning about names that look like slips or like tags."""
+    name_of = {cell: naming.class_name(cell) for cell in set(cells)}
+    naming.warn_of_alike(table.path, name_of.values())
+    tags.warn_if_tags(f"The column {table.header[position]!r} of {table.path}", name_of.values())
     return [name_of[cell] for cell in cells]
 
 

@@ -38,6 +38,11 @@ def with_classes(images: ImageSource, classes: Sequence[str] | None, origin: Any
 
     With `classes` at `None`, the images keep their own. `origin` names the data in error messages.
     """
+    if images.tags is not None:
+        raise et.InputError(
+            f"The images of {origin} have tags, and this recipe learns one class for each image. "
+            "Give data with labels, or train on the tags with a loss of your own."
+        )
     if images.labels is None or images.classes is None:
         raise et.InputError(
             f"The images of {origin} have no labels. Put each class into a subfolder of its own, "

@@ -34,6 +34,11 @@ def targets_of(images: ImageSource, origin: Any) -> np.ndarray:
             f"The images of {origin} have no targets. Give a table or arrays, and name the one "
             "that holds the numbers with --target-column."
         )
+    if images.target_names is not None:
+        raise et.InputError(
+            f"The images of {origin} have a row of targets ({', '.join(images.target_names)}), and "
+            "this recipe learns one number. Open or pack the data with one target_column."
+        )
     return images.targets.astype(np.float64)
 
 
