@@ -22,7 +22,7 @@ PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"
 CORE_TESTS = (
     *("tests/step", "tests/sharding", "tests/run", "tests/data/test_loader.py"),
     *("tests/optim/test_lora.py", "tests/optim/test_lora_training.py"),
-    *("tests/promises", "tests/optim/test_lora.py", "tests/export/test_files.py"),
+    *("tests/promises", "tests/export/test_files.py"),
     "tests/recipes/particles/test_reference.py::test_particles_metrics",  # It rests on ott-jax.
 )
 TORCH = "torch==2.13.0"
@@ -161,7 +161,15 @@ def pretrained(session: nox.Session) -> None:
 @nox.session
 def buckets(session: nox.Session) -> None:
     """Tests run folders on GCS and S3, against emulators that the tests start."""
-    install(session, "-e", ".[gcs,plot,s3]", "pytest-xdist", "psutil", "tensorboard", *EMULATORS)
+    install(
+        session,
+        "-e",
+        ".[gcs,plot,s3,safetensors]",
+        "pytest-xdist",
+        "psutil",
+        "tensorboard",
+        *EMULATORS,
+    )
     run_on_loopback(session, *PYTEST, "--dist=load", "tests/buckets", *session.posargs)
 
 

@@ -86,10 +86,11 @@ def static_facts(
     elif jax.tree_util.all_leaves([node]):
         yield path, describe(node)
     elif dataclasses.is_dataclass(node):
-        for field in dataclasses.fields(node):
-            yield from static_facts(
-                getattr(node, field.name), trees.join(path, field.name), describe
-            )
+        # The stored value comes first, since reading a matrix that LoRA has adapted computes it.
+        stored = getattr(node, "__dict__", {})
+        for name in (field.name for field in dataclasses.fields(node)):
+            value = stored[name] if name in stored else getattr(node, name)
+            yield from static_facts(value, trees.join(path, name), describe)
     else:
         for key_path, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
             yield from static_facts(child, trees.join(path, trees.dotted(key_path)), describe)
