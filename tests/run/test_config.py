@@ -60,6 +60,14 @@ def test_a_file_is_read_as_people_type_and_save_it(parse, content):
     assert parse(content) == Config(10, "café", (1000, 2000), optimizer=optimizer)
 
 
+def test_quotes_do_not_hide_a_fields_type(parse):
+    text = """{batch_size: "256", name: '007', shape: ["1", "2"], mode: "off", data: "1.10",
+    optimizer: {learning_rate: "1e-4"}}"""
+    optimizer = et.OptimizerConfig(warmup=7, learning_rate=0.0001)
+    assert parse(text) == Config(256, "007", (1, 2), Path("1.10"), "off", optimizer)
+    assert parse('steps: 3\nquiet: "true"', cls=et.FitConfig).quiet is True
+
+
 def test_text_stays_text_where_text_is_expected(parse):
     config = parse("name: 007\nmode: off\ndata: 1.10")
     assert (config.name, config.mode, config.data) == ("007", "off", Path("1.10"))
@@ -77,6 +85,7 @@ def test_text_stays_text_where_text_is_expected(parse):
         ("name: a\nbatch_size: 1\nname: b", "'name' is on lines 1 and 3"),
         ("batch_size: 1\nbatch-size: 2", "'batch-size' is on lines 1 and 2"),
         ("batch_size: 1.5", "batch_size must be of the type int, but is 1.5"),
+        ('batch_size: "1.5"', "batch_size must be of the type int, but is 1.5"),
         ("batch_size: true", "batch_size must be of the type int"),
         (
             "optimizer:\n  learning_rate: 0,001",

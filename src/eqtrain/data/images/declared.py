@@ -98,7 +98,7 @@ def _interpret(name: str, cells: Sequence[str], is_chosen: bool) -> dict[str, st
             meaning = {cell: flagged if truths[cell] else other for cell in present}
     elif is_chosen and "partition" in naming.words(name) and present <= _PARTITIONS.keys():
         meaning = {cell: _PARTITIONS[cell] for cell in present}
-    return dict.fromkeys(set(cells), "") | meaning
+    return {cell: meaning.get(cell, "") for cell in set(cells)}
 
 
 def _flagged_split(name: str) -> str | None:

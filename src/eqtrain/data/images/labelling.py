@@ -124,7 +124,7 @@ def _read_tags(
         return tags.read_lists(f"The value of {column.origin}", cells[0], options.tag_separator)
     marks = tags.read_marks(cells, options.true_values)
     fix = "Set true_values to all that mean yes"
-    _refuse_rows(column, (marks < 0).any(1), "is neither yes nor no", fix, "true_values")
+    _refuse_rows(column, marks.min(1) < 0, "is neither yes nor no", fix, "true_values")
     return names, marks > 0
 
 

@@ -1,0 +1,188 @@
+"""Splits and classes are those that the data declares, and no image is on both sides."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from eqtrain import EqtrainWarning, InputError
+from eqtrain.data import concatenate, open_images, split
+from eqtrain.data.commands import pack
+from eqtrain.data.images import file_lookup
+from tests.data.reading import shades
+
+
+def parts(data):
+    return [part and shades(part) for part in data]
+
+
+def names(source):
+    return [source.classes[label] for label in source.labels]
+
+
+@pytest.fixture
+def load(make_images):
+    root = make_images(*(f"{n}.png" for n in range(4)))
+
+    def load(name, cells, **options):
+        rows = "".join(f"{n}.png,{cell}\n" for n, cell in enumerate(cells.split()))
+        (root / "table.csv").write_text(f"file,{name}\n{rows}")
+        return open_images(root / "table.csv", **options)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "name, cells, options",
+    [
+        ("is_valid", "False False False True", {}),
+        ("is_training_image", "1 1 1 0", {}),
+        ("IsTest", "no no no yes", {}),
+        ("set", "train train train dev", {}),
+        ("Usage", "Training Training Training PublicTest", {}),
+        ("origin", "train2017 train2017 train2017 val2017", {}),
+        ("split", "train_set train_set train_set holdout", {}),
+        ("partition", "0 0 0 1", {"split_column": "partition"}),
+        ("valid", "0 0 0 1", {"split_column": "valid"}),
+        ("a,b", "train,val train,train train,train val,train", {"split_column": "a"}),
+    ],
+)
+def test_a_column_declares_the_splits(name, cells, options, load):
+    assert parts(load(name, cells, **options)) == [[0, 1, 2], [3], None]
+
+
+@pytest.mark.parametrize(
+    "name, cells",
+    [
+        ("split", "0 1 2 0"),
+        ("split", "val val test test"),
+        ("kfold", "0 1 2 3"),
+        ("valid", "0 0 0 1"),
+        ("is_valid", "1 1 1 0"),
+        ("stage", "train train extra val"),
+        ("a,b", "train,val train,train train,train val,train"),
+    ],
+)
+def test_an_unclear_column_is_named(name, cells, load):
+    with pytest.warns(EqtrainWarning, match=f"'{name.split(',')[0]}'.*split_column"):
+        assert parts(load(name, cells)) == [[0, 1, 2, 3], None, None]
+    assert len(load(name, cells, split_column="").train) == 4
+
+
+def test_other_columns_declare_nothing(load):
+    assert len(load("vehicle", "train bus car train").train) == 4
+    assert load("label", "train test test train").train.classes == ("test", "train")
+    with pytest.raises(InputError, match=r"Row 2 .* the split '0'"):
+        load("fold", "0 1 2 3", split_column="fold")
+
+
+def test_paths_and_lists_declare_splits(make_images):
+    root = make_images("all/train/0.png", "all/train/1.png", "all/val/2.png")
+    (table := root / "labels.csv").write_text("file\n0.png\n1.png\n2.png\n")
+    assert parts(open_images(table)) == [[0, 1], [2], None]
+    table.write_text("file\n0.png\n1.png\n")
+    for data, listing in (table, root), (root / "all/train", root / "all/train/meta"):
+        listing.mkdir(exist_ok=True)
+        (listing / "test_list.txt").write_text("1.png\n")
+        with pytest.warns(EqtrainWarning, match=r"test_list\.txt may declare"):
+            open_images(data)
+
+
+@pytest.mark.parametrize("as_examples", [False, True])
+def test_an_array_or_a_field_declares_the_splits(as_examples):
+    images = np.arange(2, 6, dtype=np.uint8)[:, None, None] * np.ones((6, 6), np.uint8)
+    data = {"image": images, "set": np.array(["train", "val", "train", "test"])}
+    if as_examples:
+        data = [{key: x[n] for key, x in data.items()} for n in range(4)]
+    assert parts(open_images(data)) == [[2, 4], [3], [5]]
+
+
+def test_a_table_for_each_split(make_images):
+    root = make_images("0.png", "1.png", "2.png", "3.png")
+    (root / "train.csv").write_text("file,kind\n0.png,ant\n1.png,bee\n")
+    (root / "valid.csv").write_text("file,kind\n2.png,bee\n")
+    (root / "test.csv").write_text("file\n3.png\n")
+    data = open_images(root, label_column="kind")
+    assert parts(data) == [[0, 1], [2], [3]] and data.valid.labels.tolist() == [1]
+    paths = {"train": root / "train.csv", "val": root / "valid.csv"}
+    assert open_images(paths, label_column="kind").valid.labels.tolist() == [1]
+    with pytest.warns(EqtrainWarning, match="2 of the valid images are also train images"):
+        open_images(paths | {"val": paths["train"]})
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_metadata_beside_the_images(suffix, make_images):
+    root = make_images("train/a/0.png", "train/b/1.png", "validation/c/2.png")
+
+    def write(folder, key, rows):
+        lines = [f"file_name,{key}", *map(",".join, rows.items())]
+        if suffix == "jsonl":
+            lines = [json.dumps({"file_name": name, key: x}) for name, x in rows.items()]
+        (root / folder / f"metadata.{suffix}").write_text("\n".join(lines))
+
+    plain = open_images(root / "train").train.fingerprint
+    for key, rows in ("text", {"a/0.png": "A cat"}), ("label", {"b/1.png": "b", "a/0.png": "a"}):
+        write("train", key, rows)
+        assert open_images(root / "train").train.fingerprint == plain
+    write("train", "label", {"a/0.png": "dog"})
+    with pytest.warns(EqtrainWarning, match="Left out 1 images"):
+        assert names(open_images(root / "train").train) == ["dog"]
+    write("train", "label", {"lost.png": "dog"})
+    with pytest.warns(EqtrainWarning, match="metadata.* is not used"):
+        assert open_images(root / "train").train.fingerprint == plain
+    write("train", "label", {"a/0.png": "dog", "b/1.png": "cat"})
+    write("validation", "label", {"c/2.png": "dog"})
+    data = open_images(root)
+    assert (names(data.train), data.valid.labels.tolist()) == (["dog", "cat"], [1])
+
+
+class Folder(list):
+    """Numbers its own classes, as torchvision's ImageFolder does."""
+
+    def __init__(self, *classes):
+        super().__init__((Image.new("L", (5, 5)), n) for n in range(len(classes)))
+        self.classes = classes
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: open_images(x).train])
+def test_splits_that_number_their_classes_differently(wrap):
+    train = wrap(Folder("cat", "ant", "bee"))
+    data = open_images({"train": train, "val": wrap(Folder("bee", "cat"))})
+    assert data.train.fingerprint == open_images(train).train.fingerprint
+    assert (data.valid.labels.tolist(), names(data.valid)) == ([2, 0], ["bee", "cat"])
+    with pytest.warns(EqtrainWarning, match="have no class 'elk'"):
+        data = open_images({"train": train, "val": wrap(Folder("elk", "ant"))})
+    assert data.train.classes == data.valid.classes and names(data.valid) == ["elk", "ant"]
+
+
+@pytest.mark.filterwarnings("ignore:.*more than once")
+def test_no_image_is_on_both_sides(make_images):
+    root = make_images(*(f"images/{n}.png" for n in range(12)))
+    rows = [f"{p}{n}.png,{n // 2}{p}\n" for n in range(12) for p in ("", "images/", "./images/")]
+    (table := root / "table.csv").write_text("file,reader\n" + "".join(rows))
+    pack(table, root / "store.h5")
+    once = open_images(root / "images").train
+    for source in (
+        open_images(table).train.resized((4, 4)),
+        open_images(table, group_column="reader").train,
+        open_images(root / "store.h5").train,
+        concatenate([once, open_images(root / "images").train]),
+        once.select(np.arange(36) % 12),
+    ):
+        for seed in range(3):
+            rest, held_out = (set(shades(x)) for x in split(source, 0.3, seed=seed))
+            assert not rest & held_out and len(rest | held_out) == 12
+    # Without repeats, the images are drawn as any other examples are.
+    assert shades(split(once, 0.3)[1]) == list(split(np.array(shades(once)), 0.3)[1])
+
+
+@pytest.mark.parametrize("prefix", ["set/", "C:/renamed/"])
+def test_files_of_one_name_are_not_compared_with_each_other(prefix, make_images, monkeypatch):
+    files = [f"train/patient{n}/study1/view1.jpg" for n in range(40)]
+    root, compared = make_images(*(f"set/{x}" for x in files)) / "set", []
+    original = file_lookup._shared_parts
+    monkeypatch.setattr(file_lookup, "_shared_parts", lambda *x: compared.append(x) or original(*x))
+    (root / "train.csv").write_text("Path\n" + "".join(f"{prefix}{x}\n" for x in files))
+    assert shades(open_images(root / "train.csv").train) == list(range(40))
+    assert len(compared) <= 40
