@@ -92,7 +92,11 @@ def test_workbooks(load, tmp_path, monkeypatch):
     book.save(tmp_path / "t.xlsx")
     assert load("t.xlsx") == load("t.xlsx", decimal=",") == load("") == EXPECTED
 
-    sheet["B6"] = "=1+1"  # No program has computed this, and nor does eqtrain.
+    sheet["B4"], sheet["B6"] = "1.125", 3  # As text, this may be 1125.
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match="decimals or thousands"):
+        load("t.xlsx")
+    sheet["B4"], sheet["B6"] = 1, "=1+1"  # No program has computed this.
     book.save(tmp_path / "t.xlsx")
     with pytest.raises(InputError, match="row 6: age is missing"):
         load("t.xlsx")

@@ -182,10 +182,8 @@ def split_at_spaces(
     table: Table, expected: Sequence[str], looks_like_header: HeaderTest
 ) -> Table | None:
     """The same text with runs of spaces as its delimiter, unless its header has another one."""
-    lines = (
-        line[0].replace("\t", " ").strip(_INVISIBLE).strip() for line in _LINE.finditer(table.text)
-    )
-    text = "\n".join(lines)
+    lines = _LINE.findall(re.sub("[\t\xa0]", " ", table.text))
+    text = "\n".join(line.strip(_INVISIBLE).strip() for line in lines)
     header = _best_header(text, " ", expected, looks_like_header, _MAX_ROWS_BEFORE_HEADER)
     if header is None or re.search("[,;|]", "".join(header.cells)):
         return None

@@ -82,7 +82,8 @@ def _as_shown(cell: Any) -> Any:
 def to_cell(value: Any, decimal: str | None) -> str:
     """`value` as a CSV file with this decimal mark would hold it. Lists are written as JSON."""
     if isinstance(value, float):
-        return repr(value).replace(".", decimal or ".")
+        # A fourth decimal sets the number 1.125 apart from text in which a point groups thousands.
+        return re.sub(r"\.\d{3}$", r"\g<0>0", repr(value)).replace(".", decimal or ".")
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     return "" if value is None else str(value)

@@ -251,8 +251,10 @@ def _read_targets(
     """The number in each row, or NaN and a fault where it is missing, invalid or out of range."""
     column, faults = table.header[position], []
     origin = f"The column {column!r} of {table.path}"
+    # Only a file that was written with commas between its cells has a decimal point for certain.
+    delimiter = "\t" if table.is_converted else table.delimiter
     targets = numerals.parse_numbers(
-        cells, rows, origin, decimal=options.decimal, delimiter=table.delimiter
+        cells, rows, origin, decimal=options.decimal, delimiter=delimiter
     )
     low, high = options.target_range or (-_FLOAT32_MAX, _FLOAT32_MAX)
     for i in np.flatnonzero(~((targets >= low) & (targets <= high))).tolist():

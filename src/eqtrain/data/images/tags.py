@@ -49,7 +49,8 @@ def are_lists(columns: Sequence[Sequence[str]], options: Options) -> bool:
     if len(columns) > 1 or options.true_values:
         return False
     cells = set(columns[0]) - naming.MISSING
-    return bool(options.tag_separator) or any(_spelling(x) not in {*_TRUTHS, "-1"} for x in cells)
+    are_marks = cells and set(map(_spelling, cells)) <= {*_TRUTHS, "-1"}
+    return bool(options.tag_separator) or not are_marks
 
 
 def read_marks(
@@ -79,7 +80,7 @@ def read_lists(
     lists = {cell: _parse_list(cell) for cell in distinct}
     plain = [cell for cell, names in lists.items() if names is None]
     separator = separator or _infer_separator(origin, plain)
-    lists |= {cell: cell.split(separator) for cell in plain}
+    lists |= {cell: re.split(rf"{re.escape(separator)}|[\r\n]", cell) for cell in plain}
     names = [{naming.class_name(x.strip()) for x in lists[cell] or ()} - {""} for cell in distinct]
     classes = naming.sort_classes(name for some in names for name in some)
     if not classes:
