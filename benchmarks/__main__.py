@@ -16,6 +16,8 @@ CASES = {
     "heat_field": "the heat field's decoder beside its literal form",
     "particles": "GNS beside its literal form, and the neighbour search",
     "loading": "reading images",
+    "formats": "a random batch from each container, at ten times the examples",
+    "tables": "opening a large table of images",
     "checkpoints": "what saving costs",
     "memory": "the peak beside the floor's",
     "startup": "importing, and the time to the first step",
