@@ -10,6 +10,7 @@ from eqtrain import EqtrainWarning, InputError
 from eqtrain.data import concatenate, open_images, split
 from eqtrain.data.commands import pack
 from eqtrain.data.images import file_lookup
+from eqtrain.recipes.superres import config as superres_config, data as superres_data
 from tests.data.reading import shades
 
 
@@ -154,6 +155,13 @@ def test_splits_that_number_their_classes_differently(wrap):
     with pytest.warns(EqtrainWarning, match="have no class 'elk'"):
         data = open_images({"train": train, "val": wrap(Folder("elk", "ant"))})
     assert data.train.classes == data.valid.classes and names(data.valid) == ["elk", "ant"]
+
+
+def test_validation_data_that_is_also_trained_on(make_images):
+    root = make_images("all/0.png", "all/held/1.png")
+    config = superres_config.Config(data=root / "all", valid_data=root / "all/held")
+    with pytest.warns(EqtrainWarning, match="1 of the valid images are also train images"):
+        assert parts(superres_data.open_data(config)) == [[0, 1], [1]]
 
 
 @pytest.mark.filterwarnings("ignore:.*more than once")

@@ -94,6 +94,12 @@ def test_tags_read_as_classes_get_a_warning(table):
     open_images(table("label", "shark", "white shark", '"tench, Tinca tinca"', "No Finding"))
 
 
+def test_a_star_leaves_out_the_columns_with_other_roles(table):
+    path = table("bus,train,age,is_valid", "1,0,5,0", "0,1,6,1")
+    data = open_images(path, tag_columns="*", target_columns="age")
+    assert (data.train.classes, data.valid.tags.tolist()) == (("bus", "train"), [[False, True]])
+
+
 def test_one_hot_columns_are_labels(table):
     source = open_images(table("NV,MEL", "0,1.0", "1.0,0", "0,1"), label_columns="*").train
     assert (source.classes, source.labels.tolist()) == (("NV", "MEL"), [1, 0, 1])

@@ -45,9 +45,18 @@ def find_columns(table: delimited.Table, options: Options) -> dict[str, int]:
     return positions
 
 
-def find_column_set(
-    table: delimited.Table, names: Sequence[str], taken: Collection[int]
-) -> list[int]:
+def find_column_sets(
+    table: delimited.Table, options: Options, taken: Collection[int]
+) -> dict[str, list[int]]:
+    """The positions of any "labels", "tags" and "targets" columns."""
+    sets: dict[str, list[int]] = {}
+    # Columns that are named outright come first, so that a `*` elsewhere leaves them out.
+    for role, names in sorted(options.column_sets.items(), key=lambda x: "*" in "".join(x[1])):
+        sets[role] = _find_named(table, names, {*taken, *itertools.chain(*sets.values())})
+    return sets
+
+
+def _find_named(table: delimited.Table, names: Sequence[str], taken: Collection[int]) -> list[int]:
     """The positions of the columns `names`. A name with `*` stands for all free ones that fit."""
     positions = []
     for name in names:

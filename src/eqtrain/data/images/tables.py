@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float64
@@ -45,11 +45,11 @@ class Listing:
     targets: Float64[np.ndarray, "rows *count"] | None
     """NaN where a row has no valid target."""
     faults: list[Fault]
+    pixel_range: tuple[float, float] | None
     tags: Bool[np.ndarray, "rows classes"] | None = None
     classes: tuple[str, ...] | None = None
     """The names of the tags, or of one-hot columns. Other labels are sorted by name."""
     target_names: tuple[str, ...] | None = None
-    pixel_range: tuple[float, float] | None = None
 
     def usable_rows(self) -> dict[str, list[int]]:
         """The positions of the rows without a fault, by split."""
@@ -110,10 +110,9 @@ def read_listing(path: Path, options: Options) -> Listing:
     table = headers.read_table(path, options)
     positions = headers.find_columns(table, options)
     splitting = _split_columns(table, options, taken=set(positions.values()))
-    sets: dict[str, list[int]] = {}
-    for role, names in options.column_sets.items():
-        taken = {*positions.values(), *splitting, *itertools.chain(*sets.values())}
-        sets[role] = headers.find_column_set(table, names, taken)
+    # Among the tags that `*` stands for, a column called `train` is the vehicle.
+    kept = [i for i in splitting if options.split_column or table.header[i].casefold() != "train"]
+    sets = headers.find_column_sets(table, options, taken={*positions.values(), *kept})
     used = {*positions.values(), *itertools.chain(*sets.values())}
     splitting = [i for i in splitting if options.split_column or i not in used]
     rows, columns = table.columns({i: i for i in {*used, *splitting}})
@@ -134,22 +133,25 @@ def read_listing(path: Path, options: Options) -> Listing:
     if "label" in text:
         text["label"] = _class_names(table, positions["label"], text["label"])
 
+    several: dict[str, Any] = {}
     targets, numeric = None, [positions["target"]] if "target" in positions else sets.get("targets")
     if numeric:
         read = [_read_targets(table, i, rows, columns[i], options) for i in numeric]
         targets = np.stack([values for values, _ in read], 1) if "targets" in sets else read[0][0]
         faults += [fault for _, invalid in read for fault in invalid]
-    target_names = tuple(table.header[i] for i in sets["targets"]) if "targets" in sets else None
+    if "targets" in sets:
+        several["target_names"] = tuple(table.header[i] for i in sets["targets"])
 
-    classes = marks = None
     if marking := sets.get("tags") or sets.get("labels"):
         named = {table.header[i]: columns[i] for i in marking}
-        classes, marks, unclear = _read_tags(path, rows, named, options)
+        several["classes"], marks, unclear = _read_tags(path, rows, named, options)
         faults += unclear
-        if "labels" in sets:
+        if "tags" in sets:
+            several["tags"] = marks
+        else:
             counts = zip(rows, marks.sum(1).tolist(), strict=True)
             faults += [Fault(row, f"it has {n} classes, not one") for row, n in counts if n != 1]
-            text["label"], marks = [classes[i] for i in marks.argmax(1).tolist()], None
+            text["label"] = [several["classes"][i] for i in marks.argmax(1).tolist()]
 
     named = {table.header[i]: columns[i] for i in splitting}
     if splits := _read_splits(path, rows, named, files, options):
@@ -158,18 +160,7 @@ def read_listing(path: Path, options: Options) -> Listing:
             Fault(row, "split is missing") for row, x in zip(rows, splits, strict=True) if not x
         ]
     _warn_of_repeats(path, rows, files)
-    return Listing(
-        root,
-        rows,
-        files,
-        text,
-        targets,
-        sorted(faults),
-        marks,
-        classes,
-        target_names,
-        options.pixel_range,
-    )
+    return Listing(root, rows, files, text, targets, sorted(faults), options.pixel_range, **several)
 
 
 def _split_columns(table: delimited.Table, options: Options, taken: set[int]) -> list[int]:
