@@ -211,6 +211,18 @@ def test_a_damaged_image_is_named_and_can_be_replaced(sample, kind, tmp_path):
         np.testing.assert_array_equal(train[1]["image"], train[2]["image"])
 
 
+def test_a_damaged_array_record_costs_only_itself(sample):
+    shard = next((folder := sample("array_record")).rglob("*train*00000-of*"))
+    expected = numbers(open_images(folder).train)
+    data = bytearray(shard.read_bytes())
+    data[200] ^= 1
+    shard.write_bytes(data)
+    with pytest.warns(EqtrainWarning, match="record 0 of"):
+        assert numbers(open_images(folder, skip_bad_rows=True).train) == expected[1:]
+        train = open_images(folder, images_only=True, replace_unreadable=True).train
+        assert numbers(train) == [expected[1], *expected[1:]]
+
+
 @pytest.mark.parametrize(
     ("kind", "pattern"),
     [(kind, "*train*0*") for kind in WRITTEN] + [("cifar", "*_1.bin"), ("lmdb", "data.mdb")],
@@ -368,6 +380,8 @@ def test_tiny_imagenet(sample):
     assert data.train.classes == data.valid.classes == ("n00", "n01", "n02")
     assert (data.train.labels.tolist(), data.valid.labels.tolist()) == ([0, 0, 1, 1, 2, 2], [2, 0])
     assert (numbers(data.valid), data.test.labels) == ([6, 7], None)
+    (folder / "ages.csv").write_text("file,age\ntrain/n00/images/1.JPEG,7\n")
+    assert numbers(open_images(folder, target_column="age").train) == [1]
     (folder / "val/val_annotations.txt").write_text("val_0.JPEG\tn02\n")
     with pytest.raises(InputError, match=r"val_annotations\.txt gives no class for val_1"):
         open_images(folder)

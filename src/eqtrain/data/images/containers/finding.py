@@ -59,7 +59,8 @@ def find(path: Path) -> _Opener | None:
         return opener if opener and not arrays.detect_format(path) else None
     folder = _innermost(path)
     if tiny_imagenet.is_root(folder):
-        return functools.partial(tiny_imagenet.open_splits, folder)
+        opener = functools.partial(tiny_imagenet.open_splits, folder)
+        return functools.partial(_open_beside, _listings(path), [], opener)
     files, pictures = [], 0
     for file in walk(path):
         files.append(file)
@@ -72,8 +73,11 @@ def find(path: Path) -> _Opener | None:
     array_files = arrays.array_files(folder)
     if any(map(packed.is_packed, array_files)):
         return None
-    listings = [x for x in files if x.parent in (path, folder) and delimited.is_delimited(x)]
-    return functools.partial(_open_beside, listings, array_files, opener)
+    return functools.partial(_open_beside, _listings(path), array_files, opener)
+
+
+def _listings(folder: Path) -> list[Path]:
+    return [Path(x) for x in directories.list_folder(folder) if delimited.is_delimited(Path(x))]
 
 
 def _match(path: Path, files: Sequence[Path]) -> _Opener | None:

@@ -3,7 +3,6 @@
 TFDS itself is not used, since it imports whichever classes the folder's `features.json` names.
 """
 
-import contextlib
 import dataclasses
 import math
 import zlib
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from eqtrain._base.errors import InputError, abridge
+from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain.data.formats import contents, tfrecord
 from eqtrain.data.formats.decoding import UnreadableImage
 from eqtrain.data.images import labelling
@@ -109,8 +108,10 @@ class _File(Shard):
         for index in range(len(file) if names else 0):
             features, where = {}, examples.name(index)
             # Damage to an image is reported when its turn comes, so that it can be replaced.
-            with contextlib.suppress(UnreadableImage):
+            try:
                 features = tfrecord.parse_example(file.read(index, where, verify=False), where)
+            except UnreadableImage as error:
+                warn(f"{error} Its other values are lost too.")
             for name in names:
                 found = [_to_text(value) for value in features.get(name, ())]
                 is_list = name in self.described.lists and name in features
