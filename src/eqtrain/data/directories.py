@@ -1,58 +1,83 @@
 """Listing folders and finding the images in them, in the same order on every file system."""
 
+import importlib.util
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.files import is_run
 from eqtrain.data.naming import normalized
 
 _IMAGE_SUFFIX = re.compile(
-    r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[bgpn]m|jp2|avif)$", re.IGNORECASE
+    r"\.(jpe?g|jpe|jfif|png|webp|tiff?|bmp|gif|p[bgpn]m|jp[2fx]|j2[ck]|avif|dcm|dicom)$",
+    re.IGNORECASE,
 )
-_UNSUPPORTED_SUFFIX = re.compile(
-    r"\.(hei[cf]|jxl|dcm|svg|psd|exr|dng|cr[23]|nef|arw)$", re.IGNORECASE
-)
+_UNSUPPORTED_SUFFIX = re.compile(r"\.(hei[cf]|jxl|svg|psd|exr|dng|cr[23]|nef|arw)$", re.IGNORECASE)
 # A file with an unknown suffix is opened, in case it is an image. These suffixes rule that out.
 _NON_IMAGE_SUFFIX = re.compile(
     r"\.(txt|[ct]sv|json|xml|ya?ml|md|np[yz]|mat|h5|gz|zip|db|ini)$", re.IGNORECASE
 )
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 _IMAGE_SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  ", re.DOTALL
 )
+_DICOM_SUFFIXES = (".dcm", ".dicom")
+_DICOM_SIGNATURE = re.compile(rb".{128}DICM", re.DOTALL)
 
 
 def find_images(root: str | os.PathLike[str]) -> list[str]:
     """The images at any depth below `root`, in order, as relative paths with forward slashes."""
-    root, images, unsupported = Path(root), [], []
+    root, images, unsupported, dicom = Path(root), [], [], []
     for name in _walk(os.fspath(root), "", frozenset()):
         if _UNSUPPORTED_SUFFIX.search(name):
             unsupported.append(name)
-        elif is_image_name(name) or (
-            not _NON_IMAGE_SUFFIX.search(name) and _has_image_signature(root / name)
-        ):
+        elif is_image_name(name):
             images.append(name)
+            if name.lower().endswith(_DICOM_SUFFIXES):
+                dicom.append(name)
+        # A DICOMDIR is the index of a disc, in the format of its images.
+        elif not _NON_IMAGE_SUFFIX.search(name) and not name.upper().endswith("DICOMDIR"):
+            header = _read_header(root / name)
+            if _DICOM_SIGNATURE.match(header):
+                images.append(name)
+                dicom.append(name)
+            elif _IMAGE_SIGNATURE.match(header):
+                images.append(name)
     if unsupported:
         warn(
             f"Left out {len(unsupported):,} of the images in {root}, whose format eqtrain does "
             f"not read: {abridge(unsupported)}. Convert them to PNG or JPEG."
         )
-    return images
+    return _settle_dicom(root, images, dicom) if 0 < len(dicom) < len(images) else images
+
+
+def _settle_dicom(root: Path, images: list[str], dicom: list[str]) -> list[str]:
+    """Leaves out the DICOM files among other `images`, if those are copies or all that is read."""
+    left_out = set(dicom)
+    others = [name for name in images if name not in left_out]
+    stems = {PurePosixPath(name).stem for name in others}
+    if all({path.stem, path.name} & stems for path in map(PurePosixPath, dicom)):
+        reason = "each has a copy in another format. To read them instead, move the copies away."
+    elif importlib.util.find_spec("pydicom") is None:
+        reason = 'they need an extra: pip install "eqtrain[dicom]"'
+    else:
+        return images
+    warn(f"Left out {len(dicom):,} DICOM files in {root} ({abridge(dicom)}), since {reason}")
+    return others
 
 
 def is_image_name(name: str) -> bool:
     return _IMAGE_SUFFIX.search(name) is not None
 
 
-def _has_image_signature(path: Path) -> bool:
+def _read_header(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return _IMAGE_SIGNATURE.match(file.read(12)) is not None
+            return file.read(132)
     except OSError:
-        return False
+        return b""
 
 
 def list_folder(folder: str | Path) -> list[os.DirEntry[str]]:

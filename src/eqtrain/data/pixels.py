@@ -11,6 +11,8 @@ from eqtrain._base.typecheck import typechecked
 # The weights of red, green and blue in grey (ITU-R 601), as fractions of 2**16. Pillow uses the
 # same, so an image gives the same grey from an array as from a file.
 _LUMA = np.array([19595, 38470, 7471], np.uint32)
+# The fraction of a range by which values may exceed it, since resampling overshoots a little.
+_TOLERANCE = 0.02
 
 
 @typechecked
@@ -95,6 +97,12 @@ def to_channels(
     if channels == 3:
         return np.repeat(images, 3, axis=-1)
     return ((images @ _LUMA + 2**15) >> 16).astype(images.dtype)[..., None]
+
+
+def is_within(least: float, most: float, black: float, white: float) -> bool:
+    """Whether values from `least` to `most` lie between black and white, within a tolerance."""
+    tolerance = _TOLERANCE * (white - black)
+    return black - tolerance <= least and most <= white + tolerance
 
 
 def quantize(

@@ -1,76 +1,68 @@
-"""Reading an image file as the picture that a viewer would show."""
+"""Reading an image file as the picture that a viewer would show.
+
+Pillow decodes most files. The modules `tiff`, `jpeg2000` and `dicom` take those that it cannot.
+"""
 
 import contextlib
 import errno
-import functools
 import io
+import struct
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import IO, Any
 
 import numpy as np
-from jaxtyping import UInt
-from PIL import ExifTags, Image, UnidentifiedImageError
+from jaxtyping import UInt, UInt8
+from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
-from eqtrain._base.errors import InputError
+from eqtrain._base.errors import EqtrainWarning, InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
-from eqtrain.data import pixels
-from eqtrain.data.formats import deep_colour, jpeg
-from eqtrain.data.options import require_channels
+from eqtrain.data.formats import dicom, jpeg, jpeg2000, pillow, samples, tiff
+from eqtrain.data.formats.pillow import to_array as to_array
+from eqtrain.data.formats.samples import (
+    MAX_PIXELS as MAX_PIXELS,
+    MissingDecoder,
+    Samples,
+    UnreadableImage as UnreadableImage,
+)
+from eqtrain.data.options import Options
 
-MAX_PIXELS = 160_000_000
-
-# Pillow knows more formats, but runs other programs for some of them (Ghostscript for EPS).
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
-_DEEP_GREY_MODES = ("I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 # The errors that are the file's own fault. Others, such as too many open files, are temporary, and
 # must not get an image replaced: that would make two runs on the same data differ.
 _PERMANENT_ERRNOS = (None, errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EINVAL)
-# The transposition that undoes each EXIF orientation.
-_UPRIGHT = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
-
-
-class UnreadableImage(InputError):
-    """An image file is missing, damaged or too large."""
 
 
 @typechecked
 def read_image(
-    path: PathLike, channels: int | None = 3, *, dtype: Any = np.uint8, keep_alpha: bool = False
+    path: PathLike,
+    channels: int | None = 3,
+    *,
+    dtype: Any = np.uint8,
+    keep_alpha: bool = False,
+    pixel_range: tuple[float, float] | None = None,
 ) -> UInt[np.ndarray, "height width channels"]:
     """Reads an image upright, and over white where it is transparent.
 
     The content decides the format, not the suffix. Palette, 1-bit and CMYK images are converted,
-    and 16 bits are scaled to 8. Of several frames, the first is read.
+    and deeper ones are scaled to 8 bits. Of an animation or a stack, the first frame is read.
 
     Args:
-        path: A JPEG, PNG, WebP, TIFF, BMP, GIF, Netpbm, JPEG 2000 or AVIF file.
+        path: A JPEG, PNG, WebP, TIFF, BMP, GIF, Netpbm, JPEG 2000, AVIF or DICOM file. DICOM needs
+            the extra `dicom`, and unusual TIFF and JPEG 2000 files the extra `images`.
         channels: 1 for grey, 3 for RGB, or `None` for whichever of them the file is.
         dtype: `np.uint8`, or `np.uint16` to keep 16 bits. White is its largest value.
-        keep_alpha: Whether transparency becomes one more channel instead. It has 8 bits.
+        keep_alpha: Whether transparency becomes one more channel instead.
+        pixel_range: The values of black and white, in place of those that the file declares.
 
     Raises:
         InputError: The file is missing, truncated, no image, or too large. The message names it.
     """
-    require_channels(channels)
+    Options(channels=channels, pixel_range=pixel_range)  # It refuses invalid values.
     if np.dtype(dtype) not in (np.uint8, np.uint16):
         raise InputError(f"dtype is uint8 or uint16, not {np.dtype(dtype)}.")
-    if keep_alpha:
-        with _opened(path) as image:
-            if image.has_transparency_data and image.mode not in _DEEP_GREY_MODES:
-                is_grey = _is_grey(image) if channels is None else channels == 1
-                mode = "LA" if is_grey else "RGBA"
-                return _from_8_bits(np.array(_upright(image).convert("RGBA").convert(mode)), dtype)
-    return decode(path, channels, np.dtype(dtype))
+    with _opened(path) as file:
+        return _decode(file, channels, np.dtype(dtype), pixel_range, keep_alpha)
 
 
 def decode(
@@ -80,91 +72,97 @@ def decode(
     pixel_range: tuple[float, float] | None = None,
 ) -> UInt[np.ndarray, "height width channels"]:
     """`read_image` without its run-time type checks, which are too slow for every example."""
-    if pixel_range is not None:
-        with _opened(path) as image:
-            return _stretched(image, channels, pixel_range, dtype)
-    plain = jpeg.read_plain(path)
-    if plain is not None:
-        return _opaque_to_array(plain, channels or len(plain.getbands()), dtype)
-    with _opened(path) as image:
-        if dtype == np.uint16 and deep_colour.raw_mode(image) in deep_colour.SUPPORTED:
-            samples = _read_byte(path, low=False) << 8 | _read_byte(path, low=True)
-            return pixels.to_channels(samples, channels)
-        return to_array(image, channels, dtype)
+    if pixel_range is None and (plain := jpeg.read_plain(path)) is not None:
+        return pillow.opaque_to_array(plain, channels or len(plain.getbands()), dtype)
+    with _opened(path) as file:
+        return _decode(file, channels, dtype, pixel_range)
 
 
 def decode_bytes(
     data: bytes, name: str, channels: int | None, pixel_range: tuple[float, float] | None = None
-) -> UInt[np.ndarray, "height width channels"]:
+) -> UInt8[np.ndarray, "height width channels"]:
     """`decode` for the contents of a file, which errors call `name`."""
-    with _opened(name, data) as image:
-        if pixel_range is not None:
-            return _stretched(image, channels, pixel_range, np.uint8)
-        return to_array(image, channels)
-
-
-def is_grey_bytes(data: bytes, name: str) -> bool:
-    with _opened(name, data) as image:
-        return _is_grey(image)
-
-
-def _stretched(
-    image: Image.Image, channels: int | None, pixel_range: tuple[float, float], dtype: Any
-) -> UInt[np.ndarray, "height width channels"]:
-    is_deep = image.mode in _DEEP_GREY_MODES
-    values = np.array(_upright(image))[..., None] if is_deep else to_array(image, channels)
-    return pixels.to_channels(pixels.quantize(values, *pixel_range, dtype), channels)
+    if pixel_range is None and (plain := jpeg.decode_plain(data)) is not None:
+        return pillow.opaque_to_array(plain, channels or len(plain.getbands()), np.uint8)
+    with _opened(name, data) as file:
+        return _decode(file, channels, np.uint8, pixel_range)
 
 
 def is_grey_file(path: PathLike) -> bool:
-    with _opened(path) as image:
-        return _is_grey(image)
+    with _opened(path) as file:
+        return _reader(file).is_grey(file)
 
 
-def to_array(
-    image: Image.Image, channels: int | None, dtype: Any = np.uint8
+def is_grey_bytes(data: bytes, name: str) -> bool:
+    with _opened(name, data) as file:
+        return _reader(file).is_grey(file)
+
+
+def is_unusual(path: PathLike) -> bool:
+    """Whether the header shows a file that Pillow alone would misread or refuse."""
+    with _opened(path) as file:
+        return _reader(file) is not pillow or pillow.misses_key(pillow.open_image(file))
+
+
+def read_deep(path: PathLike) -> Samples | None:
+    """The samples of a file, or `None` if its header shows an ordinary one of 8 bits."""
+    with _opened(path) as file:
+        reader = _reader(file, exact=True, own_units=True)
+        is_shallow = reader is pillow and not pillow.is_deep(pillow.open_image(file))
+        return None if is_shallow else reader.read(file)
+
+
+def _decode(
+    file: IO[bytes],
+    channels: int | None,
+    dtype: Any,
+    pixel_range: tuple[float, float] | None,
+    keep_alpha: bool = False,
 ) -> UInt[np.ndarray, "height width channels"]:
-    """A Pillow image of any mode, as `read_image` returns it."""
-    channels = channels or (1 if _is_grey(image) else 3)
-    image = _upright(image)
-    if image.mode in _DEEP_GREY_MODES:
-        return pixels.to_channels(_deep_grey_to_array(image, dtype), channels)
-    if image.has_transparency_data:
-        return _from_8_bits(pixels.to_channels(np.array(image.convert("RGBA")), channels), dtype)
-    return _opaque_to_array(image, channels, dtype)
+    exact = pixel_range is not None or dtype == np.uint16
+    reader = _reader(file, exact=exact, own_units=pixel_range is not None)
+    if reader is pillow and pixel_range is None:
+        image = pillow.open_image(file)
+        if not pillow.needs_samples(image, exact):
+            if keep_alpha and image.has_transparency_data:
+                return pillow.with_alpha(image, channels, dtype)
+            return to_array(image, channels, dtype)
+    return reader.read(file).to_pixels(channels, dtype, pixel_range, keep_alpha)
 
 
-def _opaque_to_array(
-    image: Image.Image, channels: int, dtype: Any
-) -> UInt[np.ndarray, "height width channels"]:
-    if image.mode not in ("L", "RGB"):
-        image = image.convert("RGB")
-    mode = "L" if channels == 1 else "RGB"
-    # Unlike `bytes`, a `bytearray` gives a writable array.
-    data = bytearray((image if image.mode == mode else image.convert(mode)).tobytes())
-    return _from_8_bits(np.ndarray((image.height, image.width, channels), np.uint8, data), dtype)
-
-
-def _from_8_bits(array: UInt[np.ndarray, "*shape"], dtype: Any) -> UInt[np.ndarray, "*shape"]:
-    """8-bit values as `dtype`. For uint16, the factor 257 takes 255 to 65535."""
-    return array if dtype == np.uint8 else array * np.uint16(257)
+def _reader(file: IO[bytes], *, exact: bool = False, own_units: bool = False) -> ModuleType:
+    """The module that reads `file`. Each has `is_grey(file)` and `read(file)`."""
+    header = file.read(dicom.HEADER_BYTES)
+    if dicom.is_dicom(header):
+        return dicom
+    if header.startswith(tiff.SIGNATURES) and tiff.is_unusual(
+        file, exact=exact, own_units=own_units
+    ):
+        return tiff
+    if header.startswith(jpeg2000.SIGNATURES) and jpeg2000.is_unusual(file, exact=exact):
+        return jpeg2000
+    return pillow
 
 
 @contextlib.contextmanager
-def _opened(path: PathLike, data: bytes | None = None) -> Iterator[Image.Image]:
-    """Opens an image without loading it. Errors inside the block become ones that name the file."""
+def _opened(path: PathLike, data: bytes | None = None) -> Iterator[IO[bytes]]:
+    """Opens a file, or its `data`. Errors inside the block become ones that name the file."""
     try:
-        # Given a path, Pillow maps raw TIFFs into memory, and then scrambles the rotated ones.
-        with (
-            Path(path).open("rb") if data is None else io.BytesIO(data) as file,
-            Image.open(file, formats=_available_formats()) as image,
-        ):
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except MemoryError:
+        with open(path, "rb") if data is None else io.BytesIO(data) as file:  # noqa: PTH123 (faster)
+            try:
+                yield file
+            except UnidentifiedImageError:
+                file.seek(0)
+                if file.read(3) == b"\xff\xd8\xff":
+                    # `Image.open` hides why it gave up on a JPEG file, such as that it has 12 bits.
+                    file.seek(0)
+                    JpegImagePlugin.JpegImageFile(file)
+                raise
+    except (MemoryError, EqtrainWarning):
         raise
-    except Exception as error:  # Pillow's parsers raise all kinds of errors on damaged files.
+    except (UnreadableImage, MissingDecoder) as error:
+        raise type(error)(f"Could not read the image {path}: {error}") from error
+    except Exception as error:  # The parsers raise all kinds of errors on damaged files.
         if isinstance(error, OSError) and error.errno not in _PERMANENT_ERRNOS:
             raise InputError(f"Could not read {path}: {error.strerror}. Try again.") from error
         raise UnreadableImage(f"Could not read the image {path}: {_explain(error)}") from error
@@ -173,57 +171,11 @@ def _opened(path: PathLike, data: bytes | None = None) -> Iterator[Image.Image]:
 def _explain(error: Exception) -> str:
     """The cause of `error` and what to do about it, as the end of a message."""
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
-        return f"it is too large. The limit is {MAX_PIXELS:,} pixels; cut it into tiles."
-    if isinstance(error, InputError):
-        return str(error)
+        return str(samples.too_large())
     if isinstance(error, UnidentifiedImageError):
-        return f"it is damaged, or none of {', '.join(_available_formats())}. Replace or remove it."
+        formats = ", ".join((*pillow.available_formats(), "DICOM"))
+        return f"it is damaged, or none of {formats}. Replace or remove it."
+    if isinstance(error, struct.error):
+        return "it is truncated. Replace or remove it."
     cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return f"{cause.rstrip('.')}. Replace or remove it."
-
-
-@functools.cache
-def _available_formats() -> tuple[str, ...]:
-    Image.init()
-    return tuple(name for name in _FORMATS if name in Image.OPEN)
-
-
-def _is_grey(image: Image.Image) -> bool:
-    """Whether the header says grey. No pixel is read."""
-    if image.mode in ("P", "PA"):
-        palette = image.getpalette() or []
-        return palette[0::3] == palette[1::3] == palette[2::3]
-    # Pillow opens 16-bit grey with alpha as RGBA, so only its raw mode shows that it is grey.
-    return (
-        image.mode in ("1", "L", "LA", "La", *_DEEP_GREY_MODES)
-        or deep_colour.raw_mode(image) == "LA;16B"
-    )
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """`image`, loaded, and rotated or flipped as its EXIF orientation says."""
-    image.load()  # Loading turns a TIFF upright and removes its tag, so it must come first.
-    # `ImageOps.exif_transpose` would also rewrite the other tags, and fail on invalid ones.
-    transposition = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image.transpose(Image.Transpose[transposition]) if transposition else image
-
-
-def _deep_grey_to_array(image: Image.Image, dtype: Any) -> UInt[np.ndarray, "height width 1"]:
-    """Scales grey of more than 8 bits, which Pillow's `convert` would clip."""
-    values = np.array(image)[..., None]
-    white = 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise InputError(
-            f"its values run from {values.min()} to {values.max()}, outside 0 to {white}, "
-            "so black and white are unknown. Save it with 8 or 16 bits."
-        )
-    if image.info.get("transparency") is not None:  # One grey level may stand for transparent.
-        values[values == image.info["transparency"]] = white
-    return pixels.quantize(values, 0, white, dtype)
-
-
-def _read_byte(path: PathLike, *, low: bool) -> UInt[np.ndarray, "height width channels"]:
-    """The low or the high byte of each sample of a 16-bit colour image, as uint16."""
-    with _opened(path) as image:
-        channels = deep_colour.select_byte(image, low=low)
-        return np.array(_upright(image), np.uint16)[..., channels]

@@ -1,7 +1,7 @@
 """Getting all 16 bits of a colour image out of Pillow, which has no mode that holds them.
 
 Pillow keeps the high byte of each sample, and its public interface offers nothing else. When it is
-told that the file has the opposite byte order, it keeps the low byte. So `decoding` reads the file
+told that the file has the opposite byte order, it keeps the low byte. So `pillow` reads the file
 twice and joins the bytes. This module is the only one that touches Pillow's decoder arguments
 (`Image.tile`). It spares every install a dependency on a second PNG and TIFF library.
 """

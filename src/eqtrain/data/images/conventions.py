@@ -8,10 +8,8 @@ from jaxtyping import Shaped, UInt8
 
 from eqtrain._base.errors import InputError, warn
 from eqtrain.data import pixels
+from eqtrain.data.images import depth
 from eqtrain.data.options import NeedsOption
-
-# The fraction of the range by which values may exceed it, since resampling overshoots a little.
-_TOLERANCE = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +24,7 @@ class Convention:
         """Whether all values lie between black and white, within the tolerance."""
         if images.dtype == np.uint8 and (self.black, self.white) == (0, 255):
             return True
-        tolerance = _TOLERANCE * (self.white - self.black)
-        return (
-            self.black - tolerance <= float(images.min())
-            and float(images.max()) <= self.white + tolerance
-        )
+        return pixels.is_within(float(images.min()), float(images.max()), self.black, self.white)
 
     def apply(
         self, images: Shaped[np.ndarray, "batch ..."], name: Callable[[int], str]
@@ -101,6 +95,8 @@ def infer_range(origin: str, sample: Shaped[np.ndarray, "..."]) -> tuple[float, 
     }
     for (black, white), is_evident in evidence.items():
         if is_evident and Convention(False, black, white).fits(sample):
+            if white == 65535 and high < white / 4:
+                warn(f"The values sampled from {origin} reach only {high:g}. {depth.advice(high)}")
             return black, white
     raise NeedsOption(
         f"The values of {origin} run from {low:g} to {high:g}, so black and white are unknown. "

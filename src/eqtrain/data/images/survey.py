@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.data import prefetch
-from eqtrain.data.images import opening, tables
+from eqtrain.data.images import depth, opening, tables
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.options import Options
 from eqtrain.data.source import evenly_spaced
@@ -48,8 +48,8 @@ def survey(
             examples, problems = sum(map(len, sources.values())), []
             targets = _concatenate_present(source.targets for source in sources.values())
         opening.warn_of_shared_groups(sources)
-        pixels, unreadable, repeats = _read_images(sources, sample)
-    problems += unreadable + repeats + list(dict.fromkeys(str(x.message) for x in caught))
+        pixels, unreadable, faults = _read_images(sources, sample, options)
+    problems += unreadable + faults + list(dict.fromkeys(str(x.message) for x in caught))
     report = {
         "format_version": VERSION,
         "path": str(path),
@@ -67,12 +67,12 @@ def survey(
 
 
 def _read_images(
-    sources: Mapping[str, ImageSource], sample: int | None
+    sources: Mapping[str, ImageSource], sample: int | None, options: Options
 ) -> tuple[dict[str, Any], list[str], list[str]]:
-    """The statistics of the pixels, the unreadable images, and those that two splits share."""
+    """The statistics of the pixels, the unreadable images, and the problems of the others."""
     sizes, histogram = collections.Counter(), np.zeros(256, np.int64)
     first_seen: dict[bytes, tuple[str, int]] = {}
-    unreadable, repeats = [], []
+    unreadable, repeats, flat, contrasty = [], [], [], []
     for split, source in sources.items():
         indices = evenly_spaced(len(source), sample or len(source))
         summarize = functools.partial(_summarize, source.select(np.array(indices)))
@@ -83,6 +83,8 @@ def _read_images(
                 continue
             sizes[summary.size] += 1
             histogram += summary.histogram
+            is_flat = np.ptp(summary.histogram.nonzero()[0]) <= depth.MAX_FLAT_CONTRAST
+            (flat if is_flat else contrasty).append(source.name(index))
             other, other_index = first_seen.setdefault(summary.checksum, (split, index))
             if other != split:
                 repeats.append(
@@ -100,7 +102,8 @@ def _read_images(
         "pixel_mean": float(mean),
         "pixel_std": float(np.average((levels - mean) ** 2, weights=histogram) ** 0.5),
     }
-    return statistics, unreadable, repeats
+    dark = [] if options.pixel_range else depth.describe_unused_bits(flat, contrasty)
+    return statistics, unreadable, dark + repeats
 
 
 def _summarize(source: ImageSource, index: int) -> _ImageSummary | str:
