@@ -133,7 +133,9 @@ def newest(session: nox.Session) -> None:
         )
     install(session, "--upgrade", "-e", ".[dev,export,onnx,plot,safetensors,sinkhorn]", "jax")
     session.run("python", "-c", "import jax; print('jax', jax.__version__)")
-    session.run(*PYTEST, "-m", "not endurance", *session.posargs or CORE_TESTS)
+    session.run(*PYTEST, "-m", "not slow and not endurance", *session.posargs or CORE_TESTS)
+    if not session.posargs:  # Of the slow tests, these have shown the most differences.
+        session.run(*PYTEST, "-m", "slow", "tests/sharding/test_processes.py", "tests/promises")
 
 
 @nox.session(venv_backend=WITH_PIP)

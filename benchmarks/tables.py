@@ -49,4 +49,4 @@ def figures(rows: int = ROWS) -> Iterator[Figure]:
                 contenders[title] = functools.partial(
                     et.data.open_images, table, target_column="Age"
                 )
-            yield from ratios(f"Opening {rows:,} rows, {case}", race(contenders))
+            yield from ratios(f"Opening {rows:,} rows, {case}", race(contenders, rounds=1))

@@ -8,7 +8,6 @@ import shlex
 from pathlib import Path
 
 import jax
-import jax
 import numpy as np
 import pytest
 import safetensors

@@ -300,6 +300,7 @@ def test_fields_give_splits_tags_and_targets(tmp_path):
     assert data.train.targets.tolist() == [[1, 2], [5, 6]]
     with pytest.warns(EqtrainWarning, match="tag_columns"):
         assert len(open_images(tmp_path, split_column="").train) == 3
+        assert numbers(open_images(tmp_path, split_column="Usage").valid) == [1]
 
 
 @pytest.mark.parametrize(

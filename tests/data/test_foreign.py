@@ -73,3 +73,10 @@ def test_our_own_sources_pass_through():
 def test_bad_input(data, options, message):
     with pytest.raises(InputError, match=message):
         open_images(data, **options)
+
+
+def test_pixel_range_applies_to_pillow_images():
+    examples = [(Image.fromarray(np.full((8, 8), x, np.uint16)), 0) for x in (0, 819, 4095)]
+    source = open_images(examples, pixel_range=(0, 4095)).train
+    assert [int(example["image"].max()) for example in source] == [0, 51, 255]
+    assert source.fingerprint != open_images(examples).train.fingerprint

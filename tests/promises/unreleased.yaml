@@ -3,15 +3,21 @@ eqtrain check: [--output, --seconds, --width, --overwrite, --no-overwrite, needs
   seconds=10.0, width=None, overwrite=False]
 eqtrain classify train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
   --plan, --lora, --lora-rank, --lora-alpha, --unfreeze-at, --optimizer.plateau-patience, --optimizer.layer-decay,
-  partial_weights=False, rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10,
-  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, fsdp_within takes node, plan=None, lora=(),
-  lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
+  --read.split-column, partial_weights=False, rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, fsdp_within takes node, plan=None, read.split_column=None,
+  lora=(), lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
 eqtrain classify train --preset finetune: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, lora=(), lora_rank=8, lora_alpha=16.0,
-  unfreeze_at=None]
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, read.split_column=None, lora=(),
+  lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
 eqtrain classify train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, lora=(), lora_rank=8, lora_alpha=16.0,
-  unfreeze_at=None]
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, read.split_column=None, lora=(),
+  lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
+eqtrain inspect: [--split-column, --label-columns, --tag-columns, --target-columns, --tag-separator,
+  --true-values, reading.split_column=None, reading.label_columns=(), reading.tag_columns=(), reading.target_columns=(),
+  reading.tag_separator=None, reading.true_values=()]
+eqtrain pack: [--split-column, --label-columns, --tag-columns, --target-columns, --tag-separator,
+  --true-values, reading.split_column=None, reading.label_columns=(), reading.tag_columns=(), reading.target_columns=(),
+  reading.tag_separator=None, reading.true_values=()]
 eqtrain particles train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
   --plan, --optimizer.plateau-patience, --optimizer.layer-decay, partial_weights=False, rate_of=None,
   optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, init_only=(),
@@ -26,24 +32,24 @@ eqtrain particles train --preset segnn: [partial_weights=False, rate_of=None, op
   optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None]
 eqtrain regress train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
   --plan, --lora, --lora-rank, --lora-alpha, --unfreeze-at, --optimizer.plateau-patience, --optimizer.layer-decay,
-  partial_weights=False, rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10,
-  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, fsdp_within takes node, plan=None, lora=(),
-  lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
+  --read.split-column, partial_weights=False, rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10,
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, fsdp_within takes node, plan=None, read.split_column=None,
+  lora=(), lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
 eqtrain regress train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, lora=(), lora_rank=8, lora_alpha=16.0,
-  unfreeze_at=None]
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, read.split_column=None, lora=(),
+  lora_rank=8, lora_alpha=16.0, unfreeze_at=None]
 eqtrain superres train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
-  --plan, --optimizer.plateau-patience, --optimizer.layer-decay, partial_weights=False, rate_of=None,
-  optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, init_only=(),
-  fsdp_within=None, fsdp_within takes node, plan=None]
+  --plan, --optimizer.plateau-patience, --optimizer.layer-decay, --read.split-column, partial_weights=False,
+  rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0,
+  init_only=(), fsdp_within=None, fsdp_within takes node, plan=None, read.split_column=None]
 eqtrain superres train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None]
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, read.split_column=None]
 eqtrain vae train: [--partial-weights, --no-partial-weights, --rate-of, --init-only, --fsdp-within,
-  --plan, --optimizer.plateau-patience, --optimizer.layer-decay, partial_weights=False, rate_of=None,
-  optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, init_only=(),
-  fsdp_within=None, fsdp_within takes node, plan=None]
+  --plan, --optimizer.plateau-patience, --optimizer.layer-decay, --read.split-column, partial_weights=False,
+  rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0,
+  init_only=(), fsdp_within=None, fsdp_within takes node, plan=None, read.split_column=None]
 eqtrain vae train --preset original: [partial_weights=False, rate_of=None, optimizer.plateau_patience=10,
-  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None]
+  optimizer.layer_decay=1.0, init_only=(), fsdp_within=None, plan=None, read.split_column=None]
 eqtrain.Context: [has ema_model]
 eqtrain.Event: [has replace]
 eqtrain.Event.replace: [needs self state, 0.self, 1.state]
@@ -74,8 +80,11 @@ eqtrain.TrainConfig: [has fsdp_within, has init_config, has init_only, has parti
   fsdp_within=None, fsdp_within takes node, plan=None]
 eqtrain.TrainConfig.inherit: [but=()]
 eqtrain.alternate: [repeats=None]
-eqtrain.data.ImageSource: [has weights]
+eqtrain.data.ImageSource: [has tags, has target_names, has weights]
 eqtrain.data.mix: [needs sources weights, 0.sources, 1.weights]
+eqtrain.data.open_images: [split_column=None, label_columns=(), tag_columns=(), target_columns=(),
+  tag_separator=None, true_values=()]
+eqtrain.data.read_image: [pixel_range=None]
 eqtrain.ensemble: [needs step size, 0.step, 1.size, hyperparams=None]
 eqtrain.export: [metadata=None]
 eqtrain.fit: [phases=None]
@@ -126,7 +135,7 @@ eqtrain.kit.BackboneTrainConfig: [has accept_changes, has accumulate, has announ
   distributed.num_processes=None, distributed.process_id=None, distributed.local_devices=None, wandb=WandbConfig(),
   wandb.project=None, wandb.entity=None, wandb.name=None, wandb.folder=None, wandb.mode=None, wandb.mode
     takes online, wandb.mode takes offline, plan=None, data=None, read=ReadConfig(), read.image_column=None,
-  read.image_folder=None, read.group_column=None, read.pixel_range=None, read.channels_first=None,
+  read.image_folder=None, read.group_column=None, read.split_column=None, read.pixel_range=None, read.channels_first=None,
   read.decimal=None, read.decimal takes ., 'read.decimal takes ,', read.skip_bad_rows=False, read.replace_unreadable=False,
   valid_fraction=0.1, image_size=None, channels=None, channels takes 1, channels takes 3, model=BackboneConfig(),
   model.name='resnet8', model.pretrained=None, model.width=None, model.depth=None, model.heads=None,
@@ -146,7 +155,8 @@ eqtrain.kit.ImageTrainConfig: [has fsdp_within, has init_config, has init_only, 
   has plan, has rate_of, free_on_resume has fsdp_within, free_on_resume has partial_weights, free_on_resume
     has plan, free_on_resume has rate_of, launch_only has plan, partial_weights=False, rate_of=None,
   optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, init_only=(),
-  fsdp_within=None, fsdp_within takes node, plan=None]
+  fsdp_within=None, fsdp_within takes node, plan=None, read.split_column=None]
+eqtrain.kit.ReadConfig: [has split_column, split_column=None]
 eqtrain.load_weights: [rename=None, only=None, cast=None, quiet=False]
 eqtrain.lora: [needs model patterns key, 0.model, 1.patterns, rank=8, alpha=16, key]
 eqtrain.make_step: [lengths=()]

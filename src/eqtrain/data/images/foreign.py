@@ -16,16 +16,23 @@ from eqtrain.data.formats.decoding import to_array
 from eqtrain.data.images import conventions, declared, labelling
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.options import NeedsOption, Options
-from eqtrain.data.source import Source, evenly_spaced, noting_example
+from eqtrain.data.source import Source, digest, evenly_spaced, noting_example
 
 _EXAMPLES_TO_SAMPLE = 64
 
 
 class ForeignImages(Source):
-    """The pixels in the field `key` of each example."""
+    """The pixels in the field `key` of each example. `pixel_range` is for Pillow images."""
 
-    def __init__(self, source: Source, key: str, convention: conventions.Convention) -> None:
+    def __init__(
+        self,
+        source: Source,
+        key: str,
+        convention: conventions.Convention,
+        pixel_range: tuple[float, float] | None,
+    ) -> None:
         self._source, self._key, self._convention = source, key, convention
+        self._pixel_range = pixel_range
 
     def __len__(self) -> int:
         return len(self._source)
@@ -33,12 +40,13 @@ class ForeignImages(Source):
     def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
         image = _fields(self._source.example(index))[self._key]
         if is_pillow_image(image):
-            return to_array(image, channels=None)
+            return to_array(image, None, pixel_range=self._pixel_range)
         return self._convention.apply(np.asarray(image)[None], lambda _: self.name(index))[0]
 
     @property
     def fingerprint(self) -> str | None:
-        return self._source.fingerprint
+        own = self._source.fingerprint
+        return own if self._pixel_range is None else digest(own, *map(float, self._pixel_range))
 
 
 def open_foreign(datasets: Mapping[str, Any], options: Options) -> dict[str, ImageSource]:
@@ -50,7 +58,9 @@ def open_foreign(datasets: Mapping[str, Any], options: Options) -> dict[str, Ima
     }
     key = _image_field(samples["train"][0], options.image_column)
     convention = _infer_convention([example[key] for example in samples["train"].values()], options)
-    images = {split: ForeignImages(source, key, convention) for split, source in sources.items()}
+    is_pillow = any(is_pillow_image(example[key]) for example in samples["train"].values())
+    pixel_range = options.pixel_range if is_pillow else None
+    images = {split: ForeignImages(x, key, convention, pixel_range) for split, x in sources.items()}
     found = max(images["train"].example(index).shape[-1] for index in samples["train"])
     columns = {
         split: {

@@ -151,11 +151,6 @@ def _complete(
 
 def _read_path(path: Path, options: Options) -> dict[str, ImageSource]:
     if open_container := containers.find(path):
-        if options.split_column:
-            raise NeedsOption(
-                f"The splits of {path} are those of its files. Leave out split_column.",
-                "split_column",
-            )
         return open_container(options)
     if table := find_table(path, options):
         return tables.open_table(table, options)

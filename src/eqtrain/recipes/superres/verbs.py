@@ -63,10 +63,11 @@ def upscale(
         raise et.InputError(
             f"{taken[0]} exists already. Choose another --output, or add --overwrite."
         )
-    upscaler = Upscaler(load(run_dir, weights)[0], megabytes=megabytes, ensemble=ensemble)
+    model, _, config = load(run_dir, weights)
+    upscaler = Upscaler(model, megabytes=megabytes, ensemble=ensemble)
     with _progress_bar(len(jobs)) as bar:
         for source, destination in jobs.items():
-            image = read_image(source, None, keep_alpha=True)
+            image = read_image(source, None, keep_alpha=True, pixel_range=config.read.pixel_range)
             height, width = size or (round((scale or 2) * side) for side in image.shape[:2])
             et.save_image(destination, enlarge(upscaler, image, (height, width), bar.update))
             bar.write(f"Wrote {destination}")
@@ -110,7 +111,7 @@ def evaluate(
     if data is None:
         images = config.own_validation(*open_data(config))
     else:
-        images = open_images([data], channels=3).train
+        images = open_images([data], channels=3, pixel_range=config.read.pixel_range).train
     upscaler = Upscaler(model, megabytes=megabytes, ensemble=ensemble)
     luma, rows = protocol == "luma", []
     print(f"{'scale':>5}{'images':>8}", *(f"{name:>13}" for name in _SCORES))
