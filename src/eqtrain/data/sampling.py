@@ -93,4 +93,5 @@ def _labels_of(source: Any) -> np.ndarray | None:
         holder = source.dataset if isinstance(source, Indexable) else source
         names = ("labels",) if holder is source else ("labels", "targets")
         found = [getattr(holder, name, None) for name in names]
-    return next((np.asarray(x[:]) for x in found if hasattr(x, "__len__")), None)
+    columns: list[Any] = [x for x in found if hasattr(x, "__len__")]
+    return np.asarray(columns[0][:]) if columns else None
