@@ -102,6 +102,7 @@ def test_a_regressor_keeps_its_head_only_with_its_scaling(
         ("--lora-rank 4", "nothing is adapted"),
         ("--init-only backbone", "among the arrays of --init-weights"),
         ("--model.pretrained vae", "has no backbone"),
+        ("--model.pretrained vae/best.h5", "takes a run's folder"),
     ],
 )
 def test_options_without_an_effect_are_refused(flags, message, tmp_path, monkeypatch, capsys):
@@ -166,6 +167,20 @@ def test_as_many_other_classes_get_a_new_head_too(source, digits, tmp_path, caps
     flags = "--model.width 8 --init-weights", source, "--run-dir", tmp_path / "narrow"
     said = refusal(capsys, "classify train --data", digits / "first.npz", QUICK, *flags)
     assert f"not taken from {source}: --model.width 16" in said
+
+
+@pytest.mark.slow
+def test_adapters_may_be_added_but_not_frozen(source, digits, tmp_path, capsys):
+    first = train(
+        digits / "first.npz", tmp_path / "a", "--steps 0 --lora query --init-weights", source
+    )
+    more = train(
+        digits / "first.npz", tmp_path / "b", "--steps 0 --lora query key --init-weights", first
+    )
+    assert_identical(load(more)[0], load(source, "last")[0])
+    flags = "--freeze backbone --init-weights", first, "--run-dir", tmp_path / "c"
+    said = refusal(capsys, "classify train --data", digits / "first.npz", QUICK, *flags)
+    assert "would freeze the adapters" in said
 
 
 @pytest.mark.slow

@@ -6,6 +6,8 @@ import pytest
 
 import eqtrain as et
 from eqtrain._base import trees
+from eqtrain.optim.layer_decay import _distances
+from tests.models import KEY
 
 
 def rates(params, **options):
@@ -48,3 +50,11 @@ def test_a_model_without_blocks_and_a_growing_rate_are_refused():
         rates({"weight": np.ones(1)}, layer_decay=0.5)
     with pytest.raises(et.InputError, match=r"must lie in \(0, 1\]"):
         et.OptimizerConfig(layer_decay=1.5)
+
+
+def test_the_last_norm_of_a_v2_resnet_is_next_to_the_output():
+    shapes, _ = eqx.filter_eval_shape(
+        eqx.nn.make_with_state(et.vision.create_model), "resnet18_v2", (8, 8, 3), 2, key=KEY
+    )
+    distances = {trees.dotted(keys): x for keys, x in _distances(shapes).items()}
+    assert (distances["backbone.norm.weight"], distances["backbone.stem.weight"]) == (0, 9)

@@ -87,7 +87,9 @@ def exit_on_error() -> Iterator[None]:
     try:
         yield
     except EqtrainError as error:
-        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        # JAX adds a note about the traceback, which is not shown here.
+        notes = [x for x in getattr(error, "__notes__", ()) if "JAX_TRACEBACK_FILTERING" not in x]
+        print(f"error: {error}", *notes, sep="\n", file=sys.stderr)
         process.note_failure()
         raise SystemExit(1) from None
     except KeyboardInterrupt:

@@ -34,7 +34,7 @@ def fetch(repository: str, name: str) -> Path | None:
         if is_absent and not isinstance(error, hub.errors.LocalEntryNotFoundError):
             return None
         raise InputError(
-            f"{repository} is no local path, and its {name} could not be fetched from the "
+            f"{repository} is no local file or run, and its {name} could not be fetched from the "
             f"Hugging Face hub: {str(error).strip().splitlines()[0]} Check the name and the "
             "connection, or give a downloaded safetensors file."
         ) from error

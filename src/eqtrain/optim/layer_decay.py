@@ -30,6 +30,9 @@ def _distances(model: PyTree) -> dict[tuple[Any, ...], int]:
     # Frozen arrays are `None` here, and their blocks count all the same.
     paths = [keys for keys, _ in jax.tree.leaves_with_path(model, is_leaf=lambda x: x is None)]
     body = [keys for keys in paths if trees.dotted(keys[:1]) == "backbone"] or paths
+    # A module names in `runs_last` any fields that come after its blocks, whatever their place.
+    last = getattr(getattr(model, "backbone", model), "runs_last", ())
+    body.sort(key=lambda keys: trees.dotted(keys).removeprefix("backbone.").split(".")[0] in last)
     distances, blocks = dict.fromkeys(paths, 0), set()
     for keys in reversed(body):
         if block := _block_of(keys):

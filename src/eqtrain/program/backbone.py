@@ -128,7 +128,14 @@ class BackboneConfig:
         return None if self.pretrained is None else 3 if run is None else run.channels
 
     def _pretrained_run(self) -> "_Run | None":
-        if self.pretrained is None or not is_run(path := as_path(self.pretrained)):
+        if self.pretrained is None:
+            return None
+        path = as_path(self.pretrained)
+        if path.suffix == ".h5" and is_run(path.parent):
+            raise InputError(
+                f"pretrained takes a run's folder. Give {path.parent}, not {path.name}."
+            )
+        if not is_run(path):
             return None
         stored = read_options(path, _Run, "config")
         if "stem_stride" not in (stored.get("model") or ()) or not stored.get("image_size"):

@@ -137,7 +137,7 @@ class TrainConfig(FitConfig):
         taken = {name: value for name, value in found.items() if inheriting.is_open(self, name)}
         if is_new and taken:
             self._say(f"Taken from {self.init_weights}: {inheriting.as_flags(taken)}.")
-        if is_new and (overruled := {k: v for k, v in found.items() if k not in taken}):
+        if is_new and (overruled := {k: v for k, v in found.items() if k not in taken and v != ()}):
             flags = inheriting.as_flags(overruled)
             self._say(f"Given otherwise, so not taken from {self.init_weights}: {flags}.")
         return self.settle(**inheriting.changes(self, taken)) if taken else self

@@ -125,6 +125,7 @@ class BackboneTrainConfig(ImageTrainConfig):
             key=jax.random.key(self.seed),
         )
         if self.unfreeze_at is None:
+            self._require_trained_adapters(state.model)
             return step, state, {}
         return step, state, {self.unfreeze_at: Phase(self.make_step(loss_fn, loader, freeze=()))}
 
@@ -150,6 +151,16 @@ class BackboneTrainConfig(ImageTrainConfig):
                 raise InputError(f"{name} is set, but nothing is adapted. Add --lora query value.")
         if self.lora and self.model.pretrained is None and self.init_weights is None:
             warn("--lora adapts a backbone of random weights. Add --model.pretrained NAME_OR_RUN.")
+
+    def _require_trained_adapters(self, model: Any) -> None:
+        from eqtrain._base import trees
+
+        adapters = [path for path, _ in trees.named_arrays(model) if trees.matches(path, "lora_b")]
+        if adapters and all(any(trees.covers(x, y) for y in self.freeze) for x in adapters):
+            raise InputError(
+                f"--freeze {' '.join(self.freeze)} would freeze the adapters too. Leave it out: "
+                "--lora already holds the rest of the backbone still."
+            )
 
     def _backbone(self) -> BackboneConfig:
         """`model`, without pretrained weights once a checkpoint has taken their place."""

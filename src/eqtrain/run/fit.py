@@ -300,12 +300,23 @@ def _start_from(path: Path, step: Step, state: TrainState, config: FitConfig) ->
     like = wanted = state.model, state.model_state
     if trees.find(state.model, Adapted):
         with open_weights(path, "last") as stored:
-            has_adapters = any(trees.matches(name, "lora_[ab]") for name in stored.arrays)
-        if not has_adapters:  # New adapters change nothing at first, so they stay as they are.
-            wanted = jax.tree.map_with_path(
-                lambda keys, x: None if trees.matches(trees.dotted(keys), "lora_[ab]") else x, like
-            )
+            names = set(stored.arrays)
+
+        def is_new(keys: Any) -> bool:
+            name = trees.dotted(keys[1:])
+            return trees.matches(name, "lora_[ab]") and name not in names
+
+        # A new adapter changes nothing at first, so it stays as it is.
+        wanted = jax.tree.map_with_path(lambda keys, x: None if is_new(keys) else x, like)
     only = getattr(config, "init_only", ()) or None
-    loaded = load_weights(path, wanted, which="last", only=only, cast=True, quiet=config.quiet)
+    try:
+        loaded = load_weights(path, wanted, which="last", only=only, cast=True, quiet=config.quiet)
+    except InputError as error:
+        if hasattr(config, "init_only"):
+            error.add_note(
+                "On the command line, --init-only PATTERN loads a part. For classify and regress, "
+                "--model.pretrained RUN takes the backbone, with any adapters merged."
+            )
+        raise
     model, model_state = eqx.combine(eqx.filter(loaded, eqx.is_array), like)
     return restart(step, dataclasses.replace(state, model=model, model_state=model_state))

@@ -29,6 +29,8 @@ def _inherited_classes(config: Config, images: ImageSource) -> tuple[str, ...] |
     source = config.init_config
     if source is None or images.labels is None or images.classes is None:
         return None
+    if config.init_only == ("backbone",) and source.run_dir != config.run_dir:
+        return None  # The head is new, so it needs no outputs but this data's.
     shown = {images.classes[label] for label in np.unique(images.labels)}
     return source.classes if shown <= set(source.classes or ()) else None
 

@@ -72,10 +72,13 @@ def complete_config(config: Config, images: ImageSource) -> Config:
         mean, std = source.target_mean, source.target_std
     elif config.target_std is None and np.ptp(targets) == 0:
         raise et.InputError(f"Every training target is {targets[0]:g}. Check --target-column.")
-    return config.settle_model(images).settle_head(
-        target_mean=mean if config.target_mean is None else config.target_mean,
-        target_std=config.target_std or std,
-    )
+    outputs: dict[str, Any] = {
+        "target_mean": mean if config.target_mean is None else config.target_mean,
+        "target_std": config.target_std or std,
+    }
+    if source is not None and outputs["target_mean"] != source.target_mean:
+        outputs["target_column"] = config.target_column  # Another column may be the reason.
+    return config.settle_model(images).settle_head(**outputs)
 
 
 def _fits(source: Config, config: Config, targets: np.ndarray) -> bool:

@@ -188,6 +188,11 @@ class ResNet(Backbone):
             inputs = width
         self.version, self.features = version, widths[-1]
 
+    @property
+    def runs_last(self) -> tuple[str, ...]:
+        """The fields that follow the stages, which layer-wise decay of the rate must know."""
+        return ("norm",) if self.version == 2 else ()
+
     @typechecked
     def __call__(
         self,
