@@ -161,8 +161,8 @@ def quick_leases(monkeypatch):
 
 
 def test_two_processes_share_their_frozen_arrays_in_a_bucket(url, tmp_path):
-    combined.assert_survives_a_kill(url, tmp_path)
-    assert len(children(as_path(url) / "frozen")) == len(children(tmp_path / "frozen"))
+    combined.assert_survives_a_kill(url, tmp_path / "unbroken")
+    assert len(children(as_path(url) / "frozen")) == len(children(tmp_path / "unbroken/frozen"))
 
 
 def lease_elsewhere(url, tmp_path):
