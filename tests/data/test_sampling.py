@@ -2,7 +2,9 @@
 
 import itertools
 import pickle
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +61,23 @@ def test_a_mix_has_its_shares_also_when_nested_or_split():
     )
     kept, _ = et.data.split(et.data.mix([b, c], [0.1, 0.9]), 0.2)
     assert shares(et.Loader(kept, 50), "label", 40)[2] == pytest.approx(0.9, abs=0.02)
+
+
+def test_a_mix_of_images_keeps_their_classes_and_groups():
+    def images(*classes):
+        arrays = {
+            "x": np.zeros((20, 8, 8), "u1"),
+            "y": np.tile(classes, 10),
+            "g": np.arange(20) // 5,
+        }
+        return et.data.open_images(arrays, label_column="y", group_column="g").train
+
+    pets, birds = images("cat", "dog"), images("dog", "emu")
+    mixed = et.data.mix([et.data.mix([pets, pets], [1, 1]), birds], [1, 1])
+    assert mixed.classes == ("cat", "dog", "emu")
+    assert [int(mixed[n]["label"]) for n in (1, 40, 41)] == [1, 1, 2]
+    rest, held_out = (set(part.source.groups) for part in et.data.split(mixed, 0.25))
+    assert rest.isdisjoint(held_out)
 
 
 def pad(examples):
@@ -156,7 +175,7 @@ def test_mistakes_are_named(options, message):
 
 class Refilling:
     def __init__(self, count):
-        self.buffers = itertools.cycle(np.zeros((count, 3)))
+        self.buffers = itertools.cycle(np.zeros((count, 99)))
 
     def __len__(self):
         return 96
@@ -165,7 +184,7 @@ class Refilling:
         buffer = next(self.buffers)
         buffer[:] = index
         time.sleep(0.0002)  # Other threads run meanwhile.
-        return {"x": buffer}
+        return {"x": buffer[index : index + 3]}
 
 
 @pytest.mark.parametrize(("count", "workers"), [(1, 0), (1, 4), (2, 4)])
@@ -178,6 +197,21 @@ def test_a_source_or_a_transform_may_reuse_its_buffers(where, count, workers):
     seen = [batch["x"][:, 0] for batch in itertools.islice(batches, 12)]
     batches.close()
     assert np.concatenate(seen).tolist() == list(range(96))
+
+
+def test_threads_overlap_at_a_source_that_only_shares_a_constant():
+    one_hot, meeting = np.eye(3), threading.Barrier(2, timeout=60)
+
+    def transform(index, rng):
+        if index >= 100:
+            meeting.wait()  # This fails unless two threads are here at once.
+        return one_hot[index % 3]
+
+    loader = et.Loader(np.arange(102), 1, shuffle=False, transform=transform)
+    for n in range(100):
+        loader.batch(n)
+    with ThreadPoolExecutor(2) as pool:
+        assert np.argmax(list(pool.map(loader.batch, [100, 101])), -1).tolist() == [[1], [2]]
 
 
 @pytest.mark.parametrize("dtype", ["u1", "<u2", ">u2", "i4", "f4"])

@@ -11,38 +11,42 @@ from jaxtyping import PyTree
 
 from eqtrain.data.collating import is_list_of_numbers
 
-_EXAMPLES_TO_WATCH = 16
+_EXAMPLES_TO_WATCH, _READS_TO_WATCH = 4, 64
 
 
 class BufferGuard:
     """Copies each example as soon as it is made.
 
     That is not enough if another thread can refill the buffer first. So threads take turns, until
-    the first few examples have shown that each has memory of its own.
+    a number of reads have left the arrays of the first few examples as they were.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._watched: dict[int, list[Any]] | None = {}
-        """The first examples' arrays, by index. Holding them keeps their addresses in use."""
-        self._takes_turns = True
+        self._takes_turns = self._is_watching = True
+        self._reads = 0
+        self._watched: list[tuple[Any, Any]] = []
+        """Arrays as they were handed over, each with a copy."""
 
     def __reduce__(self) -> tuple[type, tuple]:
         return BufferGuard, ()
 
-    def __call__(self, index: int, make: Callable[[], PyTree]) -> PyTree:
+    def __call__(self, make: Callable[[], PyTree]) -> PyTree:
         with self._lock if self._takes_turns else contextlib.nullcontext():
             example = make()
-            if self._watched is not None:
-                self._watch(index, example, self._watched)
+            if self._is_watching:
+                self._watch(example)
             return copy_arrays(example)
 
-    def _watch(self, index: int, example: PyTree, watched: dict[int, list[Any]]) -> None:
-        taken = {_address(x) for other, arrays in watched.items() if other != index for x in arrays}
-        watched[index] = [x for x in jax.tree.leaves(example, is_list_of_numbers) if _address(x)]
-        is_reused = not taken.isdisjoint(map(_address, watched[index]))
-        if is_reused or len(watched) == _EXAMPLES_TO_WATCH:
-            self._watched, self._takes_turns = None, is_reused
+    def _watch(self, example: PyTree) -> None:
+        is_reused = not all(_are_equal(*pair) for pair in self._watched)
+        self._reads += 1
+        if is_reused or self._reads == _READS_TO_WATCH:
+            self._watched, self._is_watching, self._takes_turns = [], False, is_reused
+        elif self._reads <= _EXAMPLES_TO_WATCH:
+            leaves = jax.tree.leaves(example, is_list_of_numbers)
+            arrays = [x for x in leaves if isinstance(x, np.ndarray) or _is_tensor(x)]
+            self._watched += [(array, copy_arrays(array)) for array in arrays]
 
 
 def copy_arrays(example: PyTree) -> PyTree:
@@ -51,13 +55,14 @@ def copy_arrays(example: PyTree) -> PyTree:
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray | list):
             return leaf.copy()
-        return leaf.clone() if hasattr(leaf, "data_ptr") else leaf
+        return leaf.clone() if _is_tensor(leaf) else leaf
 
     return jax.tree.map(copy, example, is_leaf=is_list_of_numbers)
 
 
-def _address(leaf: Any) -> int | None:
-    """Where an array begins in memory."""
-    if isinstance(leaf, np.ndarray):
-        return leaf.ctypes.data if leaf.size else None
-    return leaf.data_ptr() if hasattr(leaf, "data_ptr") else None
+def _is_tensor(leaf: Any) -> bool:
+    return hasattr(leaf, "data_ptr")
+
+
+def _are_equal(array: Any, copy: Any) -> bool:
+    return array.equal(copy) if _is_tensor(array) else array.tobytes() == copy.tobytes()

@@ -39,8 +39,9 @@ def as_source(source: Any) -> Source:
 
 def relative_weights(source: Source) -> Float64[np.ndarray, " size"]:
     """The weights of a source's examples, scaled to a mean of 1."""
-    weights = source.weights
-    return np.ones(len(source)) if weights is None else weights / weights.mean()
+    if not isinstance(source, Mixture):
+        return np.ones(len(source))
+    return source.weights / (source.weights.mean() or 1)
 
 
 def _is_data_set(value: Any) -> bool:
@@ -65,7 +66,7 @@ class Indexable(Source):
         return len(self.dataset)
 
     def example(self, index: int) -> PyTree:
-        return self._guard(index, lambda: self.dataset[index])
+        return self._guard(lambda: self.dataset[index])
 
     @property
     def fingerprint(self) -> str | None:
@@ -93,11 +94,6 @@ class Subset(Source):
         return self.source.name(int(self.indices[index]))
 
     @property
-    def weights(self) -> Float64[np.ndarray, " size"] | None:
-        weights = self.source.weights
-        return None if weights is None else weights[self.indices]
-
-    @property
     def fingerprint(self) -> str:
         return digest(self.source.fingerprint, self.indices)
 
@@ -123,12 +119,6 @@ class Concatenation(Source):
         return f"{name} of source {part}" if name == super().name(index) else name
 
     @property
-    def weights(self) -> Float64[np.ndarray, " size"] | None:
-        if all(part.weights is None for part in self.parts):
-            return None
-        return np.concatenate(list(map(relative_weights, self.parts)))
-
-    @property
     def fingerprint(self) -> str:
         return digest(self._starts, *(part.fingerprint for part in self.parts))
 
@@ -136,3 +126,31 @@ class Concatenation(Source):
         """The part that holds example `index`, and the example's index within that part."""
         part = bisect.bisect_right(self._starts, index) - 1
         return part, index - self._starts[part]
+
+
+class Mixture(Source):
+    """The examples of `source`, with the weights by which they are drawn."""
+
+    def __init__(self, source: Source, weights: Float64[np.ndarray, " size"]) -> None:
+        self.source, self.weights = source, weights
+        self.classes: tuple[str, ...] | None = getattr(source, "classes", None)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def example(self, index: int) -> PyTree:
+        return self.source.example(index)
+
+    def take(self, indices: Int[np.ndarray, " batch"]) -> Batch:
+        return self.source.take(indices)
+
+    def name(self, index: int) -> str:
+        return self.source.name(index)
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.source.fingerprint
+
+
+def unweighted(source: Source) -> Source:
+    return source.source if isinstance(source, Mixture) else source

@@ -196,7 +196,7 @@ class Loader:
             if transform is None:
                 return example
             rng = _generator(self.seed, *stream_of(row))
-            return self._guard(index, functools.partial(transform, example, rng))
+            return self._guard(functools.partial(transform, example, rng))
 
         if self.collate is None:
             examples = read_examples(source, indices[rows], lambda k: read_row(int(rows[k])))

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float64, Int, PyTree
 
 from eqtrain._base.errors import InputError
-from eqtrain._base.types import Batch
-from eqtrain.data.combining import as_source, relative_weights
+from eqtrain.data.combining import Mixture, as_source, relative_weights, unweighted
 from eqtrain.data.sampling import checked_weights
 from eqtrain.data.source import Source
 from eqtrain.data.splitting import concatenate
@@ -34,32 +32,4 @@ def mix(sources: Sequence[Any], weights: Sequence[float] | np.ndarray) -> Source
     parts = [as_source(source) for source in sources]
     shares = checked_weights(weights, len(parts), "sources")
     each = [x * relative_weights(part) / len(part) for x, part in zip(shares, parts, strict=True)]
-    return Mixture(concatenate(parts), np.concatenate(each))
-
-
-class Mixture(Source):
-    """The examples of `source`, with the weights by which they are drawn."""
-
-    def __init__(self, source: Source, weights: Float64[np.ndarray, " size"]) -> None:
-        self._source, self._weights = source, weights
-        self.classes: tuple[str, ...] | None = getattr(source, "classes", None)
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def example(self, index: int) -> PyTree:
-        return self._source.example(index)
-
-    def take(self, indices: Int[np.ndarray, " batch"]) -> Batch:
-        return self._source.take(indices)
-
-    def name(self, index: int) -> str:
-        return self._source.name(index)
-
-    @property
-    def weights(self) -> Float64[np.ndarray, " size"]:
-        return self._weights
-
-    @property
-    def fingerprint(self) -> str | None:
-        return self._source.fingerprint
+    return Mixture(concatenate(list(map(unweighted, parts))), np.concatenate(each))

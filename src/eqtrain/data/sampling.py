@@ -8,7 +8,7 @@ from jaxtyping import Float64, Int
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.data.columns import Columns
-from eqtrain.data.combining import Concatenation, Indexable, Subset
+from eqtrain.data.combining import Concatenation, Indexable, Mixture, Subset
 from eqtrain.data.source import Source, digest
 
 _LABEL_NAMES = "label", "labels", "y", "targets"
@@ -32,7 +32,7 @@ class Sampler:
 
 def sampler_for(source: Source, weights: Any) -> Sampler | None:
     """What a `Loader` with these `weights` draws by, or `None` if it takes each example once."""
-    own = source.weights
+    own = source.weights if isinstance(source, Mixture) else None
     if weights is None:
         return None if own is None else Sampler(checked_weights(own, len(source), "examples"))
     if own is not None:

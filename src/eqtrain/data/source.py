@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float64, Int, PyTree
+from jaxtyping import Int, PyTree
 
 from eqtrain._base.errors import EqtrainError, warn
 from eqtrain._base.types import Batch
@@ -39,11 +39,6 @@ class Source(abc.ABC):
         Checkpoints store it, to notice a run that resumes on other data. So what each source
         hashes, and how sources are nested, is stored format and must not change.
         """
-
-    @property
-    def weights(self) -> Float64[np.ndarray, " size"] | None:
-        """What training draws the examples by, or `None` to take each once in an epoch."""
-        return None
 
     def __getitem__(self, index: int | np.integer) -> PyTree:
         index, size = operator.index(index), len(self)

@@ -11,7 +11,14 @@ from jaxtyping import Bool, Int, Shaped
 from eqtrain._base.errors import InputError, abridge, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain.data import naming
-from eqtrain.data.combining import Concatenation, Subset, as_source
+from eqtrain.data.combining import (
+    Concatenation,
+    Mixture,
+    Subset,
+    as_source,
+    relative_weights,
+    unweighted,
+)
 from eqtrain.data.images import classes, identity
 from eqtrain.data.images.dataset import ImageSource
 
@@ -40,7 +47,8 @@ def split(
     >>> len(rest), [int(x) for x in held_out]
     (4, [4, 5])
     """
-    source = as_source(source)
+    whole = as_source(source)
+    source = unweighted(whole)
     require_at_least(0, seed=int(seed))
     if not 0 < fraction < 1:
         raise InputError(f"The fraction to hold out lies between 0 and 1, but is {fraction}.")
@@ -56,10 +64,12 @@ def split(
     if isinstance(source, ImageSource):
         groups = identity.join_groups(groups, identity.image_keys(source))
     held = _hold_out(groups, fraction, np.random.default_rng(seed))
-    rest, held_out = np.flatnonzero(~held), np.flatnonzero(held)
-    if isinstance(source, ImageSource):
-        return source.select(rest), source.select(held_out)
-    return Subset(source, rest), Subset(source, held_out)
+
+    def part(indices: Int[np.ndarray, " part"]) -> Any:
+        own = source.select(indices) if isinstance(source, ImageSource) else Subset(source, indices)
+        return Mixture(own, whole.weights[indices]) if isinstance(whole, Mixture) else own
+
+    return part(np.flatnonzero(~held)), part(np.flatnonzero(held))
 
 
 def _numbered(groups: Shaped[np.ndarray, " size"]) -> Int[np.ndarray, " size"]:
@@ -101,6 +111,9 @@ def concatenate(sources: Sequence[Any]) -> Any:
     if not isinstance(sources, list | tuple) or not sources:
         raise InputError("concatenate takes a list of one or more sources.")
     parts = [as_source(source) for source in sources]
+    if any(isinstance(part, Mixture) for part in parts):
+        weights = np.concatenate(list(map(relative_weights, parts)))
+        return Mixture(concatenate(list(map(unweighted, parts))), weights)
     images = [part for part in parts if isinstance(part, ImageSource)]
     return _concatenate_images(images) if len(images) == len(parts) else Concatenation(parts)
 

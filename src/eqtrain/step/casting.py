@@ -44,7 +44,7 @@ def for_storage(policy: Precision, model: PyTree, frozen: Set[str]) -> PyTree:
     return model if policy == _UNTOUCHED else _convert(policy, model, frozen, "param")
 
 
-def for_compute(policy: Precision, model: PyTree, frozen: Set[str]) -> PyTree:
+def for_compute(policy: Precision, model: PyTree, frozen: Set[str] = frozenset()) -> PyTree:
     """`model` as the loss sees it."""
     if policy == _UNTOUCHED:
         return model

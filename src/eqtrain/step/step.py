@@ -104,6 +104,7 @@ class Step:
         and shape. The rest starts afresh, and injected hyperparameters are this step's own.
         `fit` calls this at the start of a `Phase`.
 
+        >>> import jax.numpy as jnp
         >>> def loss_fn(model, batch, key):
         ...     return (jax.vmap(model)(batch) ** 2).mean()
         >>> bias_only = make_step(loss_fn, optax.adam(0.1), trainable=["bias"])
@@ -268,6 +269,7 @@ def make_step(
         lengths: The sizes that a batch's later axes may take, such as the lengths to which
             sequences are padded. Each compiles once, without a warning.
 
+    >>> import jax.numpy as jnp
     >>> def loss_fn(model, batch, key):
     ...     return ((jax.vmap(model)(batch["x"]) - batch["y"]) ** 2).mean()
     >>> step = make_step(loss_fn, optax.sgd(0.1))
@@ -371,6 +373,7 @@ def ensemble(step: Step, size: int, *, hyperparams: Mapping[str, Any] | None = N
         size: The number of members.
         hyperparams: One value for each member, for names that `optax.inject_hyperparams` exposes.
 
+    >>> import jax.numpy as jnp
     >>> def loss_fn(model, batch, key):
     ...     return (jax.vmap(model)(batch) ** 2).mean()
     >>> sgd = optax.inject_hyperparams(optax.sgd)(learning_rate=0.1)
