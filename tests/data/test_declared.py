@@ -1,6 +1,8 @@
 """Splits and classes are those that the data declares, and no image is on both sides."""
 
+import io
 import json
+import tarfile
 
 import numpy as np
 import pytest
@@ -62,6 +64,10 @@ def test_a_column_declares_the_splits(name, cells, options, load):
         ("valid", "0 0 0 1"),
         ("is_valid", "1 1 1 0"),
         ("stage", "train train extra val"),
+        ("set", "train val NA train"),
+        ("set", "trainval trainval trainval test"),
+        ("set", "train_val train_val train_val test"),
+        ("dataset", "train train train val_seen"),
         ("a,b", "train,val train,train train,train val,train"),
     ],
 )
@@ -194,3 +200,125 @@ def test_files_of_one_name_are_not_compared_with_each_other(prefix, make_images,
     (root / "train.csv").write_text("Path\n" + "".join(f"{prefix}{x}\n" for x in files))
     assert shades(open_images(root / "train.csv").train) == list(range(40))
     assert len(compared) <= 40
+
+
+def write_table(path, header, *rows):
+    path.write_text("\n".join([header, *rows]))
+    return path
+
+
+@pytest.mark.parametrize("prefix", ["", "seg_"])
+def test_metadata_keeps_the_split_folders(prefix, make_images):
+    files = [f"{prefix}{x}.png" for x in ("train/a/0", "train/b/1", "test/a/2", "test/b/3")]
+    root = make_images(*files)
+    plain = [part and part.fingerprint for part in open_images(root)]
+    labels = [f"{x},{x.split('/')[1]}" for x in files]
+    for key, rows in ("label", labels), ("text", labels[1:]):
+        write_table(root / "metadata.csv", f"file_name,{key}", *rows)
+        assert [part and part.fingerprint for part in open_images(root)] == plain
+
+
+@pytest.mark.parametrize("folders", ["train val extra", "cat/train cat/val dog/train"])
+def test_split_folders_that_cannot_be_followed_are_named(folders, make_images):
+    files = [f"{folder}/{n}.png" for n, folder in enumerate(folders.split())]
+    root = make_images(*files)
+    table = write_table(root / "labels.csv", "file", *files)
+    for data in [table, root] if "cat" in folders else [table]:
+        with pytest.warns(EqtrainWarning, match="in the folders train, val"):
+            assert len(open_images(data).train) == 3
+        assert len(open_images(data, split_column="").train) == 3
+
+
+def test_metadata_without_labels_keeps_the_class_folders(make_images):
+    root = make_images("a/0.png", "b/1.png", "b/2.png")
+    table = root / "metadata.csv"
+    write_table(table, "file_name,split", "b/1.png,train", "a/0.png,train", "b/2.png,val")
+    data = open_images(root)
+    assert (names(data.train), names(data.valid)) == (["b", "a"], ["b"])
+    write_table(table, "file_name,target", "b/1.png,1", "a/0.png,0", "b/2.png,2")
+    train = open_images(root).train
+    assert (names(train), train.targets.tolist()) == (["b", "a", "b"], [1, 0, 2])
+
+
+@pytest.mark.parametrize("held_out", ["val", "test"])
+@pytest.mark.parametrize("column", [None, "part"])
+def test_a_split_column_in_the_training_table(column, held_out, make_images):
+    root = make_images("0.png", "1.png", "2.png", "3.png")
+    write_table(root / "train.csv", "file,kind,part", "0.png,a,train", f"1.png,a,{held_out}")
+    write_table(root / "test.csv", "file", "2.png")
+    options = {"label_column": "kind", "split_column": column}
+    assert parts(open_images(root, **options)) == [[0], [1], [2]]
+    write_table(root / "valid.csv", "file,kind", "3.png,a")
+    with pytest.warns(EqtrainWarning, match=r"train\.csv declares the splits"):
+        assert parts(open_images(root, **options)) == [[0, 1], [3], [2]]
+    assert parts(open_images(root, label_column="kind", split_column="")) == [[0, 1], [3], [2]]
+
+
+@pytest.mark.parametrize("options", [{}, {"label_column": "label"}])
+def test_a_test_folder_needs_no_metadata(options, make_images):
+    root = make_images("train/0.png", "train/1.png", "test/2.png")
+    table = write_table(root / "train/metadata.csv", "file_name,label", "0.png,a", "1.png,b")
+    data = open_images(root, **options)
+    assert parts(data) == [[0, 1], None, [2]]
+    assert names(data.train) == ["a", "b"] and data.test.labels is None
+    write_table(table, "file_name,label,split", "0.png,a,train", "1.png,a,val")
+    assert parts(open_images(root, **options)) == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize(
+    "name, column, order",
+    [("set", None, [0, 1, 2]), ("split", None, [0, 2, 1]), ("split", "", [0, 1, 2])],
+)
+def test_the_order_of_a_list_of_tables(name, column, order, make_images):
+    root = make_images("0.png", "1.png", "2.png")
+    table = write_table(root / "a.csv", f"file,{name}", "0.png,train", "1.png,val", "2.png,train")
+    assert shades(open_images([table], split_column=column).train) == order
+
+
+@pytest.mark.parametrize("other", ["restval", ""])
+@pytest.mark.parametrize("as_examples", [False, True])
+def test_an_unclear_field_is_refused_only_if_chosen(as_examples, other):
+    data = {"image": np.zeros((2, 6, 6), np.uint8), "split": np.array(["train", other])}
+    if as_examples:
+        data = [{key: x[n] for key, x in data.items()} for n in range(2)]
+    with pytest.warns(EqtrainWarning, match="seems to declare splits in 'split'"):
+        assert len(open_images(data).train) == 2
+    with pytest.raises(InputError, match="Row 1"):
+        open_images(data, split_column="split")
+
+
+def test_a_column_of_dicom_files_gives_way(make_images):
+    table = write_table(make_images("0.png") / "a.csv", "dicom_path,png_path", "raw/0.dcm,0.png")
+    assert shades(open_images(table).train) == [0]
+
+
+def test_the_folders_of_an_archive_declare_splits(make_images):
+    root = make_images("train/0.png", "train/1.png", "val/0.png")
+    with tarfile.open(root / "all.tar", "w") as archive:
+        for key in "train/0", "train/1", "val/0":
+            archive.add(root / f"{key}.png", f"{key}.png")
+            label = tarfile.TarInfo(f"{key}.cls")
+            label.size = 1
+            archive.addfile(label, io.BytesIO(b"0"))
+    assert parts(open_images(root / "all.tar")) == [[0, 1], [2], None]
+    assert parts(open_images(root / "all.tar", split_column="")) == [[0, 1, 2], None, None]
+
+
+@pytest.mark.parametrize("name", ["split", "data_set"])
+def test_a_split_field_in_the_training_shard(name, make_images):
+    pyarrow, parquet = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
+    root = make_images("0.png", "1.png", "2.png", "3.png")
+    (folder := root / "shards").mkdir()
+
+    def write(stem, splits):
+        images = [{"bytes": (root / f"{n}.png").read_bytes(), "path": ""} for n in splits]
+        table = pyarrow.table({"image": images, name: list(splits.values())})
+        parquet.write_table(table, folder / f"{stem}.parquet")
+
+    write("train", {0: "train", 1: "val"})
+    assert parts(open_images(folder)) == [[0], [1], None]
+    write("test", {2: "test"})
+    assert parts(open_images(folder)) == [[0], [1], [2]]
+    write("valid", {3: "val"})
+    with pytest.warns(EqtrainWarning, match=r"train\.parquet declares the splits"):
+        assert parts(open_images(folder)) == [[0, 1], [3], [2]]

@@ -1,5 +1,6 @@
 """The splits that data declares for itself: in a column, in its paths, or in lists beside it."""
 
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain.data import directories, naming
-from eqtrain.data.images import tags
+from eqtrain.data.images import folders, tags
 from eqtrain.data.images.dataset import ImageSource
 
 _COLUMN_WORDS = frozenset({"split", "splits", "partition", "subset", "fold", "folds", "kfold"})
@@ -33,8 +34,17 @@ def could_declare(name: str, sample: Iterable[object]) -> bool:
     return (
         bool(_COLUMN_WORDS & set(naming.words(name)))
         or _flagged_split(name) is not None
-        or any(isinstance(cell, str) and len(cell) < 30 and split_named(cell) for cell in sample)
+        or any(isinstance(cell, str) and _splits_mentioned(cell) for cell in sample)
     )
+
+
+def _splits_mentioned(cell: str) -> frozenset[str]:
+    """The splits in a name like `trainval` or `val_seen`. Sentences and paths mention none."""
+    if len(cell) >= 30:
+        return frozenset()
+    words = naming.words(re.sub(r"(?i)^train(?=val|dev)", "train ", cell))
+    is_name = len(words) <= 3 and not re.search(r"[./\\]", cell)
+    return frozenset(filter(None, map(split_named, [cell, *words] if is_name else [cell])))
 
 
 def read_splits(
@@ -43,18 +53,22 @@ def read_splits(
     rows: Sequence[int],
     *,
     is_chosen: bool,
+    is_table: bool = False,
 ) -> list[str] | None:
     """Each row's split as "train", "valid" or "test", or "" where its cell is empty.
 
     `columns` are those that could declare splits, and `is_chosen` says that the user named one.
     If none can be followed, the result is `None`, with a warning about any that seems meant to be.
+    Only a chosen column, or a table's `split`, may have empty cells or be refused with an error.
     """
     readings = {name: _interpret(name, cells, is_chosen) for name, cells in columns.items()}
     usable, doubtful = {}, []
     for name, split_of in readings.items():
         cells, found = columns[name], set(split_of.values())
         is_certain = is_chosen or naming.simplified(name) == "split"
-        if is_certain and None in found and (is_chosen or "train" in found):
+        is_binding = is_chosen or (is_certain and is_table)
+        is_complete = not found & {None, ""}
+        if is_binding and None in found and (is_chosen or "train" in found):
             row, cell = next(x for x in zip(rows, cells, strict=True) if split_of[x[1]] is None)
             raise InputError(
                 f"Row {row} of {origin} has the split {cell!r}. Use train, valid or test, "
@@ -62,12 +76,14 @@ def read_splits(
             )
         if is_chosen and "train" not in found:
             raise InputError(f"The column {name!r} of {origin} leaves no row to train on.")
-        if is_certain and "train" in found:
+        if is_certain and "train" in found and (is_binding or is_complete):
             return [split_of[cell] or "" for cell in cells]
-        if "train" in found and found & {"valid", "test"} and None not in found:
+        if "train" in found and found & {"valid", "test"} and is_complete:
             usable[name] = [split_of[cell] or "" for cell in cells]
-        elif found - {"train", ""} and _seems_meant(name, split_of):
-            doubtful.append(f"{name!r} ({abridge(sorted(split_of), limit=5)})")
+        elif found not in ({"train"}, {""}) and _seems_meant(name, split_of):
+            doubtful.append(
+                f"{name!r} ({abridge(sorted(x or 'empty' for x in split_of), limit=5)})"
+            )
     if len(set(map(tuple, usable.values()))) == 1:
         return next(iter(usable.values()))
     if usable:
@@ -109,10 +125,12 @@ def _flagged_split(name: str) -> str | None:
 def _seems_meant(name: str, split_of: Mapping[str, str | None]) -> bool:
     """Whether a column that cannot be followed is about splits, unlike one of vehicles."""
     found = set(split_of.values())
+    mentions = set(map(_splits_mentioned, split_of)) if len(split_of) <= 10 else set()
     return (
         bool(_COLUMN_WORDS & set(naming.words(name)))
         or (_flagged_split(name) is not None and 2 <= len(split_of) <= 3)
         or len(found & {"train", "valid", "test"}) > 1
+        or len(mentions - {frozenset()}) > 1
     )
 
 
@@ -120,12 +138,51 @@ def splits_of_paths(files: Sequence[str]) -> list[str] | None:
     """Each file's split, if they part ways into folders such as `train` and `val`."""
     found = [file for file in files if file]
     start = os.path.commonprefix(found).rfind("/") + 1  # noqa: RUF071 (cut at a slash)
-    folders = [file[start : max(start, file.find("/", start))] if file else None for file in files]
-    split_of = {folder: split_named(folder) for folder in set(folders) if folder is not None}
+    tops = [file[start : max(start, file.find("/", start))] if file else None for file in files]
+    split_of = splits_of_folders({top for top in tops if top is not None})
     splits = set(split_of.values())
     if None in splits or "train" not in splits or len(splits) < 2:
         return None
-    return [split_of.get(folder or "") or "train" for folder in folders]
+    return [split_of.get(top or "") or "train" for top in tops]
+
+
+def splits_of_folders(names: Collection[str]) -> dict[str, str | None]:
+    """The split of each of several folders, such as `holdout`, or `seg_test` beside `seg_train`."""
+    family = folders.find_split_folders(sorted(names))
+    related = {name: split for split, name in family.items() if len(family) > 1}
+    return {name: related.get(name) or split_named(name) for name in names}
+
+
+def warn_of_folders(origin: object, files: Iterable[str]) -> None:
+    """Warns of folders like `cat/train` and `cat/test`, when `origin` is read as one split."""
+    parents = {file.rpartition("/")[0] for file in files}
+    for level in itertools.zip_longest(*(parent.split("/") for parent in parents), fillvalue=""):
+        found = {name: split for name, split in splits_of_folders(set(level)).items() if split}
+        if len(set(found.values())) > 1:
+            warn(
+                f"{origin} is read as one split, but has images in the folders "
+                f"{abridge(sorted(found))}. To keep them apart, put all images below train, val "
+                f"and test, or give a table a column called split. {_OPT_OUT}"
+            )
+            return
+
+
+def place_beside(
+    origin: object, inner: Collection[str], outer: Collection[str]
+) -> dict[str, str] | None:
+    """What the splits `inner` of the training file become, where the splits `outer` have files.
+
+    If there is no room for them, the result is `None`, with a warning.
+    """
+    # With a test file, whatever the training file holds out is for validation.
+    places = {x: "valid" if x != "train" and "test" in outer else x for x in inner}
+    if len(inner) > 1 and ("valid" in outer or len(set(places.values())) < len(inner)):
+        warn(
+            f"{origin} declares the splits {abridge(sorted(inner))}, but is all read for training, "
+            f"since other files give the splits. To follow it, open it alone. {_OPT_OUT}"
+        )
+        return None
+    return places
 
 
 def divide(
@@ -142,11 +199,11 @@ def divide(
     return {split: source.select(np.flatnonzero(np.array(splits) == split)) for split in found}
 
 
-def warn_of_lists(origin: Path, folders: Iterable[Path], used: Collection[Path] = ()) -> None:
+def warn_of_lists(origin: Path, places: Iterable[Path], used: Collection[Path] = ()) -> None:
     """Warns of files like `test_list.txt` in `folders`, when `origin` is read as one split."""
     lists = [
         entry.path
-        for folder in folders
+        for folder in places
         for entry in directories.list_folder(folder)
         if entry.name.lower().endswith((".txt", ".csv", ".tsv", ".json", ".jsonl"))
         and mentions_split(entry.name)

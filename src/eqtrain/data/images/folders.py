@@ -164,7 +164,7 @@ def _by_subfolder(names: Sequence[str]) -> dict[str, list[str]]:
 def _by_split(root: Path, names: list[str]) -> dict[str, tuple[Path, list[str]]]:
     """Each split's folder, and its images relative to that. Without splits, all are "train"."""
     top = _by_subfolder(names)
-    splits = _find_split_folders([name for name in top if name])
+    splits = find_split_folders([name for name in top if name])
     if len(splits) < 2:  # One such name is no split: beside `bus` and `car`, `train` is a class.
         inner = _by_subfolder(top[splits["train"]]) if "train" in splits else {}
         if len(inner) > 1 and "" not in inner:
@@ -190,7 +190,7 @@ def _by_split(root: Path, names: list[str]) -> dict[str, tuple[Path, list[str]]]
     }
 
 
-def _find_split_folders(subfolders: Sequence[str]) -> dict[str, str]:
+def find_split_folders(subfolders: Sequence[str]) -> dict[str, str]:
     """The subfolder of each split, such as `train` and `val`, or `seg_train` and `seg_test`.
 
     Names that differ only in the split's word and a trailing number form a family, and the largest

@@ -99,9 +99,11 @@ def _find_image_column(table: delimited.Table, taken: set[int]) -> int:
         raise InputError(f"{table.path} has no header. Add a first row that names the columns.")
     sample = [cells for _, cells in itertools.islice(table.rows(), 100)]
     free = [i for i in range(len(table.header)) if i not in taken]
-    found = [
-        i for i in free if any(directories.is_image_name(delimited.clean(x[i])) for x in sample)
-    ]
+    cells = {i: [delimited.clean(x[i]).lower() for x in sample] for i in free}
+    images = {i: list(filter(directories.is_image_name, cells[i])) for i in free}
+    # A column of DICOM files gives way to one of the copies that were made from them.
+    found = [i for i in free if any(not x.endswith((".dcm", ".dicom")) for x in images[i])]
+    found = found or [i for i in free if images[i]]
     found = found or [i for i in free if _is_file_column_name(table.header[i])]
     if len(found) != 1:
         choices = abridge(repr(table.header[i]) for i in found or free)

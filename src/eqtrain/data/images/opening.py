@@ -20,6 +20,7 @@ from eqtrain.data.images import (
     containers,
     folders,
     foreign,
+    headers,
     identity,
     named_arrays,
     packed,
@@ -257,7 +258,8 @@ def _open_path_of_each(paths: Mapping[str, PathLike], options: Options) -> dict[
 
 def _open_paths_as_one(paths: Sequence[PathLike], options: Options) -> ImageSource:
     """All images of several image files, folders or data sets, as one source without labels."""
-    options, parts = dataclasses.replace(options, images_only=True, split_column=None), []
+    is_unsplit = options.split_column == ""
+    options, parts = dataclasses.replace(options, images_only=True, split_column=""), []
     for path in map(arrays.require_path, paths):
         if path.is_dir():
             root, names = path, directories.find_images(path)
@@ -269,9 +271,24 @@ def _open_paths_as_one(paths: Sequence[PathLike], options: Options) -> ImageSour
                 folders.open_files(root, names, channels, channels, pixel_range=options.pixel_range)
             )
         else:
-            parts += open_path(path, options).values()
+            column = "" if is_unsplit else _ordering_column(path, options)
+            parts += open_path(path, dataclasses.replace(options, split_column=column)).values()
     pixels = Concatenation([part._pixels for part in parts])
     return ImageSource(pixels, max(part.channels for part in parts))
+
+
+def _ordering_column(path: Path, options: Options) -> str:
+    """The column whose splits are read one after the other when all become one, or else "".
+
+    Stored runs rely on the order, in which only a table's `split` has ever had a say.
+    """
+    if containers.find(path) or not (found := find_table(path, options)):
+        return ""
+    table = headers.read_table(found, options)
+    if len(positions := table.positions("split")) != 1:
+        return ""
+    cells = table.columns({0: positions[0]})[1][0]
+    return "split" if "train" in map(naming.canonical_split, set(cells)) else ""
 
 
 def _is_path(value: Any) -> bool:

@@ -181,8 +181,11 @@ def _read_splits(
     """Each row's split, if one of `columns` declares it, or else the folders of the `files` do."""
     if options.split_column == "":
         return None
-    splits = declared.read_splits(path, columns, rows, is_chosen=options.split_column is not None)
+    is_chosen = options.split_column is not None
+    splits = declared.read_splits(path, columns, rows, is_chosen=is_chosen, is_table=True)
     splits = splits or declared.splits_of_paths(files)
+    if splits is None:
+        declared.warn_of_folders(path, files)
     # `train.csv` is one split by its own account, whatever lies beside it.
     if splits is None and not declared.mentions_split(path.name):
         declared.warn_of_lists(path, [path.parent])

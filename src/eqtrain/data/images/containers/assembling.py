@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from eqtrain._base.errors import InputError, warn
+from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.data import prefetch
 from eqtrain.data.combining import Concatenation
@@ -52,17 +52,19 @@ def open_shards(
     image = choosing.choose_image(first.path, fields, options.image_column)
     roles = choosing.choose_roles(first.path, fields, options)
     label = next(iter(roles.get("label") or roles.get("either") or ()), None)
-    names, declaring = [name for some in roles.values() for name in some], []
-    if len(shards) == 1:
-        declaring = choosing.choose_split_fields(first.path, fields, names, options.split_column)
-    elif options.split_column is not None:
-        warn(f"The files of {path} give its splits, so split_column is left unused.")
-    names, classes = list(dict.fromkeys(names + declaring)), {}
+    names, classes = list(dict.fromkeys(name for some in roles.values() for name in some)), {}
+    declaring = choosing.choose_split_fields(first.path, fields, names, options.split_column)
+    own = {"train": list(dict.fromkeys(names + declaring))}
     parts = {
-        split: _join(split, found, image, names, label, classes) for split, found in shards.items()
+        split: _join(split, found, image, own.get(split, names), label, classes)
+        for split, found in shards.items()
     }
-    if declaring:
-        parts = _divide(path, parts["train"], declaring, options)
+    if options.split_column != "":
+        origin = path if len(shards) == 1 else first.path
+        inner = _divide(origin, parts["train"], declaring, options)
+        if places := declared.place_beside(origin, inner, shards):
+            parts |= {places[split]: part for split, part in inner.items()}
+            parts = {x: parts[x] for x in ("train", "valid", "test") if x in parts}
     records, columns = {}, {}
     for split, part in parts.items():
         origin = f"the {split} split of {path}"
@@ -121,10 +123,14 @@ def _renumber(labels: list[Any], own: Sequence[str], classes: dict[str, int]) ->
 
 
 def _divide(path: Path, whole: Split, names: Sequence[str], options: Options) -> dict[str, Split]:
-    """The splits that one of the fields `names` declares, if any does."""
+    """The splits that one of the fields `names` declares, or else an archive's folders do."""
     cells = {name: tags.to_text(np.array(whole.values[name], object)) for name in names}
     rows = range(len(whole.records))
     splits = declared.read_splits(path, cells, rows, is_chosen=bool(options.split_column))
+    shards = whole.records.parts if isinstance(whole.records, _Joined) else ()
+    files = [x for part in shards if isinstance(part, shard.Records) for x in part.paths]
+    if splits is None and files and not (splits := declared.splits_of_paths(files)):
+        declared.warn_of_folders(path, files)
     if splits is None or set(splits) == {"train"}:
         return {"train": whole}
     if "" in splits:

@@ -12,7 +12,7 @@ from eqtrain.data.images.containers.shard import Fields
 from eqtrain.data.options import NeedsOption, Options
 
 _LABEL_WORDS = naming.LABEL_WORDS | {"cls"}
-_OTHER_SPLIT_NAMES = ("set", "dataset", "usage", "phase", "stage", "mode")
+_OTHER_SPLIT_NAMES = frozenset({"set", "dataset", "usage", "phase", "stage", "mode"})
 
 
 def choose_image(path: Path, fields: Fields, column: str | None) -> str:
@@ -84,7 +84,7 @@ def choose_split_fields(
         name
         for name in fields.values
         if name not in taken
-        and (declared.could_declare(name, ()) or name.casefold() in _OTHER_SPLIT_NAMES)
+        and (declared.could_declare(name, ()) or _OTHER_SPLIT_NAMES & set(naming.words(name)))
     ]
 
 

@@ -29,6 +29,9 @@ class Fields(NamedTuple):
 class Records(Source):
     """The images of one shard as they are stored: each is an array, or the bytes of a file."""
 
+    paths: Sequence[str] = ()
+    """Where each image lies in the shard, if that is an archive."""
+
     def __init__(self, path: Path, size: int) -> None:
         self._path_as_given, self._path, self._size = path, path.absolute(), size
 

@@ -108,17 +108,17 @@ class TarShard(Shard):
 class _Members(Records):
     def __init__(self, path: Path, members: Sequence[tarfile.TarInfo]) -> None:
         super().__init__(path, len(members))
-        self._names = [member.name for member in members]
+        self.paths = [member.name for member in members]
         self._places = np.array([(member.offset_data, member.size) for member in members])
 
     def example(self, index: int) -> bytes | np.ndarray:
         name, (offset, size) = self.name(index), self._places[index].tolist()
         data = contents.read_range(self._path, offset, size, name)
-        is_array = self._names[index].lower().endswith(".npy")
+        is_array = self.paths[index].lower().endswith(".npy")
         return contents.array_from_npy(data, name) if is_array else data
 
     def name(self, index: int) -> str:
-        return f"{self._names[index]} in {self._path_as_given}"
+        return f"{self.paths[index]} in {self._path_as_given}"
 
 
 def _group(members: Iterable[tarfile.TarInfo]) -> list[_Example]:
