@@ -26,7 +26,7 @@ def files(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run_dir(tmp_path_factory, files):
     folder = tmp_path_factory.mktemp("classify") / "run"
-    options = VIT, "--read.pixel-range 20 200"
+    options = VIT, "--read.pixel-range 0 249"
     command("classify train", SHORT, *options, "--data", files[0].parents[1], "--run-dir", folder)
     return folder
 
