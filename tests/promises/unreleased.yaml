@@ -80,7 +80,7 @@ eqtrain.TrainConfig: [has fsdp_within, has init_config, has init_only, has parti
   fsdp_within=None, fsdp_within takes node, plan=None]
 eqtrain.TrainConfig.inherit: [but=()]
 eqtrain.alternate: [repeats=None]
-eqtrain.data.ImageSource: [has tags, has target_names, has weights]
+eqtrain.data.ImageSource: [has tags, has target_names]
 eqtrain.data.mix: [needs sources weights, 0.sources, 1.weights]
 eqtrain.data.open_images: [split_column=None, label_columns=(), tag_columns=(), target_columns=(),
   tag_separator=None, true_values=()]
