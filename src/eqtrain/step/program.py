@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
+from eqtrain.sharding.placement import outside_any_mesh, place
 from eqtrain.step.diagnosis import Stage, nonfinite_leaves
 from eqtrain.step.ensemble import Ensemble
 from eqtrain.step.fingerprint import fingerprint, fingerprint_output
@@ -102,9 +102,7 @@ class Program:
 
     def place_batch(self, batch: Batch) -> Batch:
         """Splits a global batch over the devices, or refuses one of an unsuitable size."""
-        self._transition.require_batch(batch)
-        with outside_any_mesh():
-            return place_batch(batch, self.layout.batch_sharding)
+        return self._transition.place_batch(batch)
 
     # The methods behind those of `Step`. They take arrays from anywhere, even a caller's `jit`.
 

@@ -16,7 +16,7 @@ from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout, data_parallel
-from eqtrain.sharding.placement import outside_any_mesh, place, place_batch
+from eqtrain.sharding.placement import outside_any_mesh, place
 from eqtrain.step.ensemble import Ensemble
 from eqtrain.step.flattening import Flattening
 from eqtrain.step.loss import Loss
@@ -216,9 +216,7 @@ def restart(step: Step, state: TrainState) -> TrainState:
 
 def place_batch_for(step: Step, batch: Batch) -> Batch:
     """Splits a global batch over the step's devices, or refuses one of an unsuitable size."""
-    step._transition.require_batch(batch)
-    with outside_any_mesh():
-        return place_batch(batch, step.layout.batch_sharding)
+    return step._transition.place_batch(batch)
 
 
 def require_batch_size(step: Step, size: int) -> None:

@@ -13,6 +13,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout
+from eqtrain.sharding.placement import outside_any_mesh, place_batch
 from eqtrain.step.adoption import carry_over
 from eqtrain.step.casting import for_storage
 from eqtrain.step.loss import Call, Loss, Packed, reserved_key
@@ -278,6 +279,12 @@ class Transition:
             call = Call(state.step, own_key, shared_key, positions, False, *shared)
             results[name] = getattr(loss, task)(model, model_state, batch, call)
         return results[""] if "" in results else merge(results)
+
+    def place_batch(self, batch: Batch) -> Batch:
+        """Splits a global batch over the devices, or refuses one of an unsuitable size."""
+        self.require_batch(batch)
+        with outside_any_mesh():
+            return place_batch(batch, self.layout.batch_sharding)
 
     def require_batch(self, batch: Batch) -> None:
         """Refuses a batch that the step cannot split. `None` stands for no data."""
