@@ -15,7 +15,7 @@ from jaxtyping import Array
 import eqtrain as et
 from benchmarks.measuring import MANY_ROUNDS, race
 from benchmarks.tasks import KEY, OPTIMIZER, Contender, Task, loss_and_state
-from eqtrain.ops.compiling import compiler_options
+from eqtrain.ops.compiler import compiler_options
 
 # The package of each peer, and the function in `peers/with_PACKAGE.py` that trains with it.
 PYTORCH = {"PyTorch": ("torch", "contend"), "PyTorch, compiled": ("torch", "contend_compiled")}

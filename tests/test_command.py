@@ -10,8 +10,8 @@ import pytest
 import eqtrain as et
 from eqtrain import cli
 from eqtrain._base import machine, process
-from eqtrain.checking import promises, speed
-from eqtrain.program import inheriting
+from eqtrain.check import promises, speed
+from eqtrain.program import inheritance
 from tests import processes
 from tests.recipes.commands import command, refusal
 
@@ -115,5 +115,5 @@ def test_resuming_warns_of_too_many_devices_only_if_a_flag_asks_for_them():
 def test_resuming_remembers_a_flag_that_gives_a_default():
     config = et.parse_config(et.TrainConfig, ["--steps", "1", "--seed", "0"])
     resumed = cli._within_this_machine(config, stored=config)
-    assert not inheriting.is_open(resumed, "seed")
-    assert inheriting.is_open(resumed, "batch_size")
+    assert not inheritance.is_open(resumed, "seed")
+    assert inheritance.is_open(resumed, "batch_size")

@@ -12,12 +12,12 @@ import pytest
 
 import eqtrain as et
 from eqtrain import ops, vision
-from eqtrain.ops import attending, cross_entropy
-from eqtrain.recipes.classify import config as classify, loss as classify_loss, scoring
+from eqtrain.ops import attend, cross_entropy
+from eqtrain.recipes.classify import config as classify, loss as classify_loss, metrics
 from eqtrain.recipes.particles import config as particles, loss as particles_loss
+from eqtrain.recipes.particles.metrics import sinkhorn_divergence
 from eqtrain.recipes.particles.model import create_model as create_simulator
 from eqtrain.recipes.particles.neighbours import Sizes
-from eqtrain.recipes.particles.scoring import sinkhorn_divergence
 from eqtrain.recipes.regress import config as regress, loss as regress_loss, model as regress_model
 from eqtrain.recipes.superres import config as superres, loss as superres_loss
 from eqtrain.recipes.superres.model import Thera
@@ -84,7 +84,7 @@ def test_mixed_tags():
 
 
 def test_classify_scores():
-    jax.eval_shape(scoring.scores, jnp.zeros((2, 5)), jnp.arange(2))
+    jax.eval_shape(metrics.scores, jnp.zeros((2, 5)), jnp.arange(2))
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -106,7 +106,7 @@ def test_augmentation(style, channels):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_ops(dtype, monkeypatch):
-    monkeypatch.setattr(attending, "QUERIES_AT_ONCE", 2)
+    monkeypatch.setattr(attend, "QUERIES_AT_ONCE", 2)
     monkeypatch.setattr(cross_entropy, "WORDS_AT_ONCE", 8)
 
     def loss(x, weight):

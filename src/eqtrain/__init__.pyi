@@ -7,10 +7,13 @@ from ._base.errors import (
 )
 from ._base.typecheck import typechecked as typechecked
 from .data.loader import Loader as Loader
+from .exports.export import export as export
 from .optim.lora import lora as lora, merge_lora as merge_lora
+from .plans.plan import plan as plan
+from .plans.result import Plan as Plan
+from .program.command_line import load_config as load_config, parse_config as parse_config
 from .program.optimizer import OptimizerConfig as OptimizerConfig
-from .program.parsing import load_config as load_config, parse_config as parse_config
-from .program.training import TrainConfig as TrainConfig
+from .program.train_config import TrainConfig as TrainConfig
 from .run.config import FitConfig as FitConfig
 from .run.evaluate import (
     evaluate as evaluate,
@@ -19,12 +22,10 @@ from .run.evaluate import (
 )
 from .run.event import Event as Event, every as every
 from .run.fit import fit as fit
-from .run.loggers.protocol import Logger as Logger
-from .run.loggers.wandb import WandbLogger as WandbLogger
+from .run.logs.protocol import Logger as Logger
+from .run.logs.wandb import WandbLogger as WandbLogger
 from .run.phases import Phase as Phase
 from .run.pictures import image_grid as image_grid, save_image as save_image
-from .run.planning.plan import plan as plan
-from .run.planning.result import Plan as Plan
 from .run.plateau import ReduceOnPlateau as ReduceOnPlateau
 from .run.postmortem import (
     NonFiniteError as NonFiniteError,
@@ -51,7 +52,6 @@ from .step.precision import Precision as Precision
 from .step.state import TrainState as TrainState, member as member
 from .step.step import Step as Step, make_step as make_step
 from .store.checkpoints import load_state as load_state
-from .store.export import export as export
 from .store.weights import load_weights as load_weights, save_weights as save_weights
 
 __version__: str

@@ -24,8 +24,8 @@ from eqtrain._base.paths import as_path
 from eqtrain.config.flags import naming_flags
 from eqtrain.config.options import as_flag, options_of_class
 from eqtrain.config.parse import call_with_flags
-from eqtrain.program.inheriting import flags_of, note_flags
-from eqtrain.program.parsing import parse_command
+from eqtrain.program.command_line import parse_command
+from eqtrain.program.inheritance import flags_of, note_flags
 from eqtrain.store.folder import RunFolder
 
 RECIPES = {
@@ -79,14 +79,14 @@ def _dispatch(args: list[str]) -> None:
         case "report":
             _call(report, command, rest)
         case "plot":
-            _call(importlib.import_module("eqtrain.run.plot").plot, command, rest)
+            _call(importlib.import_module("eqtrain.report.plot").plot, command, rest)
         case "inspect" | "pack":
             _call(getattr(importlib.import_module("eqtrain.data.commands"), command), command, rest)
         case "models":
             _call(models, command, rest)
         case "check":
             process.keep_freed_memory()
-            _call(importlib.import_module("eqtrain.checking.command").check, command, rest)
+            _call(importlib.import_module("eqtrain.check.command").check, command, rest)
         case _:
             _recipe(command, rest)
 
@@ -178,8 +178,8 @@ def export(
             folder.
         weights: The best weights by validation, the last, or the last without their EMA.
     """
-    from eqtrain.store import export_files, pytorch
-    from eqtrain.store.export import format_of, import_writer
+    from eqtrain.exports import export_files, pytorch
+    from eqtrain.exports.export import format_of, import_writer
 
     output = output or RunFolder(run_dir).export_file
     format, recipe = format_of(output), _recipe_of(run_dir)

@@ -9,11 +9,11 @@ from eqtrain.config.yaml_file import read_yaml
 from eqtrain.program.backbone import BackboneConfig
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
 from eqtrain.program.images import ImageTrainConfig
-from eqtrain.program.importing import write_run
-from eqtrain.program.reading import ReadConfig
+from eqtrain.program.imported_run import write_run
+from eqtrain.program.read_config import ReadConfig
 from eqtrain.program.transfer import BackboneTrainConfig
 from eqtrain.store.folder import Weights, output_path
-from eqtrain.store.unpickling import unpickle_arrays
+from eqtrain.store.pickles import unpickle_arrays
 
 __all__ = [
     "BackboneConfig",

@@ -11,7 +11,7 @@ from PIL import Image
 
 import eqtrain as et
 from eqtrain._base.paths import as_path, children, files_below, rebase
-from eqtrain.store import locking, storage
+from eqtrain.store import locks, storage
 from tests import models, processes
 from tests.promises import stored
 from tests.recipes.commands import command
@@ -163,8 +163,8 @@ def test_a_second_live_run_is_refused(url):
 
 @pytest.fixture
 def quick_leases(monkeypatch):
-    monkeypatch.setattr(locking, "RENEW_SECONDS", 0.1)
-    monkeypatch.setattr(locking, "EXPIRY_SECONDS", 2.0)
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 2.0)
 
 
 def test_two_processes_share_their_frozen_arrays_in_a_bucket(url, tmp_path):
@@ -174,7 +174,7 @@ def test_two_processes_share_their_frozen_arrays_in_a_bucket(url, tmp_path):
 
 def lease_elsewhere(url, tmp_path):
     """A lease whose holder cannot be looked at, as if it were on another machine."""
-    return locking.Lease(as_path(url) / "lock", tmp_path / "no such witness")
+    return locks.Lease(as_path(url) / "lock", tmp_path / "no such witness")
 
 
 def test_a_lease_from_another_machine_holds_while_it_is_renewed(url, quick_leases, tmp_path):
@@ -194,7 +194,7 @@ def test_of_many_contenders_one_gets_the_lease(url, quick_leases, tmp_path):
         start.wait()
         try:
             return lease_elsewhere(url, tmp_path)
-        except locking.LiveRunError:
+        except locks.LiveRunError:
             return None
 
     with ThreadPoolExecutor(6) as pool:

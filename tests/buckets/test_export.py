@@ -2,7 +2,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain._base.paths import as_path
-from eqtrain.store import export_files
+from eqtrain.exports import export_files
 
 
 def test_an_export_replaces_only_its_own_objects(url):

@@ -11,14 +11,14 @@ import pytest
 
 import eqtrain as et
 from eqtrain.data.loader import evaluation_batches
-from eqtrain.sharding import narrowing, placement
+from eqtrain.sharding import narrow, placement
 
 IDS = 1_700_000_000_000 + np.arange(16)
 
 
 @pytest.fixture(autouse=True)
 def nothing_was_warned_of(monkeypatch):
-    monkeypatch.setattr(narrowing, "_warned", set())
+    monkeypatch.setattr(narrow, "_warned", set())
 
 
 def layout_of(devices):
@@ -144,7 +144,7 @@ def test_steps_in_a_plain_loop_see_each_filling_of_one_buffer():
 
 def test_a_loaders_own_batches_are_not_copied_again():
     batch = aligned((8, 4))
-    assert narrowing.narrow(batch) is batch
+    assert narrow.narrow(batch) is batch
 
 
 def test_no_batch_stays_none():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from eqtrain.store import export_files
+from eqtrain.exports import export_files
 from eqtrain.vision import Preprocessing
 from tests.export import consumer, runs
 

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import eqtrain as et
 from eqtrain._base import trees
-from eqtrain.store.pytorch import export_classifier
+from eqtrain.exports.pytorch import export_classifier
 from eqtrain.vision import Preprocessing, Pretrained, create_model
 from tests.export import consumer, runs
 from tests.export.models import randomized

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import eqtrain as et
-from eqtrain.ops.compiling import compiler_options
+from eqtrain.ops.compiler import compiler_options
 from tests.models import KEY
 
 ROWS = np.arange(40, dtype="f4").reshape(20, 2) / 40

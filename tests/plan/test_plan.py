@@ -8,7 +8,7 @@ from jax.experimental import topologies
 from jax.sharding import PartitionSpec as P
 
 import eqtrain as et
-from eqtrain.run.planning.traffic import count_traffic
+from eqtrain.plans.traffic import count_traffic
 from eqtrain.sharding.hardware import HARDWARE, hardware_of
 from tests.run import planned
 from tests.run.planned import DEPTH, LAYER_BYTES, PRODUCT_FLOPS

@@ -21,9 +21,9 @@ import yaml
 
 import eqtrain as et
 from eqtrain import cli
-from eqtrain.checking.command import check
+from eqtrain.check.command import check
 from eqtrain.data import commands
-from eqtrain.run.plot import plot
+from eqtrain.report.plot import plot
 from eqtrain.vision.catalogue import _BUILDERS
 
 SNAPSHOT = Path(__file__).with_name("interface.yaml")

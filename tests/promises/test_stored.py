@@ -10,7 +10,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain._base import trees
-from eqtrain.run.loggers.tables import read_log
+from eqtrain.run.logs.tables import read_log
 from tests import models
 from tests.promises import releases, stored
 from tests.promises.releases import NEWER, assert_ends_as_unbroken, contents, edit

@@ -13,7 +13,7 @@ from eqtrain._base import trees
 from eqtrain.recipes.classify.model import load as load_classifier
 from eqtrain.recipes.regress.model import load as load_regressor
 from eqtrain.recipes.vae.model import load as load_vae
-from eqtrain.run.loggers.tables import read_log
+from eqtrain.run.logs.tables import read_log
 from eqtrain.store.folder import versions
 from tests import models
 from tests.promises import releases, stored, stored_2

@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from eqtrain.data.formats import hdf5
+from eqtrain.exports import export_files
 from eqtrain.recipes.particles import outputs
-from eqtrain.store import checkpoints, export_files, folder, postmortem, weights_hdf5
+from eqtrain.store import checkpoints, folder, postmortem, weights_hdf5
 from tests.processes import ROOT
 from tests.promises.releases import FOLDER
 

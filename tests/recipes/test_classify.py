@@ -20,9 +20,9 @@ from eqtrain.recipes.classify.data import (
     validation_images,
 )
 from eqtrain.recipes.classify.loss import logits_of, make_loss
+from eqtrain.recipes.classify.metrics import scores
 from eqtrain.recipes.classify.model import load
 from eqtrain.recipes.classify.review import review
-from eqtrain.recipes.classify.scoring import scores
 from eqtrain.recipes.classify.train import train
 from tests import models
 from tests.recipes.commands import command, picture, refusal

@@ -17,9 +17,9 @@ from eqtrain import kit, vision
 from eqtrain.optim.optimizer import decay_mask
 from eqtrain.recipes.regress.config import PRESETS, Config
 from eqtrain.recipes.regress.data import complete_config, open_data, turned_digits
+from eqtrain.recipes.regress.metrics import make_predict
 from eqtrain.recipes.regress.model import Head, Regressor, load
 from eqtrain.recipes.regress.review import by_range, review
-from eqtrain.recipes.regress.scoring import make_predict
 from tests import models
 from tests.recipes.commands import command, picture, refusal
 from tests.run.job import read_csv

@@ -12,7 +12,7 @@ import eqtrain as et
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import complete_config, open_data
 from eqtrain.recipes.classify.loss import make_loss
-from eqtrain.recipes.classify.scoring import tag_scores
+from eqtrain.recipes.classify.metrics import tag_scores
 from eqtrain.recipes.classify.train import train
 from tests import models
 from tests.recipes.commands import command, refusal

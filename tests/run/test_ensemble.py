@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import eqtrain as et
-from eqtrain.run.plot import plot
+from eqtrain.report.plot import plot
 from tests import models
 from tests.models import KEY
 from tests.recipes.commands import command

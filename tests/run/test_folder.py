@@ -16,7 +16,7 @@ import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 import eqtrain as et
-from eqtrain.run.loggers.tables import FileLogger, read_log
+from eqtrain.run.logs.tables import FileLogger, read_log
 from eqtrain.store import checksum, orbax_io
 from eqtrain.store.folder import RunFolder
 from tests.models import assert_identical, linear

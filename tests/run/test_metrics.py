@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import eqtrain as et
-from eqtrain.run.window import Window
+from eqtrain.run.logs.window import Window
 from tests import models
 from tests.run import steered
 from tests.run.job import read_csv

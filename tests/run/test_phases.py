@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import eqtrain as et
-from eqtrain.run.overview import describe_phase
+from eqtrain.run.logs.overview import describe_phase
 from eqtrain.run.phases import Stage
 from tests import models
 from tests.run import combined, steered

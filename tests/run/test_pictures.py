@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 import eqtrain as et
-from eqtrain.run.loggers.tables import FileLogger
+from eqtrain.run.logs.tables import FileLogger
 from eqtrain.store.folder import RunFolder
 
 

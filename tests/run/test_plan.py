@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 import eqtrain as et
 from eqtrain._base import machine, trees
 from eqtrain.config.plain import to_plain
+from eqtrain.plans.traffic import count_traffic
 from eqtrain.run.flops import count_flops
-from eqtrain.run.planning.traffic import count_traffic
 from eqtrain.sharding import hardware
 from tests import models
 from tests.run import planned

@@ -21,8 +21,8 @@ import eqtrain as et
 from eqtrain import cli
 from eqtrain._base.errors import warn
 from eqtrain.report.chart import chart
-from eqtrain.run.curves import panels_of
-from eqtrain.run.loggers.tables import FileLogger
+from eqtrain.report.curves import panels_of
+from eqtrain.run.logs.tables import FileLogger
 from eqtrain.store.folder import RunFolder
 from tests.processes import ROOT
 from tests.recipes.commands import command, refusal

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import eqtrain as et
-from eqtrain.run import speed
+from eqtrain.run.logs import speed
 from eqtrain.sharding.hardware import HARDWARE
 from tests.models import KEY
 from tests.run.job import read_csv

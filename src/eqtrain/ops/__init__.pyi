@@ -1,3 +1,3 @@
-from .attending import attention as attention
+from .attend import attention as attention
 from .cross_entropy import linear_cross_entropy as linear_cross_entropy
-from .scanning import scan_layers as scan_layers
+from .stack import scan_layers as scan_layers

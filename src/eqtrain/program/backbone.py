@@ -263,7 +263,7 @@ class _Run:
         import jax
 
         from eqtrain._base import trees
-        from eqtrain._base.matching import match
+        from eqtrain._base.matcher import match
         from eqtrain.optim.lora import merge_lora
         from eqtrain.store.weight_sources import open_weights
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from eqtrain._base.errors import EqtrainWarning, InputError
 from eqtrain.data.options import NeedsOption, allowing_unused
-from eqtrain.program.reading import ReadConfig
-from eqtrain.program.training import TrainConfig
-from eqtrain.run.loggers.messages import keeping_warnings
+from eqtrain.program.read_config import ReadConfig
+from eqtrain.program.train_config import TrainConfig
+from eqtrain.run.logs.messages import keeping_warnings
 
 if TYPE_CHECKING:
     from eqtrain.data import ImageSource, ImageSplits

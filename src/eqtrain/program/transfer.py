@@ -14,10 +14,10 @@ from eqtrain._base.errors import EqtrainError, EqtrainWarning, InputError, requi
 from eqtrain._base.files import is_run
 from eqtrain._base.paths import as_path
 from eqtrain.config.durations import in_steps
-from eqtrain.program import inheriting
+from eqtrain.program import inheritance
 from eqtrain.program.backbone import TRAINING_OPTIONS, AddHead, BackboneConfig, with_adapters
 from eqtrain.program.images import ImageTrainConfig
-from eqtrain.run.loggers.messages import WARNING_PREFIX, keeping_warnings
+from eqtrain.run.logs.messages import WARNING_PREFIX, keeping_warnings
 from eqtrain.store.folder import RunFolder, Weights
 
 if TYPE_CHECKING:
@@ -93,10 +93,10 @@ class BackboneTrainConfig(ImageTrainConfig):
         # A path that is gone can no longer be told from a name on the hub, and is still relative.
         if own.model.pretrained not in (pretrained, str(as_path(pretrained).absolute())):
             return config
-        found = inheriting.differing(config, own, inheriting.expand(config, [*_INPUT, "model"]))
+        found = inheritance.differing(config, own, inheritance.expand(config, [*_INPUT, "model"]))
         settled = "model.name", "model.pretrained"
-        found = {k: v for k, v in found.items() if k in settled or inheriting.is_open(config, k)}
-        return config.settle(**inheriting.changes(config, found))
+        found = {k: v for k, v in found.items() if k in settled or inheritance.is_open(config, k)}
+        return config.settle(**inheritance.changes(config, found))
 
     def open_data(self, data: Any, **options: Any) -> "tuple[ImageSource, ImageSource | None]":
         """The training and validation images. By default their channels suit pretrained weights.
@@ -216,14 +216,14 @@ class BackboneTrainConfig(ImageTrainConfig):
 
     def _settle_head(self, outputs: dict[str, Any]) -> Self:
         config, source = self.settle(**outputs), self.init_config
-        theirs = {} if source is None else inheriting.differing(config, source, outputs)
+        theirs = {} if source is None else inheritance.differing(config, source, outputs)
         if not theirs or self._begun():
             return config
         ours = {name: getattr(config, name) for name in theirs}
         if not config.init_only:
             self._say(
                 f"The model gets a new head, since {self.init_weights} has "
-                f"{inheriting.as_flags(theirs)} and this run has {inheriting.as_flags(ours)}."
+                f"{inheritance.as_flags(theirs)} and this run has {inheritance.as_flags(ours)}."
             )
         return config.settle(init_only=config.init_only or ("backbone",))
 
@@ -249,7 +249,7 @@ class BackboneTrainConfig(ImageTrainConfig):
         if self.unfreeze_at is not None and not (self.freeze or self.lora):
             raise InputError("Nothing is frozen for unfreeze_at to release. Add --freeze backbone.")
         for name in ("lora_rank", "lora_alpha"):
-            if not self.lora and not inheriting.is_open(self, name):
+            if not self.lora and not inheritance.is_open(self, name):
                 raise InputError(f"{name} is set, but nothing is adapted. Add --lora query value.")
         if self.lora and self.model.pretrained is None and self.init_weights is None:
             warn("--lora adapts a backbone of random weights. Add --model.pretrained NAME_OR_RUN.")

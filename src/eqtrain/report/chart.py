@@ -9,8 +9,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from jaxtyping import Float
 
+from eqtrain.report.curves import Line, Panel
 from eqtrain.report.markup import colour_of, tag
-from eqtrain.run.curves import Line, Panel
 
 Values: TypeAlias = Float[np.ndarray, " points"]
 

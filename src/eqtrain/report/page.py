@@ -11,11 +11,11 @@ from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.paths import as_path
 from eqtrain.report import tables
 from eqtrain.report.chart import chart
+from eqtrain.report.curves import panels_of
 from eqtrain.report.markup import note, section, tag
 from eqtrain.report.pictures import pictures
 from eqtrain.report.reviews import Review, reviews
 from eqtrain.report.runs import Run, read_runs
-from eqtrain.run.curves import panels_of
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _SEAL = b"<!-- eqtrain report "

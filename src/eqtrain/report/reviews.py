@@ -8,10 +8,10 @@ from xml.etree.ElementTree import Element
 from PIL import Image
 
 from eqtrain._base.errors import EqtrainError, warn
+from eqtrain.report.curves import is_score
 from eqtrain.report.markup import breakable, format_value, note, section, table, tag
 from eqtrain.report.pictures import embed
 from eqtrain.report.runs import Run
-from eqtrain.run.curves import is_score
 from eqtrain.run.pictures import as_pixels
 
 Row: TypeAlias = Mapping[str, Any]

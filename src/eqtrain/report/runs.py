@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from eqtrain.report.curves import Curve, read_curves
 from eqtrain.report.markup import breakable, colour_of, tag
-from eqtrain.run.curves import Curve, read_curves
 from eqtrain.store.checkpoints import read_record
 from eqtrain.store.folder import SPLITS, RunFolder
 from eqtrain.store.stored_arrays import DamagedCheckpointError

@@ -7,13 +7,13 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from eqtrain._base.errors import abridge
+from eqtrain._base.units import in_bytes, with_prefix
+from eqtrain.report.curves import is_of_a_layer, without_targets
 from eqtrain.report.markup import ABSENT, breakable, format_value, note, section, table, tag
 from eqtrain.report.runs import Run
-from eqtrain.run.columns import column_order
 from eqtrain.run.config import usual_mode
-from eqtrain.run.curves import is_of_a_layer, without_targets
-from eqtrain.run.loggers.messages import WARNING_PREFIX
-from eqtrain.run.units import in_bytes, with_prefix
+from eqtrain.run.logs.columns import column_order
+from eqtrain.run.logs.messages import WARNING_PREFIX
 
 _MOST_WARNINGS = 5
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
-from eqtrain._base.matching import listing
+from eqtrain._base.matcher import listing
 from eqtrain._base.types import Batch
 from eqtrain.run.callbacks import Callbacks
 from eqtrain.run.changes import Changes

@@ -13,9 +13,9 @@ import numpy as np
 
 from eqtrain._base import trees
 from eqtrain.run.identity import SEED, is_users_own
+from eqtrain.run.logs.window import Window
 from eqtrain.run.probe import Findings
 from eqtrain.run.progress import Progress
-from eqtrain.run.window import Window
 from eqtrain.sharding import processes
 from eqtrain.sharding.placement import place
 from eqtrain.step.hyperparams import is_hyperparam

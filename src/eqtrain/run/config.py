@@ -4,8 +4,9 @@ import dataclasses
 import inspect
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.paths import as_path
@@ -13,6 +14,10 @@ from eqtrain.config.durations import in_steps
 from eqtrain.config.parse import from_values
 from eqtrain.config.plain import check_fields
 from eqtrain.store.folder import read_options
+
+if TYPE_CHECKING:
+    from eqtrain.run.phases import Stage
+    from eqtrain.step.state import TrainState
 
 _USUAL_NAMES: dict[Literal["min", "max"], str] = {
     "min": r"(\w*_)?loss|error(_rate)?|r?mse\d*|mae\d*|nll|perplexity|ppl|[wc]er|fid|lpips",
@@ -70,6 +75,8 @@ class FitConfig:
         max_nonfinite: Stop after this many steps in a row with NaN or infinite values, and report
             the cause.
         init_weights: Start a new run from this weights file or run folder, with a fresh optimiser.
+        init_only: Load only the arrays of init_weights whose paths match, such as encoder. By
+            default all.
         accept_changes: Resume even though settings that alter the result have changed.
         fuse: Run up to this many steps in one compiled call. It speeds up small models, but slows
             down convolutions on a CPU.
@@ -99,6 +106,7 @@ class FitConfig:
     use_ema: bool = True
     max_nonfinite: int | None = 10
     init_weights: Path | None = None
+    init_only: tuple[str, ...] = ()
     accept_changes: bool = False
     fuse: int = 1
     rate_of: str | None = None
@@ -139,6 +147,10 @@ class FitConfig:
         require_at_least(0, checkpoint_seconds=self.checkpoint_seconds)
         counts = "log_every", "keep_checkpoints", "patience", "max_nonfinite", "fuse"
         require_at_least(1, **{name: getattr(self, name) for name in counts})
+        if self.init_only and self.init_weights is None:
+            raise InputError(
+                "init_only chooses among the arrays of init_weights (--init-weights). Add that."
+            )
         if self.profile and not (self.run_dir and 1 <= self.profile[0] <= self.profile[1]):
             raise InputError(
                 f"profile is {self.profile}, but needs a run_dir and steps with 1 <= first <= last."
@@ -154,6 +166,9 @@ class FitConfig:
             raise InputError(f"{run_dir} is no run folder. Give the run_dir (--run-dir) of a run.")
         options = read_options(as_path(run_dir), cls, "given" if as_given else "config")
         return from_values(cls, options, as_path(run_dir))
+
+    def _before_run(self, stages: "Sequence[Stage]", state: "TrainState") -> None:
+        """`fit` calls this once it has checked its arguments. A subclass may exit here."""
 
     @property
     def _preface(self) -> list[str]:

@@ -20,16 +20,16 @@ from eqtrain.run.callbacks import Callbacks
 from eqtrain.run.config import FitConfig, Timetable
 from eqtrain.run.evaluate import compile_ahead
 from eqtrain.run.event import Event, Notes
-from eqtrain.run.loggers.hub import Hub
+from eqtrain.run.logs.hub import Hub
+from eqtrain.run.logs.overview import describe_phase
+from eqtrain.run.logs.speed import Speedometer
 from eqtrain.run.loop import Dispatched, Loop
-from eqtrain.run.overview import describe_phase
 from eqtrain.run.phases import Stage
 from eqtrain.run.postmortem import NonFiniteError
-from eqtrain.run.profiling import Profiler
+from eqtrain.run.profiler import Profiler
 from eqtrain.run.progress import Progress
 from eqtrain.run.result import Result
 from eqtrain.run.signals import Poll, Signals, Verdict
-from eqtrain.run.speed import Speedometer
 from eqtrain.run.validation import Validation
 from eqtrain.sharding import processes
 from eqtrain.sharding.failures import FailureWatch

@@ -14,10 +14,10 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader, evaluation_batches
-from eqtrain.ops.compiling import can_compile_ahead
+from eqtrain.ops.compiler import can_compile_ahead
 from eqtrain.run.feed import require_batches
+from eqtrain.run.logs.window import quotient, with_summaries
 from eqtrain.run.retry import CapacityError
-from eqtrain.run.window import quotient, with_summaries
 from eqtrain.sharding.layout import Layout
 from eqtrain.sharding.placement import outside_any_mesh, place_batch
 from eqtrain.step.metrics import Demand, IntegerSum, Mean, Metric, Sum

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -27,19 +27,18 @@ from eqtrain.run.config import FitConfig, Timetable, best_mode
 from eqtrain.run.driver import Run
 from eqtrain.run.event import Callback
 from eqtrain.run.feed import require_trainable
-from eqtrain.run.loggers.hub import Hub
+from eqtrain.run.logs.hub import Hub
+from eqtrain.run.logs.overview import describe_resumption, describe_start
+from eqtrain.run.logs.speed import Speedometer
 from eqtrain.run.loop import Dispatched, Loop
-from eqtrain.run.overview import describe_resumption, describe_start
 from eqtrain.run.phases import Stage, stage_of, stages_of
-from eqtrain.run.planning.plan import plan_state
 from eqtrain.run.plateau import NO_RATE, ReduceOnPlateau, rate_controls
-from eqtrain.run.profiling import Profiler, warn_if_out_of_reach
+from eqtrain.run.profiler import Profiler, warn_if_out_of_reach
 from eqtrain.run.progress import Progress
 from eqtrain.run.result import Result
 from eqtrain.run.retry import Retry
 from eqtrain.run.setup import setups_of, sketch_states
 from eqtrain.run.signals import Signals
-from eqtrain.run.speed import Speedometer
 from eqtrain.run.validation import Validation
 from eqtrain.sharding import processes
 from eqtrain.sharding.failures import FailureWatch
@@ -130,8 +129,7 @@ def fit(
     stages = stages_of(Stage(0, step, retry, batches, 0), phases or {}, steps=timetable.steps)
     for stage in stages[1:]:
         require_trainable(stage.batches, stage.step)
-    if isinstance(getattr(config, "plan", None), str) and "plan" in config.launch_only:
-        _print_plan(stages, state, config)
+    config._before_run(stages, state)
     folder, loggers = None if config.run_dir is None else RunFolder(config.run_dir), list(loggers)
     # Describing hashes the data, so it is left out if nothing would keep the description.
     description = _describe(config, metadata, batches) if folder is not None or loggers else {}
@@ -211,23 +209,6 @@ def fit(
     if run.stop_signal or signals.received:
         signals.act_on(run.stop_signal or signals.received, result.state)
     return result
-
-
-def _print_plan(stages: Sequence[Stage], state: TrainState, config: FitConfig) -> NoReturn:
-    """What a `TrainConfig` with `plan` does in the place of a run."""
-    for stage in stages:
-        step, batches = stage.step, stage.batches
-        if not step.layout.is_virtual:
-            raise InputError(
-                "A plan was asked for, but the step is on this machine's own devices. "
-                "Make it with the configuration's make_step, and leave `layout` to that."
-            )
-        if stage is not stages[0]:
-            print(f"\nAfter step {stage.start}:")
-            state = restart(step, state)
-        batch = batches if isinstance(batches, Loader | None) else next(iter(batches), None)
-        print(plan_state(step, state, batch, config, with_flags=True))
-    raise SystemExit(0)
 
 
 def _gather_callbacks(
@@ -334,13 +315,11 @@ def _start_from(path: Path, step: Step, state: TrainState, config: FitConfig) ->
 
         # A new adapter changes nothing at first, so it stays as it is.
         wanted = jax.tree.map_with_path(lambda keys, x: None if is_new(keys) else x, like)
-    only = getattr(config, "init_only", ()) or None
-    advice = "Build the model with the settings that these weights were saved with. " + (
-        "To load a part, set init_only (--init-only PATTERN). For classify and regress, "
+    only = config.init_only or None
+    advice = (
+        "Build the model with the settings that these weights were saved with. To load a part, "
+        "as under a new head, set init_only (--init-only PATTERN). For classify and regress, "
         "--model.pretrained RUN takes the backbone, with any adapters merged."
-        if hasattr(config, "init_only")
-        else "init_weights loads all of it. To load a part, as under a new head, leave that out, "
-        'and give step.init the result of load_weights(path, model, only=["backbone"]).'
     )
     loaded = read_weights(
         path, wanted, which="last", only=only, cast=True, quiet=config.quiet, advice=advice

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from eqtrain._base.matching import differences
+from eqtrain._base.matcher import differences
 from eqtrain._base.types import Batch
 from eqtrain.run.config import FitConfig
 from eqtrain.sharding import processes

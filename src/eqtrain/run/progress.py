@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from eqtrain._base.errors import InputError, suggest
-from eqtrain.run.columns import numbered_parts
 from eqtrain.run.config import FitConfig, best_mode
-from eqtrain.run.window import Window
+from eqtrain.run.logs.columns import numbered_parts
+from eqtrain.run.logs.window import Window
 
 
 @dataclasses.dataclass

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 
-from eqtrain._base.forking import in_forked_children
+from eqtrain._base.forks import in_forked_children
 from eqtrain.sharding import processes
 from eqtrain.step.state import TrainState
 

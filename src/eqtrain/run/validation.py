@@ -9,9 +9,9 @@ import numpy as np
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
 from eqtrain.data.loader import Loader
-from eqtrain.run.columns import column_order
 from eqtrain.run.evaluate import compile_ahead, evaluate
 from eqtrain.run.feed import require_batches
+from eqtrain.run.logs.columns import column_order
 from eqtrain.run.loop import Loop
 from eqtrain.run.retry import CapacityError
 from eqtrain.sharding import processes

@@ -15,7 +15,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding import processes
-from eqtrain.sharding.narrowing import narrow
+from eqtrain.sharding.narrow import narrow
 
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:

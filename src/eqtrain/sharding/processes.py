@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from eqtrain._base import process, trees
 from eqtrain._base.errors import EqtrainError, InputError, StorageError
-from eqtrain._base.matching import differences, listing
+from eqtrain._base.matcher import differences, listing
 from eqtrain._base.typecheck import typechecked
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.types import Batch
-from eqtrain.ops.guarding import stays_finite
+from eqtrain.ops.guard import stays_finite
 from eqtrain.sharding.layout import Layout
 from eqtrain.step.optimizer import without_search_records
 from eqtrain.step.state import TrainState

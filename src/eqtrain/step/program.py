@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.ops.compiling import Jitted
+from eqtrain.ops.compiler import Jitted
 from eqtrain.sharding.placement import outside_any_mesh, place
 from eqtrain.step.diagnosis import Stage, nonfinite_leaves
 from eqtrain.step.ensemble import Ensemble

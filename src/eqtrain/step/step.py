@@ -17,7 +17,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
-from eqtrain.ops.compiling import Jitted
+from eqtrain.ops.compiler import Jitted
 from eqtrain.sharding.layout import Layout, data_parallel
 from eqtrain.sharding.placement import outside_any_mesh, place
 from eqtrain.step.ensemble import Ensemble

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.ops.guarding import for_testing, global_norm, stays_finite, update_if
+from eqtrain.ops.guard import for_testing, global_norm, stays_finite, update_if
 from eqtrain.sharding.layout import Layout
 from eqtrain.step import casting
 from eqtrain.step.gradients import example_gradients, gradients

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError, abridge, warn
-from eqtrain._base.matching import by_path, manifest, require_same_arrays
+from eqtrain._base.matcher import by_path, manifest, require_same_arrays
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.sharding import processes

@@ -14,7 +14,7 @@ from pathlib import Path
 from eqtrain._base import files
 from eqtrain._base.errors import StorageError
 from eqtrain._base.paths import UrlPath, children, files_below, rebase
-from eqtrain.store.locking import Lease, locked
+from eqtrain.store.locks import Lease, locked
 
 COMMIT_MARKER = "commit_success.txt"
 """The last file that is written of a checkpoint."""

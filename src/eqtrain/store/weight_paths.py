@@ -6,7 +6,7 @@ from typing import Any
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
-from eqtrain._base.matching import by_path
+from eqtrain._base.matcher import by_path
 
 _LAYER_STATE = "model_state"
 

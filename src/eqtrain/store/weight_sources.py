@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from eqtrain._base import files, model_hub, trees
 from eqtrain._base.errors import InputError
-from eqtrain._base.matching import LazyArray
+from eqtrain._base.matcher import LazyArray
 from eqtrain._base.paths import as_path
 from eqtrain._base.types import PathLike
 from eqtrain.data.formats import safetensors

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
-from eqtrain._base.matching import Rename, is_chosen, match
+from eqtrain._base.matcher import Rename, is_chosen, match
 from eqtrain._base.paths import as_path
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike

@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 
 from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError, StorageError
-from eqtrain._base.matching import LazyArray, manifest
+from eqtrain._base.matcher import LazyArray, manifest
 from eqtrain.data.formats import hdf5
 from eqtrain.sharding import processes
 from eqtrain.store.folder import RunFolder

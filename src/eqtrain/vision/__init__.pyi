@@ -28,5 +28,5 @@ from .model import (
     freeze_statistics as freeze_statistics,
 )
 from .preprocessing import Preprocessing as Preprocessing
-from .pretrained.loading import Pretrained as Pretrained
+from .pretrained.loader import Pretrained as Pretrained
 from .transformer import MLP as MLP, Attention as Attention, Branch as Branch

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from eqtrain._base.errors import require_at_least, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.ops import convolution, normalization, upsampling
-from eqtrain.ops.mapping import map_pixels as map_pixels
+from eqtrain.ops.chunks import map_pixels as map_pixels
 from eqtrain.ops.windows import Padding
 from eqtrain.optim.adapted import InputsFirst
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.errors import InputError, warn
 from eqtrain._base.typecheck import typechecked
-from eqtrain.ops.attending import attention
+from eqtrain.ops.attend import attention
 from eqtrain.ops.normalization import per_channel
 from eqtrain.ops.products import widen
 from eqtrain.vision.layers import Dense, LayerNorm, split_key

@@ -121,7 +121,7 @@ def test_a_rollout_that_fails_keeps_what_it_was_to_overwrite(
     def lacking(*_):
         raise et.InputError("The extra is missing.")
 
-    monkeypatch.setattr("eqtrain.recipes.particles.scoring.sinkhorn_divergence", lacking)
+    monkeypatch.setattr("eqtrain.recipes.particles.metrics.sinkhorn_divergence", lacking)
     (earlier := tmp_path / "rollouts.h5").write_bytes(b"earlier")
     flags = "--count 1 --metrics sinkhorn --overwrite --output", tmp_path
     assert "extra is missing" in refusal(capsys, "particles rollout", run_dir, *flags)

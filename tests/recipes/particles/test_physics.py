@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from eqtrain.recipes.particles import scoring
+from eqtrain.recipes.particles import metrics
 from eqtrain.recipes.particles.config import Config, LossConfig, ModelConfig, PushforwardConfig
 from eqtrain.recipes.particles.loss import draw_unrolls, make_loss, push_forward
 from eqtrain.recipes.particles.model import warn_of_unused_options
@@ -140,8 +140,8 @@ def test_the_metrics_of_a_known_error():
     case = dataclasses.replace(CASE, spacing=0.5, frame_time=2.0)
     ahead = np.arange(-5, 21).clip(0)[:, None, None]
     rollout = Rollout(PATH[:26] + ahead * [0.01, 0], PATH[:26], TYPES)
-    curves = scoring.measure(case, rollout, ("mae", "e_kin"), 10)
-    means, frames = scoring.summarize([curves]), np.arange(1, 21)
+    curves = metrics.measure(case, rollout, ("mae", "e_kin"), 10)
+    means, frames = metrics.summarize([curves]), np.arange(1, 21)
     assert means["mse20"] == means["loss"] == pytest.approx(np.mean((0.01 * frames) ** 2) / 2)
     assert means["mae5"] == pytest.approx(0.015)
     fallen = 4e-4 * frames * (frames + 1) / 2
@@ -151,7 +151,7 @@ def test_the_metrics_of_a_known_error():
 
 
 def test_the_sinkhorn_divergence_of_a_shift_is_its_square():
-    divergence = scoring.sinkhorn_divergence(CASE.box)
+    divergence = metrics.sinkhorn_divergence(CASE.box)
     assert divergence(PATH[0], PATH[0][::-1] + np.float32([0.06, 0.08])) == pytest.approx(
         0.01, 1e-2
     )

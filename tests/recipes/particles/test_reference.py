@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from eqtrain.recipes.particles import scoring
+from eqtrain.recipes.particles import metrics
 from eqtrain.recipes.particles.config import PRESETS, Config, FeatureConfig, ModelConfig
 from eqtrain.recipes.particles.data import complete_config, make_case, open_split, x64_if_requested
 from eqtrain.recipes.particles.loss import push_forward, weighted_error
@@ -176,23 +176,23 @@ def test_particles_rollout(stored):
     np.testing.assert_array_equal(piece["types"], arrays["rollout.particle_type"])
     (rollout,) = RolloutRunner(case, [piece], 1)(*et.for_inference(stored.gns()), [piece])
     stored.check(arrays["rollout.predicted"][:, real], rollout.predicted)
-    stored.check(arrays["rollout.mse"] / real.mean(), scoring.measure(case, rollout, (), 1)["mse"])
+    stored.check(arrays["rollout.mse"] / real.mean(), metrics.measure(case, rollout, (), 1)["mse"])
 
 
 @pytest.mark.parametrize("name", ["periodic2d", "walled2d", "lj3d"])
 def test_particles_metrics(stored):
     paths = stored.arrays["metrics.predicted"], stored.arrays["metrics.truth"]
-    curves = scoring.compare(stored.case, *paths, ("mae", "sinkhorn"), 1)
+    curves = metrics.compare(stored.case, *paths, ("mae", "sinkhorn"), 1)
     tolerances = {"sinkhorn": 1e-4}
     for metric, curve in curves.items():
         stored.check(f"metrics.{metric}", curve, tolerances.get(metric, 1e-9))
-    means = scoring.summarize([curves])
+    means = metrics.summarize([curves])
     for metric, mean in stored.settings["metric_means"].items():
         stored.check(
             [mean], means["loss" if metric == "mse" else metric], tolerances.get(metric, 1e-9)
         )
     for stride in (1, 10):
-        curves = scoring.compare(stored.case, *paths, ("e_kin",), stride)
+        curves = metrics.compare(stored.case, *paths, ("e_kin",), stride)
         stored.check(f"metrics.e_kin_predicted_stride{stride}", curves["e_kin_predicted"])
         stored.check(f"metrics.e_kin_target_stride{stride}", curves["e_kin_target"])
         stored.check(f"metrics.e_kin_mse_stride{stride}", curves["e_kin"].mean())

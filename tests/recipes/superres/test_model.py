@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import eqtrain as et
-from eqtrain.recipes.superres import scoring, waves
+from eqtrain.recipes.superres import metrics, waves
 from eqtrain.recipes.superres.config import ModelConfig, PatchConfig
 from eqtrain.recipes.superres.data import draw_example
 from eqtrain.recipes.superres.field import HeatField
@@ -119,14 +119,14 @@ def test_resizing_is_pillows_away_from_the_edges():
 
 
 def test_the_metrics_are_scikit_images():
-    from skimage import metrics
+    from skimage import metrics as skimage
 
     a = tiny.pixels(20, 24, 3) / 255
     b = 0.6 * a + tiny.pixels(20, 24, 3, seed=1) / 1000
     options = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": -1}
-    expected = metrics.structural_similarity(a, b, data_range=1, **options)
-    assert scoring.ssim(a, b, luma=False) == pytest.approx(expected)
-    assert scoring.psnr(a, b, luma=False) == pytest.approx(metrics.peak_signal_noise_ratio(a, b))
+    expected = skimage.structural_similarity(a, b, data_range=1, **options)
+    assert metrics.ssim(a, b, luma=False) == pytest.approx(expected)
+    assert metrics.psnr(a, b, luma=False) == pytest.approx(skimage.peak_signal_noise_ratio(a, b))
 
 
 @pytest.mark.parametrize(("side", "largest"), [(200, 4), (25, 2.5), (11, 1.1), (10, 1)])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eqtrain.recipes.superres import scoring
+from eqtrain.recipes.superres import metrics
 from eqtrain.recipes.superres.config import Config, ModelConfig
 from eqtrain.recipes.superres.loss import make_loss
 from eqtrain.recipes.superres.matlab import imresize
@@ -77,9 +77,9 @@ def test_superres_metrics(stored):
         pair = [x[border : x.shape[0] - border, border : x.shape[1] - border] for x in images]
         if variant:  # The first release's own range is a range of 1 for scaled images.
             pair = [x / max(map(np.ptp, pair)) for x in pair]
-        errors = scoring.errors(*pair, luma=luma)
+        errors = metrics.errors(*pair, luma=luma)
         measured = {"mae": np.abs(errors).mean(), "mse": np.mean(errors**2)}
-        actual = measured.get(metric) or getattr(scoring, metric)(*pair, luma=luma)
+        actual = measured.get(metric) or getattr(metrics, metric)(*pair, luma=luma)
         assert actual == pytest.approx(expected, abs=1e-4), name
 
 
@@ -116,7 +116,7 @@ def test_superres_inference_and_evaluation(stored, ensemble):
     expected = arrays[f"infer_22x22{suffix}"]
     assert_near(np.rint(255 * upscale(arrays["infer_source"], expected.shape[:2])), expected, 1)
     for space in ("rgb", "y"):
-        scores, _ = scoring.score(upscale, arrays["eval_image"], 3, luma=space == "y", border=3)
+        scores, _ = metrics.score(upscale, arrays["eval_image"], 3, luma=space == "y", border=3)
         assert_near(scores["psnr"], arrays[f"eval_x3_psnr_{space}{suffix}"], 1e-3)
 
 

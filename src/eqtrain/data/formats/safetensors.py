@@ -12,7 +12,7 @@ import numpy as np
 
 from eqtrain._base import files, model_hub
 from eqtrain._base.errors import InputError, abridge, import_extra
-from eqtrain._base.matching import LazyArray
+from eqtrain._base.matcher import LazyArray
 from eqtrain._base.paths import UrlPath, children
 
 SUFFIX = ".safetensors"

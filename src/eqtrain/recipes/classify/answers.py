@@ -13,11 +13,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 import eqtrain as et
 from eqtrain.data import ImageSource
-from eqtrain.recipes._answering import readable_rows
+from eqtrain.recipes._answers import readable_rows
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import evaluation_loader
 from eqtrain.recipes.classify.loss import logits_of
-from eqtrain.recipes.classify.scoring import tag_losses
+from eqtrain.recipes.classify.metrics import tag_losses
 from eqtrain.vision import Classifier
 
 

@@ -19,8 +19,8 @@ from eqtrain.recipes.classify.answers import (
 )
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import validation_images
+from eqtrain.recipes.classify.metrics import average_precision
 from eqtrain.recipes.classify.model import load
-from eqtrain.recipes.classify.scoring import average_precision
 
 Rows: TypeAlias = list[dict[str, Any]]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import eqtrain as et
 from eqtrain.data import ImageSource
-from eqtrain.recipes._answering import announce_predict
+from eqtrain.recipes._answers import announce_predict
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import (
     complete_config,
@@ -15,9 +15,9 @@ from eqtrain.recipes.classify.data import (
     training_loader,
 )
 from eqtrain.recipes.classify.loss import make_loss
+from eqtrain.recipes.classify.metrics import TagValidation, make_measure
 from eqtrain.recipes.classify.model import make_head
 from eqtrain.recipes.classify.pictures import log_pictures
-from eqtrain.recipes.classify.scoring import TagValidation, make_measure
 
 
 def train(config: Config, data: Any = None) -> et.Result:

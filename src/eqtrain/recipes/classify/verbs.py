@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, UInt8
 import eqtrain as et
 from eqtrain import kit
 from eqtrain.data import write_csv
-from eqtrain.recipes._answering import describe_input, print_scores
+from eqtrain.recipes._answers import describe_input, print_scores
 from eqtrain.recipes.classify.answers import (
     ClassAnswers,
     TagAnswers,
@@ -24,9 +24,9 @@ from eqtrain.recipes.classify.answers import (
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import evaluation_loader, validation_images, with_classes
 from eqtrain.recipes.classify.loss import logits_of
+from eqtrain.recipes.classify.metrics import MAX_CONFUSION_CLASSES, TagValidation, make_measure
 from eqtrain.recipes.classify.model import load
 from eqtrain.recipes.classify.pictures import write_confusion
-from eqtrain.recipes.classify.scoring import MAX_CONFUSION_CLASSES, TagValidation, make_measure
 
 _USUAL_TOP = 5
 

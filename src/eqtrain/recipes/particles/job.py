@@ -21,6 +21,7 @@ from eqtrain.recipes.particles.data import (
     open_split,
     x64_if_requested,
 )
+from eqtrain.recipes.particles.metrics import measure, summarize
 from eqtrain.recipes.particles.model import load
 from eqtrain.recipes.particles.outputs import (
     clear_rollouts,
@@ -31,7 +32,6 @@ from eqtrain.recipes.particles.outputs import (
     write_summary,
 )
 from eqtrain.recipes.particles.rollout import RolloutRunner
-from eqtrain.recipes.particles.scoring import measure, summarize
 from eqtrain.recipes.particles.trajectories import Pieces
 
 

@@ -20,9 +20,9 @@ from eqtrain import kit
 from eqtrain.data import write_arrays
 from eqtrain.recipes.particles.case import Case
 from eqtrain.recipes.particles.config import Format
+from eqtrain.recipes.particles.metrics import Curves
 from eqtrain.recipes.particles.pictures import draw_frames
 from eqtrain.recipes.particles.rollout import Rollout
-from eqtrain.recipes.particles.scoring import Curves
 
 FORMAT = 1
 """The version of the layout of `rollouts.h5`."""

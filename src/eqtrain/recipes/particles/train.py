@@ -21,6 +21,13 @@ from eqtrain.recipes.particles.data import (
 )
 from eqtrain.recipes.particles.job import rollout_hint
 from eqtrain.recipes.particles.loss import make_loss
+from eqtrain.recipes.particles.metrics import (
+    Curves,
+    measure,
+    sinkhorn_divergence,
+    summarize,
+    tabulate,
+)
 from eqtrain.recipes.particles.model import create_with_state, warn_of_unused_options
 from eqtrain.recipes.particles.neighbours import grow_capacity
 from eqtrain.recipes.particles.outputs import (
@@ -31,13 +38,6 @@ from eqtrain.recipes.particles.outputs import (
 )
 from eqtrain.recipes.particles.pictures import draw_frames
 from eqtrain.recipes.particles.rollout import Rollout, RolloutRunner
-from eqtrain.recipes.particles.scoring import (
-    Curves,
-    measure,
-    sinkhorn_divergence,
-    summarize,
-    tabulate,
-)
 from eqtrain.recipes.particles.trajectories import Pieces, Trajectory, Windows, fingerprint
 
 _MEASURED_WINDOWS = 32

@@ -18,12 +18,12 @@ from eqtrain.recipes.particles.data import (
     metadata_of,
     open_split,
 )
-from eqtrain.recipes.particles.importing import import_checkpoint
+from eqtrain.recipes.particles.importer import import_checkpoint
 from eqtrain.recipes.particles.job import roll_out_run, rollout_hint
 from eqtrain.recipes.particles.metadata import complete_scene, compute_metadata
+from eqtrain.recipes.particles.metrics import tabulate
 from eqtrain.recipes.particles.model import case_for_shapes, load
 from eqtrain.recipes.particles.outputs import write_json
-from eqtrain.recipes.particles.scoring import tabulate
 from eqtrain.recipes.particles.trajectories import Pieces, read_trajectories, write_trajectories
 
 

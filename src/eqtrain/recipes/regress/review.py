@@ -8,9 +8,9 @@ from jaxtyping import Float
 
 from eqtrain import kit
 from eqtrain.recipes.regress.data import validation_images
+from eqtrain.recipes.regress.metrics import answer, losses, suffixes
 from eqtrain.recipes.regress.model import load
 from eqtrain.recipes.regress.pictures import round_numbers
-from eqtrain.recipes.regress.scoring import answer, losses, suffixes
 
 Rows: TypeAlias = list[dict[str, Any]]
 

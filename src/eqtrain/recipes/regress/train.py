@@ -6,13 +6,13 @@ import numpy as np
 
 import eqtrain as et
 from eqtrain.data import ImageSource
-from eqtrain.recipes._answering import announce_predict
+from eqtrain.recipes._answers import announce_predict
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import complete_config, make_loader, open_data
 from eqtrain.recipes.regress.loss import make_loss
+from eqtrain.recipes.regress.metrics import make_predict, scores, suffixes
 from eqtrain.recipes.regress.model import make_head
 from eqtrain.recipes.regress.pictures import draw_scatters
-from eqtrain.recipes.regress.scoring import make_predict, scores, suffixes
 
 
 def train(config: Config, data: Any = None) -> et.Result:

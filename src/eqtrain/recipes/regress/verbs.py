@@ -12,13 +12,13 @@ from jaxtyping import Float
 import eqtrain as et
 from eqtrain import kit
 from eqtrain.data import write_csv
-from eqtrain.recipes._answering import describe_input, print_scores
+from eqtrain.recipes._answers import describe_input, print_scores
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import validation_images, with_targets
 from eqtrain.recipes.regress.loss import estimate
+from eqtrain.recipes.regress.metrics import answer, losses, scores, suffixes
 from eqtrain.recipes.regress.model import load
 from eqtrain.recipes.regress.pictures import draw_scatters
-from eqtrain.recipes.regress.scoring import answer, losses, scores, suffixes
 
 
 def predict(

@@ -18,9 +18,9 @@ from eqtrain.data import open_images, read_image, read_profile, write_csv
 from eqtrain.recipes.superres.config import PRESETS, Config
 from eqtrain.recipes.superres.data import open_data
 from eqtrain.recipes.superres.files import destinations, enlarge
+from eqtrain.recipes.superres.metrics import score
 from eqtrain.recipes.superres.model import load
 from eqtrain.recipes.superres.original import convert
-from eqtrain.recipes.superres.scoring import score
 from eqtrain.recipes.superres.train import make_step
 from eqtrain.recipes.superres.upscaling import Upscaler
 

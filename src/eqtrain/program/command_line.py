@@ -1,0 +1,137 @@
+"""Configurations from the command line, from YAML files and from earlier runs."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from eqtrain._base.errors import warn
+from eqtrain._base.paths import as_path
+from eqtrain.config.docstrings import description_of
+from eqtrain.config.help import Outline
+from eqtrain.config.options import as_flag
+from eqtrain.config.parse import from_values, parse_flags
+from eqtrain.config.plain import parsed_values
+from eqtrain.program.groups import WandbConfig
+from eqtrain.program.inheritance import as_flags, note_flags
+from eqtrain.program.optimizer import OptimizerConfig, idle_options
+from eqtrain.program.outline import TRAINING
+from eqtrain.program.train_config import TrainConfig
+from eqtrain.run.config import FitConfig
+from eqtrain.store.folder import read_options
+
+T = TypeVar("T")
+
+
+def parse_config(
+    cls: type[T],
+    args: Sequence[str] | None = None,
+    *,
+    default: T | None = None,
+    presets: Mapping[str, T] | None = None,
+    prog: str | None = None,
+) -> T:
+    """Parses the command line into the dataclass `cls`. A field's docstring is its help.
+
+    Use it to give a training script the same flags and `--help` as the recipes. Values come from
+    the defaults, then `--preset NAME`, then `--config FILE` (YAML), then the flags, and later ones
+    win. Bad input prints one message, and exits with status 2. If a flag is repeated, the last one
+    counts, and there is a warning.
+
+    `--help` opens with the docstring of `cls`, and lists first the flags that it mentions. So give
+    it an example of the command, on an indented line.
+
+    >>> import dataclasses
+    >>> @dataclasses.dataclass(frozen=True)
+    ... class Config(et.TrainConfig):
+    ...     width: int = 32
+    >>> config = et.parse_config(Config, ["--steps", "5ep", "--width", "64"])
+    >>> config.steps, config.width, config.batch_size
+    ('5ep', 64, 128)
+
+    See also: `et.load_config`, `et.TrainConfig`, `et.kit.exit_on_error`.
+    """
+    return parse_command(
+        cls, args, description_of(cls), default=default, presets=presets, prog=prog
+    )
+
+
+def parse_command(
+    cls: type[T],
+    args: Sequence[str] | None,
+    description: str,
+    *,
+    default: T | None = None,
+    presets: Mapping[str, T] | None = None,
+    prog: str | None = None,
+    main: Sequence[str] = TRAINING.main,
+) -> T:
+    """`parse_config` for a command whose help has its own description and `main` options."""
+    config = parse_flags(
+        cls,
+        args,
+        default=default,
+        presets=presets,
+        prog=prog,
+        description=description,
+        outline=Outline(main, TRAINING.sections) if issubclass(cls, FitConfig) else Outline(),
+        read=functools.partial(_read, cls, as_given=True),
+    )
+    if isinstance(config, TrainConfig):
+        flags = _flag_names(sys.argv[1:] if args is None else args)
+        # `inherit` must not overrule a flag, even one that happens to give the default.
+        note_flags(config, flags)
+        _warn_of_idle_flags(config, flags)
+    return config
+
+
+def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = False) -> T:
+    """Reads the dataclass `cls` from a YAML file, or from a run folder.
+
+    Use it to rebuild a trained model with the settings of its run. From a run folder, a subclass of
+    `FitConfig` is filled from the `config` that `fit` was given, and any other class from its
+    `metadata`. With `as_given`, the options are as they were before `TrainConfig.settle` completed
+    them from the data.
+
+    >>> from pathlib import Path
+    >>> _ = Path("settings.yaml").write_text("{steps: 500, optimizer: {learning_rate: 1e-4}}")
+    >>> config = et.load_config(et.TrainConfig, "settings.yaml")
+    >>> config.steps, config.optimizer.learning_rate
+    (500, 0.0001)
+
+    See also: `et.parse_config`, `et.FitConfig`.
+    """
+    return from_values(cls, _read(cls, as_path(path), as_given=as_given), as_path(path))
+
+
+def _flag_names(args: Sequence[str]) -> set[str]:
+    """The options that `args` set, such as `model.add_mean` for `--model.no-add-mean`."""
+    names = {arg[2:].partition("=")[0].replace("-", "_") for arg in args if arg.startswith("--")}
+    return names | {re.sub(r"(^|\.)no_", r"\1", name) for name in names}
+
+
+def _warn_of_idle_flags(config: TrainConfig, flags: set[str]) -> None:
+    """Only flags count, since the other values may be a recipe's defaults for another optimiser."""
+    if isinstance(config.wandb, WandbConfig) and config.wandb.project is None:
+        for name, value in vars(config.wandb).items():
+            if value is not None and f"wandb.{name}" in flags:
+                warn(f"{as_flag(f'wandb.{name}')} has no effect without --wandb.project.")
+    if not isinstance(config.optimizer, OptimizerConfig):  # A subclass may have its own group.
+        return
+    for name, cause in idle_options(config.optimizer).items():
+        if f"optimizer.{name}" in flags:
+            choice = as_flags({f"optimizer.{cause}": getattr(config.optimizer, cause)})
+            warn(f"{as_flag(f'optimizer.{name}')} has no effect with {choice}.")
+
+
+def _read(cls: type, path: Path, *, as_given: bool) -> Mapping[str, Any]:
+    if not issubclass(cls, FitConfig):
+        return read_options(path, cls, "metadata")
+    values = read_options(path, cls, "given" if as_given else "config")
+    translated = (
+        cls.translate(parsed_values(values), path) if issubclass(cls, TrainConfig) else None
+    )
+    return values if translated is None else translated

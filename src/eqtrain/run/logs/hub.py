@@ -1,0 +1,92 @@
+"""All the loggers of a run, as one."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from eqtrain._base.errors import InputError, warn
+from eqtrain.run.clock import Clock
+from eqtrain.run.logs.console import Console
+from eqtrain.run.logs.protocol import Logger
+from eqtrain.run.logs.tables import FileLogger
+from eqtrain.run.logs.tensorboard import TensorBoardLogger
+from eqtrain.run.pictures import Pixels
+from eqtrain.sharding import processes
+from eqtrain.store.folder import RunFolder
+
+_METHODS = ("open", "log_scalars", "log_image", "close")
+
+
+class Hub:
+    """Passes everything on to each logger, in the first process only.
+
+    If one of eqtrain's own loggers fails, so does the run. A user's logger only causes a warning.
+    """
+
+    def __init__(
+        self, folder: RunFolder | None, extra: Sequence[Logger], *, steps: int | None, quiet: bool
+    ) -> None:
+        for logger in extra:
+            missing = [name for name in _METHODS if not hasattr(logger, name)]
+            if missing:
+                raise InputError(f"{type(logger).__name__} is no Logger: it lacks {missing}.")
+        if not processes.is_first():
+            folder, extra, quiet = None, [], True
+        self._console = Console(folder, steps=steps, quiet=quiet)
+        self.say, self.record, self.tick = (
+            self._console.say,
+            self._console.record,
+            self._console.tick,
+        )
+        self._own: list[Logger] = [self._console]
+        if folder is not None:
+            self._own += [FileLogger(folder), TensorBoardLogger(folder)]
+        self._extra = extra
+        self._failed: set[int] = set()
+        self._has_hinted = False
+
+    def open(self, resumed_step: int | None, config: Mapping[str, Any]) -> None:
+        self._send("open", resumed_step, config)
+
+    def log_row(self, step: int, epoch: int, split: str, values: Mapping[str, Any]) -> None:
+        """Logs the scalars among `values`. Those named like the log's own columns are renamed."""
+        row = {"epoch": float(epoch)}
+        for name, value in values.items():
+            if np.ndim(value) == 0:
+                row[f"metric/{name}" if name in ("step", "time", "epoch") else name] = float(value)
+        self._send("log_scalars", step, split, row)
+
+    def log_speed(self, step: int, speed: Mapping[str, float], clock: Clock) -> None:
+        """Logs a row of speeds, and points out slow data once."""
+        self._send("log_scalars", step, "speed", speed)
+        waiting = clock.seconds["waiting_for_data"]
+        if not self._has_hinted and waiting > max(clock.training / 2, 0.5):
+            self._has_hinted = True
+            self.say(
+                f"Hint: {waiting / clock.training:.0%} of the time goes to waiting for data. "
+                "If cores are idle, give the loader more workers (--workers). Image files are "
+                "faster to read from a store, which `eqtrain pack IMAGES STORE.h5` makes."
+            )
+
+    def log_image(self, step: int, name: str, image: Pixels) -> None:
+        self._send("log_image", step, name, image)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for logger in self._own:
+                stack.callback(logger.close)
+            self._own = []
+            self._send("close")
+
+    def _send(self, method: str, *arguments: Any) -> None:
+        for logger in self._own:
+            getattr(logger, method)(*arguments)
+        for logger in self._extra:
+            try:
+                getattr(logger, method)(*arguments)
+            except Exception as error:
+                if id(logger) not in self._failed:
+                    self._failed.add(id(logger))
+                    warn(f"{type(logger).__name__} failed, and the run goes on: {error!r}")
