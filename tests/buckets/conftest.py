@@ -2,6 +2,7 @@
 
 import secrets
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -29,7 +30,7 @@ def client_settings(gcs, s3):
 
 
 @pytest.fixture(scope="package")
-def emulators(tmp_path_factory):
+def emulators():
     from importlib.util import find_spec
 
     import fsspec.config
@@ -38,7 +39,6 @@ def emulators(tmp_path_factory):
         pytest.skip("The emulators of buckets are not installed: run `nox -s buckets`")
     addresses = {scheme: processes.free_address() for scheme in ("gs", "s3")}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         for name, value in client_settings(*addresses.values()).items():
             patch.setenv(name, value)
         fsspec.config.set_conf_env(fsspec.config.conf)
@@ -59,9 +59,8 @@ def emulators(tmp_path_factory):
 
 
 @pytest.fixture(params=["gs", "s3"])
-def url(request, emulators, tmp_path, monkeypatch):
+def url(request, emulators):
     """A new prefix in a bucket. Using it must leave nothing in the working directory."""
-    (here := tmp_path / "here").mkdir()
-    monkeypatch.chdir(here)
+    here = Path.cwd()
     yield f"{request.param}://{BUCKET}/{secrets.token_hex(4)}"
     assert not list(here.iterdir())
