@@ -49,7 +49,7 @@ def test_help_explains_every_option_without_loading_jax(recipe, monkeypatch):
     assert not re.search(r"\| +jax\n", printed)
 
     def flags(cls, prefix):
-        for field in dataclasses.fields(cls):
+        for field in (field for field in dataclasses.fields(cls) if field.init):
             name = prefix + field.name.replace("_", "-")
             yield from (
                 flags(field.type, f"{name}.") if dataclasses.is_dataclass(field.type) else [name]

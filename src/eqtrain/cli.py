@@ -25,7 +25,7 @@ from eqtrain.config.flags import naming_flags
 from eqtrain.config.options import as_flag, options_of_class
 from eqtrain.config.parse import call_with_flags
 from eqtrain.program.command_line import parse_command
-from eqtrain.program.inheritance import flags_of, note_flags
+from eqtrain.run.config import with_provenance
 from eqtrain.store.folder import RunFolder
 
 RECIPES = {
@@ -157,9 +157,7 @@ def _within_this_machine(config: et.TrainConfig, stored: et.TrainConfig) -> et.T
                 f"{as_flag(name)} {asked} does not suit the devices here, "
                 f"so the run goes on with {value or jax.device_count()}."
             )
-    fitting = dataclasses.replace(config, **possible)
-    note_flags(fitting, flags_of(config))
-    return fitting
+    return with_provenance(dataclasses.replace(config, **possible), config.provenance)
 
 
 def export(

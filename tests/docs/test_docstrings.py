@@ -86,4 +86,4 @@ def test_a_table_says_what_the_docstrings_do(page):
 
 def test_help_explains_every_field_of_fit_config():
     explained = re.findall(r"(?m)^    (\w+): \w", inspect.getdoc(et.FitConfig))
-    assert explained == [field.name for field in dataclasses.fields(et.FitConfig)]
+    assert explained == [field.name for field in dataclasses.fields(et.FitConfig) if field.init]

@@ -103,7 +103,7 @@ def members(path, cls):
 
 
 def settings(config, prefix=""):
-    for field in dataclasses.fields(config):
+    for field in (field for field in dataclasses.fields(config) if field.init):
         name, value = prefix + field.name, getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             yield from settings(value, f"{name}.")

@@ -1,12 +1,16 @@
 """Starting a recipe from an earlier run: its architecture, a new head, adapters and unfreezing."""
 
+import dataclasses
 import json
 import shutil
-from unittest import mock
+from pathlib import Path
 
 import equinox as eqx
 import h5py
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import eqtrain as et
@@ -18,8 +22,6 @@ from eqtrain.recipes.regress import data as regress_data, model as regress_model
 from eqtrain.recipes.regress.config import Config as RegressConfig
 from eqtrain.recipes.superres.config import Config as SuperresConfig
 from eqtrain.recipes.vae.config import Config as VAEConfig
-from eqtrain.run.fit import _describe
-from eqtrain.store.folder import RunFolder
 from tests.models import assert_identical
 from tests.recipes.commands import command, refusal
 
@@ -28,9 +30,16 @@ VIT += " --model.patch-size 4"
 QUICK = "--devices 1 --batch-size 32 --optimizer.warmup 0 --valid-fraction 0.3"
 
 
+def fit_a_number(config, **options):
+    """Runs `config` on the smallest model there is."""
+    step = et.make_step(lambda model, x, key: (model * x).mean(), optax.sgd(0.1))
+    state = step.init(jnp.ones(()), key=jax.random.key(0))
+    return config.fit(step, state, [np.ones(8, "f4")], **options)
+
+
 def describe_run(folder, config):
-    """A run folder with only its options, which is all that inheriting reads."""
-    RunFolder(folder).write_config(_describe(config, None, None))
+    """A run with these options but not their model, since inheriting reads only the options."""
+    fit_a_number(dataclasses.replace(config, run_dir=folder, steps=0, quiet=True))
     return folder
 
 
@@ -117,11 +126,10 @@ def test_a_new_class_gives_a_new_head_even_if_only_validation_has_it(tmp_path):
         ("--model.pretrained vae/best.h5", "takes a run's folder"),
     ],
 )
-def test_options_without_an_effect_are_refused(flags, message, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    describe_run(tmp_path / "vae", VAEConfig())
+def test_options_without_an_effect_are_refused(flags, message, capsys):
+    describe_run(Path("vae"), VAEConfig())
     assert message in refusal(capsys, "classify train", flags)
-    assert not (tmp_path / "runs").exists()
+    assert not Path("runs").exists()
 
 
 @pytest.fixture(scope="module")
@@ -197,10 +205,7 @@ def test_adapters_may_be_added_but_not_frozen(source, digits, tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["--init-weights", "--model.pretrained"])
-def test_adapters_and_unfreezing_resume_exactly_without_the_source(
-    start, source, digits, tmp_path, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)
+def test_adapters_and_unfreezing_resume_exactly_without_the_source(start, source, digits, tmp_path):
     shutil.copytree(source, "old/run")
     flags = f"{start} old/run --lora query value --lora-rank 2 --unfreeze-at 3 --steps 6"
     flags += " --optimizer.layer-decay 0.5"
@@ -273,8 +278,8 @@ def test_starting_from_a_run_that_trained_on_this_fold_warns(tmp_path, start):
 )
 def test_a_best_metric_is_replaced_in_silence_only_if_no_flag_gave_it(cls, asked, used):
     def fit(*flags):
-        with mock.patch("eqtrain.run.fit.fit"):
-            parse(cls, *flags).settle(best_metric=used).fit(None, None, None, valid=[None])
+        config = parse(cls, "--steps 1 --quiet --run-dir None", *flags).settle(best_metric=used)
+        fit_a_number(config, valid=lambda state: {used: 0.5})
 
     fit()
     with pytest.warns(et.EqtrainWarning, match=f"metric {asked} does not suit.*metric {used} in"):
@@ -282,24 +287,25 @@ def test_a_best_metric_is_replaced_in_silence_only_if_no_flag_gave_it(cls, asked
 
 
 def test_patience_without_validation_is_dropped_in_silence_only_if_no_flag_gave_it():
-    def patience(*flags):
-        with mock.patch("eqtrain.run.fit.fit") as fit:
-            parse(RegressConfig, *flags).fit(None, None, None)
-        return fit.call_args.args[3].patience
+    def stored_patience(run_dir, *flags):
+        fit_a_number(parse(RegressConfig, "--steps 0 --run-dir", run_dir, *flags))
+        return RegressConfig.of_run(run_dir).patience
 
-    assert patience() is None
+    assert stored_patience("a") is None
     with pytest.warns(et.EqtrainWarning, match="--patience 10 does not suit.*--patience None in"):
-        assert patience("--patience 10") is None
-    assert patience("--patience 3") == 3  # `fit` refuses this.
+        assert stored_patience("b", "--patience 10") is None
+    with pytest.raises(et.InputError, match="needs `valid` data"):
+        stored_patience("c", "--patience 3")
 
 
 def test_the_step_that_unfreezes_repeats_no_warning():
-    flags = "--steps 4 --optimizer.warmup 9 --freeze backbone --unfreeze-at 2"
-    config = parse(Config, flags, "--image-size 8 --channels 1 --devices 1")
+    flags = "--steps 4 --optimizer.warmup 9 --freeze backbone --unfreeze-at 2 --devices 1"
+    config = parse(Config, flags, VIT).settle_model(et.data.digits())
     loader = config.make_loader(range(config.batch_size))
-    with (
-        mock.patch.object(et.kit.BackboneConfig, "init"),
-        pytest.warns(et.EqtrainWarning, match="within its warm-up") as caught,
-    ):
-        _, _, phases = config.start(lambda model, batch, key: 0.0, loader, add_head=None)
+
+    def add_head(backbone, key):
+        return {"backbone": backbone, "head": jnp.zeros(2)}
+
+    with pytest.warns(et.EqtrainWarning, match="within its warm-up") as caught:
+        _, _, phases = config.start(lambda model, batch, key: 0.0, loader, add_head)
     assert (len(caught), list(phases)) == (1, [2])

@@ -16,11 +16,11 @@ from eqtrain.config.options import as_flag
 from eqtrain.config.parse import from_values, parse_flags
 from eqtrain.config.plain import parsed_values
 from eqtrain.program.groups import WandbConfig
-from eqtrain.program.inheritance import as_flags, note_flags
+from eqtrain.program.inheritance import as_flags
 from eqtrain.program.optimizer import OptimizerConfig, idle_options
 from eqtrain.program.outline import TRAINING
 from eqtrain.program.train_config import TrainConfig
-from eqtrain.run.config import FitConfig
+from eqtrain.run.config import FitConfig, Provenance, with_provenance
 from eqtrain.store.folder import read_options
 
 T = TypeVar("T")
@@ -80,12 +80,13 @@ def parse_command(
         outline=Outline(main, TRAINING.sections) if issubclass(cls, FitConfig) else Outline(),
         read=functools.partial(_read, cls, as_given=True),
     )
+    if not isinstance(config, FitConfig):
+        return config
+    flags = _flag_names(sys.argv[1:] if args is None else args)
     if isinstance(config, TrainConfig):
-        flags = _flag_names(sys.argv[1:] if args is None else args)
-        # `inherit` must not overrule a flag, even one that happens to give the default.
-        note_flags(config, flags)
         _warn_of_idle_flags(config, flags)
-    return config
+    # `inherit` must not overrule a flag, even one that happens to give the default.
+    return with_provenance(config, Provenance(flags=tuple(sorted(flags))))
 
 
 def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = False) -> T:

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from eqtrain._base.errors import EqtrainWarning, InputError
 from eqtrain.data.options import NeedsOption, allowing_unused
 from eqtrain.program.read_config import ReadConfig
-from eqtrain.program.train_config import TrainConfig
-from eqtrain.run.logs.messages import keeping_warnings
+from eqtrain.program.train_config import TrainConfig, noting_warnings
 
 if TYPE_CHECKING:
     from eqtrain.data import ImageSource, ImageSplits
@@ -66,11 +65,12 @@ class ImageTrainConfig(TrainConfig):
             raise InputError("The image shape is known only once image_size and channels are.")
         return *self.size, self.channels
 
+    @noting_warnings
     def open_data(self, data: Any, **options: Any) -> "tuple[ImageSource, ImageSource | None]":
         """The training and validation images of `data`. `options` go to `open_images`."""
         from eqtrain.data import split
 
-        train, valid = self._open_splits(data, **options)
+        train, valid, _ = self.read.open(data, channels=self.channels, **options)
         if valid is None and self.valid_fraction:
             return split(train, self.valid_fraction, seed=self.seed)
         return train, valid
@@ -122,12 +122,6 @@ class ImageTrainConfig(TrainConfig):
         # Of an image that is listed twice, with one row unusable, it is unclear which that was.
         clear = {name for name, n in collections.Counter(names).items() if len(found[name]) == n}
         return [found[name].popleft() if name in clear else {} for name in names]
-
-    def _open_splits(self, data: Any, **options: Any) -> "tuple[ImageSource, ImageSource | None]":
-        """The data's own training and validation splits. Warnings about it reach the run's log."""
-        with keeping_warnings(self._preface):
-            train, valid, _ = self.read.open(data, channels=self.channels, **options)
-        return train, valid
 
     def _open_to_score(self, reading: ReadConfig, path: Path, **options: Any) -> "ImageSplits":
         try:

@@ -20,23 +20,13 @@ def expand(config: Any, names: Iterable[str]) -> Iterator[str]:
             yield name
 
 
-def flags_of(config: Any) -> frozenset[str]:
-    """The options that the command line has set, even if only to their defaults."""
-    return getattr(config.given, "_flags", frozenset())
-
-
-def note_flags(config: Any, names: Iterable[str]) -> None:
-    """Records `flags_of(config)`. `settle` keeps them, but `dataclasses.replace` does not."""
-    object.__setattr__(config, "_flags", frozenset(names))
-
-
 def is_open(config: Any, name: str) -> bool:
     """Whether an option is None, or is at its default without a flag having put it there."""
     get = operator.attrgetter(name)
     if get(config) is None:
         return True
     has_default = hasattr(type(config), name.partition(".")[0])
-    is_flagged = name in flags_of(config)
+    is_flagged = name in config.provenance.flags
     return has_default and not is_flagged and get(config) == get(type(config))
 
 

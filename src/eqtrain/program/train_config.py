@@ -1,11 +1,12 @@
 """The options that every training program shares."""
 
 import dataclasses
+import functools
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast
 
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.files import is_run
@@ -13,8 +14,8 @@ from eqtrain.config.plain import recipe_of
 from eqtrain.program import inheritance
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
 from eqtrain.program.optimizer import OptimizerConfig
-from eqtrain.run.config import FitConfig, Timetable
-from eqtrain.run.logs.messages import keeping_warnings
+from eqtrain.run.config import FitConfig, Timetable, with_provenance
+from eqtrain.run.logs.messages import recording_warnings
 from eqtrain.sharding.hardware import require_known
 from eqtrain.store.folder import RunFolder
 
@@ -30,6 +31,18 @@ if TYPE_CHECKING:
     from eqtrain.step.step import Step
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def noting_warnings(method: Method) -> Method:
+    """Marks a method that prepares a run. Its warnings join the notes that begin the run's log."""
+
+    @functools.wraps(method)
+    def noting(self: FitConfig, *args: Any, **options: Any) -> Any:
+        with recording_warnings(self.provenance.notes.append):
+            return method(self, *args, **options)
+
+    return cast(Method, noting)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,7 +139,7 @@ class TrainConfig(FitConfig):
     @property
     def given(self) -> Self:
         """These options as the user gave them, before any `settle`."""
-        return getattr(self, "_given", self)
+        return self.provenance.given or self
 
     def settle(self, **found: Any) -> Self:
         """A copy with values that follow from the data, such as its size or its statistics.
@@ -135,9 +148,9 @@ class TrainConfig(FitConfig):
         that use the trained model read the completed ones. `--config RUN` reads the given ones,
         so that these values are found again for other data.
         """
-        settled = dataclasses.replace(self, **found)
-        object.__setattr__(settled, "_given", self.given)
-        return settled
+        # The copy shares the list of notes, since both prepare the same run.
+        provenance = dataclasses.replace(self.provenance, given=self.given)
+        return with_provenance(dataclasses.replace(self, **found), provenance)
 
     @property
     def init_config(self) -> Self | None:
@@ -234,6 +247,7 @@ class TrainConfig(FitConfig):
         min_size = FSDP_MIN_SIZE if self.layout == "fsdp" else None
         return layout_of(mesh, rules, fsdp_min_size=min_size)
 
+    @noting_warnings
     def make_step(self, loss_fn: Callable[..., Any], loader: "Loader", **options: Any) -> "Step":
         """The step with these options and `donate=True`. Call it before building the model.
 
@@ -252,8 +266,7 @@ class TrainConfig(FitConfig):
                 f"A configuration's make_step takes a Loader, not a {type(loader).__name__}. "
                 "To use an optimiser of your own, add it as `optimizer=`."
             )
-        with keeping_warnings(self._preface):
-            layout = self.make_layout()
+        layout = self.make_layout()
         precision = Precision.parse(self.precision)
         precision = dataclasses.replace(precision, overrides=self.precision_overrides)
         scaling = self.loss_scale
@@ -264,15 +277,13 @@ class TrainConfig(FitConfig):
             period=scaling.period,
             minimum=scaling.minimum,
         )
-        with keeping_warnings(self._preface):
-            _warn_of_idle_scaling(inheritance.flags_of(self), loss_scale)
+        _warn_of_idle_scaling(self.provenance.flags, loss_scale)
         if "optimizer" not in options:
-            with keeping_warnings(self._preface):
-                options["optimizer"] = self.optimizer.build(
-                    Timetable.of(self, loader.steps_per_epoch).steps,
-                    steps_per_epoch=loader.steps_per_epoch,
-                    batch_size=loader.batch_size,
-                )
+            options["optimizer"] = self.optimizer.build(
+                Timetable.of(self, loader.steps_per_epoch).steps,
+                steps_per_epoch=loader.steps_per_epoch,
+                batch_size=loader.batch_size,
+            )
         configured: dict[str, Any] = {
             "freeze": self.freeze,
             "layout": layout,
@@ -311,8 +322,7 @@ class TrainConfig(FitConfig):
         if pictures and (self.run_dir or self.wandb.project):
             callbacks = [*callbacks, every("validation", pictures)]
         options |= {"callbacks": callbacks, "loggers": [*loggers, *self._wandb_loggers()]}
-        with keeping_warnings(self._preface):
-            config._warn_of_overruled_flags()
+        config._warn_of_overruled_flags()
         return fit(step, state, loader, config, **options)
 
     def _before_run(self, stages: "Sequence[Stage]", state: "TrainState") -> None:
@@ -322,9 +332,10 @@ class TrainConfig(FitConfig):
             print_plans(stages, state, self)
             raise SystemExit(0)
 
+    @noting_warnings
     def _warn_of_overruled_flags(self) -> None:
         """A program replaces a default that does not suit its data, even if a flag repeated it."""
-        names = [x for x in ("best_metric", "patience") if x in inheritance.flags_of(self)]
+        names = [x for x in ("best_metric", "patience") if x in self.provenance.flags]
         for name, asked in inheritance.differing(self, self.given, names).items():
             if asked is not None:
                 flag, used = (inheritance.as_flags({name: x}) for x in (asked, getattr(self, name)))
@@ -340,13 +351,8 @@ class TrainConfig(FitConfig):
         is_same = is_run(folder) and RunFolder(folder).recipe() == recipe_of(type(self))
         return self.of_run(folder) if is_same else None
 
-    @property
-    def _preface(self) -> list[str]:
-        """Has what `_say` said, and the warnings so far. The copies from `settle` share it."""
-        return vars(self.given).setdefault("_said", [])
-
     def _say(self, text: str) -> None:
-        self._preface.append(text)
+        self.provenance.notes.append(text)
         # Asking JAX which process this is would start it before the processes have joined.
         if not self.quiet and not self.distributed.process_id:
             print(text, file=sys.stderr)

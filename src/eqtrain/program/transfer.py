@@ -17,7 +17,8 @@ from eqtrain.config.durations import in_steps
 from eqtrain.program import inheritance
 from eqtrain.program.backbone import TRAINING_OPTIONS, AddHead, BackboneConfig, with_adapters
 from eqtrain.program.images import ImageTrainConfig
-from eqtrain.run.logs.messages import WARNING_PREFIX, keeping_warnings
+from eqtrain.program.train_config import noting_warnings
+from eqtrain.run.logs.messages import WARNING_PREFIX
 from eqtrain.store.folder import RunFolder, Weights
 
 if TYPE_CHECKING:
@@ -98,6 +99,7 @@ class BackboneTrainConfig(ImageTrainConfig):
         found = {k: v for k, v in found.items() if k in settled or inheritance.is_open(config, k)}
         return config.settle(**inheritance.changes(config, found))
 
+    @noting_warnings
     def open_data(self, data: Any, **options: Any) -> "tuple[ImageSource, ImageSource | None]":
         """The training and validation images. By default their channels suit pretrained weights.
 
@@ -110,11 +112,10 @@ class BackboneTrainConfig(ImageTrainConfig):
         if self.fold is None:
             return super().open_data(data, **options)
         number, count = _parse_fold(self.fold)
-        images, unused = self._open_splits(data, **options)
+        images, unused, _ = self.read.open(data, channels=self.channels, **options)
         if unused is not None:
             self._say(f"With --fold, the data's own {len(unused):,} validation images are unused.")
-        with keeping_warnings(self._preface):
-            self._warn_if_fold_was_trained_on()
+        self._warn_if_fold_was_trained_on()
         is_held = assign_folds(images, count) == number - 1
         return images.select((~is_held).nonzero()[0]), images.select(is_held.nonzero()[0])
 
@@ -137,18 +138,19 @@ class BackboneTrainConfig(ImageTrainConfig):
                 "those, add --init-only backbone."
             )
 
+    @noting_warnings
     def settle_model(self, images: "ImageSource", **outputs: Any) -> Self:
         """Fills in the image size, the channels and the backbone's options, where they are None.
 
         `outputs` sets the options that give the head's outputs their meaning, such as `classes`. If
         the run of `init_weights` had others, only its backbone is loaded, and this says so.
         """
-        with keeping_warnings(self._preface):
-            model, shape = self._backbone().settle(images, self.size)
+        model, shape = self._backbone().settle(images, self.size)
         model = dataclasses.replace(model, pretrained=self.model.pretrained)
         config = self.settle(model=model, image_size=shape[:2], channels=shape[2])
         return config._settle_head(outputs)
 
+    @noting_warnings
     def start(
         self, loss_fn: Callable[..., Any], loader: "Loader", add_head: AddHead
     ) -> "tuple[Step, TrainState, dict[int | str, Phase]]":
@@ -160,8 +162,7 @@ class BackboneTrainConfig(ImageTrainConfig):
 
         from eqtrain.run.phases import Phase
 
-        with keeping_warnings(self._preface):
-            self._require_used()
+        self._require_used()
         adapters_only = {"trainable": ["lora_*", "head"]} if self.lora else {}
         step = self.make_step(loss_fn, loader, **adapters_only)
         state = self._backbone().init(

@@ -1,12 +1,13 @@
 """The options of `fit`."""
 
+import copy
 import dataclasses
 import inspect
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.paths import as_path
@@ -18,6 +19,8 @@ from eqtrain.store.folder import read_options
 if TYPE_CHECKING:
     from eqtrain.run.phases import Stage
     from eqtrain.step.state import TrainState
+
+C = TypeVar("C", bound="FitConfig")
 
 _USUAL_NAMES: dict[Literal["min", "max"], str] = {
     "min": r"(\w*_)?loss|error(_rate)?|r?mse\d*|mae\d*|nll|perplexity|ppl|[wc]er|fid|lpips",
@@ -38,6 +41,18 @@ class Timetable(NamedTuple):
     def of(config: "FitConfig", steps_per_epoch: int | None) -> "Timetable":
         names = Timetable._fields
         return Timetable(*(in_steps(x, getattr(config, x), steps_per_epoch) for x in names))
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """How a configuration came to have its values."""
+
+    given: Any = None
+    """The configuration that `TrainConfig.settle` completed it from. `None` if it is as given."""
+    flags: tuple[str, ...] = ()
+    """The options that the command line set, even if only to their defaults."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """What was said and warned of before the run had a log. `fit` moves it there."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,10 +129,16 @@ class FitConfig:
     debug: bool = False
     quiet: bool = False
 
+    # Without `init`, it is no flag and is not stored, and `dataclasses.replace` starts it afresh.
+    # So a copy counts as given in Python, and has no `given` or notes that are another run's.
+    provenance: Provenance = dataclasses.field(
+        default_factory=Provenance, init=False, repr=False, compare=False
+    )
+
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
         stop_at eval_at_start patience max_nonfinite accept_changes profile debug
-        quiet fuse rate_of partial_weights""".split()  # noqa: SIM905
+        quiet fuse rate_of partial_weights provenance""".split()  # noqa: SIM905
     )
     """The options that may differ when a run resumes. A subclass can add its own."""
 
@@ -170,10 +191,12 @@ class FitConfig:
     def _before_run(self, stages: "Sequence[Stage]", state: "TrainState") -> None:
         """`fit` calls this once it has checked its arguments. A subclass may exit here."""
 
-    @property
-    def _preface(self) -> list[str]:
-        """What was said before the run had a log. `fit` moves it there."""
-        return []
+
+def with_provenance(config: C, provenance: Provenance) -> C:
+    """A copy of `config` with this provenance."""
+    config = copy.copy(config)
+    object.__setattr__(config, "provenance", provenance)
+    return config
 
 
 def best_mode(config: FitConfig) -> Literal["min", "max"]:

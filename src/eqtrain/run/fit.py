@@ -161,11 +161,9 @@ def fit(
         if resumed is None and jax.process_count() > 1:
             agreement.require_same_state(current, state)
         archive.begin(description, resumed, timetable.steps)
-        resources.callback(hub.close)
-        hub.open(_last_logged_step(resumed), description)
-        for message in dict.fromkeys(config._preface):
-            hub.record(message)
-        config._preface.clear()
+        resources.enter_context(
+            hub.opened(_last_logged_step(resumed), description, config.provenance.notes)
+        )
         if folder is not None or not config.quiet:
             hub.say(describe_start(current, state))
 
@@ -291,11 +289,10 @@ def _require_fusable(stages: Sequence[Stage], callbacks: Callbacks) -> None:
 
 def _describe(config: FitConfig, metadata: Any, batches: Any) -> dict[str, Any]:
     """The sections of `config.yaml`."""
-    given = getattr(config, "given", config)
     sections = {
         "recipe": recipe_of(type(config)),
         "config": config,
-        "given": None if given is config else given,
+        "given": config.provenance.given,
         "metadata": metadata,
         "data": batches.source.fingerprint if isinstance(batches, Loader) else None,
     }

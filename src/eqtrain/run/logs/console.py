@@ -2,8 +2,7 @@
 
 import contextlib
 import sys
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from tqdm import tqdm
 
 from eqtrain._base.units import in_bytes, with_prefix
 from eqtrain.run.logs.columns import numbered_parts
-from eqtrain.run.logs.messages import WARNING_PREFIX
 from eqtrain.run.pictures import Pixels
 from eqtrain.store.folder import RunFolder
 
@@ -21,7 +19,7 @@ class _Bar(tqdm):
 
 
 class Console:
-    """While it is open, warnings are also written to the run's log."""
+    """Prints on standard error, and writes the same to the run's log, even if it is quiet."""
 
     def __init__(self, folder: RunFolder | None, *, steps: int | None, quiet: bool) -> None:
         self._folder = folder
@@ -30,10 +28,8 @@ class Console:
         self._bar: _Bar | None = None
         self._speed = ""
         self._waiting: list[str] = []
-        self._show_warning = warnings.showwarning
 
     def open(self, resumed_step: int | None, config: Mapping[str, Any]) -> None:
-        warnings.showwarning = self._record_warning
         if not self._quiet and sys.stderr.isatty():
             start = resumed_step or 0
             self._bar = _Bar(total=self._steps, initial=start, unit="step", dynamic_ncols=True)
@@ -73,7 +69,6 @@ class Console:
 
     def close(self) -> None:
         self._print()
-        warnings.showwarning = self._show_warning
         if self._bar is not None:
             with _ignoring_a_lost_terminal():
                 self._bar.close()
@@ -91,10 +86,12 @@ class Console:
             with _ignoring_a_lost_terminal():
                 _Bar.write(line, file=sys.stderr)
 
-    def _record_warning(self, message: Warning | str, *details: Any, **options: Any) -> None:
-        self.record(f"{WARNING_PREFIX}{message}")
-        with _ignoring_a_lost_terminal(), _Bar.external_write_mode(file=sys.stderr):
-            self._show_warning(message, *details, **options)
+
+@contextlib.contextmanager
+def above_the_bar() -> Iterator[None]:
+    """Lets other code print without tearing a progress bar."""
+    with _ignoring_a_lost_terminal(), _Bar.external_write_mode(file=sys.stderr):
+        yield
 
 
 def _ignoring_a_lost_terminal() -> contextlib.suppress:

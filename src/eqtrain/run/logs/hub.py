@@ -1,14 +1,15 @@
 """All the loggers of a run, as one."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from eqtrain._base.errors import InputError, warn
 from eqtrain.run.clock import Clock
-from eqtrain.run.logs.console import Console
+from eqtrain.run.logs.console import Console, above_the_bar
+from eqtrain.run.logs.messages import recording_warnings
 from eqtrain.run.logs.protocol import Logger
 from eqtrain.run.logs.tables import FileLogger
 from eqtrain.run.logs.tensorboard import TensorBoardLogger
@@ -47,8 +48,25 @@ class Hub:
         self._failed: set[int] = set()
         self._has_hinted = False
 
-    def open(self, resumed_step: int | None, config: Mapping[str, Any]) -> None:
-        self._send("open", resumed_step, config)
+    @contextlib.contextmanager
+    def opened(
+        self, resumed_step: int | None, config: Mapping[str, Any], notes: list[str]
+    ) -> Iterator[None]:
+        """Keeps the loggers open, and meanwhile copies every warning to the run's log.
+
+        The `notes` from before the run begin that log. They are taken out of their list, so that
+        another run of the same configuration does not repeat them.
+        """
+        # The warnings come first and go last, since a user's logger may fail to open or to close.
+        with recording_warnings(self.record, around=above_the_bar):
+            try:
+                self._send("open", resumed_step, config)
+                for note in dict.fromkeys(notes):  # A program may open its data more than once.
+                    self.record(note)
+                notes.clear()
+                yield
+            finally:
+                self._close()
 
     def log_row(self, step: int, epoch: int, split: str, values: Mapping[str, Any]) -> None:
         """Logs the scalars among `values`. Those named like the log's own columns are renamed."""
@@ -73,7 +91,8 @@ class Hub:
     def log_image(self, step: int, name: str, image: Pixels) -> None:
         self._send("log_image", step, name, image)
 
-    def close(self) -> None:
+    def _close(self) -> None:
+        # Each of our own loggers is closed, even if another fails to, and after the user's.
         with contextlib.ExitStack() as stack:
             for logger in self._own:
                 stack.callback(logger.close)

@@ -2,22 +2,29 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 WARNING_PREFIX = "Warning: "
 
 
 @contextlib.contextmanager
-def keeping_warnings(lines: list[str]) -> Iterator[None]:
-    """Shows warnings as usual, and also adds them to `lines`, for a log that is not yet open."""
+def recording_warnings(
+    record: Callable[[str], None],
+    *,
+    around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> Iterator[None]:
+    """Gives `record` a line for each warning, which is then shown as usual within `around()`."""
+    # This hook sees what passes the user's filters, from any library and thread. `catch_warnings`
+    # would hold the warnings back until its end, and make Python repeat those that it has shown.
     show = warnings.showwarning
 
-    def keep(message: Warning | str, *details: Any, **options: Any) -> None:
-        lines.append(f"{WARNING_PREFIX}{message}")
-        show(message, *details, **options)
+    def record_and_show(message: Warning | str, *details: Any, **options: Any) -> None:
+        record(f"{WARNING_PREFIX}{message}")
+        with around():
+            show(message, *details, **options)
 
-    warnings.showwarning = keep
+    warnings.showwarning = record_and_show
     try:
         yield
     finally:
