@@ -11,8 +11,8 @@ import pytest
 import eqtrain as et
 from eqtrain._base.errors import import_extra
 from eqtrain.cli import RECIPES, TOOLS, main
-from eqtrain.config.plain import to_plain
-from eqtrain.config.yaml_file import dump_yaml
+from eqtrain.config.values import to_plain
+from eqtrain.config.yaml import dump_yaml
 from eqtrain.run import identity
 from tests import processes
 

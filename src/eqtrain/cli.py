@@ -21,8 +21,7 @@ from eqtrain import kit
 from eqtrain._base import process
 from eqtrain._base.errors import suggest, warn
 from eqtrain._base.paths import as_path
-from eqtrain.config.flags import naming_flags
-from eqtrain.config.options import as_flag, options_of_class
+from eqtrain.config.flags import as_flag, naming_flags, options_of_class
 from eqtrain.config.parse import call_with_flags
 from eqtrain.program.command_line import parse_command
 from eqtrain.run.config import with_provenance

@@ -5,7 +5,7 @@ This imports no JAX, so that such a program's `--help` is quick.
 
 from eqtrain._base.errors import exit_on_error, import_extra, require_at_least
 from eqtrain._base.files import replacing
-from eqtrain.config.yaml_file import read_yaml
+from eqtrain.config.yaml import read_yaml
 from eqtrain.program.backbone import BackboneConfig
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
 from eqtrain.program.images import ImageTrainConfig

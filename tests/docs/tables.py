@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 import eqtrain as et
-from eqtrain.config.docstrings import help_of
+from eqtrain.config.help import help_of
 from tests.docs.pages import PAGES
 from tests.promises import interface
 

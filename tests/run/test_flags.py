@@ -22,12 +22,16 @@ class Colour(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Net:
-    """The network."""
+    """The network.
 
-    # Its number
-    # of blocks.
+    Attributes:
+        use_bias: Add a bias.
+    """
+
     depth: int = 2
-    use_bias: bool = True  # Add a bias.
+    """Its number
+    of blocks."""
+    use_bias: bool = True
 
     def __post_init__(self):
         et.kit.require_at_least(1, depth=self.depth)
@@ -94,7 +98,7 @@ Main options:
 
 More options:
   --rate NUMBER             How fast. (required)
-  --size SIDE|HEIGHT WIDTH  (default: 8 9)
+  --size N|N N              (default: 8 9)
   --colour RED|BLUE         (default: RED)
   --kinds a|b ...
   --title WORDS             What it is called. (default: 'a b')
@@ -134,6 +138,23 @@ def test_help_shows_the_values_of_the_chosen_preset(help_of):
     presets = {"deep": Config(0.5, Net(depth=70))}
     printed = help_of(et.parse_config, Config, ["--preset", "deep", "-h"], presets=presets)
     assert "blocks. (default: 70)" in printed
+
+
+def test_a_new_default_keeps_the_help_and_the_placeholder_unless_the_type_changes(help_of):
+    @dataclasses.dataclass(frozen=True)
+    class Short(et.FitConfig):
+        steps: int | str = "1ep"
+        eval_every: int = 7
+
+    printed = help_of(et.parse_config, Short, ["-h"])
+    assert re.search(r"--steps DURATION +How long to train", printed)
+    assert re.search(r"--eval-every N +Steps or epochs between", printed)
+
+
+def test_a_class_without_a_source_file_has_help(help_of):
+    namespace = {"__doc__": "Counts.\n\nArgs:\n    n: How many."}
+    cls = dataclasses.make_dataclass("Made", [("n", int, 1)], namespace=namespace)
+    assert re.search(r"--n N +How many", help_of(et.parse_config, cls, ["-h"]))
 
 
 def test_subcommands_keep_their_help(help_of):
@@ -177,6 +198,25 @@ def test_an_error_about_an_argument_also_names_its_flag(capsys):
     assert capsys.readouterr().err.endswith("\nOn the command line, depth is --net.depth.\n")
     with pytest.raises(et.InputError, match="On the command line, top_k is --top-k"):
         call_with_flags(verb, ["run", "--top-k", "0"], "")
+
+
+@pytest.mark.parametrize(
+    ("message", "is_named"),
+    [
+        ("Lower `top_k`, or flip it.", True),
+        ("It does not fit (top_k=9).", True),
+        ("Lower top_k (--top-k).", False),
+        ("Cannot read runs/top_k, top_k.csv or the column 'top_k'.", False),
+    ],
+)
+def test_only_a_word_that_is_an_arguments_name_gets_its_flag(message, is_named):
+    def failing(*, top_k: int = 5, flip: bool = False):
+        raise et.InputError(message)
+
+    with pytest.raises(et.InputError) as caught:
+        call_with_flags(failing, [], "")
+    notes = getattr(caught.value, "__notes__", [])
+    assert notes == ["On the command line, top_k is --top-k."] * is_named
 
 
 def test_help_leaves_out_what_a_docstring_says_to_pythons_users(capsys):

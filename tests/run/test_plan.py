@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import eqtrain as et
 from eqtrain._base import machine, trees
-from eqtrain.config.plain import to_plain
+from eqtrain.config.values import to_plain
 from eqtrain.plans.traffic import count_traffic
 from eqtrain.run.flops import count_flops
 from eqtrain.sharding import hardware

@@ -1,20 +1,29 @@
-"""The text of `--help`: what a command does, its main options, and then the rest in groups."""
+"""The text of `--help`: what a command does, its main options, and then the rest in groups.
+
+tyro's own help follows the order of the fields, which would bury a program's few options under the
+many that it inherits.
+"""
 
 import dataclasses
 import enum
+import functools
+import inspect
 import re
 import shlex
 import shutil
 import textwrap
+import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from eqtrain.config.docstrings import description_of, help_of
-from eqtrain.config.options import REQUIRED, Option
-from eqtrain.config.value_names import value_name
+import docstring_parser
+
+from eqtrain.config.flags import REQUIRED, Option, alternatives
 
 _COLUMN = 28  # Where the words about each option begin.
-_NO_BREAK = "\xa0"
+_NO_BREAK = "\xa0"  # `textwrap` does not break at it, so "default:" stays with its value.
+_BY_TYPE = {int: "N", float: "NUMBER", str: "TEXT", Path: "PATH", bool: "True|False"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +55,7 @@ def format_help(prog: str, description: str, options: Sequence[Option], outline:
 
 def _usage(prog: str, options: Sequence[Option]) -> str:
     words = [
-        value_name(option) if option.default is REQUIRED else f"[{value_name(option)}]"
+        _placeholder(option) if option.default is REQUIRED else f"[{_placeholder(option)}]"
         for option in options
         if option.is_positional
     ]
@@ -90,7 +99,7 @@ def _entry(option: Option, width: int) -> str:
     if option.is_switch:
         label = f"  {option.flag}, {option.off_flag}"
     else:
-        label = f"  {'' if option.is_positional else option.flag + ' '}{value_name(option)}"
+        label = f"  {'' if option.is_positional else option.flag + ' '}{_placeholder(option)}"
     words = f"{option.help or help_of(option.owner, option.field)} {_default(option)}"
     text = _wrap(words, width, " " * _COLUMN)
     return label + text[len(label) :] if len(label) + 2 <= _COLUMN else f"{label}\n{text}".rstrip()
@@ -117,7 +126,7 @@ def _words(value: Any) -> list[str]:
 
 def _legend(options: Sequence[Option]) -> Iterator[str]:
     flags = [option for option in options if not option.is_positional]
-    if any(value_name(option) == "DURATION" for option in flags):
+    if any(_placeholder(option) == "DURATION" for option in flags):
         yield "A DURATION is in steps (1000) or in epochs (5ep)."
     for option in flags:
         may_be_none = type(None) in getattr(option.hint, "__args__", ())
@@ -141,3 +150,68 @@ def _wrap(text: str, width: int, indent: str = "") -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def description_of(owner: Any) -> str:
+    """The docstring, without its list of arguments and what is meant for Python's users."""
+    text = inspect.cleandoc(owner.__doc__ or "")
+    if text.startswith(f"{owner.__name__}("):  # What `dataclass` gives a class that has none.
+        return ""
+    # docstring_parser would also take out the section "Example:", which the help opens with.
+    text = re.sub(r"(?m)^(?:Args|Attributes):\n(?: +.*\n?|\n)*", "", text)
+    return re.split(r"(?m)^ *>>>|^See also:", text)[0].strip()
+
+
+def help_of(owner: Any, field: str) -> str:
+    """The words about one field or argument. A subclass that has none keeps those of its base."""
+    found = (_documented(base).get(field) for base in _lineage(owner))
+    return " ".join(next(filter(None, found), "").split())
+
+
+@functools.cache
+def _documented(owner: Any) -> dict[str, str | None]:
+    try:
+        docstring = docstring_parser.parse_from_object(owner)
+    except (TypeError, SyntaxError):  # Its source is missing, as at a prompt, or cannot be cut out.
+        docstring = docstring_parser.parse(owner.__doc__)
+    return {entry.arg_name: entry.description for entry in docstring.params}
+
+
+def _lineage(owner: Any) -> Sequence[Any]:
+    return owner.__mro__[:-1] if isinstance(owner, type) else [owner]
+
+
+def _placeholder(option: Option) -> str:
+    """What help calls an option's value, such as the PATH of `--data PATH`.
+
+    A subclass that repeats a field's type, only to change its default, keeps its base's `metavar`.
+    """
+    for base in _lineage(option.owner):
+        hint = typing.get_type_hints(base, include_extras=True).get(option.field)
+        if typing.get_origin(hint) is Annotated:
+            hint, note, *_ = typing.get_args(hint)
+            metavar = getattr(note, "metavar", None)
+            if metavar is not None and alternatives(hint) == alternatives(option.hint):
+                return metavar
+    name = _of_type(option.hint)
+    if option.is_positional:
+        return option.name.upper() + (" ..." if name.endswith("...") else "")
+    return name
+
+
+def _of_type(hint: Any) -> str:
+    """`None` is never mentioned, since the end of the help explains it once for all options."""
+    return "|".join(map(_of_alternative, alternatives(hint)))
+
+
+def _of_alternative(hint: Any) -> str:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Literal:
+        return "|".join(str(getattr(part, "name", part)) for part in parts)
+    if isinstance(hint, enum.EnumMeta):
+        return "|".join(hint.__members__)
+    if origin is dict:
+        return "KEY VALUE ..."
+    if origin is tuple and ... not in parts:
+        return " ".join(map(_of_type, parts))
+    return f"{_of_type(parts[0])} ..." if parts else _BY_TYPE.get(hint, "None")

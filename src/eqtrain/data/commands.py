@@ -69,7 +69,7 @@ def pack(
     out: Annotated[Path, tyro.conf.arg(metavar="OUT.h5")],
     /,
     *,
-    size: tuple[int, int] | None = None,
+    size: Annotated[tuple[int, int] | None, tyro.conf.arg(metavar="HEIGHT WIDTH")] = None,
     shorter_side: int | None = None,
     skip_unreadable: bool = False,
     overwrite: bool = False,

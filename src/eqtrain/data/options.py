@@ -7,7 +7,9 @@ import dataclasses
 import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
+
+from tyro.conf import arg
 
 from eqtrain._base.errors import EqtrainWarning, InputError, abridge
 
@@ -35,35 +37,35 @@ class Options:
 
     channels: int | None = None
     """1 for grey or 3 for RGB. By default, whichever the images are."""
-    image_column: str | None = None
+    image_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column of a table that names the image files, or the array that holds the images."""
-    label_column: str | None = None
+    label_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column or array that gives each image's class."""
-    target_column: str | None = None
+    target_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column or array that gives each image's number."""
-    group_column: str | None = None
+    group_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column or array whose equal values a split keeps together, such as a patient's id."""
     images_only: bool = False
     """Look for no labels or targets beyond the columns named."""
     image_folder: Path | None = None
     """Where a table's images are, at any depth. By default, the table's folder."""
-    target_range: tuple[float, float] | None = None
+    target_range: Annotated[tuple[float, float] | None, arg(metavar="LOW HIGH")] = None
     """The lowest and highest valid target."""
     decimal: str | None = None
     """A table's decimal mark, "." or ",". Needed only if all its numbers look like 1,234."""
     skip_bad_rows: bool = False
     """Leave out, with a warning, rows whose image, label, target or group is missing or invalid."""
-    pixel_range: tuple[float, float] | None = None
+    pixel_range: Annotated[tuple[float, float] | None, arg(metavar="LOW HIGH")] = None
     """The values of black and white in an array or in image files."""
     channels_first: bool | None = None
     """Whether an array's channels come before its height and width."""
-    split_column: str | None = None
+    split_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column or array that gives each image's split. "" reads a table as one split."""
-    label_columns: tuple[str, ...] = ()
+    label_columns: Annotated[tuple[str, ...], arg(metavar="COLUMN ...")] = ()
     """One-hot columns, of which one marks each image's class. * stands for any text."""
-    tag_columns: tuple[str, ...] = ()
+    tag_columns: Annotated[tuple[str, ...], arg(metavar="COLUMN ...")] = ()
     """One column that lists each image's tags, or a column of 0 and 1 for each tag."""
-    target_columns: tuple[str, ...] = ()
+    target_columns: Annotated[tuple[str, ...], arg(metavar="COLUMN ...")] = ()
     """The columns or arrays that give each image's several numbers."""
     tag_separator: str | None = None
     """What stands between the tags in a cell. By default "|", ";" or ",", whichever does."""

@@ -4,14 +4,16 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
+
+from tyro.conf import arg
 
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.files import is_run
 from eqtrain._base.paths import UrlPath, as_path
-from eqtrain.config.options import as_flag
+from eqtrain.config.flags import as_flag
 from eqtrain.config.parse import from_values
-from eqtrain.config.plain import check_fields, field_types
+from eqtrain.config.values import check_fields, field_types
 from eqtrain.store.folder import read_options
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ class BackboneConfig:
     See also: `et.kit.BackboneTrainConfig`, `et.vision.create_backbone`.
     """
 
-    name: str = "resnet8"
+    name: Annotated[str, arg(metavar="NAME")] = "resnet8"
     """The architecture, such as resnet50 or vit_s_patch16. `eqtrain models` lists them all."""
     pretrained: str | None = None
     """Start from a timm ResNet or a Hugging Face ViT, as a hub name or a safetensors file, or from

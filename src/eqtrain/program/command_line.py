@@ -10,20 +10,39 @@ from typing import Any, TypeVar
 
 from eqtrain._base.errors import warn
 from eqtrain._base.paths import as_path
-from eqtrain.config.docstrings import description_of
-from eqtrain.config.help import Outline
-from eqtrain.config.options import as_flag
+from eqtrain.config.flags import as_flag
+from eqtrain.config.help import Outline, description_of
 from eqtrain.config.parse import from_values, parse_flags
-from eqtrain.config.plain import parsed_values
+from eqtrain.config.values import parsed_values
 from eqtrain.program.groups import WandbConfig
 from eqtrain.program.inheritance import as_flags
 from eqtrain.program.optimizer import OptimizerConfig, idle_options
-from eqtrain.program.outline import TRAINING
 from eqtrain.program.train_config import TrainConfig
 from eqtrain.run.config import FitConfig, Provenance, with_provenance
 from eqtrain.store.folder import read_options
 
 T = TypeVar("T")
+
+# The order in which `--help` lists the options that training programs share.
+_MAIN = "data", "steps", "batch_size", "optimizer.learning_rate", "run_dir", "preset"
+_SECTIONS = {
+    "Data": "valid_data valid_fraction image_size channels workers",
+    "Reading the data": "read",
+    "Optimiser": "optimizer",
+    "Validation and early stopping": """eval_every eval_at_start best_metric best_mode patience
+        ema use_ema""",
+    "Checkpoints and resuming": """checkpoint_every checkpoint_seconds keep_checkpoints
+        partial_weights stop_at accept_changes""",
+    "Fine-tuning": "init_weights init_only freeze unfreeze_at lora lora_rank lora_alpha",
+    "Repeating a run": "config seed",
+    "Speed and memory": "precision precision_overrides accumulate fuse",
+    "Loss scale": "loss_scale",
+    "Devices": "devices layout fsdp_within model_axis_size sharding_rules plan",
+    "Processes": "distributed",
+    "Logging": "log_every rate_of per_layer_norms quiet",
+    "Weights & Biases": "wandb",
+    "Finding faults": "skip_nonfinite max_nonfinite debug profile",
+}
 
 
 def parse_config(
@@ -67,9 +86,10 @@ def parse_command(
     default: T | None = None,
     presets: Mapping[str, T] | None = None,
     prog: str | None = None,
-    main: Sequence[str] = TRAINING.main,
+    main: Sequence[str] = _MAIN,
 ) -> T:
     """`parse_config` for a command whose help has its own description and `main` options."""
+    sections = {title: names.split() for title, names in _SECTIONS.items()}
     config = parse_flags(
         cls,
         args,
@@ -77,7 +97,7 @@ def parse_command(
         presets=presets,
         prog=prog,
         description=description,
-        outline=Outline(main, TRAINING.sections) if issubclass(cls, FitConfig) else Outline(),
+        outline=Outline(main, sections) if issubclass(cls, FitConfig) else Outline(),
         read=functools.partial(_read, cls, as_given=True),
     )
     if not isinstance(config, FitConfig):

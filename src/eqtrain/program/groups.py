@@ -1,10 +1,17 @@
 """Small groups of options within a `TrainConfig`."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from tyro.conf import arg
 
 from eqtrain._base.errors import InputError, warn
+
+if TYPE_CHECKING:
+    from eqtrain.step.loss_scale import LossScale
+    from eqtrain.step.precision import Precision
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +37,34 @@ class LossScaleConfig:
     """A dynamic scale halves after a non-finite step, but not to less than this."""
 
 
+def make_loss_scale(
+    config: LossScaleConfig, precision: "Precision", flags: Collection[str]
+) -> "LossScale | None":
+    from eqtrain.step.loss_scale import as_loss_scale
+
+    mode = None if config.mode == "auto" else config.mode
+    scale = as_loss_scale(
+        mode, precision, initial=config.initial, period=config.period, minimum=config.minimum
+    )
+    _warn_of_idle_scaling(flags, scale)
+    return scale
+
+
+def _warn_of_idle_scaling(flags: Collection[str], scale: "LossScale | None") -> None:
+    """Only flags count, since the other values may be a recipe's defaults for float16."""
+    if scale is None:
+        idle, state = ["initial", "period", "minimum"], "off"
+    else:
+        # An initial scale below 1 is only accepted together with a lower minimum.
+        idle, state = ["period", "minimum"] if scale.initial >= 1 else ["period"], "static"
+    for name in idle:
+        if f"loss_scale.{name}" in flags and (scale is None or scale.period is None):
+            warn(
+                f"--loss-scale.{name} has no effect, since loss scaling is {state}. "
+                "Leave it out, or give --loss-scale.mode dynamic."
+            )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DistributedConfig:
     """Training in several processes, each of which runs the same command.
@@ -45,7 +80,7 @@ class DistributedConfig:
 
     auto: bool = False
     """Join the other processes of a SLURM, Open MPI or TPU job."""
-    coordinator: str | None = None
+    coordinator: Annotated[str | None, arg(metavar="HOST:PORT")] = None
     """Outside such a job: the HOST:PORT on which process 0 listens."""
     num_processes: int | None = None
     """The number of processes."""
@@ -88,11 +123,11 @@ class WandbConfig:
     See also: `et.WandbLogger`, `et.TrainConfig`.
     """
 
-    project: str | None = None
+    project: Annotated[str | None, arg(metavar="NAME")] = None
     """Log to this project. Without one, nothing is sent."""
-    entity: str | None = None
+    entity: Annotated[str | None, arg(metavar="NAME")] = None
     """The team or user."""
-    name: str | None = None
+    name: Annotated[str | None, arg(metavar="NAME")] = None
     """The run's display name."""
     folder: Path | None = None
     """Where wandb keeps its files. By default the run folder."""

@@ -6,7 +6,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from tyro.conf import arg
 
 from eqtrain._base.errors import EqtrainWarning, InputError
 from eqtrain.data.options import NeedsOption, allowing_unused
@@ -37,7 +39,7 @@ class ImageTrainConfig(TrainConfig):
     read: ReadConfig = ReadConfig()
     valid_fraction: float = 0.1
     """The share held out for validation, if the data comes without such a split."""
-    image_size: int | tuple[int, int] | None = None
+    image_size: Annotated[int | tuple[int, int] | None, arg(metavar="SIDE|HEIGHT WIDTH")] = None
     """The side, or the height and width, of the model's images. By default it suits the data."""
     channels: Literal[1, 3] | None = None
     """Grey or RGB. By default the data's own."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from eqtrain._base.errors import abridge
-from eqtrain.config.options import as_flag
+from eqtrain.config.flags import as_flag
 
 
 def expand(config: Any, names: Iterable[str]) -> Iterator[str]:

@@ -1,11 +1,12 @@
 """A description of the usual optimisers and schedules."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from tyro.conf import arg
 
 from eqtrain._base.errors import InputError, require_at_least, warn
-from eqtrain.config.durations import in_steps
-from eqtrain.config.plain import check_fields
+from eqtrain.config.values import check_fields, in_steps
 
 if TYPE_CHECKING:
     import optax
@@ -35,9 +36,9 @@ class OptimizerConfig:
     """The batch size that the learning rate is meant for. For others it is scaled in proportion."""
     schedule: Literal["constant", "cosine", "exponential", "plateau"] = "constant"
     """How the rate falls after the warm-up. With plateau, it falls whenever validation stalls."""
-    warmup: int | str = 0
+    warmup: Annotated[int | str, arg(metavar="DURATION")] = 0
     """How long the rate rises from 0: in steps (100), or in epochs (5ep)."""
-    horizon: int | str | None = None
+    horizon: Annotated[int | str | None, arg(metavar="DURATION")] = None
     """When the schedule ends, in steps or epochs. By default the steps that the run began with."""
     final_rate: float = 0.0
     """The rate at which a cosine ends, and below which the others do not fall."""

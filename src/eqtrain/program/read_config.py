@@ -2,10 +2,12 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from eqtrain.config.options import as_flag
-from eqtrain.config.plain import check_fields
+from tyro.conf import arg
+
+from eqtrain.config.flags import as_flag
+from eqtrain.config.values import check_fields
 from eqtrain.data.options import NeedsOption
 
 if TYPE_CHECKING:
@@ -25,15 +27,15 @@ class ReadConfig:
     See also: `et.data.open_images`, `et.kit.ImageTrainConfig`.
     """
 
-    image_column: str | None = None
+    image_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column that names the image files, or the array that holds the images."""
     image_folder: Path | None = None
     """Where a table's images are, at any depth. By default the table's folder."""
-    group_column: str | None = None
+    group_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column whose equal values stay on one side of the validation split."""
-    split_column: str | None = None
+    split_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column that gives each image's split. By default one is looked for, unless it is ""."""
-    pixel_range: tuple[float, float] | None = None
+    pixel_range: Annotated[tuple[float, float] | None, arg(metavar="LOW HIGH")] = None
     """The values of black and white in an array or in image files."""
     channels_first: bool | None = None
     """Whether an array's channels come before its height and width."""

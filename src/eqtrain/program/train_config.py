@@ -4,15 +4,17 @@ import dataclasses
 import functools
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, cast
+
+from tyro.conf import arg
 
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.files import is_run
-from eqtrain.config.plain import recipe_of
+from eqtrain.config.values import recipe_of
 from eqtrain.program import inheritance
-from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
+from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig, make_loss_scale
 from eqtrain.program.optimizer import OptimizerConfig
 from eqtrain.run.config import FitConfig, Timetable, with_provenance
 from eqtrain.run.logs.messages import recording_warnings
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from eqtrain.run.phases import Stage
     from eqtrain.run.result import Result
     from eqtrain.sharding.layout import Layout
-    from eqtrain.step.loss_scale import LossScale
     from eqtrain.step.state import TrainState
     from eqtrain.step.step import Step
 
@@ -77,14 +78,16 @@ class TrainConfig(FitConfig):
     precision: str = "f32"
     """The type to compute in: f32, bf16 or f16. A policy such as p=f32,c=f16,o=f32 sets those of
     the parameters, the computation and the output."""
-    precision_overrides: dict[str, str] = dataclasses.field(default_factory=dict)
+    precision_overrides: Annotated[dict[str, str], arg(metavar="PATTERN TYPE ...")] = (
+        dataclasses.field(default_factory=dict)
+    )
     """Give the submodules whose paths match a pattern their own precision, as in head f32."""
     loss_scale: LossScaleConfig = LossScaleConfig()
     ema: float | None = None
     """Keep a moving average of the weights (an EMA) with this decay, such as 0.999."""
     skip_nonfinite: bool = True
     """Skip a step whose loss or gradient is NaN or infinite, so that it changes nothing."""
-    freeze: tuple[str, ...] = ()
+    freeze: Annotated[tuple[str, ...], arg(metavar="PATTERN ...")] = ()
     """Do not train the parameters whose paths match these patterns, such as encoder."""
     per_layer_norms: bool = False
     """Log the norms of each layer's gradients and weights."""
@@ -96,7 +99,9 @@ class TrainConfig(FitConfig):
     """With fsdp, split the state only within each node, or within groups of this many devices."""
     model_axis_size: int = 1
     """For tensor parallelism: the number of devices over which --sharding-rules split weights."""
-    sharding_rules: dict[str, str] = dataclasses.field(default_factory=dict)
+    sharding_rules: Annotated[dict[str, str], arg(metavar="PATTERN AXES ...")] = dataclasses.field(
+        default_factory=dict
+    )
     """Split the parameters whose paths match a pattern. For example, up.weight model,None splits
     the first of that matrix's two axes over the mesh axis `model`."""
     distributed: DistributedConfig = DistributedConfig()
@@ -257,7 +262,6 @@ class TrainConfig(FitConfig):
         With `plan`, the states that the step makes have only shapes, and `fit` prints the plan.
         """
         from eqtrain.data.loader import Loader
-        from eqtrain.step.loss_scale import as_loss_scale
         from eqtrain.step.precision import Precision
         from eqtrain.step.step import make_step, require_batch_size
 
@@ -269,15 +273,7 @@ class TrainConfig(FitConfig):
         layout = self.make_layout()
         precision = Precision.parse(self.precision)
         precision = dataclasses.replace(precision, overrides=self.precision_overrides)
-        scaling = self.loss_scale
-        loss_scale = as_loss_scale(
-            None if scaling.mode == "auto" else scaling.mode,
-            precision,
-            initial=scaling.initial,
-            period=scaling.period,
-            minimum=scaling.minimum,
-        )
-        _warn_of_idle_scaling(self.provenance.flags, loss_scale)
+        loss_scale = make_loss_scale(self.loss_scale, precision, self.provenance.flags)
         if "optimizer" not in options:
             options["optimizer"] = self.optimizer.build(
                 Timetable.of(self, loader.steps_per_epoch).steps,
@@ -393,21 +389,6 @@ class TrainConfig(FitConfig):
         own = [name for name, x in defaults.items() if x and getattr(self, name) == x]
         unset = {name: getattr(FitConfig, name) for name in own}
         return self.settle(**unset) if unset else self
-
-
-def _warn_of_idle_scaling(flags: Collection[str], scale: "LossScale | None") -> None:
-    """Only flags count, since the other values may be a recipe's defaults for float16."""
-    if scale is None:
-        idle, state = ["initial", "period", "minimum"], "off"
-    else:
-        # An initial scale below 1 is only accepted together with a lower minimum.
-        idle, state = ["period", "minimum"] if scale.initial >= 1 else ["period"], "static"
-    for name in idle:
-        if f"loss_scale.{name}" in flags and (scale is None or scale.period is None):
-            warn(
-                f"--loss-scale.{name} has no effect, since loss scaling is {state}. "
-                "Leave it out, or give --loss-scale.mode dynamic."
-            )
 
 
 def _hardware(plan: str) -> tuple[str, int]:

@@ -8,12 +8,14 @@ import shlex
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from tyro.conf import arg
 
 from eqtrain._base.errors import EqtrainError, EqtrainWarning, InputError, require_at_least, warn
 from eqtrain._base.files import is_run
 from eqtrain._base.paths import as_path
-from eqtrain.config.durations import in_steps
+from eqtrain.config.values import in_steps
 from eqtrain.program import inheritance
 from eqtrain.program.backbone import TRAINING_OPTIONS, AddHead, BackboneConfig, with_adapters
 from eqtrain.program.images import ImageTrainConfig
@@ -48,18 +50,18 @@ class BackboneTrainConfig(ImageTrainConfig):
     See also: `et.kit.ImageTrainConfig`, `et.kit.BackboneConfig`, `et.lora`.
     """
 
-    fold: str | None = None
+    fold: Annotated[str | None, arg(metavar="K/N")] = None
     """Cross-validation: 2/5 cuts the training images into five parts, by group, and validates on
     the second. It takes the place of --valid-fraction."""
     model: BackboneConfig = BackboneConfig()
-    lora: tuple[str, ...] = ()
+    lora: Annotated[tuple[str, ...], arg(metavar="PATTERN ...")] = ()
     """Patterns over the backbone's matrices, such as query value. These get low-rank adapters,
     and only the adapters and the head are trained."""
     lora_rank: int = 8
     """The rank of each adapter."""
     lora_alpha: float = 16.0
     """An adapter's update is scaled by this over the rank."""
-    unfreeze_at: int | str | None = None
+    unfreeze_at: Annotated[int | str | None, arg(metavar="DURATION")] = None
     """After so many steps (500) or epochs (2ep), also train what --freeze or --lora held still."""
 
     def __post_init__(self) -> None:

@@ -2,7 +2,9 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from tyro.conf import arg
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, import_extra
@@ -13,7 +15,11 @@ _STYLES = {"train": "-", "valid": "o--"}
 
 
 def plot(
-    runs: tuple[Path, ...], /, *, metrics: tuple[str, ...] = (), output: Path | None = None
+    runs: tuple[Path, ...],
+    /,
+    *,
+    metrics: Annotated[tuple[str, ...], arg(metavar="NAME ...")] = (),
+    output: Path | None = None,
 ) -> None:
     """Draws the training and validation curves of one or more runs.
 

@@ -7,13 +7,14 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+
+from tyro.conf import arg
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.paths import as_path
-from eqtrain.config.durations import in_steps
 from eqtrain.config.parse import from_values
-from eqtrain.config.plain import check_fields
+from eqtrain.config.values import check_fields, in_steps
 from eqtrain.store.folder import read_options
 
 if TYPE_CHECKING:
@@ -104,28 +105,28 @@ class FitConfig:
     See also: `et.fit`, `et.TrainConfig`, `et.parse_config`.
     """
 
-    steps: int | str | None
+    steps: Annotated[int | str | None, arg(metavar="DURATION")]
     run_dir: Path | None = None
     log_every: int = 100
-    eval_every: int | str | None = 1000
-    checkpoint_every: int | str | None = None
+    eval_every: Annotated[int | str | None, arg(metavar="DURATION")] = 1000
+    checkpoint_every: Annotated[int | str | None, arg(metavar="DURATION")] = None
     _: dataclasses.KW_ONLY
     checkpoint_seconds: float | None = 300.0
     keep_checkpoints: int = 3
     partial_weights: bool = False
     stop_at: int | None = None
     eval_at_start: bool = False
-    best_metric: str | None = None
+    best_metric: Annotated[str | None, arg(metavar="NAME")] = None
     best_mode: Literal["min", "max"] | None = None
     patience: int | None = None
     use_ema: bool = True
     max_nonfinite: int | None = 10
     init_weights: Path | None = None
-    init_only: tuple[str, ...] = ()
+    init_only: Annotated[tuple[str, ...], arg(metavar="PATTERN ...")] = ()
     accept_changes: bool = False
     fuse: int = 1
-    rate_of: str | None = None
-    profile: tuple[int, int] | None = None
+    rate_of: Annotated[str | None, arg(metavar="NAME")] = None
+    profile: Annotated[tuple[int, int] | None, arg(metavar="FIRST LAST")] = None
     debug: bool = False
     quiet: bool = False
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
 from eqtrain._base.typecheck import typechecked
-from eqtrain.config.plain import recipe_of, to_plain
+from eqtrain.config.values import recipe_of, to_plain
 from eqtrain.data.loader import Loader
 from eqtrain.optim.adapted import Adapted
 from eqtrain.optim.schedule import PlateauState

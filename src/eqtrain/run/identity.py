@@ -9,7 +9,7 @@ from typing import Any
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.matcher import differences, listing, manifest
-from eqtrain.config.plain import to_plain
+from eqtrain.config.values import to_plain
 from eqtrain.data.loader import Loader, loader_settings
 from eqtrain.run.config import FitConfig, best_mode
 from eqtrain.run.phases import Stage

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from eqtrain._base.errors import InputError, warn
-from eqtrain.config.durations import in_steps
+from eqtrain.config.values import in_steps
 from eqtrain.data.loader import Loader
 from eqtrain.run.retry import Retry
 from eqtrain.step.step import Step

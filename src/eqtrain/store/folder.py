@@ -22,8 +22,8 @@ from typing import Any, Literal, TypeAlias
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.paths import UrlPath, as_path, children, files_below, rebase
-from eqtrain.config.plain import parsed_values, recipe_of
-from eqtrain.config.yaml_file import dump_yaml, read_scalars, read_yaml
+from eqtrain.config.values import parsed_values, recipe_of
+from eqtrain.config.yaml import dump_yaml, read_scalars, read_yaml
 from eqtrain.store.storage import BucketStorage, DiskStorage, copy_file, scratch_folder
 
 FORMAT = 1

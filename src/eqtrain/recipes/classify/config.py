@@ -2,7 +2,9 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from tyro.conf import arg
 
 import eqtrain as et
 from eqtrain import kit
@@ -15,7 +17,7 @@ class AugmentConfig:
     policy: str = "none"
     """Any of cutmix, mixup[_ALPHA] and randaugment_K, joined by _. For example, K = 405 means
     four layers of magnitude 5."""
-    crop_area: tuple[float, float] | None = None
+    crop_area: Annotated[tuple[float, float] | None, arg(metavar="LOW HIGH")] = None
     """Train on random crops that cover between these shares of an image, such as 0.08 1."""
     canvas: int | None = None
     """The side to which images are resized before the device crops them. By default the images'
@@ -47,11 +49,11 @@ class Config(kit.BackboneTrainConfig):
 
     recipe: ClassVar[str] = "classify"
 
-    label_column: str | None = None
+    label_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column or array that gives each image's class, if it is not called label or class."""
-    label_columns: tuple[str, ...] = ()
+    label_columns: Annotated[tuple[str, ...], arg(metavar="COLUMN ...")] = ()
     """One-hot columns, of which one marks each image's class. * stands for any text."""
-    tag_columns: tuple[str, ...] = ()
+    tag_columns: Annotated[tuple[str, ...], arg(metavar="COLUMN ...")] = ()
     """For several labels an image: one column that lists them, or a column of 0 and 1 for each."""
     tag_separator: str | None = None
     """What stands between the tags in a cell. By default "|", ";" or ",", whichever does."""
@@ -59,7 +61,7 @@ class Config(kit.BackboneTrainConfig):
     """The values that mark a tag in its column, such as 1 and -1. All others mean no."""
     multilabel: bool = False
     """Answer yes or no to each class, and not with one of them. Data with tags turns this on."""
-    classes: tuple[str, ...] | None = None
+    classes: Annotated[tuple[str, ...] | None, arg(metavar="NAME ...")] = None
     """The names of the model's outputs. By default the data's classes, which must be among them."""
     balance: bool = False
     """Draw the training images so that every class comes equally often."""

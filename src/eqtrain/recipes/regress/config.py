@@ -3,7 +3,9 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from tyro.conf import arg
 
 import eqtrain as et
 from eqtrain import kit
@@ -17,7 +19,7 @@ class AugmentConfig:
     """How many operations are applied in a row. Each is skipped one time in 11."""
     magnitude: float = 5.0
     """The strength of the operations, up to 10."""
-    operations: tuple[str, ...] = ()
+    operations: Annotated[tuple[str, ...], arg(metavar="NAME ...")] = ()
     """The operations to draw from. By default all: flip, translate, desaturate, autocontrast,
     equalize, contrast, brightness, cutout and rotate."""
 
@@ -36,13 +38,13 @@ class Config(kit.BackboneTrainConfig):
 
     recipe: ClassVar[str] = "regress"
 
-    target_column: str | None = None
+    target_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column or array that gives each image's number, if it is not called target."""
-    target_columns: tuple[str, ...] = ()
+    target_columns: Annotated[tuple[str, ...], arg(metavar="COLUMN ...")] = ()
     """The columns or arrays that give several numbers for each image. * stands for any text."""
     target_names: tuple[str, ...] | None = None
     """Which of several targets the model puts out, in order. By default all that the data has."""
-    target_range: tuple[float, float] | None = None
+    target_range: Annotated[tuple[float, float] | None, arg(metavar="LOW HIGH")] = None
     """The lowest and the highest valid target."""
     target_mean: float | tuple[float, ...] | None = None
     """Subtracted from the targets to standardise them: one value, or one for each target.

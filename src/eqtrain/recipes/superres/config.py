@@ -3,7 +3,9 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from tyro.conf import arg
 
 import eqtrain as et
 from eqtrain import kit
@@ -78,7 +80,7 @@ class PatchConfig:
 
     size: int = 48
     """The side of the source patch."""
-    scales: tuple[float, float] = (1.2, 4.0)
+    scales: Annotated[tuple[float, float], arg(metavar="LOW HIGH")] = (1.2, 4.0)
     """The least and the greatest magnification. A small image limits them to what fits."""
     shrink_probability: float = 0.5
     """The probability that the target is itself shrunk from a larger crop."""

@@ -4,13 +4,14 @@ import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt8
 from tqdm import tqdm
+from tyro.conf import arg
 
 import eqtrain as et
 from eqtrain import kit
@@ -34,7 +35,7 @@ def upscale(
     /,
     *,
     scale: float | None = None,
-    size: tuple[int, int] | None = None,
+    size: Annotated[tuple[int, int] | None, arg(metavar="HEIGHT WIDTH")] = None,
     ensemble: bool = True,
     megabytes: float = 512,
     weights: kit.Weights = "best",

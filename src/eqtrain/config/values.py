@@ -1,10 +1,11 @@
-"""Between configurations and plain data: numbers, text, lists and mappings."""
+"""The values of options: to and from plain data, such as YAML holds, and durations as steps."""
 
 import dataclasses
 import enum
 import functools
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from eqtrain._base.errors import InputError, suggest
 from eqtrain._base.paths import as_path
 
 COLLECTIONS = {tuple: tuple, list: list, set: set, frozenset: frozenset, Sequence: tuple}
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+) *(ep|epochs?)|(\d+) *(steps?)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,3 +172,26 @@ def _is_number(value: Any) -> bool:
 def _mismatch(value: Any, hint: Any, name: str) -> InputError:
     expected = hint.__name__ if type(hint) is type else str(hint).replace("typing.", "")
     return InputError(f"{name} must be of the type {expected}, but is {value!r}.")
+
+
+def in_steps(name: str, duration: int | str | None, steps_per_epoch: int | None) -> int | None:
+    """The duration in steps, rounded, but never from above 0 down to 0. Errors call it `name`.
+
+    >>> in_steps("warmup", "2.5ep", 100), in_steps("warmup", 7, None)
+    (250, 7)
+    """
+    if duration is None:
+        return None
+    if isinstance(duration, int) and duration < 0:
+        raise InputError(f"{name} must be at least 0, but is {duration}.")
+    match = _DURATION.fullmatch(str(duration).strip())
+    if not match:
+        raise InputError(f"{name} is {duration!r}. Give steps, as 100, or epochs, as 5ep.")
+    if match[3] is not None:
+        return int(match[3])
+    if steps_per_epoch is None:
+        raise InputError(
+            f"{name} is given in epochs, which needs a Loader's steps_per_epoch. Give it in steps."
+        )
+    epochs = float(match[1])
+    return max(round(epochs * steps_per_epoch), int(epochs > 0))

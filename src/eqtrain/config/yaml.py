@@ -9,7 +9,7 @@ import yaml
 from eqtrain._base.errors import InputError
 from eqtrain._base.paths import as_path
 from eqtrain._base.text import decode
-from eqtrain.config.plain import Scalar, parsed_values
+from eqtrain.config.values import Scalar, parsed_values
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
