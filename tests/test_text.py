@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from eqtrain._base.text import decode
+from eqtrain import InputError
+from eqtrain._base.text import decode, decode_value
 
 WORDS = [
     ["cat", "dog", "x", "12"],
@@ -26,15 +27,21 @@ def random_texts():
         yield rng.choice(DECLARATIONS) + "".join(lines)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_unicode_without_a_byte_order_mark(encoding):
+def test_utf_8_without_a_byte_order_mark():
     for text in random_texts():
-        assert decode(text.encode(encoding)) == text
+        assert decode(text.encode()) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_byte_order_mark_is_refused(encoding):
+    for text in random_texts():
+        with pytest.raises(InputError, match=r"a\.csv .* byte order mark\. Save it as UTF-8"):
+            decode(text.encode(encoding), "a.csv")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_a_byte_order_mark_is_followed_and_removed(encoding):
-    for text in [*random_texts(), "猫犬" * 1000, ""]:
+    for text in [*random_texts(), "猫犬" * 1000, "\n"]:
         assert decode(f"\ufeff{text}".encode(encoding)) == text
 
 
@@ -59,8 +66,15 @@ def test_one_accent_at_the_end_of_a_large_file(encoding):
     assert is_same
 
 
-def test_a_stray_zero_byte_is_kept_for_the_caller_to_report():
-    assert decode(b"file,age\na.png,\0\n") == "file,age\na.png,\0\n"
+def test_a_stray_zero_byte_is_refused_with_its_line():
+    with pytest.raises(InputError, match="zero byte in line 2"):
+        decode(b"file,age\na.png,\0\n")
+
+
+def test_values_are_never_refused_or_merged_and_log_nothing(caplog):
+    values = [b"B\xe4r", b"B\xf6r", "Bür".encode(), b"", b"\x81\0", b"\x8d\0"]
+    assert list(map(decode_value, values)) == ["Bär", "Bör", "Bür", "", "\x81\0", "\x8d\0"]
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(
@@ -69,4 +83,5 @@ def test_a_stray_zero_byte_is_kept_for_the_caller_to_report():
     ids=["binary", "windows-1252 after a utf-8 mark", "truncated utf-16"],
 )
 def test_other_bytes_are_no_text(data):
-    assert decode(data) is None
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        decode(data)

@@ -166,6 +166,19 @@ def test_cifar_10_and_100(sample, tmp_path):
     assert (coarse.labels.tolist(), len(coarse.classes)) == ([19, 3], 20)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+def test_class_names_are_read_as_they_were_saved(tmp_path, encoding):
+    write_cifar(tmp_path / "data_batch_1.bin", [[0], [1], [2]])
+    (tmp_path / "batches.meta.txt").write_bytes("Bär\r\nBör\r\ncafé\r\n".encode(encoding))
+    assert open_images(tmp_path).train.classes == ("Bär", "Bör", "café")
+
+
+def test_labels_in_windows_1252_stay_apart():
+    labels = np.array([name.encode("cp1252") for name in ("Bör", "Bär")])
+    source = open_images({"images": np.zeros((2, 5, 5), np.uint8), "labels": labels}).train
+    assert (source.classes, source.labels.tolist()) == (("Bär", "Bör"), [1, 0])
+
+
 def test_tiny_imagenet(sample):
     data = open_images((folder := sample("tiny")).parent)
     assert data.train.classes == data.valid.classes == ("n00", "n01", "n02")

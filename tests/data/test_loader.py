@@ -221,7 +221,7 @@ from eqtrain import Loader
 
 Loader({"x": np.arange(8)}, 4).batch(0)
 Loader([{"x": np.ones(2), "y": 1}] * 8, 4, transform=lambda example, rng: example).batch(0)
-readers = "eqtrain.data.formats", "eqtrain.data.images", "PIL", "h5py", "charset_normalizer"
+readers = "eqtrain.data.formats", "eqtrain.data.images", "PIL", "h5py", "bs4"
 print([name for name in sys.modules if name.startswith(readers)])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

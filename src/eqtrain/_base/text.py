@@ -1,36 +1,48 @@
-"""Turning the bytes of a user's file into text."""
+"""Turning a user's bytes into text. Every reader does that here."""
 
-import codecs
-import math
+from typing import TYPE_CHECKING
 
-import charset_normalizer
+from eqtrain._base.errors import InputError
+
+if TYPE_CHECKING:
+    from bs4 import UnicodeDammit
+
+# Bytes are hardly ever valid UTF-8 by accident, and nearly always valid Windows-1252.
+_UNMARKED = ["utf-8", "windows-1252"]
 
 
-def decode(data: bytes | bytearray) -> str | None:
-    """`data` as text, or `None` if it is not in UTF-8, UTF-16, UTF-32 or Windows-1252.
+def decode(data: bytes | bytearray, origin: object = "it") -> str:
+    r"""A file's text, in the encoding of its byte order mark, or else in UTF-8 or Windows-1252.
 
-    A byte order mark is removed. UTF-32 needs one. An encoding that the text itself declares,
-    as in `coding: latin-1`, is ignored, since it may be just a value in a table.
+    Anything else is refused, with a message that names `origin`.
+
+    >>> decode(b"caf\xc3\xa9"), decode(b"caf\xe9")
+    ('café', 'café')
     """
-    matches = charset_normalizer.from_bytes(
-        data,
-        cp_isolation=_possible_encodings(data),
-        threshold=math.inf,  # Names and numbers look chaotic, but are no reason to refuse a file.
-        preemptive_behaviour=False,
-    )
-    # The matches come best first, but that ranking can put "Ã©" (Windows-1252) before "é" (UTF-8).
-    # Bytes are hardly ever valid UTF-8 by accident, so UTF-8 wins whenever it matches.
-    match = max(matches, key=lambda match: match.encoding == "utf_8", default=None)
-    return None if match is None else str(match)
+    read = _read(data)
+    text, mark = read.unicode_markup or "", read.detector.sniffed_encoding
+    if "\0" in text:
+        line = len(text[: text.index("\0") + 1].splitlines())
+        raise InputError(
+            f"{origin} has a zero byte in line {line}, so it is damaged, or is UTF-16 without a "
+            "byte order mark. Save it as UTF-8."
+        )
+    if text and read.original_encoding not in ([mark] if mark else _UNMARKED):
+        raise InputError(
+            f"{origin} is no text in UTF-8, Windows-1252 or UTF-16 with a byte order mark. "
+            "Save it as UTF-8."
+        )
+    return text
 
 
-def _possible_encodings(data: bytes | bytearray) -> list[str]:
-    """The encodings to try. "utf_16" and "utf_32" match only after a byte order mark."""
-    if data.startswith(codecs.BOM_UTF8):
-        return ["utf_8"]
-    # Almost any bytes are valid UTF-16: "name: °C" in Windows-1252 would pass for Chinese. Real
-    # UTF-16 has a zero byte in every digit, separator and line break.
-    start = data[:1000]
-    if start.count(0) > len(start) / 10:
-        return ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-    return ["utf_16", "utf_32", "utf_8", "cp1252"]
+def decode_value(data: bytes) -> str:
+    """Like `decode`, for one value in a data set. It may be a binary id, so none is refused."""
+    return _read(data).unicode_markup or ""
+
+
+def _read(data: bytes | bytearray) -> "UnicodeDammit":
+    from bs4 import UnicodeDammit  # This takes a tenth of a second, which `--help` need not wait.
+
+    # Latin-1 takes any bytes, so the library never gets as far as guessing. It would log empty
+    # bytes as a failure, but not an empty string.
+    return UnicodeDammit(bytes(data) or "", user_encodings=[*_UNMARKED, "latin-1"])  # pyright: ignore[reportArgumentType]

@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from eqtrain._base.errors import InputError
+from eqtrain._base.text import decode
 from eqtrain.data.formats import npy, stored
 from eqtrain.data.formats.decoding import MAX_PIXELS, UnreadableImage
 
@@ -55,7 +56,7 @@ def read_text(path: Path) -> str:
         data = file.read(MAX_DESCRIPTION_BYTES + 1)
     if len(data) > MAX_DESCRIPTION_BYTES:
         raise InputError(f"{path} exceeds {MAX_DESCRIPTION_BYTES:,} bytes. Restore the original.")
-    return data.decode("utf-8-sig", "replace")
+    return decode(data, path)
 
 
 def parse_json(origin: object, text: str | bytes) -> Any:

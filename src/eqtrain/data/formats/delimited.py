@@ -164,7 +164,7 @@ def read_table(
     """
     if _WORKBOOK_SUFFIX.search(path.name):
         return _read_workbook(path, expected, looks_like_header, decimal)
-    text = _read_text(path)
+    text = decode(_read_bytes(path), path)
     if _JSON_LINES_SUFFIX.search(path.name):
         rows = typed_tables.read_json_lines(path, (line[0] for line in _LINE.finditer(text)))
         text = _to_csv(path, rows, decimal)
@@ -294,15 +294,3 @@ def _read_bytes(path: Path) -> bytearray:
     if too_large:
         raise typed_tables.too_large(path, MAX_TABLE_BYTES)
     return data
-
-
-def _read_text(path: Path) -> str:
-    text = decode(_read_bytes(path))
-    if text is None:
-        raise InputError(
-            f"{path} is no text in UTF-8, UTF-16 or Windows-1252. Save the table as CSV in UTF-8."
-        )
-    if "\0" in text:
-        line = len(_LINE.findall(text, 0, text.index("\0") + 1))
-        raise InputError(f"Line {line} of {path} has a zero byte. Save the table again, as CSV.")
-    return text

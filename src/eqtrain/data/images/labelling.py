@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float32, Shaped
 
 from eqtrain._base.errors import InputError, abridge
+from eqtrain._base.text import decode_value
 from eqtrain.data import naming
 from eqtrain.data.images import tags
 from eqtrain.data.images.classes import with_unseen
@@ -171,7 +172,7 @@ def _one_value_per_image(column: Column) -> Shaped[np.ndarray, " size"]:
         )
     values = values.reshape(-1)
     if values.dtype.kind in "SOT":  # Bytes, Python objects, or strings of variable length.
-        texts = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in values.tolist()]
+        texts = [decode_value(x) if isinstance(x, bytes) else x for x in values.tolist()]
         _refuse_rows(column, np.array([x is None for x in texts]), "is missing", "Fill them in")
         return np.array(texts, str)
     if values.dtype.kind not in "buifU":

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int8, Shaped
 
 from eqtrain._base.errors import InputError, abridge, warn
+from eqtrain._base.text import decode_value
 from eqtrain.data import naming
 from eqtrain.data.options import NeedsOption, Options
 
@@ -27,7 +28,7 @@ def to_text(values: Shaped[np.ndarray, " size"]) -> list[str]:
 
     def spell(value: object) -> str:
         if isinstance(value, bytes):
-            return value.decode(errors="replace")
+            return decode_value(value)
         return json.dumps(value) if isinstance(value, list) else "" if value is None else str(value)
 
     return list(map(spell, values.tolist()))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from eqtrain._base.errors import InputError, abridge, warn
+from eqtrain._base.text import decode_value
 from eqtrain.data.formats import contents, tfrecord
 from eqtrain.data.formats.decoding import UnreadableImage
 from eqtrain.data.images import labelling
@@ -143,7 +144,7 @@ class _Examples(Records):
 
 
 def _to_text(value: Any) -> Any:
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    return decode_value(value) if isinstance(value, bytes) else value
 
 
 def _flatten(group: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from eqtrain._base.errors import InputError, abridge, warn
+from eqtrain._base.text import decode_value
 from eqtrain.data import directories
 from eqtrain.data.formats import contents, stored
 from eqtrain.data.images.containers.shard import Fields, Records, Shard
@@ -91,7 +92,7 @@ class TarShard(Shard):
                 limit = contents.MAX_DESCRIPTION_BYTES
                 raise InputError(f"{origin} exceeds {limit:,} bytes. Remove or shorten it.")
             file.seek(member.offset_data)
-            text = file.read(member.size).decode("utf-8-sig", "replace").strip()
+            text = decode_value(file.read(member.size)).strip()
             if suffix != "json":
                 values[field] = _to_number(text)
             elif isinstance(parsed := contents.parse_json(origin, text), dict):
