@@ -33,6 +33,7 @@ def locked(path: Path) -> Iterator[None]:
     with files.writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("ab")
+    # A forked worker shares the lock, and would keep it if it outlived the run.
     with file, in_forked_children(file.close):
         if _try_to_lock(file) is False:
             raise LiveRunError(path.parent)
@@ -131,12 +132,12 @@ class Lease:
 
 def _try_to_lock(file: IO[bytes]) -> bool | None:
     """Whether `file` is now locked by us. `None` on Windows and file systems that have no locks."""
+    # The file is the run's log, and a lock on Windows would keep the run itself from writing it.
     if sys.platform == "win32":
         return None
-    import fcntl
+    import filelock  # `--help` imports this module, and needs no lock.
 
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if isinstance(error, BlockingIOError) else None
-    return True
+        return filelock.lock_descriptor(file.fileno(), blocking=False)
+    except OSError:
+        return None

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
@@ -42,17 +43,13 @@ def reserving(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # A folder that cannot be made is reported when the first file is written.
         with contextlib.suppress(OSError):
-            if sys.platform != "win32" and "://" not in str(folder):
-                import fcntl
-
+            if "://" not in str(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(folder, os.O_RDONLY)
+                descriptor = os.open(folder, os.O_RDONLY)  # So no lock file lies among the results.
                 stack.callback(os.close, descriptor)
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
+                if not filelock.lock_descriptor(descriptor, blocking=False):
                     print(f"Waiting for another command that writes to {folder}.", file=sys.stderr)
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                    filelock.lock_descriptor(descriptor)
         yield
 
 
