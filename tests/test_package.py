@@ -15,15 +15,37 @@ from eqtrain.config.values import to_plain
 from eqtrain.config.yaml import dump_yaml
 from eqtrain.run import identity
 from tests import processes
+from tests.docs.pages import PAGES
+from tests.docs.tables import API_ROW
 
 
-def test_type_checkers_see_the_names_that_are_exported():
-    tree = ast.parse(Path(et.__file__).with_suffix(".pyi").read_text())
-    declared = {
-        node.asname for node in ast.walk(tree) if isinstance(node, ast.alias) and node.asname
-    }
-    assert declared == set(et.__all__)
-    assert all(getattr(et, name).__doc__ for name in et.__all__)
+@pytest.mark.parametrize("package", ["", "data", "ops", "vision"])
+def test_type_checkers_see_the_names_of_the_manual(package):
+    """A stub exports only what it imports as `name as name`, although more works when run."""
+    stub = Path(et.__file__).parent / package / "__init__.pyi"
+    aliases = [x for x in ast.walk(ast.parse(stub.read_text())) if isinstance(x, ast.alias)]
+    rows = API_ROW.findall(PAGES["api"].read_text(encoding="utf-8"))
+    listed = {name for where, _, name in (x.rpartition(".") for x in rows) if where == package}
+    assert listed and listed <= {alias.name for alias in aliases if alias.asname == alias.name}
+
+
+def test_a_compiler_without_a_card_leaves_jax_on_the_cpu_and_no_import_hook(tmp_path):
+    (tmp_path / "jax_plugins").mkdir()
+    script = f"""
+import os, sys
+os.environ.pop("JAX_PLATFORMS", None)
+sys.path.append({str(tmp_path)!r})
+def hooks():
+    return [x for x in sys.meta_path if type(x).__module__.startswith("eqtrain")]
+import eqtrain
+if eqtrain._base.machine.runs_on_cpu():
+    waiting = len(hooks())
+    import jax
+    print(waiting, jax.config.jax_platforms, hooks())
+"""
+    if not (printed := processes.run("-c", script).strip()):
+        pytest.skip("This machine has an accelerator.")
+    assert printed == "1 cpu []"
 
 
 def test_importing_starts_no_device_and_changes_no_setting():
@@ -31,9 +53,10 @@ def test_importing_starts_no_device_and_changes_no_setting():
 import sys, eqtrain
 assert "jax" not in sys.modules
 import jax, equinox, optax
-settings, finders = dict(jax.config.values), list(sys.meta_path)
+settings = dict(jax.config.values)
 from eqtrain import *
-assert dict(jax.config.values) == settings and sys.meta_path == finders
+assert dict(jax.config.values) == settings
+assert not any(type(finder).__module__.startswith("eqtrain") for finder in sys.meta_path)
 assert not jax._src.xla_bridge.backends_are_initialized()
 heavy = "eqtrain.recipes", "orbax", "tensorboardX", "wandb"
 print([name for name in sys.modules if name.startswith(heavy)])
@@ -46,7 +69,7 @@ def test_help_explains_every_option_without_loading_jax(recipe, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     script = processes.ROOT / "examples" / f"train_{recipe}.py"
     printed = processes.run("-X", "importtime", script, "--help")
-    assert not re.search(r"\| +jax\n", printed)
+    assert not re.search(r"\| +(jax|bs4|filelock)\n", printed)
 
     def flags(cls, prefix):
         for field in (field for field in dataclasses.fields(cls) if field.init):

@@ -46,11 +46,13 @@ def keep_compilers_idle() -> None:
 
 
 class _ImportWatch:
-    """Chooses the CPU while JAX is being imported, once its configuration exists."""
+    """Chooses the CPU while JAX is being imported, once its configuration exists, and then goes."""
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> None:
         if fullname == "jax.numpy":
             _choose_cpu()
+            # Python is looping over the list, and would skip a finder if it changed in place.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
 
 def _choose_cpu() -> None:
