@@ -13,6 +13,7 @@ from eqtrain.program.imported_run import write_run
 from eqtrain.program.read_config import ReadConfig
 from eqtrain.program.transfer import BackboneTrainConfig
 from eqtrain.store.folder import Weights, output_path
+from eqtrain.store.imported_weights import fill_weights
 from eqtrain.store.pickles import unpickle_arrays
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "WandbConfig",
     "Weights",
     "exit_on_error",
+    "fill_weights",
     "import_extra",
     "output_path",
     "read_yaml",

@@ -162,8 +162,14 @@ def test_our_own_files_are_not_taken_for_minivaes(tmp_path, project):
         ({"shape": "4 6 3"}, "shape must be a list"),
         ({"latent_size": 2.5}, "latent_size must be a whole number"),
         ({"latent_size": None}, "no value for latent_size"),
-        ({"latent_size": 3}, "(1, 1, 3, 4) for vae/~encode/encoder/conv_out/w"),
-        ({"decoder_sizes": [4, 5, 5], "decoder_strides": [2, 1, 1]}, "nothing for vae/~decode"),
+        (
+            {"latent_size": 3},
+            "encoder.conv_out.weight: stored float32[1,1,3,4], given float32[1,1,3,6]",
+        ),
+        (
+            {"decoder_sizes": [4, 5, 5], "decoder_strides": [2, 1, 1]},
+            "decoder.blocks.2.conv1.weight: stored nothing",
+        ),
     ],
 )
 def test_an_import_that_cannot_be_right_says_why(tmp_path, capsys, changes, message):
@@ -182,7 +188,7 @@ def test_an_import_runs_no_pickle_and_loses_nothing(tmp_path, project, capsys):
         return refusal(capsys, "vae import", tmp_path, tmp_path / "run")
 
     assert "mkdir, which is not allowed" in refused(Marker())
-    assert "extra/w, for which the model has no place" in refused(np.ones(1))
+    assert "extra.weight: stored float64[1], given nothing" in refused(np.ones(1))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.yaml", "params.pkl"]
     assert "has no params.pkl" in refusal(capsys, "vae import", project / "run", tmp_path / "run")
     assert "exists already" in refusal(capsys, "vae import", project / "zoo/a", project / "run")

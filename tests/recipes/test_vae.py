@@ -11,7 +11,7 @@ from eqtrain.recipes.vae.config import PRESETS, Config, ModelConfig
 from eqtrain.recipes.vae.layers import UpsamplingConv
 from eqtrain.recipes.vae.loss import kl_divergence, make_loss
 from eqtrain.recipes.vae.model import VAE
-from eqtrain.recipes.vae.original import convert
+from eqtrain.recipes.vae.original import translate
 from eqtrain.recipes.vae.train import train
 from tests import models
 from tests.models import KEY
@@ -81,7 +81,7 @@ def load_reference(values):
     roots = {"encoder": "vae/~encode/", "decoder": "vae/~decode/"}
     weights = {roots[k[:7]] + k: x for k, x in values.items() if k[:7] in roots}
     like = eqx.filter_eval_shape(VAE, config, values["x"].shape[1:], key=KEY)
-    return convert(weights, like, "The reference")
+    return et.kit.fill_weights(like, weights, rename=translate)
 
 
 @pytest.mark.reference

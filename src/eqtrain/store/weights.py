@@ -127,7 +127,7 @@ def read_weights(
             stored.path,
             arrays,
             arrays_among(leaves),
-            place=_place,
+            place=place_like,
             rename=rename,
             only=only,
             cast=not stored.is_hdf5 if cast is None else cast,
@@ -140,7 +140,7 @@ def read_weights(
     return jax.tree.structure(like).unflatten([values.get(*item) for item in leaves.items()])
 
 
-def _place(stored: np.ndarray, leaf: Any) -> Any:
+def place_like(stored: np.ndarray, leaf: Any) -> Any:
     """The stored value as an array of the same kind as `leaf`, and on the same devices."""
     if isinstance(leaf, np.ndarray | np.generic):
         return stored

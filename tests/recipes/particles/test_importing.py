@@ -112,7 +112,9 @@ def test_what_cannot_be_imported_is_refused_unrun_and_leaves_nothing(data, tmp_p
     write_linear(tmp_path / "a", dataset={"src": "lost"})
     assert str(tmp_path / "lost") in refused("a", flags=())
     forceless = scenes.write_folder(tmp_path / "forceless")
-    assert "the shape (13, 2), not (11, 2)" in refused("a", ("--data", forceless))
+    assert "dense.weight: stored float32[13,2], given float32[11,2]" in refused(
+        "a", ("--data", forceless)
+    )
     write_linear(tmp_path / "a" / "best")
     content = (arrays := tmp_path / "a" / "best" / "params_array.npy").read_bytes()
     for damaged in (content[:-4], content + content):

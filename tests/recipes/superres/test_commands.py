@@ -245,9 +245,9 @@ def test_a_pickle_that_names_anything_else_is_refused_unrun(tmp_path, capsys):
     assert "lacks the entry 'model'" in refused([1])
     parameters = (content := checkpoint())["model"]["params"]
     parameters["extra"] = np.ones(1)
-    assert "has extra, for which" in refused(content)
+    assert "extra: stored float64[1], given nothing" in refused(content)
     del parameters["k"]
-    assert "nothing for field.diffusivity" in refused(content)
+    assert "field.diffusivity: stored nothing" in refused(content)
     parameters["loop"] = parameters
     assert "other than an array" in refused(content)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.pkl"]

@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import eqtrain as et
@@ -54,24 +53,19 @@ def convert(folder: Path, config: Config, case: Case) -> Simulator:
     """
     theirs = _Parameters(read_parameters(folder))
     like = eqx.filter_eval_shape(create_model, config, case, key=jax.random.key(0))
-
-    def fill(key_path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        path = jax.tree_util.keystr(key_path, simple=True, separator=".")
-        if ours[path].shape != leaf.shape:
-            raise ValueError(f"{path} would have the shape {ours[path].shape}, not {leaf.shape}")
-        return jnp.asarray(ours[path], leaf.dtype)
-
+    advice = (
+        f"Check that --data, {config.data}, is what it was trained on: the inputs depend on the "
+        "axes, on periodicity and on whether there is a force."
+    )
     try:
         ours = dict(_TRANSLATIONS[config.model.name](theirs, config.model, case))
-        if theirs.left:
-            raise ValueError(f"it also has {min(theirs.left)}")
-        return jax.tree.map_with_path(fill, like)
     except ValueError as error:
         raise et.InputError(
-            f"{folder} does not hold the {config.model.name} model that its config.yaml and the "
-            f"data {config.data} describe: {error}. Check that --data is what it was trained on: "
-            "the inputs depend on the axes, on periodicity and on whether there is a force."
+            f"{folder} does not hold the {config.model.name} model that its config.yaml "
+            f"describes: {error}. {advice}"
         ) from None
+    # What was not taken keeps Haiku's name, under which it is refused.
+    return kit.fill_weights(like, ours | theirs.left, origin=folder, advice=advice)
 
 
 class _Parameters:

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import eqtrain as et
+from eqtrain import kit
 from eqtrain.recipes.superres.config import ModelConfig
 from eqtrain.recipes.superres.model import Thera
 
@@ -64,23 +64,9 @@ def convert(parameters: Parameters, origin: Any = "The checkpoint") -> tuple[The
     except (LookupError, ValueError) as error:
         raise et.InputError(f"{origin} is no whole model of Thera: {error!r}.") from error
 
-    def fill(key_path: Any, leaf: Any) -> Any:
-        if not isinstance(leaf, jax.ShapeDtypeStruct):
-            return leaf
-        path = jax.tree_util.keystr(key_path, simple=True, separator=".")
-        array = arrays.pop(path, None)
-        # The original stores a dense layer that acts on an image as a 1×1 convolution.
-        if array is None or array.shape not in (leaf.shape, (1, 1, *leaf.shape)):
-            found = "nothing" if array is None else array.shape
-            raise et.InputError(f"{origin} has {found} for {path}, which is {leaf.shape}.")
-        return jnp.asarray(array.reshape(leaf.shape), leaf.dtype)
-
-    model = jax.tree.map_with_path(
-        fill, eqx.filter_eval_shape(Thera, config, key=jax.random.key(0))
-    )
-    if arrays:
-        raise et.InputError(f"{origin} has {min(arrays)}, for which the model has no place.")
-    return model, config
+    like = eqx.filter_eval_shape(Thera, config, key=jax.random.key(0))
+    advice = "Was it saved by an unchanged Thera?"
+    return kit.fill_weights(like, arrays, origin=origin, advice=advice), config
 
 
 def _translate(parameters: Parameters) -> Iterator[tuple[str, np.ndarray]]:
@@ -89,6 +75,9 @@ def _translate(parameters: Parameters) -> Iterator[tuple[str, np.ndarray]]:
         path = re.sub(r"/(kernel|scale)$", "/weight", path)
         for pattern, replacement in _PATHS.items():
             path = re.sub(f"^{pattern}", replacement, path)
+        # The original stores a dense layer that acts on an image as a 1×1 convolution.
+        if array.shape[:-2] == (1, 1) and ".fusion." not in path:
+            array = array[0, 0]
         if ".qkv." in path:
             for name, part in zip(("query", "key", "value"), np.split(array, 3, -1), strict=True):
                 yield path.replace("qkv", name), part
