@@ -190,8 +190,7 @@ def export(
             "The search for neighbours cannot be written as ONNX. Export the run as .jaxexport."
         )
     import_writer(format)
-    # A file of this suffix is an export, even if it is older than descriptions are.
-    export_files.require_replaceable(output, [] if output.suffix == ".jaxexport" else [output.name])
+    export_files.require_replaceable(output, [output.name])
     verbs, config = _module(recipe, "verbs"), _module(recipe, "config").Config.of_run(run_dir)
     metadata = {"recipe": recipe, "weights": weights, **verbs.describe(config)}
     if format == "safetensors":

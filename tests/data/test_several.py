@@ -115,10 +115,8 @@ def test_they_are_kept_and_reported(table, tmp_path, capsys):
     path = table("t,u,v", "a,0,10", "a|b,1,11", ",2,12", "b,3,13")
     options = Options(tag_columns=("t",), target_columns=("u", "v"))
     pack(path, store := tmp_path / "several.h5", reading=options)
-    pack(path, tmp_path / "one.h5", reading=Options(target_column="u"))
-    for name, version in ("several.h5", 2), ("one.h5", 1):
-        with h5py.File(tmp_path / name) as file:
-            assert file.attrs["format_version"] == version
+    with h5py.File(store) as file:
+        assert file.attrs["format_version"] == 2
     source = open_images(store).train
     assert (source.classes, source.target_names) == (("a", "b"), ("u", "v"))
     for part in source, *split(source, 0.5), concatenate([source, source.select(np.array([1]))]):

@@ -66,6 +66,8 @@ def test_only_an_earlier_export_is_replaced(run_dir, tmp_path, capsys):
     refused("other.safetensors", "config.json exists")
     shutil.copy(tmp_path / "config.json", tmp_path / "a.onnx")
     refused("a.onnx", "a.onnx exists")
+    shutil.copy(tmp_path / "config.json", tmp_path / "a.jaxexport")
+    refused("a.jaxexport", "a.jaxexport exists")
     (tmp_path / "config.json").write_text(json.dumps(config | {"mine": 1}))
     refused("model.safetensors", "config.json exists")
 

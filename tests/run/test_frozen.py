@@ -59,7 +59,7 @@ def test_they_are_written_once_and_whole_weights_stay_whole(tmp_path):
     alone = shutil.copy(run_dir / "model.h5", tmp_path / "alone.h5")
     models.assert_identical(et.load_weights(alone, MODEL), result.state.inference_model())
     with h5py.File(alone) as file:
-        assert file.attrs["eqtrain_weights"] == 1
+        assert "frozen" not in file.attrs
 
 
 def negate_table(event):  # This leaves the sum of the table's bits as it was.

@@ -144,8 +144,8 @@ class _UploadingWriter(Writer):
 def _readable(state: Path) -> Iterator[Path]:
     """The arrays of a checkpoint at a path that Orbax can read, with their databases merged.
 
-    They are not merged yet if several processes uploaded them, or if eqtrain 0.1 wrote them under
-    a path with square brackets.
+    The merged index is missing if each process wrote alone, or if Orbax took the path for a
+    pattern and so found nothing to merge.
     """
     is_merged = (state / _MERGED_INDEX).exists()
     if is_merged and _is_plain(state):

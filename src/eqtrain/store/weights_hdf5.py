@@ -22,7 +22,7 @@ from eqtrain.store.frozen import PackReader, Reference
 from eqtrain.store.weight_paths import arrays_among, leaves_of, number_paths
 
 FORMAT = 2
-"""That of a partial file. A whole one is written as version 1, which every release reads."""
+"""Version 1 is the same, but never has the attribute `frozen`."""
 
 
 class Origin(NamedTuple):
@@ -62,7 +62,7 @@ class Snapshot(NamedTuple):
 
     def write(self, path: Path, origin: Origin | None = None) -> None:
         with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, _):
-            file.attrs["eqtrain_weights"] = FORMAT if self.frozen else 1
+            file.attrs["eqtrain_weights"] = FORMAT
             if self.frozen:
                 entries = {name: [self.descriptions[name], *x] for name, x in self.frozen.items()}
                 file.attrs["frozen"] = json.dumps(entries)

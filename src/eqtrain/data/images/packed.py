@@ -176,8 +176,7 @@ def write_packed(
     """
     train, count = splits["train"], 0
     with files.replacing(path) as scratch, hdf5.creating(scratch) as (file, check):
-        # Only tags and several targets need version 2, so older releases read all other stores.
-        version = 1 if train.tags is None and train.target_names is None else 2
+        version = hdf5.NEWEST[FORMAT]
         file.attrs.update(format=FORMAT, format_version=version, channels=train.channels)
         if train.target_names is not None:
             file["target_names"] = _to_hdf5_strings(train.target_names)

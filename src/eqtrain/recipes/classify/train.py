@@ -50,7 +50,7 @@ def _warn_if_no_better_than_constant(
     config: Config, train: ImageSource, valid: ImageSource, result: et.Result
 ) -> None:
     scores, name = result.valid, "map" if config.multilabel else "top1"
-    # The margin is for rounding. A run that an earlier release finished has no baseline.
+    # The margin is for rounding. A finished run returns what it stored, which may lack a baseline.
     if not scores[name] <= scores.get(f"{name}_baseline", -1) + 1e-6:
         return
     answer, advice = "giving all images the same answer", "Train for longer, or check the labels."
