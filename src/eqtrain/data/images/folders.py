@@ -14,12 +14,12 @@ from jaxtyping import UInt8
 from eqtrain._base.errors import InputError, abridge, suggest, warn
 from eqtrain.data import naming
 from eqtrain.data.formats import decoding
+from eqtrain.data.images import fingerprints
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.options import NeedsOption, Options
-from eqtrain.data.source import Source, digest, evenly_spaced
+from eqtrain.data.options import Options
+from eqtrain.data.source import Source, evenly_spaced
 
 CHANNEL_SAMPLE = 1000
-_MAYBE_UNUSUAL = (".tif", ".tiff", ".jp2")
 
 
 class ImageFiles(Source):
@@ -47,42 +47,11 @@ class ImageFiles(Source):
 
     @property
     def fingerprint(self) -> str:
-        """A digest of all names, and of the beginnings of a few files."""
-        starts = []
-        for index in evenly_spaced(len(self), 16):
-            with contextlib.suppress(OSError), (self._root / self._names[index]).open("rb") as file:
-                starts.append(file.read(2**16))
-        return digest(naming.normalized("\n".join(self._names)), *starts, *self._departures)
+        return fingerprints.of_files(self._root, self._names, self._departures)
 
     @functools.cached_property
     def _departures(self) -> list[Any]:
-        """What makes the pixels differ from those of the first release, which used Pillow alone.
-
-        For most data that is nothing, so that its stored runs find the same fingerprint.
-        """
-        sample = [self._root / self._names[i] for i in evenly_spaced(len(self), 16)]
-        deep = [name for name in self._names if name.lower().endswith(_MAYBE_UNUSUAL)]
-        suspects = [self._root / deep[i] for i in evenly_spaced(len(deep), CHANNEL_SAMPLE)]
-        departures = []
-        if any(map(_is_unusual, sample + suspects)):
-            departures.append("unusual files")
-        if self._pixel_range and any(_is_changed_by(self._pixel_range, path) for path in sample):
-            departures.append(tuple(map(float, self._pixel_range)))
-        return departures
-
-
-def _is_unusual(path: Path) -> bool:
-    with contextlib.suppress(decoding.UnreadableImage):
-        return decoding.is_unusual(path)
-    return False
-
-
-def _is_changed_by(pixel_range: tuple[float, float], path: Path) -> bool:
-    try:
-        stretched = decoding.decode(path, None, np.uint8, pixel_range)
-        return not np.array_equal(stretched, decoding.decode(path, None))
-    except decoding.UnreadableImage as error:
-        return isinstance(error, NeedsOption)
+        return fingerprints.departures(self._root, self._names, self._pixel_range)
 
 
 def count_channels(root: Path, names: Sequence[str]) -> int:

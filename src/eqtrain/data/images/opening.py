@@ -28,6 +28,7 @@ from eqtrain.data.images import (
     tables,
 )
 from eqtrain.data.images.dataset import ImageSource, ImageSplits
+from eqtrain.data.images.fingerprints import ordering_column
 from eqtrain.data.options import (
     TABLE_OPTIONS,
     NeedsOption,
@@ -302,25 +303,12 @@ def _open_paths_as_one(paths: Sequence[PathLike], options: Options) -> ImageSour
                 folders.open_files(root, names, channels, channels, pixel_range=options.pixel_range)
             )
         else:
-            column = "" if is_unsplit else _ordering_column(path, options)
+            table = None if is_unsplit or containers.find(path) else find_table(path, options)
+            column = ordering_column(headers.read_table(table, options)) if table else ""
             with allowing_unused():
                 parts += open_path(path, dataclasses.replace(options, split_column=column)).values()
     pixels = Concatenation([part._pixels for part in parts])
     return ImageSource(pixels, max(part.channels for part in parts))
-
-
-def _ordering_column(path: Path, options: Options) -> str:
-    """The column whose splits are read one after the other when all become one, or else "".
-
-    Stored runs rely on the order, in which only a table's `split` has ever had a say.
-    """
-    if containers.find(path) or not (found := find_table(path, options)):
-        return ""
-    table = headers.read_table(found, options)
-    if len(positions := table.positions("split")) != 1:
-        return ""
-    cells = table.columns({0: positions[0]})[1][0]
-    return "split" if "train" in map(naming.canonical_split, set(cells)) else ""
 
 
 def _is_path(value: Any) -> bool:
