@@ -291,6 +291,9 @@ def test_any_values_are_drawn_inside_their_chart(values):
         ("loss", [0.9, 0], False),
         ("test/balanced_top1", [0.001, 0.05], False),
         ("accuracy", [10, 90], False),
+        ("bleu", [2, 40], False),
+        ("top1_baseline", [0.001, 0.05], False),
+        ("grad_norm/map", [0.9, 0.1], True),
         ("hit_rate", [0.1, 0.9], False),
     ],
 )

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
@@ -17,10 +16,6 @@ Curve: TypeAlias = dict[int, float]
 """Values by step, in the order of the steps."""
 Logs: TypeAlias = Mapping[str, Mapping[str, Curve]]
 """A run's curves, by split and then by metric."""
-
-_SCORE = re.compile(
-    r"acc(uracy)?|top\d+|f1|au(ro)?c|m?ap\d*|m?iou|dice|precision|recall|r2|ssim|psnr"
-)
 
 
 class Line(NamedTuple):
@@ -110,18 +105,15 @@ def is_of_a_layer(metric: str) -> bool:
 
 
 def is_score(metric: str) -> bool:
-    """Whether this is the name of an accuracy or the like.
+    """Whether this is the name of an accuracy or the like, of which more is better.
 
     >>> is_score("balanced_top1"), is_score("test/mAP"), is_score("dice_loss")
     (True, True, False)
     """
-    return not _is_magnitude(metric) and any(map(_SCORE.fullmatch, _words(metric)))
+    name = metric.replace(" ", "_").removesuffix("_baseline")  # A review's titles have spaces.
+    return usual_mode(name) == "max" and not _is_magnitude(name)
 
 
 def _is_magnitude(metric: str) -> bool:
-    """Whether this is the name of a loss, an error, a norm or a learning rate."""
-    return usual_mode(metric) == "min" or bool({"loss", "norm", "learning"} & {*_words(metric)})
-
-
-def _words(metric: str) -> list[str]:
-    return re.split(r"[\W_]+", metric.lower())
+    """Whether this is the name of a loss, an error, or one of the step's norms and rates."""
+    return usual_mode(metric) == "min" or "_norm" in metric or "learning_rate" in metric
