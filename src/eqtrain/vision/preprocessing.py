@@ -50,7 +50,7 @@ class Preprocessing:
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
 
     def __post_init__(self) -> None:
-        resizes_first, amount = self._parse_crop()
+        resizes_first, amount = parse_crop(self.crop, self.size)
         if not (amount > 0 and (resizes_first or amount <= 1)):
             raise InputError(f"The share in crop {self.crop!r} must lie in (0, 1].")
         if not (np.isfinite([*self.mean, *self.std]).all() and min(self.std, default=0) > 0):
@@ -60,7 +60,7 @@ class Preprocessing:
         self, image: UInt8[np.ndarray, "height width channels"]
     ) -> UInt8[np.ndarray, "new_height new_width channels"]:
         """Crops and resizes `image` to the model's size, as for evaluation. It runs on the host."""
-        (resizes_first, amount), size = self._parse_crop(), self.size
+        (resizes_first, amount), size = parse_crop(self.crop, self.size), self.size
         if resizes_first:
             height, width = (round(side + amount if amount > 1 else side / amount) for side in size)
             return _centre_crop(resize(image, (height, width), self.interpolation), size)
@@ -89,16 +89,17 @@ class Preprocessing:
         pixels = 255 * (x * std + mean)
         return pixels.round().clip(0, 255).astype(np.uint8)
 
-    def _parse_crop(self) -> tuple[bool, float]:
-        """Whether `crop` resizes before it crops, and its number P."""
-        match = _CROP.fullmatch(self.crop)
-        if not match:
-            raise InputError(
-                f"crop cannot be {self.crop!r}. Use crop_resize, or a form like crop_resize_0.95 "
-                "or resize_crop_0.875."
-            )
-        amount = float(match["amount"] or min(self.size) / (min(self.size) + 32))
-        return match["order"] == "resize_crop", amount
+
+def parse_crop(crop: str, size: tuple[int, int]) -> tuple[bool, float]:
+    """Whether `crop` resizes before it crops, and its number P."""
+    match = _CROP.fullmatch(crop)
+    if not match:
+        raise InputError(
+            f"crop cannot be {crop!r}. Use crop_resize, or a form like crop_resize_0.95 "
+            "or resize_crop_0.875."
+        )
+    amount = float(match["amount"] or min(size) / (min(size) + 32))
+    return match["order"] == "resize_crop", amount
 
 
 def require_channels(preprocessing: Preprocessing, channels: int) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eqtrain.vision.preprocessing import Preprocessing
+from eqtrain.vision.preprocessing import Preprocessing, parse_crop
 
 _CENTRE = "A crop starts at (whole - part + 1) // 2 along each axis."
 _RESIZE = "Resize 8-bit pixels as Pillow's Image.resize does."
@@ -10,7 +10,8 @@ _RESIZE = "Resize 8-bit pixels as Pillow's Image.resize does."
 
 def spell_out(preprocessing: Preprocessing) -> dict[str, Any]:
     """What `cut` and `normalize` do, for a JSON file. Sizes are heights, then widths."""
-    (resizes_first, amount), size = preprocessing._parse_crop(), preprocessing.size
+    size = preprocessing.size
+    resizes_first, amount = parse_crop(preprocessing.crop, size)
     if resizes_first:
         resized = [round(side + amount if amount > 1 else side / amount) for side in size]
         steps = "Stretch the image to `resized`, then crop `size` from its centre."
