@@ -1,12 +1,13 @@
-"""The public interface as facts, such that a compatible change only adds some.
+"""What the manual and `--help` show, as facts, such that a compatible change only adds some.
 
-`interface.yaml` has one YAML document for each release, and is only ever appended to.
+`interface.yaml` has one YAML document for each release.
 `python -m tests.promises.interface` writes what has been added since into `unreleased.yaml`, and
 with `--release` moves that to the end of `interface.yaml`.
 """
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import io
@@ -25,6 +26,7 @@ from eqtrain.check.command import check
 from eqtrain.data import commands
 from eqtrain.report.plot import plot
 from eqtrain.vision.catalogue import _BUILDERS
+from tests.docs.pages import PAGES
 
 SNAPSHOT = Path(__file__).with_name("interface.yaml")
 UNRELEASED = SNAPSHOT.with_name("unreleased.yaml")
@@ -49,6 +51,37 @@ def public_names():
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
                 yield f"{namespace}.{name}", value
+
+
+@functools.cache
+def manual():
+    """The pages for users, and the docstrings that the API page adds."""
+    pages = [x.read_text(encoding="utf-8") for name, x in PAGES.items() if name != "contributing"]
+    return "\n".join([*pages, *(value.__doc__ or "" for _, value in public_names())])
+
+
+def is_mentioned(name):
+    """Whether the manual has `name` as code, or as an entry in a docstring's list."""
+    return re.search(rf"(?m)([`.]|def ){name}\b|^ +{name}:", manual()) is not None
+
+
+def is_shown(cls, name):
+    """Whether the API page lists this member, which takes a docstring, or the manual uses it."""
+    if name.startswith("_"):
+        return name in OPERATORS
+    public = [value for _, value in public_names()]
+    source = "".join(inspect.getsource(base) for base in cls.__mro__ if base in public)
+    has_docstring = re.search(rf'(?m)^ +(self\.)?{name}\b[^\n(]*[:=].*\n +"""', source) or any(
+        is_routine(member := inspect.getattr_static(base, name, None)) and member.__doc__
+        for base in cls.__mro__
+        if base in public and name in vars(base)
+    )
+    is_argument = cls not in RETURNED and name in getattr(cls, "__match_args__", ())
+    return bool(has_docstring) or is_argument or is_mentioned(name)
+
+
+def is_routine(member):
+    return inspect.isroutine(member) or isinstance(member, property)
 
 
 def spell(value):
@@ -85,9 +118,8 @@ def members(path, cls):
     names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
     with contextlib.suppress(AttributeError, TypeError, OSError):  # It has no `__init__` of ours.
         names |= set(re.findall(r"self\.(\w+)(?=[,:]| =)", inspect.getsource(cls.__init__)))
-    facts = [f"has {name}" for name in sorted(names) if name[0] != "_" or name in OPERATORS]
-    for name in ("free_on_resume", "launch_only"):
-        facts += [f"{name} has {option}" for option in sorted(getattr(cls, name, ()))]
+    facts = [f"has {name}" for name in sorted(names) if is_shown(cls, name)]
+    facts += [f"free_on_resume has {x}" for x in sorted(getattr(cls, "free_on_resume", ()))]
     if cls is et.Logger or issubclass(cls, tuple):  # Users implement or unpack all of these.
         facts.append(f"only {' '.join(getattr(cls, '_fields', None) or sorted(facts))}")
     if issubclass(cls, BaseException):
@@ -97,7 +129,8 @@ def members(path, cls):
             facts += signature(cls)
     yield path, facts
     for name in vars(cls):
-        method, is_public = getattr(cls, name, None), name == "__call__" or name[0] != "_"
+        method = getattr(cls, name, None)
+        is_public = name == "__call__" or (name[0] != "_" and is_shown(cls, name))
         if is_public and (inspect.isfunction(method) or inspect.ismethod(method)):
             yield f"{path}.{name}", signature(method)
 
@@ -154,7 +187,9 @@ def current():
         else:
             found[path] = choices(value) or signature(value)
     for family in FAMILIES:
-        found[f"eqtrain.vision.create_model({family})"] = signature(_BUILDERS[family])
+        options = [x for x in signature(_BUILDERS[family]) if re.match(r"\w+(=| takes)", x)]
+        shown = [x for x in options if is_mentioned(re.split("[= ]", x)[0])]
+        found[f"eqtrain.vision.create_model({family})"] = shown
     found["eqtrain"] = [*cli.RECIPES, *cli.TOOLS]
     for tool in (cli.export, cli.models, cli.report, plot, commands.inspect, commands.pack, check):
         found[f"eqtrain {tool.__name__}"] = flags(tool.__name__) + signature(tool)

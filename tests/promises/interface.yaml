@@ -472,8 +472,7 @@ eqtrain vae train --preset original: [steps=10000, run_dir=runs/vae, log_every=1
 eqtrain.CapacityError: [has needs, is InputError, is EqtrainError, is ValueError, is Exception, needs
     needs, 0.needs]
 eqtrain.Context: [has cast, has key, has step, has training]
-eqtrain.Demand: [has capacity, has needed, has unmet, has value, needs needed capacity, 0.needed,
-  1.capacity]
+eqtrain.Demand: [has capacity, has needed, has value, needs needed capacity, 0.needed, 1.capacity]
 eqtrain.EqtrainError: [is Exception]
 eqtrain.EqtrainWarning: [is UserWarning, is Warning, is Exception]
 eqtrain.Event: [has batch, has epoch, has log, has log_image, has metrics, has state, has step, has
@@ -483,24 +482,22 @@ eqtrain.Event.log_image: [needs self name image, 0.self, 1.name, 2.image]
 eqtrain.Event.stop: [needs self, 0.self, 1.reason='']
 eqtrain.FitConfig: [has accept_changes, has best_metric, has best_mode, has checkpoint_every, has
     checkpoint_seconds, has debug, has eval_at_start, has eval_every, has free_on_resume, has fuse,
-  has init_weights, has keep_checkpoints, has launch_only, has log_every, has max_nonfinite, has of_run,
-  has patience, has profile, has quiet, has run_dir, has steps, has stop_at, has use_ema, free_on_resume
-    has accept_changes, free_on_resume has checkpoint_every, free_on_resume has checkpoint_seconds,
-  free_on_resume has debug, free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume
-    has fuse, free_on_resume has keep_checkpoints, free_on_resume has log_every, free_on_resume has
-    max_nonfinite, free_on_resume has patience, free_on_resume has profile, free_on_resume has quiet,
-  free_on_resume has run_dir, free_on_resume has steps, free_on_resume has stop_at, launch_only has
-    accept_changes, launch_only has debug, launch_only has profile, launch_only has stop_at, needs
-    steps, 0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
-  keep_checkpoints=3, stop_at=None, eval_at_start=False, best_metric=None, best_mode=None, best_mode
-    takes min, best_mode takes max, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
-  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False]
+  has init_weights, has keep_checkpoints, has log_every, has max_nonfinite, has of_run, has patience,
+  has profile, has quiet, has run_dir, has steps, has stop_at, has use_ema, free_on_resume has accept_changes,
+  free_on_resume has checkpoint_every, free_on_resume has checkpoint_seconds, free_on_resume has debug,
+  free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume has fuse, free_on_resume
+    has keep_checkpoints, free_on_resume has log_every, free_on_resume has max_nonfinite, free_on_resume
+    has patience, free_on_resume has profile, free_on_resume has quiet, free_on_resume has run_dir,
+  free_on_resume has steps, free_on_resume has stop_at, needs steps, 0.steps, 1.run_dir=None, 2.log_every=100,
+  3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None,
+  eval_at_start=False, best_metric=None, best_mode=None, best_mode takes min, best_mode takes max,
+  patience=None, use_ema=True, max_nonfinite=10, init_weights=None, accept_changes=False, fuse=1,
+  profile=None, debug=False, quiet=False]
 eqtrain.FitConfig.of_run: [needs run_dir, 0.run_dir, as_given=False]
 eqtrain.InputError: [is EqtrainError, is ValueError, is Exception]
 eqtrain.Interrupted: [has state, is KeyboardInterrupt]
-eqtrain.Layout: [has batch_axis, has batch_sharding, has batch_shards, has bytes_per_device, has fsdp_min_size,
-  has mesh, has replicated, has rules, has shardings, has table, needs mesh, 0.mesh, 1.rules=None,
-  2.batch_axis='data', fsdp_min_size=None]
+eqtrain.Layout: [has batch_axis, has bytes_per_device, has fsdp_min_size, has mesh, has rules, has
+    shardings, has table, needs mesh, 0.mesh, 1.rules=None, 2.batch_axis='data', fsdp_min_size=None]
 eqtrain.Layout.bytes_per_device: [needs self tree, 0.self, 1.tree]
 eqtrain.Layout.shardings: [needs self tree, 0.self, 1.tree]
 eqtrain.Layout.table: [needs self tree, 0.self, 1.tree]
@@ -519,8 +516,8 @@ eqtrain.Logger.open: [needs self resumed_step config, 0.self, 1.resumed_step, 2.
 eqtrain.LossScale: [has initial, has minimum, has period, needs nothing, 0.initial=32768.0, 1.period=2000,
   2.minimum=1.0]
 eqtrain.Mean: [has __add__, has __mul__, has __neg__, has __radd__, has __rmul__, has __rsub__, has
-    __sub__, has __truediv__, has count, has divisor, has finish, has total, has value, needs total
-    count, 0.total, 1.count, 2.finish=None]
+    __sub__, has __truediv__, has count, has finish, has total, has value, needs total count, 0.total,
+  1.count, 2.finish=None]
 eqtrain.NonFiniteError: [has report, is EqtrainError, is FloatingPointError, is ArithmeticError, is
     Exception]
 eqtrain.OptimizerConfig: [has beta2, has build, has clip_norm, has decay_factor, has epsilon, has
@@ -548,38 +545,37 @@ eqtrain.Sum: [has total, has value, needs total, 0.total]
 eqtrain.TrainConfig: [has accept_changes, has accumulate, has announce, has batch_size, has best_metric,
   has best_mode, has checkpoint_every, has checkpoint_seconds, has debug, has devices, has distributed,
   has ema, has eval_at_start, has eval_every, has fit, has free_on_resume, has freeze, has fuse, has
-    given, has inherit, has init_weights, has keep_checkpoints, has launch_only, has layout, has log_every,
-  has loss_scale, has make_layout, has make_loader, has make_step, has max_nonfinite, has model_axis_size,
-  has of_run, has optimizer, has own_validation, has patience, has per_layer_norms, has precision,
-  has precision_overrides, has profile, has quiet, has run_dir, has seed, has settle, has sharding_rules,
-  has skip_nonfinite, has steps, has stop_at, has use_ema, has wandb, has workers, free_on_resume
-    has accept_changes, free_on_resume has accumulate, free_on_resume has checkpoint_every, free_on_resume
-    has checkpoint_seconds, free_on_resume has debug, free_on_resume has devices, free_on_resume has
-    distributed, free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume has
-    fuse, free_on_resume has keep_checkpoints, free_on_resume has layout, free_on_resume has log_every,
-  free_on_resume has max_nonfinite, free_on_resume has model_axis_size, free_on_resume has patience,
-  free_on_resume has per_layer_norms, free_on_resume has profile, free_on_resume has quiet, free_on_resume
-    has run_dir, free_on_resume has sharding_rules, free_on_resume has steps, free_on_resume has stop_at,
-  free_on_resume has wandb, free_on_resume has workers, launch_only has accept_changes, launch_only
-    has debug, launch_only has distributed, launch_only has profile, launch_only has stop_at, needs
-    steps, 0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
-  keep_checkpoints=3, stop_at=None, eval_at_start=False, best_metric=None, best_mode=None, best_mode
-    takes min, best_mode takes max, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
-  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=128, seed=0, workers=None,
-  optimizer=OptimizerConfig(), optimizer.name='adamw', optimizer.name takes adamw, optimizer.name
-    takes sgd, optimizer.learning_rate=0.001, optimizer.reference_batch_size=None, optimizer.schedule='constant',
-  optimizer.schedule takes constant, optimizer.schedule takes cosine, optimizer.schedule takes exponential,
-  optimizer.warmup=0, optimizer.horizon=None, optimizer.final_rate=0.0, optimizer.decay_factor=0.1,
-  optimizer.weight_decay=0.0, optimizer.no_decay=(), optimizer.no_decay takes norms, optimizer.no_decay
-    takes biases, optimizer.clip_norm=None, optimizer.momentum=0.9, optimizer.beta2=0.999, optimizer.epsilon=1e-08,
-  accumulate=1, precision='f32', precision_overrides=<factory>, loss_scale=LossScaleConfig(), loss_scale.mode='auto',
-  loss_scale.mode takes auto, loss_scale.mode takes none, loss_scale.mode takes static, loss_scale.mode
-    takes dynamic, loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0, ema=None,
-  skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel', layout
-    takes data_parallel, layout takes fsdp, model_axis_size=1, sharding_rules=<factory>, distributed=DistributedConfig(),
-  distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None, distributed.process_id=None,
-  distributed.local_devices=None, wandb=WandbConfig(), wandb.project=None, wandb.entity=None, wandb.name=None,
-  wandb.folder=None, wandb.mode=None, wandb.mode takes online, wandb.mode takes offline]
+    given, has inherit, has init_weights, has keep_checkpoints, has layout, has log_every, has loss_scale,
+  has make_layout, has make_loader, has make_step, has max_nonfinite, has model_axis_size, has of_run,
+  has optimizer, has own_validation, has patience, has per_layer_norms, has precision, has precision_overrides,
+  has profile, has quiet, has run_dir, has seed, has settle, has sharding_rules, has skip_nonfinite,
+  has steps, has stop_at, has use_ema, has wandb, has workers, free_on_resume has accept_changes,
+  free_on_resume has accumulate, free_on_resume has checkpoint_every, free_on_resume has checkpoint_seconds,
+  free_on_resume has debug, free_on_resume has devices, free_on_resume has distributed, free_on_resume
+    has eval_at_start, free_on_resume has eval_every, free_on_resume has fuse, free_on_resume has
+    keep_checkpoints, free_on_resume has layout, free_on_resume has log_every, free_on_resume has
+    max_nonfinite, free_on_resume has model_axis_size, free_on_resume has patience, free_on_resume
+    has per_layer_norms, free_on_resume has profile, free_on_resume has quiet, free_on_resume has
+    run_dir, free_on_resume has sharding_rules, free_on_resume has steps, free_on_resume has stop_at,
+  free_on_resume has wandb, free_on_resume has workers, needs steps, 0.steps, 1.run_dir=None, 2.log_every=100,
+  3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None,
+  eval_at_start=False, best_metric=None, best_mode=None, best_mode takes min, best_mode takes max,
+  patience=None, use_ema=True, max_nonfinite=10, init_weights=None, accept_changes=False, fuse=1,
+  profile=None, debug=False, quiet=False, batch_size=128, seed=0, workers=None, optimizer=OptimizerConfig(),
+  optimizer.name='adamw', optimizer.name takes adamw, optimizer.name takes sgd, optimizer.learning_rate=0.001,
+  optimizer.reference_batch_size=None, optimizer.schedule='constant', optimizer.schedule takes constant,
+  optimizer.schedule takes cosine, optimizer.schedule takes exponential, optimizer.warmup=0, optimizer.horizon=None,
+  optimizer.final_rate=0.0, optimizer.decay_factor=0.1, optimizer.weight_decay=0.0, optimizer.no_decay=(),
+  optimizer.no_decay takes norms, optimizer.no_decay takes biases, optimizer.clip_norm=None, optimizer.momentum=0.9,
+  optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='f32', precision_overrides=<factory>,
+  loss_scale=LossScaleConfig(), loss_scale.mode='auto', loss_scale.mode takes auto, loss_scale.mode
+    takes none, loss_scale.mode takes static, loss_scale.mode takes dynamic, loss_scale.initial=32768.0,
+  loss_scale.period=2000, loss_scale.minimum=1.0, ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False,
+  devices=None, layout='data_parallel', layout takes data_parallel, layout takes fsdp, model_axis_size=1,
+  sharding_rules=<factory>, distributed=DistributedConfig(), distributed.auto=False, distributed.coordinator=None,
+  distributed.num_processes=None, distributed.process_id=None, distributed.local_devices=None, wandb=WandbConfig(),
+  wandb.project=None, wandb.entity=None, wandb.name=None, wandb.folder=None, wandb.mode=None, wandb.mode
+    takes online, wandb.mode takes offline]
 eqtrain.TrainConfig.announce: [needs self next_step, 0.self, 1.next_step]
 eqtrain.TrainConfig.fit: [needs self step state loader, 0.self, 1.step, 2.state, 3.loader, pictures=None,
   callbacks=(), loggers=(), '**options']
@@ -603,14 +599,13 @@ eqtrain.WandbLogger.open: [needs self resumed_step config, 0.self, 1.resumed_ste
 eqtrain.alternate: [needs nothing, '*steps', names=None]
 eqtrain.data.ImageSource: [has __getitem__, has __len__, has channels, has classes, has columns, has
     example, has fingerprint, has groups, has image, has labels, has name, has replace_unreadable,
-  has replaced, has resized, has sample, has select, has take, has targets, has usual_size]
+  has replaced, has resized, has sample, has select, has targets, has usual_size]
 eqtrain.data.ImageSource.example: [needs self index, 0.self, 1.index]
 eqtrain.data.ImageSource.image: [needs self index, 0.self, 1.index]
 eqtrain.data.ImageSource.name: [needs self index, 0.self, 1.index]
 eqtrain.data.ImageSource.resized: [needs self size, 0.self, 1.size]
 eqtrain.data.ImageSource.sample: [needs self count, 0.self, 1.count]
 eqtrain.data.ImageSource.select: [needs self indices, 0.self, 1.indices]
-eqtrain.data.ImageSource.take: [needs self indices, 0.self, 1.indices]
 eqtrain.data.ImageSource.usual_size: [needs self, 0.self]
 eqtrain.data.ImageSplits: [has test, has train, has valid, only train valid test, needs train, 0.train,
   1.valid=None, 2.test=None]
@@ -641,12 +636,12 @@ eqtrain.image_grid: [needs images, 0.images, 1.columns=None, min_height=32]
 eqtrain.init_distributed: [needs nothing, 0.coordinator_address=None, 1.num_processes=None, 2.process_id=None,
   local_device_ids=None, coordinator_bind_address=None, cluster_detection_method=None, initialization_timeout=300]
 eqtrain.kit.BackboneConfig: [has build, has crop, has depth, has drop_path, has dropout, has epsilon,
-  has heads, has init, has interpolation, has learned_with, has mean, has name, has outline, has patch_size,
-  has preprocessing, has pretrained, has settle, has std, has stem_stride, has symmetric_padding,
-  has width, needs nothing, name='resnet8', pretrained=None, width=None, depth=None, heads=None, patch_size=None,
-  dropout=None, drop_path=None, epsilon=None, stem_stride=None, stem_stride takes 1, stem_stride takes
-    2, stem_stride takes 4, symmetric_padding=None, mean=None, std=None, crop=None, interpolation=None,
-  interpolation takes bicubic, interpolation takes bilinear]
+  has heads, has init, has interpolation, has mean, has name, has outline, has patch_size, has preprocessing,
+  has pretrained, has settle, has std, has stem_stride, has symmetric_padding, has width, needs nothing,
+  name='resnet8', pretrained=None, width=None, depth=None, heads=None, patch_size=None, dropout=None,
+  drop_path=None, epsilon=None, stem_stride=None, stem_stride takes 1, stem_stride takes 2, stem_stride
+    takes 4, symmetric_padding=None, mean=None, std=None, crop=None, interpolation=None, interpolation
+    takes bicubic, interpolation takes bilinear]
 eqtrain.kit.BackboneConfig.build: [needs self image_shape key, 0.self, 1.image_shape, key]
 eqtrain.kit.BackboneConfig.init: [needs self step image_shape add_head freeze key, 0.self, 1.step,
   2.image_shape, 3.add_head, freeze, key]
@@ -661,43 +656,41 @@ eqtrain.kit.ImageTrainConfig: [has accept_changes, has accumulate, has announce,
     best_metric, has best_mode, has channels, has checkpoint_every, has checkpoint_seconds, has data,
   has debug, has devices, has distributed, has ema, has eval_at_start, has eval_every, has fit, has
     free_on_resume, has freeze, has fuse, has given, has image_shape, has image_size, has inherit,
-  has init_weights, has keep_checkpoints, has launch_only, has layout, has log_every, has loss_scale,
-  has make_layout, has make_loader, has make_step, has max_nonfinite, has model_axis_size, has of_run,
-  has open_data, has open_test_data, has open_unlabelled, has optimizer, has own_validation, has patience,
-  has per_layer_norms, has precision, has precision_overrides, has profile, has quiet, has read, has
-    run_dir, has seed, has settle, has sharding_rules, has size, has skip_nonfinite, has steps, has
-    stop_at, has use_ema, has valid_fraction, has wandb, has workers, free_on_resume has accept_changes,
-  free_on_resume has accumulate, free_on_resume has checkpoint_every, free_on_resume has checkpoint_seconds,
-  free_on_resume has data, free_on_resume has debug, free_on_resume has devices, free_on_resume has
-    distributed, free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume has
-    fuse, free_on_resume has keep_checkpoints, free_on_resume has layout, free_on_resume has log_every,
-  free_on_resume has max_nonfinite, free_on_resume has model_axis_size, free_on_resume has patience,
-  free_on_resume has per_layer_norms, free_on_resume has profile, free_on_resume has quiet, free_on_resume
-    has run_dir, free_on_resume has sharding_rules, free_on_resume has steps, free_on_resume has stop_at,
-  free_on_resume has wandb, free_on_resume has workers, launch_only has accept_changes, launch_only
-    has debug, launch_only has distributed, launch_only has profile, launch_only has stop_at, needs
-    steps, 0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0,
-  keep_checkpoints=3, stop_at=None, eval_at_start=False, best_metric=None, best_mode=None, best_mode
-    takes min, best_mode takes max, patience=None, use_ema=True, max_nonfinite=10, init_weights=None,
-  accept_changes=False, fuse=1, profile=None, debug=False, quiet=False, batch_size=128, seed=0, workers=None,
-  optimizer=OptimizerConfig(), optimizer.name='adamw', optimizer.name takes adamw, optimizer.name
-    takes sgd, optimizer.learning_rate=0.001, optimizer.reference_batch_size=None, optimizer.schedule='constant',
-  optimizer.schedule takes constant, optimizer.schedule takes cosine, optimizer.schedule takes exponential,
-  optimizer.warmup=0, optimizer.horizon=None, optimizer.final_rate=0.0, optimizer.decay_factor=0.1,
-  optimizer.weight_decay=0.0, optimizer.no_decay=(), optimizer.no_decay takes norms, optimizer.no_decay
-    takes biases, optimizer.clip_norm=None, optimizer.momentum=0.9, optimizer.beta2=0.999, optimizer.epsilon=1e-08,
-  accumulate=1, precision='f32', precision_overrides=<factory>, loss_scale=LossScaleConfig(), loss_scale.mode='auto',
-  loss_scale.mode takes auto, loss_scale.mode takes none, loss_scale.mode takes static, loss_scale.mode
-    takes dynamic, loss_scale.initial=32768.0, loss_scale.period=2000, loss_scale.minimum=1.0, ema=None,
-  skip_nonfinite=True, freeze=(), per_layer_norms=False, devices=None, layout='data_parallel', layout
-    takes data_parallel, layout takes fsdp, model_axis_size=1, sharding_rules=<factory>, distributed=DistributedConfig(),
-  distributed.auto=False, distributed.coordinator=None, distributed.num_processes=None, distributed.process_id=None,
-  distributed.local_devices=None, wandb=WandbConfig(), wandb.project=None, wandb.entity=None, wandb.name=None,
-  wandb.folder=None, wandb.mode=None, wandb.mode takes online, wandb.mode takes offline, data=None,
-  read=ReadConfig(), read.image_column=None, read.image_folder=None, read.group_column=None, read.pixel_range=None,
-  read.channels_first=None, read.decimal=None, read.decimal takes ., 'read.decimal takes ,', read.skip_bad_rows=False,
-  read.replace_unreadable=False, valid_fraction=0.1, image_size=None, channels=None, channels takes
-    1, channels takes 3]
+  has init_weights, has keep_checkpoints, has layout, has log_every, has loss_scale, has make_layout,
+  has make_loader, has make_step, has max_nonfinite, has model_axis_size, has of_run, has open_data,
+  has open_test_data, has open_unlabelled, has optimizer, has own_validation, has patience, has per_layer_norms,
+  has precision, has precision_overrides, has profile, has quiet, has read, has run_dir, has seed,
+  has settle, has sharding_rules, has size, has skip_nonfinite, has steps, has stop_at, has use_ema,
+  has valid_fraction, has wandb, has workers, free_on_resume has accept_changes, free_on_resume has
+    accumulate, free_on_resume has checkpoint_every, free_on_resume has checkpoint_seconds, free_on_resume
+    has data, free_on_resume has debug, free_on_resume has devices, free_on_resume has distributed,
+  free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume has fuse, free_on_resume
+    has keep_checkpoints, free_on_resume has layout, free_on_resume has log_every, free_on_resume
+    has max_nonfinite, free_on_resume has model_axis_size, free_on_resume has patience, free_on_resume
+    has per_layer_norms, free_on_resume has profile, free_on_resume has quiet, free_on_resume has
+    run_dir, free_on_resume has sharding_rules, free_on_resume has steps, free_on_resume has stop_at,
+  free_on_resume has wandb, free_on_resume has workers, needs steps, 0.steps, 1.run_dir=None, 2.log_every=100,
+  3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, stop_at=None,
+  eval_at_start=False, best_metric=None, best_mode=None, best_mode takes min, best_mode takes max,
+  patience=None, use_ema=True, max_nonfinite=10, init_weights=None, accept_changes=False, fuse=1,
+  profile=None, debug=False, quiet=False, batch_size=128, seed=0, workers=None, optimizer=OptimizerConfig(),
+  optimizer.name='adamw', optimizer.name takes adamw, optimizer.name takes sgd, optimizer.learning_rate=0.001,
+  optimizer.reference_batch_size=None, optimizer.schedule='constant', optimizer.schedule takes constant,
+  optimizer.schedule takes cosine, optimizer.schedule takes exponential, optimizer.warmup=0, optimizer.horizon=None,
+  optimizer.final_rate=0.0, optimizer.decay_factor=0.1, optimizer.weight_decay=0.0, optimizer.no_decay=(),
+  optimizer.no_decay takes norms, optimizer.no_decay takes biases, optimizer.clip_norm=None, optimizer.momentum=0.9,
+  optimizer.beta2=0.999, optimizer.epsilon=1e-08, accumulate=1, precision='f32', precision_overrides=<factory>,
+  loss_scale=LossScaleConfig(), loss_scale.mode='auto', loss_scale.mode takes auto, loss_scale.mode
+    takes none, loss_scale.mode takes static, loss_scale.mode takes dynamic, loss_scale.initial=32768.0,
+  loss_scale.period=2000, loss_scale.minimum=1.0, ema=None, skip_nonfinite=True, freeze=(), per_layer_norms=False,
+  devices=None, layout='data_parallel', layout takes data_parallel, layout takes fsdp, model_axis_size=1,
+  sharding_rules=<factory>, distributed=DistributedConfig(), distributed.auto=False, distributed.coordinator=None,
+  distributed.num_processes=None, distributed.process_id=None, distributed.local_devices=None, wandb=WandbConfig(),
+  wandb.project=None, wandb.entity=None, wandb.name=None, wandb.folder=None, wandb.mode=None, wandb.mode
+    takes online, wandb.mode takes offline, data=None, read=ReadConfig(), read.image_column=None,
+  read.image_folder=None, read.group_column=None, read.pixel_range=None, read.channels_first=None,
+  read.decimal=None, read.decimal takes ., 'read.decimal takes ,', read.skip_bad_rows=False, read.replace_unreadable=False,
+  valid_fraction=0.1, image_size=None, channels=None, channels takes 1, channels takes 3]
 eqtrain.kit.ImageTrainConfig.open_data: [needs self data, 0.self, 1.data, '**options']
 eqtrain.kit.ImageTrainConfig.open_test_data: [needs self data, 0.self, 1.data, '**options']
 eqtrain.kit.ImageTrainConfig.open_unlabelled: [needs self paths, 0.self, 1.paths]
@@ -825,23 +818,18 @@ eqtrain.vision.color_jitter: [needs image key strength, 0.image, 1.key, 2.streng
 eqtrain.vision.create_backbone: [needs name image_shape key, 0.name, 1.image_shape, key, '**options']
 eqtrain.vision.create_model: [needs name image_shape outputs key, 0.name, 1.image_shape, 2.outputs,
   key, '**options']
-eqtrain.vision.create_model(botnet_t3): [needs image_shape key, 0.image_shape, 'depths=(3, 4, 6, 6)',
-  'widths=(256, 512, 1024, 2048)', heads=4, key]
-eqtrain.vision.create_model(cait_xxs_24): [needs image_shape key, 0.image_shape, width=192, depth=24,
-  heads=4, patch_size=16, dropout=0.0, drop_path=0.05, key]
-eqtrain.vision.create_model(ceit_t): [needs image_shape key, 0.image_shape, width=192, heads=3, depth=12,
-  patch_size=4, dropout=0.0, drop_path=0.0, key]
-eqtrain.vision.create_model(cvt-13): [needs image_shape key, 0.image_shape, 'widths=(64, 192, 384)',
-  'depths=(1, 2, 10)', 'stage_heads=(1, 3, 6)', dropout=0.0, drop_path=0.0, key]
-eqtrain.vision.create_model(mixer_s_patch16): [needs image_shape key, 0.image_shape, width=512, depth=8,
-  patch_size=16, dropout=0.0, drop_path=0.0, key]
-eqtrain.vision.create_model(resnet18): [needs image_shape key, 0.image_shape, 'depths=(2, 2, 2, 2)',
-  'widths=(64, 128, 256, 512)', bottleneck=False, version=1, version takes 1, version takes 2, stem_stride=4,
-  stem_stride takes 1, stem_stride takes 2, stem_stride takes 4, symmetric_padding=False, key]
-eqtrain.vision.create_model(tnt_s_patch16): [needs image_shape key, 0.image_shape, width=384, heads=6,
-  inner_width=24, inner_heads=4, depth=12, patch_size=16, dropout=0.0, drop_path=0.0, key]
-eqtrain.vision.create_model(vit_s_patch16): [needs image_shape key, 0.image_shape, width=384, depth=12,
-  heads=6, patch_size=16, dropout=0.0, drop_path=0.0, epsilon=1e-06, key]
+eqtrain.vision.create_model(botnet_t3): [heads=4]
+eqtrain.vision.create_model(cait_xxs_24): [width=192, depth=24, heads=4, patch_size=16, dropout=0.0,
+  drop_path=0.05]
+eqtrain.vision.create_model(ceit_t): [width=192, heads=3, depth=12, patch_size=4, dropout=0.0, drop_path=0.0]
+eqtrain.vision.create_model(cvt-13): [dropout=0.0, drop_path=0.0]
+eqtrain.vision.create_model(mixer_s_patch16): [width=512, depth=8, patch_size=16, dropout=0.0, drop_path=0.0]
+eqtrain.vision.create_model(resnet18): [version=1, version takes 1, version takes 2, stem_stride=4,
+  stem_stride takes 1, stem_stride takes 2, stem_stride takes 4]
+eqtrain.vision.create_model(tnt_s_patch16): [width=384, heads=6, depth=12, patch_size=16, dropout=0.0,
+  drop_path=0.0]
+eqtrain.vision.create_model(vit_s_patch16): [width=384, depth=12, heads=6, patch_size=16, dropout=0.0,
+  drop_path=0.0, epsilon=1e-06]
 eqtrain.vision.cutmix: [needs a b key, 0.a, 1.b, 2.key]
 eqtrain.vision.freeze_statistics: [needs model patterns, 0.model, 1.patterns]
 eqtrain.vision.mixup: [needs a b key, 0.a, 1.b, 2.key, 3.alpha=0.2]
@@ -971,9 +959,9 @@ eqtrain.Step: [has adopt]
 eqtrain.Step.adopt: [needs self state, 0.self, 1.state]
 eqtrain.TrainConfig: [has fsdp_within, has init_config, has init_only, has partial_weights, has plan,
   has rate_of, has translate, free_on_resume has fsdp_within, free_on_resume has partial_weights,
-  free_on_resume has plan, free_on_resume has rate_of, launch_only has plan, partial_weights=False,
-  rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0,
-  optimizer.nesterov=True, init_only=(), fsdp_within=None, fsdp_within takes node, plan=None]
+  free_on_resume has plan, free_on_resume has rate_of, partial_weights=False, rate_of=None, optimizer.schedule
+    takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0, optimizer.nesterov=True,
+  init_only=(), fsdp_within=None, fsdp_within takes node, plan=None]
 eqtrain.TrainConfig.inherit: [but=()]
 eqtrain.TrainConfig.translate: [needs values path, 0.values, 1.path]
 eqtrain.alternate: [repeats=None]
@@ -995,35 +983,33 @@ eqtrain.kit.BackboneTrainConfig: [has accept_changes, has accumulate, has announ
     data, has debug, has describe_weights, has devices, has distributed, has ema, has eval_at_start,
   has eval_every, has fit, has fold, has free_on_resume, has freeze, has fsdp_within, has fuse, has
     given, has image_shape, has image_size, has inherit, has init_config, has init_only, has init_weights,
-  has introduce, has keep_checkpoints, has launch_only, has layout, has load_model, has log_every,
-  has lora, has lora_alpha, has lora_rank, has loss_scale, has make_layout, has make_loader, has make_step,
-  has max_nonfinite, has model, has model_axis_size, has of_run, has open_data, has open_test_data,
-  has open_unlabelled, has optimizer, has own_validation, has partial_weights, has patience, has per_layer_norms,
-  has plan, has precision, has precision_overrides, has profile, has quiet, has rate_of, has read,
-  has read_truth, has run_dir, has seed, has settle, has settle_model, has sharding_rules, has size,
-  has skip_nonfinite, has start, has steps, has stop_at, has translate, has unfreeze_at, has use_ema,
-  has valid_fraction, has wandb, has warn_of_result, has workers, free_on_resume has accept_changes,
-  free_on_resume has accumulate, free_on_resume has checkpoint_every, free_on_resume has checkpoint_seconds,
-  free_on_resume has data, free_on_resume has debug, free_on_resume has devices, free_on_resume has
-    distributed, free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume has
-    fsdp_within, free_on_resume has fuse, free_on_resume has keep_checkpoints, free_on_resume has
-    layout, free_on_resume has log_every, free_on_resume has max_nonfinite, free_on_resume has model_axis_size,
-  free_on_resume has partial_weights, free_on_resume has patience, free_on_resume has per_layer_norms,
-  free_on_resume has plan, free_on_resume has profile, free_on_resume has quiet, free_on_resume has
-    rate_of, free_on_resume has run_dir, free_on_resume has sharding_rules, free_on_resume has steps,
-  free_on_resume has stop_at, free_on_resume has wandb, free_on_resume has workers, launch_only has
-    accept_changes, launch_only has debug, launch_only has distributed, launch_only has plan, launch_only
-    has profile, launch_only has stop_at, needs steps, 0.steps, 1.run_dir=None, 2.log_every=100, 3.eval_every=1000,
-  4.checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, partial_weights=False, stop_at=None,
-  eval_at_start=False, best_metric=None, best_mode=None, best_mode takes min, best_mode takes max,
-  patience=None, use_ema=True, max_nonfinite=10, init_weights=None, accept_changes=False, fuse=1,
-  rate_of=None, profile=None, debug=False, quiet=False, batch_size=128, seed=0, workers=None, optimizer=OptimizerConfig(),
-  optimizer.name='adamw', optimizer.name takes adamw, optimizer.name takes sgd, optimizer.learning_rate=0.001,
-  optimizer.reference_batch_size=None, optimizer.schedule='constant', optimizer.schedule takes constant,
-  optimizer.schedule takes cosine, optimizer.schedule takes exponential, optimizer.schedule takes
-    plateau, optimizer.warmup=0, optimizer.horizon=None, optimizer.final_rate=0.0, optimizer.decay_factor=0.1,
-  optimizer.plateau_patience=10, optimizer.weight_decay=0.0, optimizer.no_decay=(), optimizer.no_decay
-    takes norms, optimizer.no_decay takes biases, optimizer.layer_decay=1.0, optimizer.clip_norm=None,
+  has introduce, has keep_checkpoints, has layout, has load_model, has log_every, has lora, has lora_alpha,
+  has lora_rank, has loss_scale, has make_layout, has make_loader, has make_step, has max_nonfinite,
+  has model, has model_axis_size, has of_run, has open_data, has open_test_data, has open_unlabelled,
+  has optimizer, has own_validation, has partial_weights, has patience, has per_layer_norms, has plan,
+  has precision, has precision_overrides, has profile, has quiet, has rate_of, has read, has read_truth,
+  has run_dir, has seed, has settle, has settle_model, has sharding_rules, has size, has skip_nonfinite,
+  has start, has steps, has stop_at, has translate, has unfreeze_at, has use_ema, has valid_fraction,
+  has wandb, has warn_of_result, has workers, free_on_resume has accept_changes, free_on_resume has
+    accumulate, free_on_resume has checkpoint_every, free_on_resume has checkpoint_seconds, free_on_resume
+    has data, free_on_resume has debug, free_on_resume has devices, free_on_resume has distributed,
+  free_on_resume has eval_at_start, free_on_resume has eval_every, free_on_resume has fsdp_within,
+  free_on_resume has fuse, free_on_resume has keep_checkpoints, free_on_resume has layout, free_on_resume
+    has log_every, free_on_resume has max_nonfinite, free_on_resume has model_axis_size, free_on_resume
+    has partial_weights, free_on_resume has patience, free_on_resume has per_layer_norms, free_on_resume
+    has plan, free_on_resume has profile, free_on_resume has quiet, free_on_resume has rate_of, free_on_resume
+    has run_dir, free_on_resume has sharding_rules, free_on_resume has steps, free_on_resume has stop_at,
+  free_on_resume has wandb, free_on_resume has workers, needs steps, 0.steps, 1.run_dir=None, 2.log_every=100,
+  3.eval_every=1000, 4.checkpoint_every=None, checkpoint_seconds=300.0, keep_checkpoints=3, partial_weights=False,
+  stop_at=None, eval_at_start=False, best_metric=None, best_mode=None, best_mode takes min, best_mode
+    takes max, patience=None, use_ema=True, max_nonfinite=10, init_weights=None, accept_changes=False,
+  fuse=1, rate_of=None, profile=None, debug=False, quiet=False, batch_size=128, seed=0, workers=None,
+  optimizer=OptimizerConfig(), optimizer.name='adamw', optimizer.name takes adamw, optimizer.name
+    takes sgd, optimizer.learning_rate=0.001, optimizer.reference_batch_size=None, optimizer.schedule='constant',
+  optimizer.schedule takes constant, optimizer.schedule takes cosine, optimizer.schedule takes exponential,
+  optimizer.schedule takes plateau, optimizer.warmup=0, optimizer.horizon=None, optimizer.final_rate=0.0,
+  optimizer.decay_factor=0.1, optimizer.plateau_patience=10, optimizer.weight_decay=0.0, optimizer.no_decay=(),
+  optimizer.no_decay takes norms, optimizer.no_decay takes biases, optimizer.layer_decay=1.0, optimizer.clip_norm=None,
   optimizer.momentum=0.9, optimizer.nesterov=True, optimizer.beta2=0.999, optimizer.epsilon=1e-08,
   accumulate=1, precision='f32', precision_overrides=<factory>, loss_scale=LossScaleConfig(), loss_scale.mode='auto',
   loss_scale.mode takes auto, loss_scale.mode takes none, loss_scale.mode takes static, loss_scale.mode
@@ -1056,10 +1042,9 @@ eqtrain.kit.BackboneTrainConfig.start: [needs self loss_fn loader add_head, 0.se
 eqtrain.kit.BackboneTrainConfig.warn_of_result: [needs self message, 0.self, 1.message]
 eqtrain.kit.ImageTrainConfig: [has fsdp_within, has init_config, has init_only, has partial_weights,
   has plan, has rate_of, has read_truth, has translate, free_on_resume has fsdp_within, free_on_resume
-    has partial_weights, free_on_resume has plan, free_on_resume has rate_of, launch_only has plan,
-  partial_weights=False, rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10,
-  optimizer.layer_decay=1.0, optimizer.nesterov=True, init_only=(), fsdp_within=None, fsdp_within
-    takes node, plan=None, read.split_column=None]
+    has partial_weights, free_on_resume has plan, free_on_resume has rate_of, partial_weights=False,
+  rate_of=None, optimizer.schedule takes plateau, optimizer.plateau_patience=10, optimizer.layer_decay=1.0,
+  optimizer.nesterov=True, init_only=(), fsdp_within=None, fsdp_within takes node, plan=None, read.split_column=None]
 eqtrain.kit.ImageTrainConfig.read_truth: [needs self paths images, 0.self, 1.paths, 2.images, '**options']
 eqtrain.kit.ReadConfig: [has split_column, split_column=None]
 eqtrain.kit.read_yaml: [needs path, 0.path]

@@ -9,7 +9,8 @@ def current():
 
 
 def test_nothing_that_was_released_is_removed_or_changed(current):
-    assert interface.lacking(interface.recorded(), current) == []
+    advice = 'A break needs a gain for users. See "Keeping the promises" in docs/contributing.md.'
+    assert interface.lacking(interface.recorded(), current) == [], advice
 
 
 def test_whatever_is_new_has_been_recorded_as_a_promise(current):
