@@ -61,11 +61,13 @@ def replacing(path: Path) -> Iterator[Path]:
             yield Path(folder, path.name)
             path.upload(Path(folder, path.name))
         return
+    # It lies beside `path`, since renaming is atomic only within one file system.
     scratch = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
+            # Otherwise a power cut could keep the new name, and lose the content.
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
             scratch.replace(path)

@@ -86,6 +86,7 @@ def _recorded_digests(path: Path) -> dict[str, str]:
     if description.is_file():
         with contextlib.suppress(ValueError, TypeError, KeyError):
             digests = dict(json.loads(description.read_bytes())[_KEY]["sha256"])
+            # Listed files may be deleted, so an edited description must not lead out of the folder.
             return {name: digest for name, digest in digests.items() if Path(name).name == name}
     return {}
 

@@ -16,7 +16,7 @@ def describe_structure(node: Any) -> Any:
         return None
     if trees.is_array(node):
         return {"array": [node.dtype.name, list(node.shape)]}
-    if isinstance(node, Mapping):
+    if isinstance(node, Mapping):  # As pairs, since JSON would turn every key into a string.
         return {"dict": [[key, describe_structure(value)] for key, value in node.items()]}
     if type(node) in (tuple, list):
         return {type(node).__name__: [describe_structure(item) for item in node]}

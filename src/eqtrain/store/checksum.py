@@ -21,8 +21,10 @@ def of_arrays(arrays: Iterable[Array]) -> int:
     """The sum of the arrays' bits modulo 2³², under any layout. Every process must call this."""
     local, spread = [], []
     for array in arrays:
+        # Only one replica counts, or the sum would depend on the layout.
         shards = [shard.data for shard in array.addressable_shards if shard.replica_id == 0]
         (local if array.is_fully_addressable else spread).extend(shards)
+    # An array that this process holds whole is its own copy, and is not added up over processes.
     totals = processes.gather(sum(of_local_arrays(spread)))
     return (sum(of_local_arrays(local)) + sum(totals)) % 2**32
 
@@ -57,6 +59,7 @@ def of_json(data: Mapping[str, Any]) -> int:
 def _sum_of_bits(array: AnyArray) -> UInt32[AnyArray, ""]:
     if jnp.iscomplexobj(array):
         return _sum_of_bits(array.ravel().view(jnp.finfo(array.dtype).dtype))
+    # Unlike floats, integers that wrap around have the same sum in any order.
     if jnp.issubdtype(array.dtype, jnp.floating):
         array = array.ravel().view(np.dtype(f"u{min(array.dtype.itemsize, 4)}"))
     return array.astype(np.uint32).sum(dtype=np.uint32)

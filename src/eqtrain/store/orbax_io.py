@@ -135,6 +135,7 @@ class _UploadingWriter(Writer):
             if path != local / COMMIT_MARKER:
                 UrlPath(rebase(path, local, remote)).upload(path)
         processes.barrier(f"upload{next(_upload_numbers)}")
+        # The marker makes the checkpoint count, so it waits until all shards have arrived.
         if processes.is_first():
             (remote / COMMIT_MARKER).write_bytes(b"")
         shutil.rmtree(local)

@@ -27,7 +27,7 @@ class DiskStorage:
 
     @contextlib.contextmanager
     def claim(self, log_file: Path, leases: Path) -> Iterator[None]:
-        with locked(log_file):
+        with locked(log_file):  # Every release locks this file, so their runs exclude each other.
             yield
 
     def working_copy(self, log: Path) -> Path:
@@ -115,7 +115,7 @@ class BucketStorage:
                     else:
                         log.write_bytes(content)
                 except OSError:
-                    self._changed.add(log)
+                    self._changed.add(log)  # So that the next upload tries it again.
                     raise
 
     def is_complete(self, checkpoint: Path) -> bool:
@@ -132,6 +132,7 @@ class BucketStorage:
             copy_file(source, target)
             source.unlink()
             return
+        # The marker is copied last, so that half a copy is not taken for a complete checkpoint.
         for path in sorted(files_below(source), key=lambda path: path == source / COMMIT_MARKER):
             copy_file(path, rebase(path, source, target))
         self.remove_tree(source)

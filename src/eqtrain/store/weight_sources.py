@@ -51,6 +51,7 @@ def write_weights(path: Path, snapshot: Snapshot) -> None:
     if path.suffix.lower() != safetensors.SUFFIX:
         snapshot.write(path)
         return
+    # A key's array is its bits, so only keys differ from their descriptions.
     keys = {
         name: description.partition("[")[0]
         for name, description in snapshot.descriptions.items()

@@ -80,6 +80,7 @@ class Snapshot(NamedTuple):
 def open_hdf5(path: Path) -> Iterator[tuple[dict[str, LazyArray], dict[str, Any]]]:
     """Yields the arrays of a file, which can be read within the block, and its numbers."""
     with contextlib.ExitStack() as resources:
+        # The caller's block lies outside `_reading`, so that its errors are not taken for damage.
         with _reading(path):
             file = resources.enter_context(_opened(path))
             version: Any = file.attrs.get("eqtrain_weights")

@@ -62,6 +62,7 @@ def _call(graph: Graph, traced: Any, arguments: Sequence[Value]) -> list[Value]:
 
 def _needed_equations(jaxpr: Any) -> list[Any]:
     """The equations that have an effect, or that the results depend on."""
+    # An unused operation needs no rule. Literals cannot be hashed, so this goes by `id`.
     needed, equations = set(map(id, jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
         if equation.effects or needed.intersection(map(id, equation.outvars)):
