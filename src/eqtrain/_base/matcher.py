@@ -30,6 +30,8 @@ class LazyArray(NamedTuple):
 
     @staticmethod
     def of(array: Any) -> "LazyArray":
+        if isinstance(array, np.ndarray) and not array.dtype.isnative:  # JAX would refuse it.
+            array = array.astype(array.dtype.newbyteorder("="))
         return LazyArray(array.shape, str(array.dtype), lambda: np.asarray(trees.to_bits(array)))
 
 
