@@ -13,7 +13,7 @@ from eqtrain._base.errors import import_extra
 from eqtrain.cli import RECIPES, TOOLS, main
 from eqtrain.config.values import to_plain
 from eqtrain.config.yaml import dump_yaml
-from eqtrain.run import identity
+from eqtrain.run.resume import record
 from tests import processes
 from tests.docs.pages import PAGES
 from tests.docs.tables import API_ROW
@@ -153,5 +153,5 @@ def test_every_preset_comes_back_from_its_file_as_the_same_run(recipe, tmp_path)
         loaded = et.load_config(module.Config, tmp_path / "config.yaml")
         assert loaded == dataclasses.replace(config, run_dir=config.run_dir.absolute())
         # A resumed run compares the settings as text, where 1 and True would differ.
-        texts = [identity._as_json(dict(identity._settings(x, ""))) for x in (config, loaded)]
+        texts = [record._as_json(dict(record._settings(x, ""))) for x in (config, loaded)]
         assert texts[0] == texts[1]

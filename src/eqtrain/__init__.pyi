@@ -20,7 +20,7 @@ from .run.evaluate import (
     for_inference as for_inference,
     predict as predict,
 )
-from .run.event import Event as Event, every as every
+from .run.events import Event as Event, every as every
 from .run.fit import fit as fit
 from .run.logs.protocol import Logger as Logger
 from .run.logs.wandb import WandbLogger as WandbLogger
@@ -43,12 +43,12 @@ from .sharding.layout import (
 )
 from .sharding.processes import init_distributed as init_distributed
 from .sharding.virtual import virtual_devices as virtual_devices
-from .step.combining import alternate as alternate, ensemble as ensemble
+from .step.combine import alternate as alternate, ensemble as ensemble
 from .step.loss import Context as Context
-from .step.loss_scale import LossScale as LossScale
 from .step.metrics import Demand as Demand, Mean as Mean, Sum as Sum
 from .step.per_example import per_example as per_example
-from .step.precision import Precision as Precision
+from .step.precision.loss_scale import LossScale as LossScale
+from .step.precision.policy import Precision as Precision
 from .step.state import TrainState as TrainState, member as member
 from .step.step import Step as Step, make_step as make_step
 from .store.checkpoints import load_state as load_state

@@ -11,7 +11,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain.ops import convolution, pooling, target
-from eqtrain.run.flops import count_flops
+from eqtrain.step.checks.flops import count_flops
 from eqtrain.vision import conv_transpose, map_pixels
 from tests.models import KEY
 from tests.ops import definitions as define

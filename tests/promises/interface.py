@@ -5,12 +5,14 @@
 with `--release` moves that to the end of `interface.yaml`.
 """
 
+import ast
 import contextlib
 import dataclasses
 import functools
 import importlib
 import inspect
 import io
+import itertools
 import os
 import re
 import sys
@@ -71,13 +73,29 @@ def is_shown(cls, name):
         return name in OPERATORS
     public = [value for _, value in public_names()]
     source = "".join(inspect.getsource(base) for base in cls.__mro__ if base in public)
-    has_docstring = re.search(rf'(?m)^ +(self\.)?{name}\b[^\n(]*[:=].*\n +"""', source) or any(
+    has_docstring = name in documented_attributes(source) or any(
         is_routine(member := inspect.getattr_static(base, name, None)) and member.__doc__
         for base in cls.__mro__
         if base in public and name in vars(base)
     )
     is_argument = cls not in RETURNED and name in getattr(cls, "__match_args__", ())
     return bool(has_docstring) or is_argument or is_mentioned(name)
+
+
+@functools.cache
+def documented_attributes(source):
+    """The names that are declared or assigned right above a string."""
+    bodies = [
+        x.body for x in ast.walk(ast.parse(source)) if isinstance(x, ast.ClassDef | ast.FunctionDef)
+    ]
+    return {
+        re.match(r"(self\.)?(\w+)", ast.unparse(first))[2]
+        for body in bodies
+        for first, second in itertools.pairwise(body)
+        if isinstance(first, ast.Assign | ast.AnnAssign)
+        and isinstance(getattr(second, "value", None), ast.Constant)
+        and isinstance(second, ast.Expr)
+    }
 
 
 def is_routine(member):

@@ -1,5 +1,6 @@
 """What 0.2.0 stored opens whole."""
 
+import importlib.metadata
 import json
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from eqtrain.recipes.classify.model import load as load_classifier
 from eqtrain.recipes.regress.model import load as load_regressor
 from eqtrain.recipes.vae.model import load as load_vae
 from eqtrain.run.logs.tables import read_log
-from eqtrain.store.folder import versions
 from tests import models
 from tests.promises import releases, stored, stored_2
 from tests.promises.releases import NEWER, assert_ends_as_unbroken, contents, edit
@@ -23,9 +23,6 @@ from tests.recipes.commands import command, picture
 
 @pytest.fixture
 def release(tmp_path, monkeypatch):
-    # Digests of the loss are compared within one version only. This source stands for a later one.
-    later = versions() | {"eqtrain": "later"}
-    monkeypatch.setattr("eqtrain.run.probe.versions", lambda: later)
     return releases.enter("format_2", tmp_path, monkeypatch)
 
 
@@ -83,7 +80,10 @@ def test_an_ensemble_finishes_the_step_that_an_error_cut_short(release):
 
 def test_the_stored_digests_show_an_edit(release, monkeypatch):
     record = json.loads(Path("paused/tuned/checkpoints/4/record/metadata").read_text())
-    monkeypatch.setattr("eqtrain.run.probe.versions", lambda: record["probe"]["environment"])
+    # Digests are compared only under the versions that took them.
+    versions, installed = record["probe"]["environment"], importlib.metadata.version
+    monkeypatch.setattr("importlib.metadata.version", lambda x: versions.get(x) or installed(x))
+    monkeypatch.setattr("platform.python_version", lambda: versions["python"])
     monkeypatch.setattr(stored_2, "loss_fn", lambda model, batch, key: model(batch[0]).sum())
     with pytest.warns(et.EqtrainWarning, match="the loss function"):
         stored_2.tune("paused/tuned", stored_2.Memory(), stop_at=4)

@@ -22,6 +22,7 @@ import optax
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import eqtrain as et
+from eqtrain.store import checksum
 from tests import models
 
 
@@ -48,6 +49,17 @@ def run(run_dir=None, *, step=None, steps=20, callbacks=(), batches=None, fit=No
     loader = batches or et.Loader(models.pictures(40), 8, transform=jitter, workers=2)
     fit = {"valid": et.Loader(models.pictures(8, seed=1), 8), "callbacks": callbacks} | (fit or {})
     return et.fit(step, first_state(step), loader, et.FitConfig(steps, run_dir, **options), **fit)
+
+
+def store_as_format_1(checkpoint, totals=(), applied=0):
+    """Rewrites a checkpoint's record as 0.1.0 would have written it, with this open row."""
+    path = checkpoint / "record/metadata"
+    record = json.loads(path.read_text())
+    progress = record["progress"] | {"window": {"totals": dict(totals), "applied": applied}}
+    del progress["best_loss"]
+    old = {name: record[name] for name in ("arrays", "checksum", "identity")}
+    old |= {"format": 1, "progress": progress, "position": record["positions"][0]}
+    path.write_text(json.dumps(old | {"record_checksum": checksum.of_json(old)}))
 
 
 def read_csv(path):

@@ -10,8 +10,7 @@ import optax
 import pytest
 
 import eqtrain as et
-from eqtrain.run import probe
-from eqtrain.step.fingerprint import fingerprint
+from eqtrain.step.checks.digests import digest
 from tests import models
 from tests.models import KEY, assert_identical, linear, points
 from tests.run.job import read_csv
@@ -89,12 +88,12 @@ def test_a_resumed_run_may_begin_with_a_batch_of_another_shape(tmp_path):
     assert small_fit(4, tmp_path, step=make_step(), batches=batches).step == 4
 
 
-def test_under_other_versions_no_fingerprint_is_compared(tmp_path, monkeypatch):
-    small_fit(2, tmp_path)
-    monkeypatch.setattr(probe, "versions", lambda: {"jax": "99"})
-    for name in ("fingerprint", "fingerprint_output"):
-        monkeypatch.setattr(f"eqtrain.step.program.{name}", lambda *_: "traced otherwise")
-    assert small_fit(4, tmp_path).step == 4
+def test_under_other_versions_no_digest_is_compared(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("importlib.metadata.version", lambda name: "0.0.1")
+        small_fit(2, tmp_path, step=make_step())
+    # Another version might trace the same loss like this.
+    assert small_fit(4, tmp_path, step=make_step(scale=2.0)).step == 4
 
 
 class Pair(eqx.Module):
@@ -131,7 +130,7 @@ def test_an_unusual_batch_raises_no_alarm_and_is_traced_no_more_often(tmp_path, 
 
 def test_a_fingerprint_follows_the_mathematics_and_nothing_else():
     def of(fn):
-        return fingerprint(fn, jax.ShapeDtypeStruct((4,), "f4"))
+        return digest(fn, jax.ShapeDtypeStruct((4,), "f4"))
 
     def reordered(x):
         second, first, _ = jnp.cos(x), jnp.sin(x), jnp.exp(x)

@@ -197,11 +197,9 @@ def test_every_option_of_the_step_and_the_layout_is_a_flag():
     assert result.state.loss_scale.value == 8 * 2**5
     assert "grad_norm/up" in result.train
     models.assert_identical(result.state.model.embedding, models.TokenModel().embedding)
-    update = step._transition.first
-    assert (update.accumulate, str(update.loss.precision)) == (
-        2,
-        "p=f32,c=f16,n=f32; down: p=f32,c=f32,n=f32",
-    )
+    with pytest.raises(et.InputError, match="2 devices × 2 microbatches"):
+        step(result.state, models.sentences(2))
+    assert step.definition.settings["precision"] == "p=f32,c=f16,n=f32; down: p=f32,c=f32,n=f32"
 
 
 def test_a_mapping_is_one_flag_whatever_its_default():

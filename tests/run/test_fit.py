@@ -17,8 +17,6 @@ import yaml
 from PIL import Image
 
 import eqtrain as et
-from eqtrain.store import checkpoints
-from eqtrain.store.folder import RunFolder
 from tests import models
 from tests.models import KEY, assert_identical, linear, one_device, points
 from tests.run import job
@@ -152,10 +150,8 @@ def test_of_equal_scores_the_lower_loss_wins_but_renews_no_patience(tmp_path, pa
     options = {"best_metric": "own/top1", "patience": 5, "eval_every": 1, "fit": {"valid": valid}}
     if pause_at:
         small_fit(8, tmp_path, stop_at=pause_at, **options)
-    if is_old:  # As 0.1.0 stored it.
-        progress = checkpoints.read_record(RunFolder(tmp_path), pause_at)["progress"]
-        del progress["best_loss"]
-        checkpoints.amend_record(RunFolder(tmp_path), pause_at, {"progress": progress})
+    for checkpoint in tmp_path.glob("checkpoints/*") if is_old else ():
+        job.store_as_format_1(checkpoint)
     result = small_fit(8, tmp_path, **options)
     assert (result.step, result.stopped, result.best_step) == (7, "early stopping", 3)
     assert_identical(et.load_weights(tmp_path / "best.h5", linear()), small_fit(3).state.model)
@@ -384,11 +380,13 @@ def test_the_console_shows_training_before_validation_and_the_log_keeps_its_orde
     assert "Memory: 40 B of state" in printed
 
 
-def test_weights_that_do_not_fit_get_advice_for_this_configuration(tmp_path):
+def test_weights_that_do_not_fit_can_be_loaded_in_part(tmp_path):
     et.save_weights(tmp_path / "other.h5", models.mlp())
-    with pytest.raises(et.InputError, match=r"load_weights\(path, model, only=") as caught:
+    with pytest.raises(et.InputError, match="set init_only"):
         small_fit(1, init_weights=tmp_path / "other.h5")
-    assert "init_only" not in str(caught.value)
+    et.save_weights(tmp_path / "part.h5", {"bias": np.full(1, 7, "f4"), "other": np.zeros(2)})
+    model = small_fit(0, init_weights=tmp_path / "part.h5", init_only=("bias",)).state.model
+    assert_identical((model.weight, model.bias), (linear().weight, np.full(1, 7, "f4")))
 
 
 @pytest.mark.parametrize("name", ["", "params.pkl"])

@@ -6,10 +6,9 @@ import optax
 import pytest
 
 import eqtrain as et
-from eqtrain.run.logs.window import Window
 from tests import models
 from tests.run import steered
-from tests.run.job import read_csv
+from tests.run.job import read_csv, store_as_format_1
 
 RNG = np.random.default_rng(0)
 DATA = {
@@ -108,14 +107,21 @@ def test_an_update_that_sits_out_enters_none_of_its_means():
     assert [row[name] for name in names] == [2, -4, 4, 2, 0, -2]
 
 
-def test_an_open_window_of_format_1_goes_on():
-    window = Window.from_json({"totals": {"loss": 6.0, "large": 5.0, "skipped": 1}, "applied": 2})
+@pytest.mark.parametrize("pause", [None, 4])
+def test_an_open_row_of_format_1_goes_on(tmp_path, pause):
     batch = {name: column[:4] for name, column in DATA.items()}
-    for event in et.train(*start(), [batch]):
-        window.add(event._loop._in_flight[-1].output.tally, 1)
-    row = Window.from_json(window.to_json()).drain()
-    assert row["loss"] == pytest.approx((6 + batch["error"].mean()) / 3)
-    assert (row["large"], row["skipped"]) == (5 + batch["large"].sum(dtype="i8"), 1)
+
+    def run(stop_at):
+        config = et.FitConfig(5, tmp_path, stop_at=stop_at, quiet=True)
+        return et.fit(*start(), [batch] * 5, config).train
+
+    run(3)
+    totals = {"loss": 6.0, "large": 5.0, "skipped": 1}
+    store_as_format_1(tmp_path / "checkpoints/3", totals=totals, applied=2)
+    run(pause)
+    row = run(None)
+    assert row["loss"] == pytest.approx((6 + 2 * batch["error"].mean()) / 4)
+    assert (row["large"], row["skipped"]) == (5 + 2 * batch["large"].sum(dtype="i8"), 1)
 
 
 def test_a_step_reports_an_integer_sum_that_is_too_large_at_the_limit():

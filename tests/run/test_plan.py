@@ -16,8 +16,8 @@ import eqtrain as et
 from eqtrain._base import machine, trees
 from eqtrain.config.values import to_plain
 from eqtrain.plans.traffic import count_traffic
-from eqtrain.run.flops import count_flops
 from eqtrain.sharding import hardware
+from eqtrain.step.checks.flops import count_flops
 from tests import models
 from tests.run import planned
 from tests.run.planned import DEPTH, LAYER_BYTES, PRODUCT_FLOPS

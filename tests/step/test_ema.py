@@ -1,7 +1,5 @@
 """`context.ema_model`, and which steps the EMA counts."""
 
-import dataclasses
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ import pytest
 
 import eqtrain as et
 from tests import models
-from tests.models import KEY, assert_close, assert_identical, linear, one_device, points
+from tests.models import KEY, assert_close, linear, one_device, points
 
 
 def bootstrapped(model, target, batch):
@@ -64,12 +62,6 @@ def test_reading_it_without_an_ema_names_the_option():
     step = one_device(target_loss)
     with pytest.raises(et.InputError, match=r"ema=0\.99"):
         step(step.init(linear(), key=KEY), points())
-
-
-def test_a_context_can_be_made_by_hand():
-    assert et.Context(jnp.int32(3), KEY, True, lambda x: x).step == 3
-    context = et.Context(jnp.int32(3), KEY, True, lambda x: x, ema_model=models.mlp())
-    assert_identical(dataclasses.replace(context, training=False).ema_model, models.mlp())
 
 
 def every_third():

@@ -350,6 +350,27 @@ def test_what_cannot_work_is_refused_with_the_reason(make, reason):
         trained(make(), linear())
 
 
+@pytest.mark.parametrize("kind", [TypeError, ValueError])
+def test_an_optimisers_own_error_is_raised_as_it_is_and_at_once(kind):
+    calls = []
+
+    def schedule(count):
+        calls.append(count)
+        raise kind("my schedule_fn got no keyword argument")
+
+    with pytest.raises(kind, match=r"^my schedule_fn") as caught:
+        trained(optax.sgd(schedule), linear())
+    assert (type(caught.value), len(calls)) == (kind, 1)
+
+
+def test_an_optimiser_gets_only_the_keywords_that_it_names():
+    def update(grads, state, params, *, value):
+        return jax.tree.map(lambda grad: -0.01 * value * grad, grads), state
+
+    optimizer = optax.GradientTransformationExtraArgs(lambda params: (), update)
+    assert_close(trained(optimizer, linear()).model, plain_loop(optimizer, linear(), ["value"])[0])
+
+
 def test_a_private_optimiser_refuses_a_loss_on_the_whole_batch():
     step = one_device(optimizer=dpsgd())
     with pytest.raises(et.InputError, match="per_example"):

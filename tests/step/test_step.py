@@ -43,15 +43,9 @@ def test_the_step_is_pure():
     assert_identical(state.model, linear())
 
 
-def test_the_state_that_was_just_returned_is_neither_flattened_nor_kept_alive(monkeypatch):
+def test_the_state_that_was_just_returned_is_not_kept_alive():
     step = one_device()
-    state, _ = step(step.init(linear(), key=KEY), points())
-    twin = dataclasses.replace(state)
-    with monkeypatch.context() as patch:
-        patch.delattr("eqtrain.step.step.program_for")
-        after, _ = step(state, points())
-    assert_identical(after, step(twin, points())[0])
-
+    state = step.init(linear(), key=KEY)
     after, _ = step(state, points())
     weight = weakref.ref(after.model.weight)
     del after

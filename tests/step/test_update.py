@@ -1,5 +1,7 @@
 """Non-finite steps, the EMA, and optimisers with special needs."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -143,6 +145,19 @@ def test_skipping_needs_no_second_copy_of_the_optimisers_state():
     )
     memory = step.lower(step.init(model, key=KEY), points()).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 1.3 * 4 * models.count_parameters(model)
+
+
+def test_no_kernel_of_the_guard_grows_with_the_depth():
+    """XLA's time for one kernel grows much faster than its size."""
+
+    def widest_kernel(depth):
+        step = one_device(lambda model, x, key: sum(w @ w for w in model), optax.adam(0.1))
+        state = step.init([np.ones(3, "f4")] * depth, key=KEY)
+        kernels = re.findall(r" fusion\((.*?)\), kind", step.lower(state, None).compile().as_text())
+        # The loss itself adds one scalar for each layer.
+        return max(len(operands.split(",")) for operands in kernels) - depth
+
+    assert widest_kernel(48) <= widest_kernel(16)
 
 
 def test_the_ema_of_bfloat16_weights_still_moves():

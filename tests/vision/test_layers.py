@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from eqtrain.step.casting import for_compute
+from eqtrain.step.precision.casts import for_compute
 from eqtrain.vision import Attention, BatchNorm, Branch, Conv, Dense, LayerNorm
 from tests import models
 from tests.models import KEY

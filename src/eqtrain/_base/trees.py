@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Bool, PyTree
 
 from eqtrain._base.errors import InputError, suggest
 from eqtrain._base.types import Batch
@@ -124,6 +124,31 @@ def named_arrays(tree: PyTree, prefix: str = "") -> list[tuple[str, Any]]:
 
 def map_arrays(fn: Callable[[Any], Any], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: fn(leaf) if is_array(leaf) else leaf, tree)
+
+
+def map_named(fn: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
+    """`tree` with `fn(path, array)` in the place of each array."""
+    return split(tree)[1].fill(fn(path, array) for path, array in named_arrays(tree))
+
+
+def outline(tree: PyTree) -> PyTree:
+    """`tree` with only the shape and type of each array."""
+    return map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def typed_like(new: Any, old: Any) -> Any:
+    return new if is_key(old) else jnp.astype(new, old.dtype)
+
+
+def select(condition: Bool[jax.Array, ""], new: PyTree, old: PyTree) -> PyTree:
+    """`new` if `condition` holds and else `old`, bit for bit. The types are always `old`'s."""
+
+    def choose(new: Any, old: Any) -> Any:
+        if new is old or not is_array(old):
+            return old
+        return jnp.where(condition, typed_like(new, old), old)
+
+    return jax.tree.map(choose, new, old)
 
 
 def delete_arrays(tree: PyTree) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 import jaxlib.version
-from jax.core import eval_context
-from jax.extend.core import find_top_trace
+
+from eqtrain._base import jaxprs
 
 _VERSION = tuple(map(int, jaxlib.version.__version__.split(".")[:2]))
 
@@ -54,13 +54,11 @@ class Jitted:
         self._nested = jax.jit(fn, **options)
         self.trace, self.lower = self._outermost.trace, self._outermost.lower
         self._compilers: list[threading.Thread] = []
-        with eval_context():
-            self._no_trace = find_top_trace(())
 
     def __call__(self, *args: Any) -> Any:
         while self._compilers:
             self._compilers.pop().join()
-        return (self._outermost if find_top_trace(()) is self._no_trace else self._nested)(*args)
+        return (self._nested if jaxprs.is_tracing() else self._outermost)(*args)
 
     def compile_ahead(self, *args: Any) -> None:
         """Traces for such arguments now, and compiles on a thread. JAX keeps the result."""
@@ -81,5 +79,4 @@ def can_compile_ahead(platform: str) -> bool:
 
     A GPU's compiler times kernels on the device, with its memory and together with other processes.
     """
-    is_eager = jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
-    return platform == "cpu" and jax.process_count() == 1 and not is_eager
+    return platform == "cpu" and jax.process_count() == 1 and not jaxprs.is_eager()

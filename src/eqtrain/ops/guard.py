@@ -4,6 +4,7 @@ The update is computed twice. The first time, each new value is only tested, so 
 stores it. The second time, it overwrites the old value in place.
 """
 
+import collections
 import functools
 import math
 import operator
@@ -15,10 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
+from eqtrain._base import trees
 from eqtrain.sharding.layout import Layout
 
 _SMALL_ARRAY = 2**14
 """A copy of this many elements is too small to matter to the memory."""
+_MOST_ALIKE = 12
+"""The arrays that one kernel adds. XLA compiles equal kernels once, but a large one very slowly."""
 
 
 def stays_finite(new: PyTree, old: PyTree, layout: Layout) -> Bool[Array, ""]:
@@ -26,14 +30,18 @@ def stays_finite(new: PyTree, old: PyTree, layout: Layout) -> Bool[Array, ""]:
 
     A running minimum, for example, starts at infinity.
     """
-    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-    # This is 0 where all is well, and NaN where it is not.
-    faults = [
-        jnp.where((after == before) | jnp.isnan(before), 0, after) * 0
-        for after, before in pairs
-        if eqx.is_inexact_array(after)
-    ]
+    pairs = zip(trees.named_leaves(new), jax.tree.leaves(old), strict=True)
+    # Sorted by their ends, the paths of a weight and of its moments come together. One kernel then
+    # tests them all, and reads their gradient once.
+    pairs = sorted(pairs, key=lambda pair: pair[0][0][::-1])
+    faults = [_faults(after, before) for (_, after), before in pairs if eqx.is_inexact_array(after)]
     return jnp.all(jnp.array([jnp.all(x == 0) for x in _add_alike(faults, layout)], bool))
+
+
+@jax.jit  # Each shape is then traced once.
+def _faults(after: Array, before: Array) -> Array:
+    """0 where all is well, and NaN where it is not."""
+    return jnp.where((after == before) | jnp.isnan(before), 0, after) * 0
 
 
 def global_norm(arrays: list[Array], layout: Layout) -> Float[Array, ""]:
@@ -63,19 +71,22 @@ def global_norm(arrays: list[Array], layout: Layout) -> Float[Array, ""]:
 
 
 def _add_alike(arrays: list[Array], layout: Layout, largest: float = math.inf) -> list[Array]:
-    """Arrays with the same total, but on CPU only one for each shape of up to `largest` elements.
+    """Arrays with the same total. On CPU, those of one shape are added, up to size `largest`.
 
-    There each reduction is compiled and called on its own, and one for each array would take half
-    as long as a small model's step.
+    There each reduction is a call of its own, and one for each array would take half as long as a
+    small model's step.
     """
     # Rules may shard arrays of one shape differently, so that adding them would move them.
     if layout.platform != "cpu" or layout.rules:
         return arrays
-    groups: dict[object, Array] = {}
+    groups = collections.defaultdict(list)
     for place, array in enumerate(arrays):
-        key = (array.shape, array.dtype) if array.size <= largest else place
-        groups[key] = groups[key] + array if key in groups else array
-    return list(groups.values())
+        groups[(array.shape, array.dtype) if array.size <= largest else place].append(array)
+    return [
+        functools.reduce(jax.lax.add, group[start : start + _MOST_ALIKE])
+        for group in groups.values()
+        for start in range(0, len(group), _MOST_ALIKE)
+    ]
 
 
 def _row_norms(array: Array) -> Array:

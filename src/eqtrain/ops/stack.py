@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from eqtrain._base import trees
+from eqtrain._base import jaxprs, trees
 from eqtrain._base.errors import InputError
 from eqtrain.ops.target import by_platform, gather
 
@@ -79,7 +79,7 @@ def scan_layers(layers: PyTree, x: X, *args: Any, remat: bool = True) -> X:
         body = jax.checkpoint(layer, prevent_cse=unroll) if remat else layer
         return jax.lax.scan(lambda *a: (body(*a), None), x, stacks, count, unroll=unroll)[0]
 
-    if not _convolves(traced.jaxpr):
+    if not jaxprs.convolves(traced.jaxpr):
         return loop(x, stacks)
     # On CPU, XLA runs a convolution inside a loop up to 50 times slower.
     return by_platform(x, stacks, cpu=lambda *a: loop(*a, unroll=True), default=loop)
@@ -136,13 +136,3 @@ def _changes_types(x: PyTree, result: PyTree) -> bool:
         )
     pairs = zip(jax.tree.leaves(x), jax.tree.leaves(result), strict=True)
     return any(jax.typeof(old).dtype != new.dtype for old, new in pairs)
-
-
-def _convolves(jaxpr: Any) -> bool:
-    return any(
-        op.primitive.name == "conv_general_dilated"
-        or any(
-            _convolves(x) for x in jax.tree.leaves(list(op.params.values())) if hasattr(x, "eqns")
-        )
-        for op in jaxpr.eqns
-    )

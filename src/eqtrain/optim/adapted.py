@@ -21,7 +21,7 @@ from jaxtyping import Array, Float
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
-from eqtrain.step.promotion import usual_promotion
+from eqtrain._base.promotion import usual_promotion
 
 
 class Adapter(eqx.Module):

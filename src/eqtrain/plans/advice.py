@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 from eqtrain._base.units import in_bytes
 from eqtrain.sharding.layout import splits_within_groups
-from eqtrain.step.program import Program
+from eqtrain.step.definition import Definition
 
 
 def remedies(
-    program: Program, memory: Mapping[str, int], capacity: int, batch_size: int, *, with_flags: bool
+    step: Definition, memory: Mapping[str, int], capacity: int, batch_size: int, *, with_flags: bool
 ) -> Iterator[str]:
     """The changes that would save memory in this step, each as a sentence.
 
@@ -19,7 +19,7 @@ def remedies(
         return flag if with_flags else argument
 
     fsdp = option("layout=fsdp()", "--layout fsdp")
-    layout = program.layout
+    layout = step.layout
     state = memory["weights"] + memory["optimizer"] + memory["ema"]
     excess = sum(memory.values()) - capacity
     if kept := memory.get("initial_state"):
@@ -37,7 +37,7 @@ def remedies(
             yield f"Keep less: freeze weights with {freeze}, drop the EMA, or change the optimiser."
     if state + memory["batch"] < capacity:
         per_device = batch_size // layout.batch_shards
-        accumulate = min(program.microbatches)
+        accumulate = min(step.microbatches)
         larger = [n for n in range(accumulate + 1, per_device + 1) if per_device % n == 0]
         if larger:
             # Activations shrink with the microbatch, so fewer microbatches than this cannot do.
@@ -46,7 +46,7 @@ def remedies(
             count = next((n for n in larger if n >= least), larger[-1])
             parts = option(f"accumulate={count}", f"--accumulate {count}")
             yield f"Run the batch in parts, with {parts} or more."
-        if not program.computes_in_half:
+        if not step.computes_in_half:
             half = option('precision="bf16"', "--precision bf16")
             yield f"Halve the activations, with {half}."
         yield "Recompute activations instead of storing them: wrap layers in eqx.filter_checkpoint."

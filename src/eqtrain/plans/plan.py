@@ -21,21 +21,14 @@ from eqtrain.plans.advice import remedies
 from eqtrain.plans.result import Plan
 from eqtrain.plans.traffic import count_traffic
 from eqtrain.run.config import FitConfig
-from eqtrain.run.flops import count_flops
 from eqtrain.run.phases import Stage
 from eqtrain.sharding import hardware
 from eqtrain.sharding.layout import Layout
 from eqtrain.sharding.placement import outside_any_mesh, require_numbers
 from eqtrain.sharding.virtual import compiling_offline
+from eqtrain.step.checks.flops import count_flops
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import (
-    Step,
-    place_batch_for,
-    program_for,
-    require_batch_size,
-    restart,
-    with_shared_ema,
-)
+from eqtrain.step.step import Step, restart
 
 _KINDS = {
     "model": "weights",
@@ -75,7 +68,7 @@ def plan(
     with outside_any_mesh():
         key = jax.eval_shape(jax.random.key, 0)
         state = eqx.filter_eval_shape(lambda key: step.init_from(build, key=key), key)
-    return plan_state(step, with_shared_ema(step, state), batch, config or FitConfig(None))
+    return plan_state(step, state, batch, config or FitConfig(None))
 
 
 def print_plans(stages: Sequence[Stage], state: TrainState, config: FitConfig) -> None:
@@ -100,11 +93,8 @@ def plan_state(
     """`plan` for a state that exists already, or for its shapes. Its advice may name flags."""
     layout, device = step.layout, step.layout.mesh.devices.flat[0]
     batch = _batch_shapes(batch, step)
-    program, arrays = program_for(step, state)
-    arrays = list(map(_outline, arrays, program.shardings))
-    traced = program.trace_advance(
-        arrays, [batch], fuse=config.fuse, max_nonfinite=config.max_nonfinite
-    )
+    state = step.compiler.outline(state)
+    traced = step.compiler.trace(state, batch, fuse=config.fuse, max_nonfinite=config.max_nonfinite)
     flops = count_flops(traced.jaxpr, layout.platform)
 
     memory = _state_memory(layout, state)
@@ -133,7 +123,7 @@ def plan_state(
     known = hardware.hardware_of(device)
     if not fits:
         advice = remedies(
-            program, memory, capacity, trees.leading_size(batch), with_flags=with_flags
+            step.definition, memory, capacity, trees.leading_size(batch), with_flags=with_flags
         )
         notes += ["What to try:", *(f"- {line}" for line in advice)]
     elif layout.is_virtual and isinstance(known, hardware.Gpu):
@@ -157,9 +147,7 @@ def _batch_shapes(batch: Any, step: Step) -> Batch:
     """The shapes and types that a batch has once it is on the step's devices."""
     if isinstance(batch, Loader):
         batch = batch.batch(0)
-    if batch is None:
-        return place_batch_for(step, None)
-    require_batch_size(step, trees.leading_size(batch))
+    step.definition.require_batch(batch)
     batch = jax.tree.map(lambda x: x if trees.is_array(x) else np.asarray(x), batch)
     require_numbers(batch)
     return jax.tree.map(lambda x: _outline(x, step.layout.batch_sharding), batch)

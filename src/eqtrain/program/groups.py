@@ -10,8 +10,8 @@ from tyro.conf import arg
 from eqtrain._base.errors import InputError, warn
 
 if TYPE_CHECKING:
-    from eqtrain.step.loss_scale import LossScale
-    from eqtrain.step.precision import Precision
+    from eqtrain.step.precision.loss_scale import LossScale
+    from eqtrain.step.precision.policy import Precision
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class LossScaleConfig:
 def make_loss_scale(
     config: LossScaleConfig, precision: "Precision", flags: Collection[str]
 ) -> "LossScale | None":
-    from eqtrain.step.loss_scale import as_loss_scale
+    from eqtrain.step.precision.loss_scale import as_loss_scale
 
     mode = None if config.mode == "auto" else config.mode
     scale = as_loss_scale(

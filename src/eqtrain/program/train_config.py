@@ -23,7 +23,7 @@ from eqtrain.store.folder import RunFolder
 
 if TYPE_CHECKING:
     from eqtrain.data.loader import Loader
-    from eqtrain.run.event import Callback
+    from eqtrain.run.events import Callback
     from eqtrain.run.logs.protocol import Logger
     from eqtrain.run.phases import Stage
     from eqtrain.run.result import Result
@@ -262,8 +262,8 @@ class TrainConfig(FitConfig):
         With `plan`, the states that the step makes have only shapes, and `fit` prints the plan.
         """
         from eqtrain.data.loader import Loader
-        from eqtrain.step.precision import Precision
-        from eqtrain.step.step import make_step, require_batch_size
+        from eqtrain.step.precision.policy import Precision
+        from eqtrain.step.step import make_step
 
         if not isinstance(loader, Loader):
             raise InputError(
@@ -292,7 +292,7 @@ class TrainConfig(FitConfig):
             "donate": True,
         }
         step = make_step(loss_fn, **configured | options)
-        require_batch_size(step, loader.batch_size)
+        step.definition.require_batch_size(loader.batch_size)
         return step
 
     def fit(
@@ -311,7 +311,7 @@ class TrainConfig(FitConfig):
         The callback `pictures` runs at each validation, if there is a run folder or a W&B project
         to keep its pictures. With `plan`, this prints the plan and exits with the status 0.
         """
-        from eqtrain.run.event import every
+        from eqtrain.run.events import every
         from eqtrain.run.fit import fit
 
         config = self._without_validation_defaults() if options.get("valid") is None else self

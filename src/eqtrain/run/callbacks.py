@@ -1,55 +1,56 @@
-"""The callbacks of a run, and the state that checkpoints keep for them."""
+"""The callbacks of a run: the user's, and the one that a plateau schedule needs."""
 
-import collections
-import copy
 import functools
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, PyTree
-
 from eqtrain._base import trees
-from eqtrain._base.errors import InputError, warn
-from eqtrain.run.encoding import decode, encode, refuse
-from eqtrain.run.event import Callback, Event, Periodic
-from eqtrain.run.plateau import ReduceOnPlateau
+from eqtrain._base.errors import InputError
+from eqtrain.optim.schedule import PlateauState
+from eqtrain.run.config import FitConfig, best_mode
+from eqtrain.run.events import Callback, Event, Periodic
+from eqtrain.run.plateau import NO_RATE, ReduceOnPlateau, rate_controls
+from eqtrain.run.resume.callback_states import CallbackStates
+from eqtrain.run.validation import Validation
 from eqtrain.step.state import TrainState
-
-_METHODS = "state_dict", "load_state_dict"
-_SCALARS = {bool, int, float, str}
 
 
 class Callbacks:
-    """Calls each callback in turn. Those with `state_dict` and `load_state_dict` have state.
+    """Calls each callback in turn. `states` has a first state for each stage of the run.
 
-    Args:
-        callbacks: The user's.
-        states: A state for each stage of the run. A callback may keep states or models like these.
-        is_stored: Whether the run has checkpoints.
+    Attributes:
+        stored: What checkpoints keep of the callbacks.
     """
 
     def __init__(
-        self, callbacks: Iterable[Callback], states: Sequence[TrainState], *, is_stored: bool
+        self,
+        callbacks: Iterable[Callback],
+        states: Sequence[TrainState],
+        validation: Validation,
+        config: FitConfig,
     ) -> None:
         self._callbacks = list(callbacks)
-        self._owners = _stateful_owners(self._callbacks) if is_stored else {}
-        self._before: tuple[int, dict[str, Any]] | None = None
-        self._has_warned: set[str] = set()
-        # A checkpoint holds no classes. So a module in a callback's state is stored by naming one
-        # of the same structure that the resumed run will have too.
-        nodes = {"model": states[0].model} | {f"state {n}": x for n, x in enumerate(states)}
-        for name, owner in self._owners.items():
-            nodes |= dict(_custom_nodes(owner.state_dict(), name))
-        self._templates = {name: _template(node) for name, node in nodes.items()}
+        schedules = trees.find([state.opt_state for state in states], PlateauState)
+        if schedules and not self.plateaus:
+            metric, first = config.best_metric or validation.default_metric, schedules[0]
+            mode = best_mode(config)
+            self._callbacks.append(ReduceOnPlateau(metric, first.factor, first.patience, mode=mode))
+        for plateau in self.plateaus:
+            plateau._begin(validation.default_metric)
+            if not validation or config.eval_every is None:
+                raise InputError(
+                    "Lowering the rate on a plateau needs regular validations. Give the run "
+                    "validation data and an eval_every, or choose another schedule "
+                    "(--optimizer.schedule)."
+                )
+            if not any(map(rate_controls, states)):
+                raise InputError(NO_RATE)
+        owners = [] if config.run_dir is None else map(_owner, self._callbacks)
+        self.stored = CallbackStates(owners, states)
 
     def __call__(self, event: Event) -> None:
-        if self._owners and any(_is_due(callback, event) for callback in self._callbacks):
-            states = {name: _snapshot(x.state_dict()) for name, x in self._owners.items()}
-            self._before = event.step, states
+        if self.stored and any(Periodic(_period(x), x).is_due(event) for x in self._callbacks):
+            self.stored.remember(event.step)
         for callback in self._callbacks:
             callback(event)
 
@@ -70,84 +71,7 @@ class Callbacks:
 
     @property
     def plateaus(self) -> list[ReduceOnPlateau]:
-        return plateaus_among(self._callbacks)
-
-    def save(self, *, before_step: int | None) -> tuple[dict[str, str], list[Array]]:
-        """Each callback's state as JSON text, and the JAX arrays that the texts refer to.
-
-        With `before_step`, the states are as they were before the callbacks of that step.
-        """
-        if self._before is not None and self._before[0] == before_step:
-            states = self._before[1]
-        else:
-            states = {name: owner.state_dict() for name, owner in self._owners.items()}
-        texts, arrays = {}, []
-        for name, state in states.items():
-            try:
-                texts[name] = json.dumps(self._encode(state, arrays))
-            except TypeError as error:
-                if name not in self._has_warned:
-                    self._has_warned.add(name)
-                    warn(
-                        f"The state of the callback {name} {error}, so a resumed run will lack "
-                        "it. Keep it to numbers, text, arrays, models like the run's own, and "
-                        "lists, tuples and dicts of them."
-                    )
-        return texts, arrays
-
-    def load(self, texts: Mapping[str, str], arrays: Sequence[Array]) -> None:
-        """Undoes `save`."""
-
-        def restore(mapping: dict[str, Any]) -> Any:
-            match mapping:
-                case {"__jax__": [number, None]}:
-                    return arrays[number]
-                case {"__jax__": [number, algorithm]}:
-                    return jax.random.wrap_key_data(arrays[number], impl=algorithm)
-                case {"__empty__": [dtype, shape]}:
-                    return jnp.zeros(shape, dtype)
-                case {"__node__": [name, leaves]}:
-                    return self._rebuild(name, leaves)
-            return decode(mapping)
-
-        for name in texts.keys() - self._owners.keys():
-            warn(f"The run was saved with the callback {name}, and goes on without it.")
-        for name, owner in self._owners.items():
-            if name in texts:
-                owner.load_state_dict(json.loads(texts[name], object_hook=restore))
-            else:
-                warn(f"The checkpoint has no state for the callback {name}, which starts afresh.")
-
-    def _encode(self, state: Any, arrays: list[Array]) -> Any:
-        def other(value: Any) -> Any:
-            if isinstance(value, jax.Array):
-                if value.size == 0:
-                    return {"__empty__": [value.dtype.name, value.shape]}
-                arrays.append(trees.to_bits(value))
-                algorithm = str(jax.random.key_impl(value)) if trees.is_key(value) else None
-                return {"__jax__": [len(arrays) - 1, algorithm]}
-            leaves, structure = jax.tree.flatten(value)
-            for name, template in self._templates.items():
-                if template.treedef == structure and not jax.tree_util.all_leaves([value]):
-                    data = [x if _is_data(x) else None for x in leaves]
-                    return {"__node__": [name, encode(data, other)]}
-            return refuse(value)
-
-        return encode(state, other)
-
-    def _rebuild(self, name: str, leaves: list[Any]) -> PyTree:
-        template = self._templates.get(name)
-        if template is None or len(template.others) != len(leaves):
-            raise InputError(
-                f"The checkpoint holds a callback's state that was like {name}, which has changed "
-                "since. Resume with the callback as it was, or choose a new run_dir."
-            )
-        pairs = zip(leaves, template.others, strict=True)
-        return template.treedef.unflatten(own if leaf is None else leaf for leaf, own in pairs)
-
-
-def plateaus_among(callbacks: Iterable[Callback]) -> list[ReduceOnPlateau]:
-    return [owner for owner in map(_owner, callbacks) if isinstance(owner, ReduceOnPlateau)]
+        return [x for x in map(_owner, self._callbacks) if isinstance(x, ReduceOnPlateau)]
 
 
 def _owner(callback: Any) -> Any:
@@ -159,60 +83,7 @@ def _owner(callback: Any) -> Any:
     return getattr(callback, "__self__", callback)
 
 
-def _stateful_owners(callbacks: Iterable[Callback]) -> dict[str, Any]:
-    """The objects with state, by the names of their classes, numbered if several share one."""
-    owners, counts = {}, collections.Counter()
-    for owner in {id(x): x for x in map(_owner, callbacks)}.values():
-        name = type(owner).__name__
-        missing = [method for method in _METHODS if not hasattr(owner, method)]
-        if len(missing) == 1:
-            warn(f"The callback {name} lacks {missing[0]}, so checkpoints do not keep its state.")
-        elif not missing:
-            counts[name] += 1
-            owners[name if counts[name] == 1 else f"{name} {counts[name]}"] = owner
-    return owners
-
-
 def _period(callback: Callback) -> int | None:
     if isinstance(callback, Periodic):
         return callback.period
     return None if isinstance(callback, ReduceOnPlateau) else 1
-
-
-def _is_due(callback: Callback, event: Event) -> bool:
-    return Periodic(_period(callback), callback).is_due(event)
-
-
-def _snapshot(value: Any) -> Any:
-    """A copy that later changes to `value` do not reach. JAX's arrays need no copying."""
-    if isinstance(value, dict):
-        copied = copy.copy(value)
-        for key, item in value.items():
-            copied[key] = _snapshot(item)
-        return copied
-    if type(value) in (list, tuple) and not set(map(type, value)) <= _SCALARS:
-        return type(value)(map(_snapshot, value))
-    return (
-        copy.copy(value)
-        if isinstance(value, list | set | collections.deque | np.ndarray)
-        else value
-    )
-
-
-def _custom_nodes(state: Any, path: str) -> Iterable[tuple[str, PyTree]]:
-    """The modules and other pytrees of custom classes in a callback's state, by path."""
-    if isinstance(state, Mapping) or type(state) in (list, tuple):
-        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from _custom_nodes(item, f"{path}.{key}")
-    elif state is not None and not jax.tree_util.all_leaves([state]):
-        yield path, state
-
-
-def _template(node: PyTree) -> trees.Skeleton:
-    """The structure of `node`, and those of its leaves that cannot be stored, such as functions."""
-    leaves, structure = jax.tree.flatten(node)
-    return trees.Skeleton(structure, tuple(None if _is_data(x) else x for x in leaves))
-
-
-def _is_data(leaf: Any) -> bool:
-    return trees.is_array(leaf) or type(leaf) in _SCALARS

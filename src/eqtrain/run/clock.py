@@ -11,9 +11,9 @@ Activity: TypeAlias = Literal["compiling", "validating", "saving", "waiting_for_
 class Clock:
     def __init__(self) -> None:
         self.seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
-        self.examples = 0
+        self.work = dict.fromkeys(("steps", "examples", "flops"), 0)
         self._start = time.perf_counter()
-        self._lap = 0.0, 0
+        self._lap = 0.0, dict(self.work)
 
     @contextlib.contextmanager
     def timing(self, activity: Activity) -> Iterator[None]:
@@ -31,18 +31,19 @@ class Clock:
         aside = self.seconds["compiling"] + self.seconds["validating"] + self.seconds["saving"]
         return max(self.elapsed - aside, 1e-9)
 
-    def lap(self) -> tuple[float, dict[str, float]]:
-        """The seconds of training since the last lap, and a row with their speed.
+    def count(self, steps: int, examples: int, flops: int) -> None:
+        """Adds so many steps, each of which has these examples and floating-point operations."""
+        self.work["steps"] += steps
+        self.work["examples"] += steps * examples
+        self.work["flops"] += steps * flops
 
-        The row also has the seconds spent on each activity so far.
-        """
-        start, examples = self._lap
-        self._lap = self.training, self.examples
-        seconds = max(self._lap[0] - start, 1e-9)
-        spent = {f"seconds_{activity}": total for activity, total in self.seconds.items()}
-        return seconds, {"examples_per_second": (self.examples - examples) / seconds, **spent}
+    def lap(self) -> tuple[float, dict[str, int]]:
+        """The seconds of training since the last lap, and the work that was done in them."""
+        start, earlier = self._lap
+        self._lap = self.training, dict(self.work)
+        return max(self._lap[0] - start, 1e-9), {k: x - earlier[k] for k, x in self.work.items()}
 
     def __str__(self) -> str:
         parts = (f"{name.replace('_', ' ')} {total:.1f} s" for name, total in self.seconds.items())
-        speed = self.examples / self.training
+        speed = self.work["examples"] / self.training
         return f"{self.elapsed:.1f} s ({', '.join(parts)}), {speed:,.0f} examples/s"

@@ -139,7 +139,7 @@ class FitConfig:
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
         stop_at eval_at_start patience max_nonfinite accept_changes profile debug
-        quiet fuse rate_of partial_weights provenance""".split()  # noqa: SIM905
+        quiet fuse rate_of partial_weights""".split()  # noqa: SIM905
     )
     """The options that may differ when a run resumes. A subclass can add its own."""
 

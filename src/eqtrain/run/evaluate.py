@@ -15,14 +15,13 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader, evaluation_batches
 from eqtrain.ops.compiler import can_compile_ahead
-from eqtrain.run.feed import require_batches
-from eqtrain.run.logs.window import quotient, with_summaries
+from eqtrain.run.batches import require_batches
 from eqtrain.run.retry import CapacityError
 from eqtrain.sharding.layout import Layout
 from eqtrain.sharding.placement import outside_any_mesh, place_batch
-from eqtrain.step.metrics import Demand, IntegerSum, Mean, Metric, Sum
+from eqtrain.step.metrics import Metric, accumulate, final_value, unmet_needs
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, accepted, program_for, step_without_loss
+from eqtrain.step.step import Step, step_without_loss
 
 
 @typechecked
@@ -63,18 +62,17 @@ def evaluate(
     totals: dict[str, Metric] = {}
     for _, metrics in _infer("measure", fn, step, state, loader, ema=ema):
         for name, metric in metrics.items():
-            totals[name] = _add(totals.get(name), metric)
-    demands = {name: total for name, total in totals.items() if isinstance(total, Demand)}
+            row = jax.tree.map(lambda x: x[None], metric)
+            totals[name] = accumulate(totals.get(name), row)
     unmet: dict[str, int] = {}
-    for name, demand in demands.items():
-        name = name.rpartition("/")[0] if state.key.shape else name  # Members share a capacity.
-        if demand.unmet:
-            unmet[name] = max(unmet.get(name, 0), int(demand.unmet))
+    for name, need in unmet_needs(totals).items():
+        name = name.rpartition("/")[0] if state.members else name  # Members share a capacity.
+        if need:
+            unmet[name] = max(unmet.get(name, 0), int(need))
     if unmet:
         raise CapacityError(unmet)
-    results = {name: _final_value(metric) for name, metric in totals.items()}
-    summaries = program_for(step, state)[0].summaries(list(results), of_losses=fn is None)
-    return with_summaries(results, summaries)
+    values = {name: final_value(total) for name, total in totals.items()}
+    return step.definition.summarize(values, of_losses=fn is None)
 
 
 @typechecked
@@ -143,10 +141,10 @@ def compile_ahead(
     # Reading an iterable would use it up, and the shapes from `collate` cannot be foreseen.
     is_foreseeable = isinstance(loader, Loader) and loader.collate is None
     if is_foreseeable and can_compile_ahead(step.layout.platform):
-        program, arrays = program_for(step, state)
+        infer = step.compiler.inference(task, fn, state, ema=ema)
         try:
             for _, batch in list(evaluation_batches(loader, step.layout, one_of_each_size=True)):
-                program.compile_inference(task, fn, arrays, batch, ema=ema)
+                infer.compile_ahead(batch)
         except Warning:  # The user has made it an error, and some are given only once.
             raise
         except Exception:
@@ -163,12 +161,11 @@ def _infer(
     ema: bool,
 ) -> Iterator[tuple[int, PyTree]]:
     """Each batch's size and its results on the host. The devices stay one batch ahead."""
-    program, arrays = program_for(step, accepted(step, state))
-    arrays, running = program.place(arrays), None
+    infer, running = step.compiler.inference(task, fn, state, ema=ema), None
     read = evaluation_batches if isinstance(loader, Loader) else _iterated_batches
     with contextlib.closing(read(loader, step.layout)) as batches:
         for start, batch in batches:
-            results = program.infer(task, fn, arrays, batch, start=start, ema=ema)
+            results = infer(batch, start)
             if running is not None:
                 yield jax.device_get(running)
             running = trees.leading_size(batch), results
@@ -193,21 +190,3 @@ def _iterated_batches(batches: Any, layout: Layout) -> Generator[tuple[int, Batc
                     part = place_batch(part, sharding)
                 yield start + first, part
         start += size
-
-
-def _add(total: Metric | None, metric: Metric) -> Metric:
-    """Combines a batch's metric with the total so far, in 64 bits, so that no precision is lost."""
-    if isinstance(metric, IntegerSum):
-        metric = Sum(metric.on_host())
-    values = [np.asarray(x, np.result_type(x, np.int64)) for x in jax.tree.leaves(metric)]
-    if total is not None:
-        combine = np.maximum if isinstance(metric, Demand) else np.add
-        values = [combine(a, b) for a, b in zip(jax.tree.leaves(total), values, strict=True)]
-    return jax.tree.structure(metric).unflatten(values)
-
-
-def _final_value(metric: Metric) -> float | np.ndarray:
-    value = np.asarray(metric.needed if isinstance(metric, Demand) else metric.total)
-    if isinstance(metric, Mean):
-        value = quotient(value, metric.count, metric.finish)
-    return float(value) if value.ndim == 0 else value

@@ -1,54 +1,43 @@
-"""`fit`: a managed run, with validation, logs, checkpoints and resuming.
+"""`fit`: a managed run. Its whole loop is `_train`: step, validate, call back, log, save.
 
-This file checks the arguments, resumes, and puts the parts together. `driver.py` then runs them.
+`start.py` gets a run ready for its first step, and `loop.py` takes the steps.
+
+A run stops in one of two ways, and functions here return the reason as text. It *ends* when it has
+taken its steps, run out of data or patience, or a callback says so; it then validates and logs a
+last time. It *pauses* at `stop_at`, on a signal or at an unreadable batch; it then only saves, so
+that after resuming its logs equal those of a run that never paused.
 """
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+import copy
+import signal
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 
-from eqtrain._base import trees
-from eqtrain._base.errors import InputError, warn
+from eqtrain._base.errors import warn
 from eqtrain._base.typecheck import typechecked
-from eqtrain.config.values import recipe_of, to_plain
-from eqtrain.data.loader import Loader
-from eqtrain.optim.adapted import Adapted
-from eqtrain.optim.schedule import PlateauState
-from eqtrain.run import agreement
-from eqtrain.run.archive import Archive, FolderArchive, Resumed
-from eqtrain.run.callbacks import Callbacks, plateaus_among
-from eqtrain.run.config import FitConfig, Timetable, best_mode
-from eqtrain.run.driver import Run
-from eqtrain.run.event import Callback
-from eqtrain.run.feed import require_trainable
-from eqtrain.run.logs.hub import Hub
-from eqtrain.run.logs.overview import describe_resumption, describe_start
-from eqtrain.run.logs.speed import Speedometer
-from eqtrain.run.loop import Dispatched, Loop
-from eqtrain.run.phases import Stage, stage_of, stages_of
-from eqtrain.run.plateau import NO_RATE, ReduceOnPlateau, rate_controls
-from eqtrain.run.profiler import Profiler, warn_if_out_of_reach
+from eqtrain.run.batches import require_trainable
+from eqtrain.run.config import FitConfig, Timetable
+from eqtrain.run.evaluate import compile_ahead
+from eqtrain.run.events import Callback, Event, Notes
+from eqtrain.run.logs.overview import describe_idle_launch, describe_phase
+from eqtrain.run.logs.speed import require_sum, speed_row
+from eqtrain.run.logs.window import Window
+from eqtrain.run.loop import Taken
+from eqtrain.run.phases import Stage, stages_of
+from eqtrain.run.postmortem import NonFiniteError
 from eqtrain.run.progress import Progress
 from eqtrain.run.result import Result
 from eqtrain.run.retry import Retry
-from eqtrain.run.setup import setups_of, sketch_states
-from eqtrain.run.signals import Signals
+from eqtrain.run.start import Run, start
 from eqtrain.run.validation import Validation
 from eqtrain.sharding import processes
-from eqtrain.sharding.failures import FailureWatch
-from eqtrain.sharding.placement import outside_any_mesh
-from eqtrain.step.program import StepOutput
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, accepted, restart
-from eqtrain.store.folder import RunFolder
-from eqtrain.store.weight_sources import open_weights
-from eqtrain.store.weights import read_weights
+from eqtrain.step.step import Step
+
+_SCORED_PARTS = {"model", "model_state", "ema_model", "ema_state", "opt_state"}
 
 
 @typechecked
@@ -111,215 +100,259 @@ def fit(
 
     See also: `et.FitConfig`, `et.Result`, `et.train`, `et.evaluate`, `et.load_weights`.
     """
-    validation = Validation(valid, valid_fn, ema=config.use_ema)
-    if not validation and (config.patience is not None or config.best_metric is not None):
-        raise InputError(
-            "patience and best_metric judge validation metrics, so the run needs `valid` data. "
-            "On the command line, hold some out or set --best-metric None --patience None."
-        )
-    if not validation and valid_fn is not None:
-        warn("valid_fn has no effect without validation data. Give that as `valid`.")
-    if not validation and config.eval_at_start:
-        warn("eval_at_start (--eval-at-start) has no effect without validation data. Add some.")
-    metadata = None if metadata is config else metadata
-    _require_metadata(metadata)
+    validation = Validation(valid, valid_fn, config)
     require_trainable(batches, step)
-    state = accepted(step, state)
+    state = step.compiler.accept(state)
     timetable = Timetable.of(config, getattr(batches, "steps_per_epoch", None))
     stages = stages_of(Stage(0, step, retry, batches, 0), phases or {}, steps=timetable.steps)
-    for stage in stages[1:]:
-        require_trainable(stage.batches, stage.step)
     config._before_run(stages, state)
-    folder, loggers = None if config.run_dir is None else RunFolder(config.run_dir), list(loggers)
-    # Describing hashes the data, so it is left out if nothing would keep the description.
-    description = _describe(config, metadata, batches) if folder is not None or loggers else {}
-
     with contextlib.ExitStack() as resources:
-        resources.enter_context(outside_any_mesh())
-        sketches = sketch_states(stages, state)
-        gathered = _gather_callbacks(callbacks, sketches, validation, config)
-        if config.fuse > 1:
-            _require_fusable(stages, gathered)
-        signals = resources.enter_context(Signals(quiet=config.quiet or not processes.is_first()))
-        failures = resources.enter_context(FailureWatch())
-        archive = Archive(config)
-        if folder is not None or jax.process_count() > 1:
-            setups = setups_of(stages, sketches, validation.facts(), config, metadata)
-            agreement.require_same_run(stages, setups, config, validates=bool(validation))
-            if folder is not None:
-                _claim(folder, resources)
-                archive = FolderArchive(folder, config, stages, setups, gathered)
-                resources.callback(archive.close)
-        hub = Hub(folder, loggers, steps=timetable.steps, quiet=config.quiet)
-
-        given = state
-        resumed = archive.resume(given, validates_the_loss=validation.uses_the_loss)
-        state = _first_state(stages, given, config) if resumed is None else resumed.state
-        current = stages[stage_of(stages, int(state.step))].step
-        if step.donate and state is not given:
-            trees.delete_arrays(given)
-        if resumed is None and jax.process_count() > 1:
-            agreement.require_same_state(current, state)
-        archive.begin(description, resumed, timetable.steps)
-        resources.enter_context(
-            hub.opened(_last_logged_step(resumed), description, config.provenance.notes)
-        )
-        if folder is not None or not config.quiet:
-            hub.say(describe_start(current, state))
-
-        progress = Progress() if resumed is None else resumed.progress
-        loop = Loop(
-            stages,
-            state,
-            donate=step.donate or state is not given,
-            max_nonfinite=1 if config.debug and config.max_nonfinite else config.max_nonfinite,
-            needs=progress.needs,
-            fuse=1 if config.debug else config.fuse,
-        )
-        resources.callback(loop.close)
-        unfinished = None
-        if resumed is not None:
-            unfinished = _seek(loop, archive, resumed)
-            hub.say(describe_resumption(state, resumed.changes, timetable.steps))
-        if config.debug:
-            resources.enter_context(jax.disable_jit())
-            resources.enter_context(jax.debug_nans(True))
-        profiler = None
-        if folder is not None and config.profile is not None:
-            warn_if_out_of_reach(config.profile[0], loop.steps_taken, timetable.steps)
-            profiler = resources.enter_context(Profiler(folder, *config.profile))
-        run = Run(
-            config=config,
-            timetable=timetable,
-            loop=loop,
-            progress=progress,
-            archive=archive,
-            hub=hub,
-            speedometer=Speedometer(loop, config),
-            signals=signals,
-            failures=failures,
-            profiler=profiler,
-            stages=stages,
-            callbacks=gathered,
-            validation=validation,
-        )
-        result = run.run(unfinished)
-    if run.stop_signal or signals.received:
-        signals.act_on(run.stop_signal or signals.received, result.state)
+        own = callbacks, list(loggers), None if metadata is config else metadata
+        run = start(resources, stages, state, config, timetable, validation, *own)
+        result = _finish(run, _train(run))
+    if number := run.poll.signal or run.signals.received:
+        run.signals.act_on(number, result.state)
     return result
 
 
-def _gather_callbacks(
-    given: Iterable[Callback],
-    states: Sequence[TrainState],
-    validation: Validation,
-    config: FitConfig,
-) -> Callbacks:
-    """The user's callbacks, and the one that an optimiser with a plateau schedule needs."""
-    given = list(given)
-    schedules = trees.find([state.opt_state for state in states], PlateauState)
-    if schedules and not plateaus_among(given):
-        metric, mode = config.best_metric or validation.default_metric, best_mode(config)
-        given.append(ReduceOnPlateau(metric, schedules[0].factor, schedules[0].patience, mode=mode))
-    for plateau in plateaus_among(given):
-        plateau._begin(validation.default_metric)
-        if not validation or config.eval_every is None:
-            raise InputError(
-                "Lowering the rate on a plateau needs regular validations. Give the run "
-                "validation data and an eval_every, or choose another schedule "
-                "(--optimizer.schedule)."
-            )
-        if not any(map(rate_controls, states)):
-            raise InputError(NO_RATE)
-    return Callbacks(given, states, is_stored=config.run_dir is not None)
+def _train(run: Run) -> str:
+    """Takes steps until the run ends or pauses, and says why."""
+    loop, agenda, is_first = run.loop, run.agenda, True
+    sound_step = None  # A step whose state can be saved, should anything fail now.
+    try:
+        stopped = None if run.unfinished else _before_first_step(run)
+        while not stopped:
+            # 1. Step. A resumed run may first have to finish one that an error cut short.
+            taken = run.unfinished = run.unfinished or _step(run)
+            step = sound_step = taken.step
+            run.hub.tick(step)
+            # Only reading the next batch tells whether this step was the last.
+            ended = agenda.reason_to_end(step, run.progress.stale) or _prefetch(run)
+
+            # 2. Validate.
+            is_scheduled = agenda.validates_at(step)
+            validates = is_scheduled or ended is not None
+            valid = _validate(run) if validates else None
+
+            # 3. Call back. The score that counts must be that of the weights which are stored.
+            notes = Notes()
+            event = Event(loop, taken, valid, notes, validates=validates, is_scheduled=is_scheduled)
+            # After a validation the devices are idle, so the callbacks' time is not training time.
+            with loop.clock.timing("validating") if valid else contextlib.nullcontext():
+                run.callbacks(event)
+            if valid is not None and loop.replaced_parts & _SCORED_PARTS:
+                valid = run.validation.measure(loop)
+            progress = _scored(run, valid)
+            ended = event.stop_reason or ended or agenda.reason_to_end(step, progress.stale)
+            if ended:
+                progress = _scored(run, _validate(run)) if valid is None else progress
+                progress.ended, progress.limits = ended, agenda.limits
+            # The user's code is through. A step that is half logged cannot be taken up again.
+            run.progress, run.unfinished, sound_step = progress, None, None
+
+            # 4. Log.
+            _log(run, notes, ends_row=ended is not None or agenda.logs_at(step))
+
+            # 5. Save.
+            is_overdue = run.archive is not None and run.archive.is_overdue()
+            is_overdue = run.poll.agree(run.signals.received, is_overdue, loop.wait)
+            stopped = ended or _reason_to_pause(run)
+            if stopped or is_overdue or agenda.saves_at(step) or progress.best_step == step:
+                _save(run)
+            sound_step = step
+            if is_first and not stopped:
+                _compile_ahead(run)
+            is_first = False
+        return stopped
+    except NonFiniteError as error:
+        if run.failures.announce(error) and run.archive:
+            run.archive.save_postmortem(error)
+        run.hub.record("\n".join([str(error), *getattr(error, "__notes__", ())]))
+        raise
+    except (Exception, SystemExit) as error:
+        _save_after(run, error, is_sound=sound_step == loop.steps_taken)
+        raise
 
 
-def _claim(folder: RunFolder, resources: contextlib.ExitStack) -> None:
-    """Reserves the folder within `resources`, and checks that all processes see it."""
-    processes.on_first(lambda: resources.enter_context(folder.claim()))
-    if jax.process_count() > 1:
-        agreement.require_shared(folder)
+def _before_first_step(run: Run) -> str | None:
+    """Gets the first batch ready, or says why there is no step to take."""
+    step, agenda = run.loop.steps_taken, run.agenda
+    if run.progress.ended is not None and run.progress.limits == agenda.limits:
+        stopped = run.progress.ended
+    else:
+        run.progress.ended = None
+        if run.config.eval_at_start and step == 0 and run.progress.valid_step is None:
+            run.progress = _scored(run, _validate(run))
+            if run.progress.best_step == 0:
+                _save(run)
+        stopped = agenda.reason_to_end(step, run.progress.stale)
+        stopped = stopped or _prefetch(run) or _reason_to_pause(run)
+        if stopped == "completed":
+            _save(run)  # Even a run of no steps stores its weights.
+    if stopped:
+        # To ask for a run of no steps is a way to store weights, and no surprise.
+        is_surprise = agenda.timetable.steps != 0 and processes.is_first()
+        ended_in = run.config.run_dir if run.progress.ended else None
+        run.hub.say(describe_idle_launch(stopped, step, ended_in), even_if_quiet=is_surprise)
+    return stopped
 
 
-def _first_state(stages: Sequence[Stage], given: TrainState, config: FitConfig) -> TrainState:
-    """The state from which a new run starts."""
-    state, first = given, stages[0].step
-    if config.init_weights is not None:
-        state = _start_from(config.init_weights, first, state, config)
-    # A state that was trained before may be past the start of a phase.
-    current = stages[stage_of(stages, int(state.step))].step
-    return state if current is first else current.adopt(state)
-
-
-def _last_logged_step(resumed: Resumed | None) -> int | None:
-    if resumed is None:
+def _prefetch(run: Run) -> str | None:
+    """Reads the next batches. If there are none left, it returns that reason to end."""
+    loop, agenda, step = run.loop, run.agenda, run.loop.steps_taken
+    if loop.prefetch(agenda.steps_until_due(step)):
         return None
-    step = int(resumed.state.step)
-    return step if resumed.unfinished is None else step - 1
-
-
-def _seek(loop: Loop, archive: Archive, resumed: Resumed) -> Dispatched | None:
-    """Brings the feed to where the run left off, and returns the last step if it is unfinished."""
-    if resumed.unfinished is None:
-        loop.feed.seek(resumed.positions, loop.steps_taken)
+    run.read_error = loop.feed.error
+    if run.read_error is not None:
+        if jax.process_count() > 1:  # The others may have their batch, and so not pause.
+            raise run.read_error
         return None
-    has_position = loop.feed.seek(resumed.positions, loop.steps_taken - 1)
-    archive.note_position(loop.feed)
-    batch = loop.feed.reread(is_possible=has_position)
-    return Dispatched(
-        loop.steps_taken, [batch], StepOutput(resumed.unfinished, jnp.array(False), {})
-    )
-
-
-def _require_metadata(metadata: Any) -> None:
-    if not (isinstance(metadata, Mapping | None) or dataclasses.is_dataclass(metadata)):
-        raise InputError(f"metadata is a dataclass or a mapping, not a {type(metadata).__name__}.")
-    if isinstance(metadata, FitConfig):
-        raise InputError(f"This {type(metadata).__name__} is a FitConfig. Pass it as `config`.")
-
-
-def _require_fusable(stages: Sequence[Stage], callbacks: Callbacks) -> None:
-    if not all(stage.has_one_shape for stage in stages):
-        raise InputError(
-            "fuse needs a Loader without `collate`, whose batches all have one shape. Set it to 1."
+    steps = agenda.timetable.steps
+    if steps is not None or any(start > step for start in agenda.phase_starts):
+        warn(
+            f"The batches ran out after step {step}{'' if steps is None else f' of {steps}'}. "
+            "`fit` goes through an iterable once: repeat it, or use a Loader."
         )
-    if callbacks.has_bare_one:
-        warn("A callback runs after every step, so none are fused. Wrap it in `eqtrain.every`.")
+    return "data ended"
 
 
-def _describe(config: FitConfig, metadata: Any, batches: Any) -> dict[str, Any]:
-    """The sections of `config.yaml`."""
-    sections = {
-        "recipe": recipe_of(type(config)),
-        "config": config,
-        "given": config.provenance.given,
-        "metadata": metadata,
-        "data": batches.source.fingerprint if isinstance(batches, Loader) else None,
+def _step(run: Run) -> Taken:
+    loop, stage, before = run.loop, run.loop.stage, run.loop.steps_taken
+    is_first = not loop.clock.work["steps"]
+    if run.profiler is not None:
+        run.profiler.before_step(loop)
+    taken, tally = loop.advance()
+    run.progress.window.add(tally, taken.step - before)
+    if loop.stage is not stage:
+        run.hub.say(describe_phase(stage, loop.stage, loop.state(keep=False)))
+    if is_first or loop.stage is not stage:
+        if run.config.rate_of is not None:
+            require_sum(run.config.rate_of, tally)
+        if run.archive:
+            run.archive.identity_at(taken.step).see(taken.batch)
+    return taken
+
+
+def _validate(run: Run) -> dict[str, Any] | None:
+    if not run.validation:
+        return None
+    loop, valid = run.loop, run.validation.measure(run.loop)
+    run.hub.log_row(loop.steps_taken, loop.feed.epoch(loop.steps_taken), "valid", valid)
+    return valid
+
+
+def _scored(run: Run, valid: dict[str, Any] | None) -> Progress:
+    """The run's progress with this validation. Its own stays as it is, in case an error follows."""
+    if valid is None:
+        return run.progress
+    progress, step = copy.copy(run.progress), run.loop.steps_taken
+    progress.record_validation(
+        step,
+        valid,
+        run.config,
+        default_metric=run.validation.default_metric,
+        is_scheduled=run.agenda.validates_at(step),
+        is_ensemble=run.loop.step.definition.members is not None,
+    )
+    return progress
+
+
+def _log(run: Run, notes: Notes, *, ends_row: bool) -> None:
+    """Logs what the callbacks noted, and with `ends_row` the steps since the last row."""
+    if not (ends_row or notes.scalars or notes.images):
+        return
+    loop, progress, row = run.loop, run.progress, notes.scalars
+    loop.wait()
+    step = loop.steps_taken
+    if ends_row:
+        window, progress.window = progress.window, Window()
+        metrics = window.row(loop.step.definition.summarize)
+        progress.train = row = metrics | row
+        # After resuming, the row also covers steps from before this launch, unlike the clock.
+        rated = {k: x / max(window.steps, 1) for k, x in metrics.items() if k == run.config.rate_of}
+        run.hub.log_speed(step, speed_row(loop.clock, loop.step.layout.mesh, rated), loop.clock)
+    if row:
+        run.hub.log_row(step, loop.feed.epoch(step), "train", row)
+    for name, image in notes.images.items():
+        run.hub.log_image(step, name, image)
+
+
+def _reason_to_pause(run: Run) -> str | None:
+    if run.poll.signal:
+        return signal.Signals(run.poll.signal).name
+    if run.read_error is not None:
+        return "unreadable data"
+    stop_at = run.config.stop_at
+    return "stop_at" if stop_at is not None and run.loop.steps_taken >= stop_at else None
+
+
+def _save(run: Run) -> None:
+    loop, config, unfinished = run.loop, run.config, run.unfinished
+    loop.wait()
+    if run.archive is None:
+        # Holding on to a state costs its memory, so that happens only if the user asked for a best.
+        is_wanted = config.best_metric is not None or config.patience is not None
+        if is_wanted and run.progress.best_step == loop.steps_taken:
+            run.best_state = loop.state()
+        return
+    before_batch, after_batch = loop.feed.positions
+    with loop.clock.timing("saving"):
+        run.archive.save(
+            loop.state(keep=False),
+            run.progress,
+            after_batch if unfinished is None else before_batch,
+            unfinished=unfinished and unfinished.metrics,
+            is_replaced=bool(loop.replaced_parts),
+        )
+
+
+def _save_after(run: Run, error: BaseException, *, is_sound: bool) -> None:
+    """Saves the state after an error, if it is sound and all processes can take part."""
+    step = run.loop.steps_taken
+    where = [step, run.unfinished is None] if is_sound else None
+    if not (run.failures.announce(error, where) and is_sound and run.archive):
+        return
+    try:
+        if run.unfinished is not None:  # The resumed run calls this step's callbacks again.
+            run.loop.undo_replacements()
+        _save(run)
+        run.archive.finish({"step": step, "stopped": "error", "valid": {}})
+    except Exception as obstacle:
+        error.add_note(f"The state after step {step} could not be saved: {obstacle}")
+    else:
+        error.add_note(f"The run is saved after step {step}, and resumes from there.")
+        run.hub.record(f"Saved after step {step}, because of {error!r}")
+
+
+def _compile_ahead(run: Run) -> None:
+    """Lets the programs of the first validation compile while the steps before it run."""
+    loop, ema = run.loop, run.config.use_ema
+    with loop.clock.timing("compiling"):
+        run.validation.compile_ahead(loop)
+        for loader, fn in run.callbacks.predictions:
+            compile_ahead("predict", fn, loop.step, loop.state(keep=False), loader, ema=ema)
+
+
+def _finish(run: Run, stopped: str) -> Result:
+    loop, progress, valid = run.loop, run.progress, run.progress.valid
+    is_in_a_hurry = run.poll.signal or run.read_error
+    if run.validation and progress.valid_step != loop.steps_taken and not is_in_a_hurry:
+        valid = run.validation.measure(loop)  # For the result alone, since a pause logs nothing.
+    summary = {
+        "step": loop.steps_taken,
+        "stopped": stopped,
+        "train": progress.train,
+        "valid": valid,
+        "best_step": progress.best_step,
+        "best_score": progress.best_score,
     }
-    return {name: to_plain(value) for name, value in sections.items() if value is not None}
-
-
-def _start_from(path: Path, step: Step, state: TrainState, config: FitConfig) -> TrainState:
-    """A first state with the arrays of a weights file, or of a run folder's `model.h5`."""
-    like = wanted = state.model, state.model_state
-    if trees.find(state.model, Adapted):
-        with open_weights(path, "last") as stored:
-            names = set(stored.arrays)
-
-        def is_new(keys: Any) -> bool:
-            name = trees.dotted(keys[1:])
-            return trees.matches(name, "lora_[ab]") and name not in names
-
-        # A new adapter changes nothing at first, so it stays as it is.
-        wanted = jax.tree.map_with_path(lambda keys, x: None if is_new(keys) else x, like)
-    only = config.init_only or None
-    advice = (
-        "Build the model with the settings that these weights were saved with. To load a part, "
-        "as under a new head, set init_only (--init-only PATTERN). For classify and regress, "
-        "--model.pretrained RUN takes the backbone, with any adapters merged."
-    )
-    loaded = read_weights(
-        path, wanted, which="last", only=only, cast=True, quiet=config.quiet, advice=advice
-    )
-    model, model_state = eqx.combine(eqx.filter(loaded, eqx.is_array), like)
-    return restart(step, dataclasses.replace(state, model=model, model_state=model_state))
+    best_state = run.best_state
+    load_best = run.archive.state_loader(progress.best_step) if run.archive else lambda: best_state
+    if run.archive:
+        with loop.clock.timing("saving"):
+            run.archive.finish(summary)
+    run.hub.say(f"Stopped after step {loop.steps_taken} ({stopped}): {loop.clock}")
+    # A signal to the whole group also kills the processes that read the data.
+    if run.read_error is not None and not (run.poll.signal or run.signals.received):
+        raise run.read_error
+    return Result(loop.state(), **summary, run_dir=run.config.run_dir, _load_best=load_best)

@@ -1,41 +1,53 @@
-"""The inner loop of `train` and `fit`.
+"""The way of a batch to the devices, for both `train` and `fit`.
 
-It holds the state as a flat list of arrays, and donates that to each step. It does not wait for a
-step to finish before it sends the next, so the devices never wait for Python.
+The `Feed` reads a batch and places it. The `Loop` sends it to the compiled step, together with the
+state, which it holds as a flat list of arrays and donates. It does not wait for a step to finish
+before it sends the next, so the devices never wait for Python.
 """
 
 import collections
+import itertools
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Int
 
-from eqtrain._base import trees
+from eqtrain._base import jaxprs, trees
 from eqtrain._base.types import Batch
+from eqtrain.data.loader import Loader
 from eqtrain.run.clock import Clock
-from eqtrain.run.feed import Feed
-from eqtrain.run.flops import count_flops
-from eqtrain.run.phases import Stage, stage_of
+from eqtrain.run.phases import Stage, stage_at
 from eqtrain.run.postmortem import NonFiniteError, examine
 from eqtrain.run.replacement import conformed, require_same_step
+from eqtrain.run.resume.position import Position, ResumableIterator
 from eqtrain.run.retry import CapacityError, enlarge
+from eqtrain.step.checks.flops import count_flops
+from eqtrain.step.checks.recompiles import RecompileWatch
+from eqtrain.step.compiled import Arrays, Output
 from eqtrain.step.hyperparams import is_hyperparam
-from eqtrain.step.program import Arrays, StepOutput
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for, with_shared_ema
+from eqtrain.step.step import Step
+from eqtrain.step.tally import Tally
 
 # Enough to keep a device busy. Without a bound, CPU collectives can deadlock.
 _CALLS_IN_FLIGHT = 2
 
 
-class Dispatched(NamedTuple):
-    """The steps that one call sent to the devices: one, unless steps are fused."""
+class Taken(NamedTuple):
+    """A step that was sent to the devices, or the last of several that were fused."""
 
+    step: int
+    batch: Batch
+    metrics: dict[str, Array]
+
+
+class _Call(NamedTuple):
     last_step: int
     batches: list[Batch]
-    output: StepOutput
+    output: Output
 
 
 class Loop:
@@ -44,10 +56,12 @@ class Loop:
     Args:
         stages: The steps to take, and their batches.
         state: Where to start. It is of the stage that took its last step.
+        feed: The batches from there on.
         donate: Whether the loop may reuse the memory of `state`.
         max_nonfinite: After so many non-finite steps in a row, `wait` raises a `NonFiniteError`.
         needs: What `retry` has been told so far. The loop keeps this dict up to date.
         fuse: The most steps in one call.
+        counts_flops: Whether the `clock` is to know the steps' floating-point operations.
 
     Attributes:
         stage: The stage that took the latest step.
@@ -59,25 +73,24 @@ class Loop:
         self,
         stages: Sequence[Stage],
         state: TrainState,
+        feed: "Feed",
         *,
         donate: bool,
         max_nonfinite: int | None,
         needs: dict[str, int],
         fuse: int = 1,
+        counts_flops: bool = False,
     ) -> None:
-        self._stages, self._needs = stages, needs
-        self._max_nonfinite, self._fuse = max_nonfinite, fuse
-        self.steps_taken = int(state.step)
-        self.stage = stages[stage_of(stages, self.steps_taken)]
-        self.step = self._step_of(self.stage)
-        self._program, arrays = program_for(self.step, with_shared_ema(self.step, state))
-        self.feed = Feed(stages, self.steps_taken)
-        self.clock = Clock()
+        self.feed, self.clock, self.steps_taken = feed, Clock(), int(state.step)
+        self._stages, self._needs, self._counts_flops = stages, needs, counts_flops
+        self._options: dict[str, Any] = {"fuse": fuse, "max_nonfinite": max_nonfinite}
+        self.stage = stage_at(stages, self.steps_taken)
+        arrays = self._use(self._step_of(self.stage), state)
         self._arrays = self._program.place(arrays, donate=donate)
         # While someone else holds the arrays, they are copied before they are donated.
         self._is_shared = not donate
         self._unreplaced: Arrays | None = None
-        self._in_flight: collections.deque[Dispatched] = collections.deque()
+        self._in_flight: collections.deque[_Call] = collections.deque()
 
     def prefetch(self, count: int = 1) -> bool:
         """Gets the batches for up to `count` steps ready, and says whether there are any."""
@@ -88,50 +101,82 @@ class Loop:
             self.clock.seconds["waiting_for_data"] += time.perf_counter() - start
         return has_batches
 
-    def advance(self) -> Dispatched:
+    def advance(self) -> tuple[Taken, Tally]:
         """Sends the devices one step for each batch that `prefetch` got."""
-        stage = self._stages[stage_of(self._stages, self.steps_taken + 1)]
-        if stage is not self.stage:
+        if (stage := stage_at(self._stages, self.steps_taken + 1)) is not self.stage:
             self._enter(stage)
         batches, self._unreplaced = self.feed.take(), None
-        output = self._dispatch(batches)
+        output, work = self._dispatch(batches)
         # Reading a need waits for the step. That way, no event ever has to be taken back.
-        while unmet := {name: int(need) for name, need in output.unmet.items() if need}:
+        while unmet := {name: int(need) for name, need in output.report.unmet.items() if need}:
             self.enlarge(CapacityError(unmet))
-            output = self._dispatch(batches)
-        leaves = jax.tree.leaves(batches[0])
-        self.clock.examples += len(batches) * (len(leaves[0]) if leaves else 1)
+            output, work = self._dispatch(batches)
         self.steps_taken += len(batches)
-        dispatched = Dispatched(self.steps_taken, batches, output)
-        self._in_flight.append(dispatched)
+        self.feed.note_position()
+        self.clock.count(len(batches), *work)
+        self._in_flight.append(_Call(self.steps_taken, batches, output))
         self.wait(leave=_CALLS_IN_FLIGHT)
-        return dispatched
-
-    def count_flops(self, batches: list[Batch]) -> int:
-        """The operations of one step on these batches, from the trace that `advance` made."""
-        with self.clock.timing("compiling"):
-            traced = self._program.trace_advance(
-                self._arrays, batches, fuse=self._fuse, max_nonfinite=self._max_nonfinite
-            )
-            return count_flops(traced.jaxpr, self._program.layout.platform)
-
-    def enlarge(self, overflow: CapacityError) -> None:
-        """Goes on with a step that has room for what overflowed, or raises `overflow`."""
-        self.step = enlarge(self.stage.retry, self._needs, overflow)
-        self._program, _ = program_for(self.step, self.state(keep=False))
+        return Taken(self.steps_taken, batches[-1], output.report.metrics), output.report.tally
 
     def wait(self, leave: int = 0) -> None:
         """Waits for all but the last `leave` calls, and raises if a step halted the run."""
         while len(self._in_flight) > leave:
-            dispatched = self._in_flight.popleft()
-            if np.asarray(dispatched.output.halted):
+            call = self._in_flight.popleft()
+            if np.asarray(call.output.halted):
                 self._in_flight.clear()
                 state = self.state()
-                # The state's counter stopped at the step that halted the run.
-                failed_step = int(state.step)
-                batch = dispatched.batches[failed_step - dispatched.last_step - 1]
-                indices = self.feed.indices(failed_step)
-                raise NonFiniteError(examine(self.step, state, batch, indices))
+                failed = int(state.step)  # The counter stopped at the step that halted the run.
+                batch = call.batches[failed - call.last_step - 1]
+                raise NonFiniteError(examine(self.step, state, batch, self.feed.indices(failed)))
+
+    def enlarge(self, overflow: CapacityError) -> None:
+        """Goes on with a step that has room for what overflowed, or raises `overflow`."""
+        self._use(enlarge(self.stage.retry, self._needs, overflow), self.state(keep=False))
+
+    def _dispatch(self, batches: list[Batch]) -> tuple[Output, tuple[int, int]]:
+        """One call of the compiled step, and the examples and operations of each of its steps."""
+        if self._is_shared:
+            self._arrays, self._is_shared = self._program.copy(self._arrays), False
+        form = None if self.stage.has_one_shape else _form_of(batches[0])
+        if form not in self._work:
+            return self._compile_and_dispatch(batches, form)
+        self._arrays, output = self._program.advance(self._arrays, batches, **self._options)
+        return output, self._work[form]
+
+    def _compile_and_dispatch(
+        self, batches: list[Batch], form: Any
+    ) -> tuple[Output, tuple[int, int]]:
+        self._watch.see(batch=batches[0])
+        program, flops = self._program, 0
+        with self.clock.timing("compiling"):
+            self._arrays, output = program.advance(self._arrays, batches, **self._options)
+            if self._counts_flops and not jaxprs.is_eager():
+                traced = program.trace(self._arrays, batches, **self._options)
+                flops = count_flops(traced.jaxpr, self.step.layout.platform)
+        self._work[form] = trees.leading_size(batches[0]), flops
+        return output, self._work[form]
+
+    def _enter(self, stage: Stage) -> None:
+        self.wait()  # A post-mortem needs the step that failed.
+        step, state = self.step, self.state(keep=False)
+        if stage.step is not self.stage.step:
+            with self.clock.timing("compiling"):
+                step = self._step_of(stage)
+                state, self._is_shared = step.adopt(state), False
+        self._arrays, self.stage = self._use(step, state), stage
+
+    def _use(self, step: Step, state: TrainState) -> Arrays:
+        """Takes the next steps with `step`, and returns `state` as the list that it takes."""
+        self.step = step
+        self._program, arrays = step.compiler.program_for(state)
+        self._watch = RecompileWatch(step.definition.lengths)
+        self._work: dict[Any, tuple[int, int]] = {}
+        return arrays
+
+    def _step_of(self, stage: Stage) -> Step:
+        return stage.retry(dict(self._needs)) if stage.retry and self._needs else stage.step
+
+    # The state, as validation, callbacks and checkpoints see it.
 
     def state(self, *, keep: bool = True) -> TrainState:
         """The current state. Without `keep`, it is valid only until the next step."""
@@ -167,30 +212,108 @@ class Loop:
             "settings" if is_hyperparam(x, or_schedule=True) else x.partition(".")[0] for x in paths
         }
 
+
+class Feed:
+    """Reads batches ahead of the steps that take them, and places them on the devices.
+
+    Attributes:
+        error: What went wrong while reading. It is kept and not raised, so that the caller can
+            finish the steps before the unreadable batch, and save them.
+        positions: If it `keeps_positions`, where an iterable stood before the batch of the latest
+            step, and after it. A `Loader` needs none, since the step decides its batch.
+    """
+
+    def __init__(
+        self, stages: Sequence[Stage], steps_taken: int, *, keeps_positions: bool = False
+    ) -> None:
+        self.error: Exception | None = None
+        self.positions = Position(), Position()
+        self._stages, self._steps_read, self._keeps_positions = stages, steps_taken, keeps_positions
+        self._ready: list[Batch] = []
+        self._iterator: ResumableIterator | None = None
+        self._stage: Stage | None = None
+        self._open(stage_at(stages, steps_taken + 1))
+        self.note_position()
+
+    def prefetch(self, count: int = 1) -> bool:
+        """Gets up to `count` batches ready, and says whether at least one is."""
+        try:
+            while len(self._ready) < count and self.error is None:
+                self._open(stage_at(self._stages, self._steps_read + 1))
+                self._ready.append(next(self._stream))
+                self._steps_read += 1
+        except StopIteration:
+            pass
+        except Exception as error:
+            self.error = error
+        return bool(self._ready)
+
+    def take(self) -> list[Batch]:
+        """Hands over the batches that are ready."""
+        batches, self._ready = self._ready, []
+        return batches
+
+    def epoch(self, step: int) -> int:
+        """The epoch of the batch that led to `step`. An iterable has only epoch 0."""
+        loader = stage_at(self._stages, step).batches
+        return max(step - 1, 0) // loader.steps_per_epoch if isinstance(loader, Loader) else 0
+
+    def indices(self, step: int) -> Int[np.ndarray, " batch"] | None:
+        """The examples of the batch that led to `step`, if they are known."""
+        loader = stage_at(self._stages, step).batches
+        return loader.indices(step - 1) if isinstance(loader, Loader) else None
+
+    def seek(self, positions: Sequence[str | None]) -> bool:
+        """Starts from the positions that a checkpoint holds, and says whether that was possible."""
+        assert self._stage is not None
+        # When new batches begin, the stored positions are those of the old ones.
+        begins = 0 < self._steps_read == self._stage.batches_start
+        is_there = self._iterator is None or begins or self._iterator.seek(positions)
+        self.note_position()
+        return is_there
+
+    def reread(self, *, is_possible: bool) -> Batch:
+        """The batch after the position that `seek` went to, or else `None` in its place."""
+        if is_possible and self.prefetch():
+            self.note_position()
+            return self.take()[0]
+        self._steps_read += 1
+        return None
+
     def close(self) -> None:
-        self.feed.close()
+        self._stream.close()
 
-    def _step_of(self, stage: Stage) -> Step:
-        return stage.retry(dict(self._needs)) if stage.retry and self._needs else stage.step
+    def note_position(self) -> None:
+        """Call this once a step has been taken, and before the next batch is read."""
+        if self._keeps_positions:
+            now = Position() if self._iterator is None else self._iterator.position()
+            self.positions = self.positions[1], now
 
-    def _enter(self, stage: Stage) -> None:
-        self.wait()  # A post-mortem needs the step that failed.
-        if stage.step is not self.stage.step:
-            with self.clock.timing("compiling"):
-                step = self._step_of(stage)
-                self._program, self._arrays = program_for(step, step.adopt(self.state(keep=False)))
-            self.step, self._is_shared = step, False
-        self._program.expect_new_shapes()
-        self.stage = stage
+    def _open(self, stage: Stage) -> None:
+        previous, self._stage = self._stage, stage
+        if stage is previous:
+            return
+        if previous is not None:
+            self.close()
+        if isinstance(stage.batches, Loader):
+            self._iterator = None
+            self._stream = stage.batches.stream(stage.step.layout, self._steps_read)
+        elif stage.batches is None:
+            self._iterator = None
+            self._stream = _placed(itertools.repeat(None), stage.step)
+        else:
+            # A phase that changes only the step goes on with the same pass over the iterable.
+            if previous is None or previous.batches_start != stage.batches_start:
+                self._iterator = ResumableIterator(stage.batches)
+            self._stream = _placed(self._iterator or (), stage.step)
 
-    def _dispatch(self, batches: list[Batch]) -> StepOutput:
-        program = self._program
-        traces, start = program.trace_count, time.perf_counter()
-        if self._is_shared:
-            self._arrays, self._is_shared = program.copy(self._arrays), False
-        self._arrays, output = program.advance(
-            self._arrays, batches, fuse=self._fuse, max_nonfinite=self._max_nonfinite
-        )
-        if program.trace_count != traces:
-            self.clock.seconds["compiling"] += time.perf_counter() - start
-        return output
+
+def _placed(batches: Iterable[Batch], step: Step) -> Generator[Batch, None, None]:
+    for batch in batches:
+        yield step.definition.place_batch(batch)
+
+
+def _form_of(batch: Batch) -> Any:
+    """All about a batch that a compiled step depends on."""
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, tuple([jax.typeof(leaf) for leaf in leaves])

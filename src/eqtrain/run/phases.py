@@ -5,11 +5,19 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
 from eqtrain.config.values import in_steps
 from eqtrain.data.loader import Loader
+from eqtrain.run.batches import require_trainable
 from eqtrain.run.retry import Retry
-from eqtrain.step.step import Step
+from eqtrain.step.hyperparams import is_hyperparam
+from eqtrain.step.state import TrainState
+from eqtrain.step.step import Step, restart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,10 +111,49 @@ def stages_of(first: Stage, phases: Mapping[int | str, Phase], *, steps: int | N
             stage = stage._replace(step=phase.step, retry=phase.retry)
         if phase.batches is not None:
             stage = stage._replace(batches=phase.batches, batches_start=stage.start)
+        require_trainable(stage.batches, stage.step)
         stages.append(stage)
     return stages
 
 
-def stage_of(stages: Sequence[Stage], step: int) -> int:
-    """The index of the stage that took `step`, which counts from 1. Step 0 is of the first."""
-    return sum(stage.start < step for stage in stages[1:])
+def stage_at(stages: Sequence[Stage], step: int) -> Stage:
+    """The stage that took `step`, which counts from 1. Step 0 is of the first."""
+    for stage in reversed(stages):
+        if stage.start < step:
+            return stage
+    return stages[0]
+
+
+def first_states(stages: Sequence[Stage], state: TrainState) -> list[TrainState]:
+    """A first state for each stage. All but the first have only shapes, and their settings.
+
+    This also refuses a step that does not fit the model, long before its phase would start.
+    """
+    states = [state]
+    for previous, stage in itertools.pairwise(stages):
+        is_same = stage.step is previous.step
+        states.append(states[-1] if is_same else _sketch(stage.step, states[-1]))
+    return states
+
+
+def _sketch(step: Step, state: TrainState) -> TrainState:
+    shapes = trees.outline(state)
+
+    @jax.jit  # The compiler drops all that the settings do not depend on, so no model is made.
+    def settings(key: PRNGKeyArray) -> dict[str, Array]:
+        blank = trees.map_named(
+            lambda path, x: key if path == "key" else jnp.zeros(x.shape, x.dtype), shapes
+        )
+        return settings_in(restart(step, blank))
+
+    return trees.map_named(settings(state.key).get, restart(step, shapes))
+
+
+def settings_in(state: TrainState) -> dict[str, Array]:
+    """Those few small arrays of a state that hold what the user has set, by their paths."""
+
+    def is_setting(path: str) -> bool:
+        of_optimizer = path.startswith("opt_state.") and is_hyperparam(path, or_schedule=True)
+        return of_optimizer or path == "key" or path.startswith("loss_scale.")
+
+    return {path: array for path, array in trees.named_arrays(state) if is_setting(path)}

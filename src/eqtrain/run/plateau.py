@@ -11,7 +11,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError, require_at_least, suggest, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.run.config import usual_mode
-from eqtrain.run.event import Event, is_scheduled_validation
+from eqtrain.run.events import Event, is_scheduled_validation
 from eqtrain.step.hyperparams import injected
 from eqtrain.step.state import TrainState
 
@@ -111,8 +111,8 @@ class ReduceOnPlateau:
                 f"scalar. {suggest(self._watched, scalars)}"
             )
         score = valid[self._watched]
-        if state.key.shape:
-            score = [valid.get(f"{self._watched}/{i}", score) for i in range(len(state.key))]
+        if state.members:
+            score = [valid.get(f"{self._watched}/{i}", score) for i in range(state.members)]
         return np.array(score)
 
     def _judge(self, scores: Float[np.ndarray, "*members"]) -> Bool[np.ndarray, "*members"]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +12,9 @@ from eqtrain._base.errors import EqtrainError, abridge
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch, PathLike
 from eqtrain.sharding import processes
+from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for
+from eqtrain.step.step import Step
 from eqtrain.store.folder import RunFolder
 from eqtrain.store.postmortem import load_postmortem
 
@@ -119,9 +121,9 @@ def examine(step: Step, halted: TrainState, batch: Batch, indices: np.ndarray | 
 def _diagnose(
     step: Step, state: TrainState, batch: Batch, indices: np.ndarray | None
 ) -> PostMortem:
-    program, arrays = program_for(step, state)
-    state, batch = program.unflatten(program.place(arrays)), program.place_batch(batch)
-    stages = processes.to_host(program.diagnose(state, batch))
+    state, batch = step.compiler.place(state), step.definition.place_batch(batch)
+    with outside_any_mesh():
+        stages = processes.to_host(eqx.filter_jit(step.definition.diagnose)(state, batch))
     failed = [stage for stage in stages if any(stage.is_nonfinite.values())]
     stage, flags = failed[0] if failed else (None, {})
     leaves = [path for path, is_nonfinite in flags.items() if is_nonfinite and path]

@@ -84,10 +84,6 @@ class Progress:
         if is_better or (score == self.best_score and loss < self.best_loss):
             self.best_step, self.best_score, self.best_loss = step, score, loss
 
-    def recall_best_loss(self, valid: Mapping[str, Any]) -> None:
-        """Sets `best_loss`, which 0.1.0 did not store, from the validation at `best_step`."""
-        self.best_loss = _loss_beside((self.criterion or "").partition(" ")[2], valid)
-
     def forget_validations(self) -> None:
         """Drops the scores so far, and with them a stop for lack of progress."""
         self.valid, self.valid_step = {}, None

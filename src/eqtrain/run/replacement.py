@@ -9,7 +9,7 @@ import numpy as np
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.matcher import listing
-from eqtrain.step.recompile import static_facts
+from eqtrain.step.checks.recompiles import static_facts
 from eqtrain.step.state import TrainState
 
 

@@ -7,8 +7,9 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import jax
 
@@ -131,34 +132,35 @@ def _is_interactive() -> bool:
     return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 
-class Verdict(NamedTuple):
-    signal: int = 0
-    save: bool = False
-
-
 class Poll:
     """Turns what each process sees alone, signals and the time, into one verdict for all.
 
     Agreeing waits for the devices, so several processes do it only about once a second. They count
     that time in steps, because they must all agree after the same step.
+
+    Attributes:
+        signal: The signal that all processes have agreed to stop for, or 0.
     """
 
     def __init__(self) -> None:
+        self.signal = 0
         self._alone = jax.process_count() == 1
         self._interval = self._countdown = 1
         self._polled = time.monotonic()
 
-    def is_due(self) -> bool:
-        """Counts a step, and says whether it is one on which to `agree`."""
-        self._countdown -= 1
-        return self._alone or self._countdown <= 0
-
-    def agree(self, own: Verdict) -> Verdict:
+    def agree(self, signal: int, wants_to_save: bool, wait: Callable[[], None]) -> bool:
+        """Counts a step, and says whether to save. `wait` waits for this process's devices."""
         if self._alone:
-            return own
+            self.signal = signal
+            return wants_to_save
+        self._countdown -= 1
+        if self._countdown > 0:
+            return False
+        wait()
         seconds_per_step = (time.monotonic() - self._polled) / self._interval
         proposal = min(2 * self._interval, int(_POLL_SECONDS / max(seconds_per_step, 1e-6)))
-        signals, saves, proposals = zip(*processes.gather([*own, proposal]), strict=True)
+        own = [signal, wants_to_save, proposal]
+        signals, saves, proposals = zip(*processes.gather(own), strict=True)
         self._interval = self._countdown = max(1, min(proposals))
-        self._polled = time.monotonic()
-        return Verdict(max(signals), any(saves))
+        self._polled, self.signal = time.monotonic(), max(signals)
+        return any(saves)

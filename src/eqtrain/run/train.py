@@ -6,13 +6,13 @@ from typing import Any
 
 from eqtrain._base.errors import require_at_least
 from eqtrain._base.typecheck import typechecked
-from eqtrain.run.event import Event
-from eqtrain.run.feed import require_trainable
-from eqtrain.run.loop import Loop
+from eqtrain.run.batches import require_trainable
+from eqtrain.run.events import Event
+from eqtrain.run.loop import Feed, Loop
 from eqtrain.run.phases import Stage
 from eqtrain.run.retry import Retry
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, accepted
+from eqtrain.step.step import Step
 
 
 @typechecked
@@ -54,16 +54,17 @@ def train(
     """
     require_at_least(1, max_nonfinite=max_nonfinite)
     require_trainable(batches, step)
-    state = accepted(step, state)
+    state = step.compiler.accept(state)
     stages = [Stage(0, step, retry, batches, 0)]
-    loop = Loop(stages, state, donate=step.donate, max_nonfinite=max_nonfinite, needs={})
+    feed = Feed(stages, int(state.step))
+    loop = Loop(stages, state, feed, donate=step.donate, max_nonfinite=max_nonfinite, needs={})
     return _events(loop)
 
 
 def _events(loop: Loop) -> Iterator[Event]:
-    with contextlib.closing(loop):
+    with contextlib.closing(loop.feed):
         while loop.prefetch():
-            event = Event(loop, loop.advance())
+            event = Event(loop, loop.advance()[0])
             yield event
             if event.stop_reason is not None:
                 break

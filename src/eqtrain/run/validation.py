@@ -9,8 +9,9 @@ import numpy as np
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
 from eqtrain.data.loader import Loader
+from eqtrain.run.batches import require_batches
+from eqtrain.run.config import FitConfig
 from eqtrain.run.evaluate import compile_ahead, evaluate
-from eqtrain.run.feed import require_batches
 from eqtrain.run.logs.columns import column_order
 from eqtrain.run.loop import Loop
 from eqtrain.run.retry import CapacityError
@@ -21,8 +22,10 @@ from eqtrain.step.metrics import Metric
 class Validation:
     """`valid` and `valid_fn` as `fit` takes them. It is false if there is nothing to validate."""
 
-    def __init__(self, valid: Any, fn: Callable[..., Any] | None, *, ema: bool) -> None:
-        self._fn, self._ema = fn, ema
+    def __init__(self, valid: Any, fn: Callable[..., Any] | None, config: FitConfig) -> None:
+        self._fn, self._ema = fn, config.use_ema
+        if valid is None:
+            _require_no_options(fn, config)
         self._sets: dict[str, Any] = {} if valid is None else {"": valid}
         if isinstance(valid, Mapping) and not any(map(trees.is_array, valid.values())):
             if not valid:
@@ -85,6 +88,18 @@ class Validation:
                 return run(loop.step, loop.state(keep=False))
             except CapacityError as overflow:
                 loop.enlarge(overflow)
+
+
+def _require_no_options(fn: Callable[..., Any] | None, config: FitConfig) -> None:
+    if config.patience is not None or config.best_metric is not None:
+        raise InputError(
+            "patience and best_metric judge validation metrics, so the run needs `valid` data. "
+            "On the command line, hold some out or set --best-metric None --patience None."
+        )
+    if fn is not None:
+        warn("valid_fn has no effect without validation data. Give that as `valid`.")
+    if config.eval_at_start:
+        warn("eval_at_start (--eval-at-start) has no effect without validation data. Add some.")
 
 
 def _prefixed(name: str, metric: str) -> str:

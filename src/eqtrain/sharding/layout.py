@@ -1,5 +1,6 @@
 """Which devices hold which part of each array."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -25,8 +26,7 @@ class HoldsModel:
     """The base class of `TrainState`, by which a layout tells a state from a bare model."""
 
     model: PyTree
-    key: Any
-    """An ensemble has one for each member."""
+    members: int | None
 
 
 class Layout:
@@ -103,8 +103,9 @@ class Layout:
         This is how Adam's moments and the EMA follow their weights. In an ensemble, each member
         is sharded as it would be alone.
         """
-        if isinstance(tree, HoldsModel) and tree.key.shape:
+        if isinstance(tree, HoldsModel) and tree.members:
             one = trees.map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tree)
+            one = dataclasses.replace(one, members=None)
             specs = [(None, *x.spec) if any(x.spec) else () for x in self.shardings(one)]
             return [NamedSharding(self.mesh, PartitionSpec(*spec)) for spec in specs]
         model = tree.model if isinstance(tree, HoldsModel) else tree

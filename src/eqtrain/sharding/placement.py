@@ -7,14 +7,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.core import Tracer
 from jax.sharding import NamedSharding
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
+from eqtrain._base.jaxprs import Tracer
 from eqtrain._base.types import Batch
 from eqtrain.sharding import processes
+from eqtrain.sharding.layout import Layout
 from eqtrain.sharding.narrow import narrow
 
 
@@ -38,6 +39,19 @@ def place(array: Any, sharding: NamedSharding) -> Array:
     host = processes.to_host(array)
     placed = jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
     return trees.from_bits(placed, like=array)
+
+
+def place_tree(tree: PyTree, layout: Layout, *, replicate: bool = False) -> PyTree:
+    """A model or a state where `layout` wants it, or any tree whole on each device.
+
+    Virtual devices hold no arrays, and shapes are nowhere, so those stay as they are.
+    """
+    arrays, skeleton = trees.split(tree)
+    if layout.is_virtual or trees.find(arrays, jax.ShapeDtypeStruct):
+        return tree
+    shardings = [layout.replicated] * len(arrays) if replicate else layout.shardings(tree)
+    with outside_any_mesh():
+        return skeleton.fill(map(place, arrays, shardings))
 
 
 def local_rows(sharding: NamedSharding, size: int) -> Int[np.ndarray, " rows"]:

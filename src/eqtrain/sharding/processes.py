@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import distributed
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from eqtrain._base import process, trees
 from eqtrain._base.errors import EqtrainError, InputError, StorageError
+from eqtrain._base.jaxprs import coordinator
 from eqtrain._base.matcher import differences, listing
 from eqtrain._base.typecheck import typechecked
 
@@ -192,11 +192,6 @@ def barrier(name: str) -> None:
     """Waits for all processes. It uses no device, so any thread may call it. Use each name once."""
     if jax.process_count() > 1:
         coordinator().wait_at_barrier(f"eqtrain/{name}", _BARRIER_MILLISECONDS)
-
-
-def coordinator() -> Any:
-    """The client of JAX's coordination service. Orbax relies on it too, though it is not public."""
-    return distributed.global_state.client
 
 
 def _leave_promptly_after_an_error() -> None:

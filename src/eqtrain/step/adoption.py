@@ -9,12 +9,17 @@ import jax
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
+from eqtrain.step.definition import Definition
 from eqtrain.step.hyperparams import injected, is_hyperparam
 from eqtrain.step.state import TrainState
 
 
-def carry_over(old: TrainState, fresh: TrainState, *, keep_loss_scale: bool) -> TrainState:
-    """`fresh`, the new step's first state for the same model, with all of `old` that fits it."""
+def carry_over(definition: Definition, old: TrainState) -> TrainState:
+    """The new step's first state for the model of `old`, with all of `old` that fits it."""
+    fresh = definition.restart(old)
+    # A static scale is a setting, so it must be the new step's own.
+    scales = [x.loss_scale for x in definition.learners.values() if x.loss_scale]
+    keep_loss_scale = all(scale.period for scale in scales)
     return dataclasses.replace(
         fresh,
         step=old.step,

@@ -3,7 +3,6 @@
 import collections
 from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
@@ -13,8 +12,7 @@ from eqtrain.ops.guard import stays_finite
 from eqtrain.sharding.layout import Layout
 from eqtrain.step.optimizer import without_search_records
 from eqtrain.step.state import TrainState
-from eqtrain.step.transition import Transition
-from eqtrain.step.update import Report
+from eqtrain.step.update import Turn, Update
 
 
 class Stage(NamedTuple):
@@ -23,35 +21,30 @@ class Stage(NamedTuple):
     """A flag for each leaf, by its path. A value that has no path is listed under `""`."""
 
 
-def nonfinite_leaves(transition: Transition, state: TrainState, batch: Batch) -> list[Stage]:
+def stages_of(update: Update, state: TrainState, batch: Batch) -> list[Stage]:
     """The stages of the step from `state`, in the order in which values flow through them."""
-
-    @eqx.filter_jit
-    def check(state: TrainState, batch: Batch) -> list[Stage]:
-        stages = [Stage("batch", _flags(batch, "batch")), Stage("model", _flags(state.model))]
-        for *_, report in transition.run_updates(state, batch):
-            outcome = report.outcome
-            bad_loss = ~jnp.isfinite(outcome.loss.value)
-            # Metrics are often the terms of the loss. They are blamed only if the loss is bad too.
-            terms = _flags({name: x.value for name, x in outcome.metrics.items()}, "metrics")
-            stages += [
-                Stage("loss", {"": bad_loss} | {path: x & bad_loss for path, x in terms.items()}),
-                Stage("layer state", _flags(outcome.model_state)),
-                Stage("gradient", _flags(report.grads)),
-                Stage("update", _flags(report.updates)),
-                Stage("gradient norm", {"": ~jnp.isfinite(report.metrics["grad_norm"].value)}),
-                Stage("new state", _new_faults(report, transition.layout)),
-            ]
-        return stages
-
-    return check(state, batch)
+    stages = [Stage("batch", _flags(batch, "batch")), Stage("model", _flags(state.model))]
+    for turn in update.turns(state, batch, jnp.array(False)):
+        outcome = turn.outcome
+        bad_loss = ~jnp.isfinite(outcome.loss.value)
+        # Metrics are often the terms of the loss. They are blamed only if the loss is bad too.
+        terms = _flags({name: x.value for name, x in outcome.metrics.items()}, "metrics")
+        stages += [
+            Stage("loss", {"": bad_loss} | {path: x & bad_loss for path, x in terms.items()}),
+            Stage("layer state", _flags(outcome.model_state)),
+            Stage("gradient", _flags(turn.grads)),
+            Stage("update", _flags(turn.updates)),
+            Stage("gradient norm", {"": ~jnp.isfinite(turn.metrics["grad_norm"].value)}),
+            Stage("new state", _new_faults(turn, update.layout)),
+        ]
+    return stages
 
 
-def _new_faults(report: Report, layout: Layout) -> dict[str, Bool[Array, ""]]:
+def _new_faults(turn: Turn, layout: Layout) -> dict[str, Bool[Array, ""]]:
     """Flags the weights and the optimiser's arrays that overflow although the update is finite."""
     after, before = (
         trees.named_arrays(params) + trees.named_arrays(opt_arrays, "opt_state")
-        for opt_arrays, params in without_search_records((report.proposed, report.before))
+        for opt_arrays, params in without_search_records((turn.proposed, turn.before))
     )
     pairs = zip(after, before, strict=True)
     flags = [(path, ~stays_finite(new, old, layout)) for (path, new), (_, old) in pairs]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
+from eqtrain.sharding import processes
 
 _VALUES, _SCHEDULES = "hyperparams", "hyperparams_states"
 
@@ -30,6 +31,13 @@ def injected(opt_state: PyTree) -> list[Hyperparam]:
             schedule = {x[len(start) :]: x for x in arrays if f"{x}.".startswith(start)}
             found.append(Hyperparam(name, path, value, schedule))
     return found
+
+
+def constant_hyperparams(opt_state: PyTree) -> dict[str, str]:
+    """The values that follow no schedule, as text, by their paths."""
+    values = {x.path: processes.to_host(x.value) for x in injected(opt_state) if not x.schedule}
+    # The text of a whole array would depend on NumPy's print options.
+    return {path: " ".join(map(str, value.flat)) for path, value in values.items()}
 
 
 def is_hyperparam(path: str, *, or_schedule: bool = False) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,17 +12,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from eqtrain._base import trees
+from eqtrain._base import jaxprs, trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.ops.target import tracing_for
 from eqtrain.sharding.layout import Layout
-from eqtrain.step.casting import CASTING, cast_inputs, for_compute
-from eqtrain.step.metrics import Mean, Metric, as_metric
-from eqtrain.step.per_example import PerExample, over_batch
-from eqtrain.step.precision import Precision, half_types
-from eqtrain.step.slips import note_missing_vmap
-from eqtrain.step.stateful import call_with_state
+from eqtrain.step.layer_state import call_with_state
+from eqtrain.step.metrics import Mean, Metric, as_metric, merge_rows
+from eqtrain.step.per_example import PerExample
+from eqtrain.step.precision.casts import CASTING, cast_inputs, for_compute
+from eqtrain.step.precision.policy import Precision, half_types
 
 _HALF_PRECISION_ADVICE = {
     "same dtypes": "The batch is never cast: pass the model's inputs through `context.cast`.",
@@ -75,20 +75,7 @@ class Context(eqx.Module):
     """False under `evaluate` and `predict`."""
     cast: Callable[[PyTree], PyTree] = eqx.field(static=True)
     """Casts the floating-point arrays of a pytree to the compute type."""
-    _ema: Packed | None
-
-    def __init__(
-        self,
-        step: Int[Array, ""],
-        key: PRNGKeyArray,
-        training: bool,
-        cast: Callable[[PyTree], PyTree],
-        ema_model: PyTree = None,
-        *,
-        _ema: Packed | None = None,
-    ) -> None:
-        self.step, self.key, self.training, self.cast = step, key, training, cast
-        self._ema = _ema if ema_model is None else Packed.of(ema_model)
+    _ema: Packed | None = None
 
     @property
     def ema_model(self) -> PyTree:
@@ -123,7 +110,7 @@ class Call(eqx.Module):
     positions: Int[Array, " batch"]
     """Each example's place in the global batch, or in the data set when evaluating."""
     training: bool = eqx.field(static=True)
-    layout: Layout | None = eqx.field(static=True, default=None)
+    layout: Layout = eqx.field(static=True)
     """From this, the operations in `eqtrain.ops` learn the platform and what to gather."""
     ema_model: Packed | None = None
     frozen: frozenset[str] = eqx.field(static=True, default=frozenset())
@@ -179,7 +166,7 @@ class Loss:
         return self._run(model, model_state, batch, call)[0]
 
     def _reduce(self, result: Any) -> Any:
-        return over_batch(result) if self.is_per_example else result
+        return merge_rows(result) if self.is_per_example else result
 
     def _run(
         self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
@@ -189,7 +176,7 @@ class Loss:
         plain = self.fn.fn if isinstance(self.fn, PerExample) else self.fn
         cast = functools.partial(cast_inputs, self.precision)
         ema = call.ema_model and dataclasses.replace(call.ema_model, cast=like_the_model)
-        context = Context(call.step, call.shared_key, call.training, cast, _ema=ema)
+        context = Context(call.step, call.shared_key, call.training, cast, ema)
         options = _options_for(plain, context, stateful=model_state is not None)
         try:
             with tracing_for(call.layout, model):
@@ -201,8 +188,28 @@ class Loss:
                 if half_types(self.precision) and symptom in str(error):
                     error.add_note(advice)
             if not self.is_per_example:
-                note_missing_vmap(error, batch)
+                _note_missing_vmap(error, batch)
             raise
+
+
+def _note_missing_vmap(error: Exception, batch: PyTree) -> None:
+    """Adds a hint to an error from a layer that was called on a whole batch."""
+    sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
+    calls = [
+        frame.f_locals
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), eqx.Module)
+    ]
+    values = [value for names in calls for name, value in names.items() if name != "self"]
+    arrays = [x for x in values if isinstance(x, jax.Array) and not trees.is_key(x)]
+    is_mapped = any(map(jaxprs.is_mapped, arrays))
+    whole = [array for array in arrays if array.shape[:1] in sizes]
+    if whole and not is_mapped:
+        error.add_note(
+            f"A layer got {trees.describe(whole[0])}, which looks like a whole batch, but "
+            "Equinox's layers take one example. Call jax.vmap(model)(x), or write the loss for "
+            "one example and wrap it in eqtrain.per_example."
+        )
 
 
 def _options_for(fn: Callable[..., Any], context: Context, *, stateful: bool) -> dict[str, Any]:

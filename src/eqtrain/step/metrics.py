@@ -1,15 +1,20 @@
-"""Losses and metrics that combine exactly over microbatches and evaluation batches."""
+"""Losses and metrics that combine exactly: over examples, microbatches, batches and steps.
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, TypeVar
+All of those are one operation. The parts are stacked along a first axis, and the metric's `merge`
+reduces that axis. It works on the devices, and in 64 bits on the host.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from eqtrain._base.errors import InputError
-from eqtrain.step.promotion import usual_promotion, wider_type
+from eqtrain._base.promotion import usual_promotion, wider_type
 
 T = TypeVar("T")
 
@@ -56,6 +61,9 @@ class Mean(eqx.Module):
     @property
     def divisor(self) -> Float[Array, "..."]:
         return jnp.where(self.count == 0, 1, widen(self.count))
+
+    def merge(self) -> "Mean":
+        return Mean(_add_rows(self.total), _add_rows(self.count), self.finish)
 
     def __mul__(self, factor: ArrayLike) -> "Mean":
         with usual_promotion():
@@ -113,6 +121,9 @@ class Sum(eqx.Module):
     def value(self) -> Array:
         return jnp.asarray(self.total)
 
+    def merge(self) -> Self:
+        return jax.tree.map(_add_rows, self)
+
 
 class IntegerSum(Sum):
     """A `Sum` of 32-bit integers that stays exact when `total` wraps around, up to about 2**50.
@@ -125,21 +136,13 @@ class IntegerSum(Sum):
     @property
     def value(self) -> Array:
         """The sum, or the limit of int32 if it lies beyond that."""
-        wraps, limits = self._wraps(), jnp.iinfo(jnp.int32)
+        wraps, limits = jnp.round((self.estimate - widen(self.total)) / 2.0**32), jnp.iinfo("i4")
         return jnp.select([wraps > 0, wraps < 0], [limits.max, limits.min], self.total)
 
-    def float_terms(self) -> tuple[Float[Array, "..."], ...]:
-        """Three floats, each of them exact, that add up to the sum."""
-        high, low = jnp.divmod(self.total, 2**16)
-        return self._wraps() * 2.0**32, widen(high) * 2.0**16, widen(low)
-
-    def on_host(self) -> Int[np.ndarray, "..."]:
+    def unwrapped(self) -> Sum:
         """The sum in 64 bits. The fields must be NumPy arrays."""
         total = np.asarray(self.total, np.int64)
-        return total + 2**32 * np.rint((self.estimate - total) / 2**32).astype(np.int64)
-
-    def _wraps(self) -> Float[Array, "..."]:
-        return jnp.round((self.estimate - widen(self.total)) / 2.0**32)
+        return Sum(total + 2**32 * np.rint((self.estimate - total) / 2**32).astype(np.int64))
 
 
 class Demand(eqx.Module):
@@ -177,17 +180,21 @@ class Demand(eqx.Module):
     def unmet(self) -> Array:
         return jnp.where(self.value > self.capacity, self.value, 0)
 
+    def merge(self) -> "Demand":
+        needed: Any = self.needed
+        return Demand(needed.max(0), self.capacity)
+
 
 class Latest(eqx.Module):
     """A setting that the step reports, such as the learning rate. A log shows its last value."""
 
     value: Array
 
+    def merge(self) -> "Latest":
+        return Latest(self.value[-1])
 
-Metric: TypeAlias = Mean | Sum | Demand
-"""What a loss may report."""
-Reading: TypeAlias = Metric | Latest
-"""What a step reports."""
+
+Metric: TypeAlias = Mean | Sum | Demand | Latest
 
 
 def widen(x: Any) -> Float[Array, "..."]:
@@ -197,21 +204,14 @@ def widen(x: Any) -> Float[Array, "..."]:
 
 
 def as_metric(value: Any, size: int, name: str) -> Metric:
-    """Converts a value that a loss returned for `size` examples into a form that can be summed.
+    """Converts a value that a loss returned for `size` examples into a form that can be merged.
 
     A plain scalar is taken for a mean over those examples. Errors call the value `name`.
     """
-    if isinstance(value, Mean):
-        return Mean(widen(value.total), widen(value.count), value.finish)
-    if isinstance(value, IntegerSum):
-        return value
-    if isinstance(value, Sum):
-        if jnp.issubdtype(value.value.dtype, jnp.inexact):
-            return Sum(widen(value.value))
-        total = value.value.astype(int)
-        return IntegerSum(total, widen(value.value)) if total.dtype == jnp.int32 else Sum(total)
     if isinstance(value, Demand):
         return Demand(value.value, value.capacity)
+    if isinstance(value, Metric):
+        return _with_room(value)
     if not eqx.is_array_like(value) or jnp.ndim(value) != 0:
         found = f"has the shape {value.shape}" if eqx.is_array(value) else f"is {value!r}"
         raise InputError(
@@ -221,7 +221,49 @@ def as_metric(value: Any, size: int, name: str) -> Metric:
     return Mean(widen(value) * size, widen(size))
 
 
-def merge(parts: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
+def merge_rows(rows: PyTree) -> PyTree:
+    """Merges each metric over its first axis, and averages each plain array over it."""
+
+    def merged(row: Any) -> Any:
+        return _with_room(row).merge() if isinstance(row, Metric) else widen(row).mean(0)
+
+    return jax.tree.map(merged, rows, is_leaf=lambda row: isinstance(row, Metric))
+
+
+def stack(parts: Sequence[T]) -> T:
+    """Trees of metrics as one, with a row for each part."""
+    # Each part may have made a `finish` function of its own, so they are joined leaf by leaf.
+    leaves = zip(*map(jax.tree.leaves, parts), strict=True)
+    return jax.tree.structure(parts[0]).unflatten(jnp.array(list(leaf)) for leaf in leaves)
+
+
+def accumulate(total: Metric | None, rows: Metric) -> Metric:
+    """`total` merged with further `rows`, on the host and in 64 bits, so that nothing is lost."""
+    rows = jax.tree.map(lambda x: np.asarray(x, np.result_type(x, np.int64)), rows)
+    if isinstance(rows, IntegerSum):
+        rows = rows.unwrapped()
+    # A new phase of a run may report another kind of metric under an old name.
+    earlier, (later, structure) = jax.tree.leaves(total), jax.tree.flatten(rows)
+    if type(total) is type(rows) and [x.shape for x in earlier] == [x.shape[1:] for x in later]:
+        later = [np.concatenate([a[None], b]) for a, b in zip(earlier, later, strict=True)]
+    return structure.unflatten(later).merge()
+
+
+def final_value(total: Metric) -> float | np.ndarray:
+    """The value of what `accumulate` made. A mean over nothing is NaN."""
+    value, *_ = jax.tree.leaves(total)
+    if isinstance(total, Mean):
+        value = value / np.where(total.count == 0, np.nan, total.count)
+        value = value if total.finish is None else total.finish(jnp.asarray(value))
+    return float(value) if np.ndim(value) == 0 else np.asarray(value)
+
+
+def unmet_needs(metrics: Mapping[str, Metric]) -> dict[str, Int[Array, ""]]:
+    """For each `Demand`, its need if that exceeds the capacity, and otherwise 0."""
+    return {name: x.unmet for name, x in metrics.items() if isinstance(x, Demand)}
+
+
+def join_names(parts: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
     """The metrics of several losses. A name that several report is prefixed with each one's."""
     names = [name for metrics in parts.values() for name in metrics]
     return {
@@ -229,3 +271,21 @@ def merge(parts: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
         for part, metrics in parts.items()
         for name, value in metrics.items()
     }
+
+
+def _with_room(metric: Metric) -> Metric:
+    """`metric` in types in which many like it can be added up."""
+    if isinstance(metric, Mean):
+        return Mean(widen(metric.total), widen(metric.count), metric.finish)
+    if not isinstance(metric, Sum) or isinstance(metric, IntegerSum):
+        return metric
+    if jnp.issubdtype(metric.value.dtype, jnp.inexact):
+        return Sum(widen(metric.value))
+    total = metric.value.astype(int)
+    return IntegerSum(total, widen(metric.value)) if total.dtype == jnp.int32 else Sum(total)
+
+
+def _add_rows(rows: Any) -> Any:
+    # NumPy's `sum` adds in pairs. Adding in order gives the same bits however a resumed run
+    # groups its steps.
+    return np.add.accumulate(rows)[-1] if isinstance(rows, np.ndarray) else rows.sum(0)

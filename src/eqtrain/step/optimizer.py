@@ -1,13 +1,14 @@
 """Calling any Optax optimiser with what it asks for.
 
 Optax's protocol is `update(grads, state, params)`, but some optimisers need more: the loss, a
-function that computes it again, each example's gradient, or a second copy of the weights.
+function that computes it again, each example's gradient, or a second copy of the weights. A chain
+hides its parts' functions but not their states, so such optimisers are known by their states.
 """
 
 import contextlib
 import dataclasses
+import inspect
 import logging
-import re
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -17,27 +18,23 @@ import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PyTree
+from optax.contrib import SAMState
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
+from eqtrain._base.promotion import usual_promotion
 from eqtrain.step.metrics import widen
-from eqtrain.step.promotion import usual_promotion
 
 Objective: TypeAlias = Callable[[PyTree], tuple[Float[Array, ""], PyTree]]
 """From parameters to the loss of the step's batch, and its gradient as an optimiser takes it."""
 
-# A chain hides which keywords its parts take, and some parts refuse those that they do not know.
-# So these sets are offered in turn. Nearly every optimiser takes the first.
-_KEYWORDS = (
-    ("value",),
-    (),  # SAM in transparent mode.
-    ("value", "grad", "value_fn"),  # Line searches.
-    ("grad_fn",),  # SAM in opaque mode.
-    ("value", "obj_fn"),  # Sophia.
-    ("value", "grad", "value_fn", "grad_fn", "obj_fn"),
-)
-_ABOUT_KEYWORDS = re.compile(r"keyword(-only)? argument|required positional|_fn\b")
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+
+_FEW_KEYWORDS = (
+    "This optimiser gets the keywords {}, since SAM and the line searches refuse any that another "
+    "part of a chain needs. SAM and lookahead also pass none on to the optimisers inside them. Use "
+    "such parts apart, and bind any keyword of your own with functools.partial."
+)
 
 
 class WithSlowWeights(NamedTuple):
@@ -77,9 +74,10 @@ class Optimizer:
         try:
             return self._init(params)
         except AttributeError as error:
-            if "NoneType" not in str(error):
-                raise
-        return WithoutNones(self._init(_without_nones(params)))
+            try:
+                return WithoutNones(self._init(_without_nones(params)))
+            except AttributeError:
+                raise error from None
 
     def _init(self, params: PyTree) -> PyTree:
         with usual_promotion(), _without_lookahead_notice(), _explaining_callable_labels():
@@ -176,23 +174,28 @@ class Optimizer:
     def _call(
         self, grads: PyTree, state: PyTree, params: PyTree, offer: dict[str, Any]
     ) -> tuple[Any, PyTree]:
-        complaints = []
-        for names in _KEYWORDS:
-            try:
-                with usual_promotion():
-                    extras = {name: offer[name] for name in names}
-                    return self.transformation.update(grads, state, params, **extras)
-            except (TypeError, ValueError) as error:
-                if not _ABOUT_KEYWORDS.search(str(error)):
-                    raise
-                complaints.append(error)
-        raise InputError(
-            f"The optimiser cannot be called: {str(complaints[0]).rstrip('.')}. A step offers the "
-            f"keywords {', '.join(offer)}, and no choice of them suits all parts of this one. "
-            "SAM and lookahead pass none on to the optimisers inside them, and SAM and the line "
-            "searches refuse those that another part of a chain needs. Use such parts apart, and "
-            "bind any keyword of your own with functools.partial."
-        ) from complaints[0]
+        update = self.transformation.update
+        # By Optax's protocol, a transformation ignores the keywords that it has no use for. These
+        # two refuse them instead.
+        if trees.find(state, SAMState):
+            names = ["grad_fn"]
+        elif trees.find(state, _LINE_SEARCHES):
+            names = ["value", "grad", "value_fn"]
+        else:
+            with usual_promotion():
+                return update(grads, state, params, **_keywords_of(update, offer))
+        with _refusing(_FEW_KEYWORDS.format(", ".join(names)), (TypeError,)), usual_promotion():
+            return update(grads, state, params, **{name: offer[name] for name in names})
+
+
+def _keywords_of(update: Callable[..., Any], offer: dict[str, Any]) -> dict[str, Any]:
+    """All of `offer` if `update` takes any keywords, and otherwise those that it names."""
+    signature = inspect.signature(update)
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
+    taken = {name: x for name, x in offer.items() if takes_any or name in signature.parameters}
+    with _refusing(f"A step offers its optimiser only the keywords {', '.join(offer)}."):
+        signature.bind("grads", "state", "params", **taken)
+    return taken
 
 
 def takes_each_example(opt_state: PyTree) -> bool:
@@ -254,12 +257,15 @@ def _require_shapes(result: PyTree, expected: PyTree) -> None:
 
 
 @contextlib.contextmanager
-def _refusing(reason: str) -> Iterator[None]:
+def _refusing(
+    reason: str,
+    symptoms: tuple[type[Exception], ...] = (AttributeError, IndexError, TypeError, ValueError),
+) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
+    except symptoms as error:
         symptom = str(error).partition("\n")[0]
         raise InputError(f"{reason} As it is, the optimiser fails with: {symptom}") from error
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
-from eqtrain.step.metrics import Demand, Latest, Mean, Reading, Sum, as_metric, widen
-from eqtrain.step.stateful import call_with_state
+from eqtrain.step.layer_state import call_with_state
+from eqtrain.step.metrics import merge_rows
 
 
 class PerExample:
@@ -34,7 +34,7 @@ class PerExample:
         """The loss and metrics of the batch: plain values averaged, `Mean`s and `Sum`s added."""
         positions = jnp.arange(trees.leading_size(batch))
         rows, new_state = self.rows((model, batch, key), model_state, options, positions)
-        outputs = over_batch(rows)
+        outputs = merge_rows(rows)
         if new_state is None:
             return outputs
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
@@ -60,21 +60,6 @@ class PerExample:
             return call_with_state(self.fn, own, model_state, options)
 
         return jax.vmap(one, out_axes=(0, None), axis_name=self.axis_name)(batch, positions)
-
-
-def over_batch(rows: Any) -> Any:
-    """Averages plain values over their first axis, and combines metrics as their kinds say."""
-
-    def reduce(row: Any) -> Any:
-        if isinstance(row, Mean):
-            return Mean(widen(row.total).sum(0), widen(row.count).sum(0), row.finish)
-        if isinstance(row, Sum):
-            return jax.tree.map(lambda total: total.sum(0), as_metric(row, 1, ""))
-        if isinstance(row, Latest):
-            return Latest(row.value[-1])
-        return Demand(row.value, row.capacity) if isinstance(row, Demand) else widen(row).mean(0)
-
-    return jax.tree.map(reduce, rows, is_leaf=lambda row: isinstance(row, Reading))
 
 
 def per_example(fn: Callable[..., Any]) -> PerExample:

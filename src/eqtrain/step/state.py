@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain.sharding.layout import HoldsModel
-from eqtrain.step.settling import settled
+from eqtrain.step.optimizer_weights import with_optimizers_weights
 
 T = TypeVar("T")
 
@@ -47,6 +48,8 @@ class TrainState(eqx.Module, HoldsModel):
     """How many steps have been non-finite."""
     nonfinite_streak: Int[Array, ""]
     """The latest non-finite steps in a row, not counting a dynamic loss scale's overflows."""
+    members: int | None = eqx.field(static=True, default=None)
+    """The size of the `ensemble`, or `None` for a single model."""
 
     def inference_model(self, *, ema: bool = True) -> PyTree:
         """The model to predict with, in inference mode.
@@ -55,12 +58,12 @@ class TrainState(eqx.Module, HoldsModel):
         model's, unless the optimiser keeps better ones: the average of a schedule-free optimiser,
         the slow weights of lookahead, or those from before SAM's ascent.
         """
-        if self.key.shape:
+        if self.members:
             return map_members(lambda one: one.inference_model(ema=ema), self)
         if ema and self.ema_model is not None:
             model = typed_ema_model(self)
         else:
-            model = settled(self.model, self.opt_state)
+            model = with_optimizers_weights(self.model, self.opt_state)
         return eqx.nn.inference_mode(model)
 
     def inference_state(self, *, ema: bool = True) -> PyTree:
@@ -68,6 +71,15 @@ class TrainState(eqx.Module, HoldsModel):
         if ema and self.ema_state is not None:
             return jax.tree.map(_typed_like, self.ema_state, self.model_state)
         return self.model_state
+
+
+def first_state(model: PyTree, key: PRNGKeyArray, **parts: PyTree) -> TrainState:
+    """The state before any step. The parts that are not given are `None`."""
+    names = "model_state", "opt_state", "ema_model", "ema_state", "loss_scale"
+    counters = dict.fromkeys(("step", "skipped", "nonfinite", "nonfinite_streak"), jnp.int32(0))
+    key = key if trees.is_key(key) else jax.random.wrap_key_data(key)
+    fields: dict[str, Any] = dict.fromkeys(names) | parts | counters
+    return trees.map_arrays(strongly_typed, TrainState(model=model, key=key, **fields))
 
 
 def member(state: TrainState, index: int) -> TrainState:
@@ -90,12 +102,12 @@ def member(state: TrainState, index: int) -> TrainState:
             f"`member` takes the whole state of an `ensemble`, not a {type(state).__name__}. "
             "For a member's model, use member(state, i).inference_model()."
         )
-    if not state.key.shape:
+    size = state.members
+    if size is None:
         raise InputError("This state has no members. `member` takes the state of an `ensemble`.")
-    size = state.key.shape[0]
     if not -size <= operator.index(index) < size:
         raise InputError(f"There is no member {index}. Choose one from 0 to {size - 1}.")
-    members = dataclasses.replace(state, step=None)
+    members = dataclasses.replace(state, step=None, members=None)
     return dataclasses.replace(trees.map_arrays(lambda x: x[index], members), step=state.step)
 
 
@@ -105,7 +117,7 @@ def map_members(fn: Callable[[TrainState], T], state: TrainState) -> T:
     def of_member(one: TrainState) -> T:
         return fn(dataclasses.replace(one, step=state.step))
 
-    return eqx.filter_vmap(of_member)(dataclasses.replace(state, step=None))
+    return eqx.filter_vmap(of_member)(dataclasses.replace(state, step=None, members=None))
 
 
 def typed_ema_model(state: TrainState) -> PyTree:
@@ -113,6 +125,11 @@ def typed_ema_model(state: TrainState) -> PyTree:
     if state.ema_model is None:
         return None
     return jax.tree.map(_typed_like, state.ema_model, state.model)
+
+
+def strongly_typed(array: Any) -> Array:
+    """Drops a weak type, as of `jnp.array(1.0)`. A step would drop it too, and then recompile."""
+    return array if trees.is_key(array) else jnp.asarray(array, dtype=array.dtype)
 
 
 def _typed_like(average: Any, weight: Any) -> Any:

@@ -1,7 +1,11 @@
-"""`make_step`: a training step, compiled for a layout."""
+"""`make_step`, and the `Step` that it returns.
+
+A step has three layers. This file is what users call. `update.py` is the mathematics: a pure
+function from a state and a batch to the next state. `compiled.py` runs that under `jit`, with the
+layout's shardings. They meet in one frozen record, the `Definition`.
+"""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
@@ -9,7 +13,6 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
-from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
@@ -17,30 +20,19 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
-from eqtrain.ops.compiler import Jitted
 from eqtrain.sharding.layout import Layout, data_parallel
-from eqtrain.sharding.placement import outside_any_mesh, place
-from eqtrain.step.ensemble import Ensemble
-from eqtrain.step.flattening import Flattening
-from eqtrain.step.given_state import NumberConverter, has_numbers, require_undonated
-from eqtrain.step.latest import LatestState
+from eqtrain.sharding.placement import place_tree
+from eqtrain.step.adoption import carry_over
+from eqtrain.step.checks.rounding import check_storage
+from eqtrain.step.compiled import Compiler
+from eqtrain.step.definition import Definition
+from eqtrain.step.learner import Learner
 from eqtrain.step.loss import Loss
-from eqtrain.step.loss_scale import LossScale, as_loss_scale
 from eqtrain.step.optimizer import Optimizer
-from eqtrain.step.precision import Precision
-from eqtrain.step.program import Arrays, Program
-from eqtrain.step.recompile import RecompileWatch
-from eqtrain.step.rounding import check_storage
+from eqtrain.step.precision.loss_scale import LossScale, as_loss_scale
+from eqtrain.step.precision.policy import Precision
 from eqtrain.step.state import TrainState
-from eqtrain.step.transition import Transition
 from eqtrain.step.update import Update
-
-_SMALL_STATE = 10_000_000
-"""So many numbers are drawn in less time than it takes to optimise the program that draws them."""
-
-
-class _HasNumbers(Exception):
-    """No program is made for a state with Python numbers, since each value would need its own."""
 
 
 class Step:
@@ -48,9 +40,6 @@ class Step:
 
     `make_step`, `alternate` and `ensemble` make one. Its `init` or `init_from` makes the first
     state. A step is compiled already, so it needs no `jit`.
-
-    Attributes:
-        donate: Whether it may reuse the memory of the state that it gets.
 
     >>> def loss_fn(model, x, key):  # The model is to learn y = 3x.
     ...     return ((jax.vmap(model)(x) - 3 * x) ** 2).mean()
@@ -63,18 +52,20 @@ class Step:
     See also: `et.make_step`, `et.TrainState`, `et.train`, `et.fit`.
     """
 
-    def __init__(self, transition: Transition, *, donate: bool, lengths: Collection[int]) -> None:
-        self._transition = transition
-        self.donate = donate
-        self._watch = RecompileWatch(lengths)
-        self._convert_numbers = NumberConverter(transition)
-        self._latest = LatestState()
-        self._program = functools.lru_cache(maxsize=16)(self._new_program)
+    def __init__(self, definition: Definition) -> None:
+        # These two are for the rest of eqtrain, and not for users.
+        self.definition = definition
+        self.compiler = Compiler(definition)
 
     @property
     def layout(self) -> Layout:
         """The layout that says where the state's and the batch's arrays live."""
-        return self._transition.layout
+        return self.definition.layout
+
+    @property
+    def donate(self) -> bool:
+        """Whether it may reuse the memory of the state that it gets."""
+        return self.definition.donate
 
     @typechecked
     def init(self, model: PyTree, *, key: PRNGKeyArray, model_state: PyTree = None) -> TrainState:
@@ -90,16 +81,11 @@ class Step:
             )
 
         def create(model: PyTree, model_state: PyTree, key: PRNGKeyArray) -> TrainState:
-            return self._transition.create(lambda _: (model, model_state), key)
+            return self.definition.init(lambda _: (model, model_state), key)
 
-        if self.layout.is_virtual:
-            return self._outline(create, model, model_state, key)
-        arrays, skeleton = trees.split((model, model_state, key))
-        with outside_any_mesh():
-            shardings = self.layout.shardings(model)
-            shardings += [self.layout.replicated] * (len(arrays) - len(shardings))
-            arrays = list(map(place, arrays, shardings))
-        return self._create(lambda arrays: create(*skeleton.fill(arrays)), arrays)
+        model = place_tree(model, self.layout)
+        model_state, key = place_tree((model_state, key), self.layout, replicate=True)
+        return _create(self, create, model, model_state, key)
 
     @typechecked
     def init_from(self, build: Callable[..., PyTree], *, key: PRNGKeyArray) -> TrainState:
@@ -113,11 +99,8 @@ class Step:
             stateful = isinstance(built, tuple) and trees.is_layer_state(built[-1])
             return built if stateful else (built, None)
 
-        create = functools.partial(self._transition.create, build_pair)
-        if self.layout.is_virtual:
-            return self._outline(create, key)
-        with outside_any_mesh():
-            return self._create(create, place(key, self.layout.replicated))
+        key = place_tree(key, self.layout, replicate=True)
+        return _create(self, self.definition.init, build_pair, key)
 
     @typechecked
     def adopt(self, state: TrainState) -> TrainState:
@@ -137,20 +120,11 @@ class Step:
         >>> bool(adam.mu.bias.any()), bool(adam.mu.weight.any())  # Only the bias has momentum yet.
         (True, False)
         """
-        return self._derive(self._transition.adopt, state)
+        return _derive(self, lambda old: carry_over(self.definition, old), state)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
         """Takes one step. `state` stays valid, unless the step was made with `donate=True`."""
-        if isinstance(state, TrainState) and isinstance(state.key, Tracer):
-            # The caller's `jit` drops the arguments that nothing reads. So if the EMA's frozen
-            # arrays are read from the model, it can donate the state without donating them twice.
-            state = with_shared_ema(self, state)
-        known = self._latest.recall(state)
-        program, arrays = known or program_for(self, state)
-        arrays, metrics = program.step(arrays, batch, donate=self.donate, is_placed=bool(known))
-        state = program.unflatten(arrays)
-        self._latest.remember(state, program, arrays)
-        return state, metrics
+        return self.compiler.step(state, batch)
 
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
         """The unscaled gradient that the optimiser would get, with `None` for frozen leaves.
@@ -158,118 +132,11 @@ class Step:
         For a differentially private optimiser, it has a row for each example.
         Under `alternate`, a tuple of them. Nothing is updated or donated.
         """
-        program, arrays = program_for(self, accepted(self, state))
-        return program.gradients(arrays, batch)
+        return self.compiler.gradients(state, batch)
 
     def lower(self, state: TrainState, batch: Batch) -> jax.stages.Lowered:
         """The step as JAX lowers it, to look at its collectives, its cost or its memory."""
-        program, arrays = program_for(self, accepted(self, state))
-        return program.lower(arrays, batch, donate=self.donate)
-
-    def _new_program(
-        self, skeleton: trees.Skeleton, shapes: tuple[tuple[int, ...], ...], dtypes: Any = None
-    ) -> Program:
-        """Given `dtypes`, the program is for states whose EMA shares the frozen arrays."""
-        outline = skeleton.fill(map(jax.ShapeDtypeStruct, shapes, dtypes or ["f4"] * len(shapes)))
-        if not isinstance(outline, TrainState):
-            raise InputError(
-                f"Expected a TrainState, not a {type(outline).__name__}. "
-                "Make one with step.init(model, key=key)."
-            )
-        self._require_members(outline)
-        if has_numbers(outline):
-            raise _HasNumbers
-        flattening = (
-            Flattening.sharing(self._transition, outline) if dtypes else Flattening(skeleton)
-        )
-        shardings = flattening.select(self.layout.shardings(outline))
-        return Program(self._transition, flattening, shardings, self._watch)
-
-    def _require_members(self, state: TrainState) -> None:
-        own = (self._transition.size,) if isinstance(self._transition, Ensemble) else ()
-        if state.key.shape != own:
-            step, given = (f"{x[0]} members" if x else "one model" for x in (own, state.key.shape))
-            raise InputError(
-                f"The step trains {step}, but the state has {given}. Make the state with this "
-                "step's `init_from`, or take one member with eqtrain.member(state, i)."
-            )
-
-    def _derive(self, derive: Callable[[TrainState], TrainState], state: TrainState) -> TrainState:
-        """Runs `derive` on a state of any step, wherever that lives, to make one of this step."""
-        state = accepted(self, state)
-        arrays, skeleton = trees.split(state)
-        if self.layout.is_virtual or isinstance(state.step, jax.ShapeDtypeStruct):
-            return self._outline(derive, state)
-        with outside_any_mesh():
-            arrays = list(map(place, arrays, self.layout.shardings(state)))
-        return self._create(lambda arrays: derive(skeleton.fill(arrays)), arrays)
-
-    def _outline(self, create: Callable[..., TrainState], *arguments: Any) -> TrainState:
-        """The state with only the shapes of its arrays."""
-        with outside_any_mesh():
-            return with_shared_ema(self, eqx.filter_eval_shape(create, *arguments))
-
-    def _create(self, create: Callable[[Any], TrainState], argument: Any) -> TrainState:
-        """Runs `create(argument)` under `jit`, so that each array is made where it will live."""
-        self._watch.reset()
-        with outside_any_mesh():
-            outline = self._outline(create, argument)
-            flattening = Flattening.sharing(self._transition, outline)
-            flat = Jitted(
-                lambda argument: flattening.flatten(create(argument)),
-                self.layout.platform,
-                is_brief=sum(x.size for x in flattening.flatten(outline)) <= _SMALL_STATE,
-                out_shardings=flattening.select(self.layout.shardings(outline)),
-            )
-            state = flattening.unflatten(flat(argument))
-            check_storage(self._transition, state)
-        return state
-
-
-def program_for(step: Step, state: TrainState) -> tuple[Program, Arrays]:
-    """The step's `Program` for states like this one, and the state's arrays as a flat list."""
-    arrays, skeleton = trees.split(state)
-    shapes = tuple([array.shape for array in arrays])
-    has_ema = getattr(state, "ema_model", None) is not None
-    try:
-        if has_ema and len(set(map(id, arrays))) < len(arrays):
-            program = step._program(skeleton, shapes, tuple([array.dtype for array in arrays]))
-            if program.flattening.is_exact_for(arrays):
-                return program, program.flattening.select(arrays)
-        return step._program(skeleton, shapes), arrays
-    except _HasNumbers:
-        pass
-    return program_for(step, step._convert_numbers(state))
-
-
-def accepted(step: Step, state: TrainState) -> TrainState:
-    """A user's state, with arrays for any Python numbers. Refuses one that was donated."""
-    require_undonated(state)
-    if not isinstance(state, TrainState):
-        return state  # `program_for` says what is wrong with it.
-    step._require_members(state)
-    return step._convert_numbers(state)
-
-
-def with_shared_ema(step: Step, state: TrainState) -> TrainState:
-    """`state`, whose EMA now has the model's own arrays wherever `step` averages nothing."""
-    flattening = Flattening.sharing(step._transition, state)
-    return flattening.unflatten(flattening.flatten(state))
-
-
-def restart(step: Step, state: TrainState) -> TrainState:
-    """A first state of `step`, with the model, the layer state and the key of `state`."""
-    return step._derive(step._transition.restart, state)
-
-
-def place_batch_for(step: Step, batch: Batch) -> Batch:
-    """Splits a global batch over the step's devices, or refuses one of an unsuitable size."""
-    return step._transition.place_batch(batch)
-
-
-def require_batch_size(step: Step, size: int) -> None:
-    """Refuses a batch size that the step cannot split, before there is a state to compile for."""
-    step._transition.require_batch_size(size)
+        return self.compiler.lower(state, batch)
 
 
 @typechecked
@@ -350,7 +217,7 @@ def make_step(
     if not leaves:
         raise InputError("`trainable` is empty, so nothing would learn. Name what to train.")
     patterns = tuple(leaves) if all(isinstance(leaf, str) for leaf in leaves) else ()
-    update = Update(
+    learner = Learner(
         loss=Loss(loss_fn, policy),
         optimizer=Optimizer(optax.with_extra_args_support(optimizer)),
         trainable=eqx.is_inexact_array if patterns else trainable,
@@ -362,11 +229,8 @@ def make_step(
         skip_nonfinite=skip_nonfinite,
         per_layer_norms=per_layer_norms,
     )
-    return Step(
-        Transition({"": update}, layout or data_parallel(), ("",)),
-        donate=donate,
-        lengths=set(map(int, lengths)),
-    )
+    update = Update({"": learner}, ("",), layout or data_parallel())
+    return Step(Definition.of(update, donate=donate, lengths=frozenset(map(int, lengths))))
 
 
 def step_without_loss() -> Step:
@@ -375,6 +239,24 @@ def step_without_loss() -> Step:
     def no_loss(*_: Any) -> NoReturn:
         raise InputError("This step has no loss. Give `evaluate` a function, or use `make_step`.")
 
-    usual = make_step(no_loss, optax.identity())._transition
-    update = dataclasses.replace(usual.first, is_for_inference=True)
-    return Step(dataclasses.replace(usual, updates={"": update}), donate=False, lengths=())
+    usual = make_step(no_loss, optax.identity()).definition
+    learner = dataclasses.replace(usual.learners[""], is_for_inference=True)
+    update = Update({"": learner}, usual.order, usual.layout)
+    return Step(Definition.of(update, donate=False, lengths=frozenset()))
+
+
+def restart(step: Step, state: TrainState) -> TrainState:
+    """A first state of `step`, with the model, the layer state and the key of `state`."""
+    return _derive(step, step.definition.restart, state)
+
+
+def _derive(step: Step, derive: Callable[[TrainState], TrainState], old: TrainState) -> TrainState:
+    """Runs `derive` on a state of any step, wherever that lives, to make one of `step`."""
+    return _create(step, derive, place_tree(step.compiler.accept(old), step.layout))
+
+
+def _create(step: Step, create: Callable[..., TrainState], *arguments: Any) -> TrainState:
+    state = step.compiler.create(create, *arguments)
+    if not step.definition.has_swept_hyperparams:  # Else the optimiser's own are not those in use.
+        check_storage(step.definition.learners.values(), state, step.layout)
+    return state

@@ -1,89 +1,101 @@
-"""A step's scalar metrics in the form from which a log can combine them exactly.
-
-The mean of many steps' ratios is not the ratio over those steps. So the log needs each `Mean`'s
-total and count. They all travel in one array, since each array that a step returns costs time.
-"""
+"""What a step reports, in the forms that its callers need."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Int, Num
 
-from eqtrain.step.metrics import Demand, IntegerSum, Latest, Mean, Reading
-
-Rule: TypeAlias = Literal["mean", "sum", "max", "latest"]
+from eqtrain.step.metrics import Mean, Metric, Sum, unmet_needs
 
 
-class Column(NamedTuple):
-    """How one metric is combined over steps."""
-
+class _Column(NamedTuple):
     name: str
-    rule: Rule
-    shape: tuple[int, ...] = ()
-    """That of a mean's total, which `finish` then reduces to a scalar."""
-    finish: Callable[[Any], Any] | None = None
-
-
-class Summary(NamedTuple):
-    """A column that is made from others, such as the mean over the members of an ensemble."""
-
-    name: str
-    rule: Literal["mean", "sum"]
-    parts: tuple[str, ...]
+    structure: Any
+    """That of the metric, which holds its class and any `finish`."""
+    leaves: tuple[tuple[str, tuple[int, ...]], ...]
+    """The type and the shape of each of its arrays."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tally:
-    numbers: Float[Array, "*steps entries 3"]
-    """For a mean, its total and its count. For any other rule, terms that add up to the value."""
-    columns: tuple[Column, ...] = dataclasses.field(metadata={"static": True})
-    summaries: tuple[Summary, ...] = dataclasses.field(metadata={"static": True})
+    """A step's scalar metrics, in a form from which a log can merge them exactly.
+
+    The mean of many steps' ratios is not the ratio over those steps, so the log needs each `Mean`'s
+    total and count. Each array that a step returns costs time, so all of one type travel together.
+    """
+
+    numbers: dict[str, Num[Array, "*steps entries"]]
+    columns: tuple[_Column, ...] = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(
-        readings: Mapping[str, Reading],
-        counts: Mapping[str, Bool[Array, ""] | bool],
-        summaries: Sequence[Summary] = (),
-    ) -> "Tally":
-        """The tally of one step. A reading for which `counts` is false adds nothing to the log."""
-        columns, blocks = [], []
-        for name, reading in readings.items():
-            if jnp.ndim(reading.value) or jnp.iscomplexobj(reading.value):
-                continue
-            rule, terms = _terms(reading)
-            terms = jnp.broadcast_arrays(*(jnp.asarray(term, float) for term in terms))
-            finish = reading.finish if isinstance(reading, Mean) else None
-            columns.append(Column(name, rule, terms[0].shape, finish))
-            block = jnp.stack(terms, axis=-1).reshape(-1, 3)
-            blocks.append(jnp.where(counts[name], block, -jnp.inf if rule == "max" else 0))
-        return Tally(jnp.concatenate(blocks), tuple(columns), tuple(summaries))
+    def of(metrics: Mapping[str, Metric]) -> "Tally":
+        columns, numbers = [], {}
+        for name, metric in metrics.items():
+            leaves, structure = jax.tree.flatten(metric)
+            leaves = [x if x.dtype.kind == "i" else x.astype(float) for x in map(jnp.array, leaves)]
+            if isinstance(metric, Mean):
+                leaves = jnp.broadcast_arrays(*leaves)
+            columns.append(_Column(name, structure, tuple((x.dtype.name, x.shape) for x in leaves)))
+            for leaf in leaves:
+                numbers.setdefault(leaf.dtype.name, []).append(leaf.ravel())
+        return Tally({kind: jnp.concatenate(x) for kind, x in numbers.items()}, tuple(columns))
 
-    def split(
-        self, numbers: Float[np.ndarray, "steps entries 3"]
-    ) -> Iterator[tuple[Column, Float[np.ndarray, "steps ... 3"]]]:
-        """Each column's share of `numbers`, which come from steps with tallies like this one."""
-        start = 0
-        for column in self.columns:
-            stop = start + math.prod(column.shape)
-            yield column, numbers[:, start:stop].reshape(len(numbers), *column.shape, 3)
-            start = stop
+    @property
+    def sums(self) -> list[str]:
+        return [x.name for x in self.columns if issubclass(x.structure.node_data()[0], Sum)]
+
+    def by_member(self, size: int) -> "Tally":
+        """An ensemble's tally, if the numbers have a row for each member."""
+        columns = (x._replace(name=f"{x.name}/{i}") for i in range(size) for x in self.columns)
+        return Tally(jax.tree.map(jnp.ravel, self.numbers), tuple(columns))
+
+    @staticmethod
+    def rows(calls: Sequence[tuple["Tally", int]]) -> Iterator[tuple[str, Metric]]:
+        """Each metric on the host, with a row for each step.
+
+        `calls` has tallies of one compiled program, and the number of steps that each one counts.
+        """
+        first, _ = calls[0]
+        unread = {
+            kind: np.concatenate([np.atleast_2d(x.numbers[kind])[:steps] for x, steps in calls])
+            for kind in first.numbers
+        }
+
+        def read(kind: str, shape: tuple[int, ...]) -> np.ndarray:
+            size = math.prod(shape)
+            own, unread[kind] = unread[kind][:, :size], unread[kind][:, size:]
+            return own.reshape(len(own), *shape)
+
+        for name, structure, leaves in first.columns:
+            yield name, structure.unflatten([read(*leaf) for leaf in leaves])
 
 
-def _terms(reading: Reading) -> tuple[Rule, Sequence[Any]]:
-    match reading:
-        case Mean():
-            return "mean", (reading.total, reading.count, 0)
-        case IntegerSum():
-            return "sum", reading.float_terms()
-        case Demand():
-            return "max", (reading.value, 0, 0)
-        case Latest():
-            return "latest", (reading.value, 0, 0)
-        case _:
-            return "sum", (reading.total, 0, 0)
+class Report(NamedTuple):
+    """What a pure step returns beside the next state."""
+
+    metrics: dict[str, Array]
+    """The values that the user sees."""
+    tally: Tally
+    unmet: dict[str, Int[Array, ""]]
+    """For each `Demand`, its need if that exceeded the capacity, and otherwise 0."""
+
+    @staticmethod
+    def of(metrics: Mapping[str, Metric], counts: Mapping[str, Bool[Array, ""]]) -> "Report":
+        """A metric for which `counts` has a false flag adds nothing to the log."""
+        values = {name: metric.value for name, metric in metrics.items()}
+        logged = {
+            name: _only_if(counts[name], metric) if name in counts else metric
+            for name, metric in metrics.items()
+            if jnp.ndim(values[name]) == 0 and not jnp.iscomplexobj(values[name])
+        }
+        return Report(values, Tally.of(logged), unmet_needs(metrics))
+
+
+def _only_if(counts: Bool[Array, ""], metric: Metric) -> Metric:
+    return jax.tree.map(lambda x: jnp.where(counts, x, jnp.zeros_like(x)), metric)

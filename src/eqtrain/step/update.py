@@ -1,41 +1,56 @@
-"""What one loss and its optimiser do to a model."""
+"""The whole pure step: from a state and a batch to the next state, without `jit` or placement.
+
+A step has one `Learner`, which is a loss with its optimiser, or under `alternate` several that take
+turns. In its turn, a learner
+
+1. differentiates its loss over the batch (`gradients.py`),
+2. has its optimiser propose new weights (`optimizer.py`), and
+3. applies them, unless something is not finite.
+
+The step then moves the EMA (`ema.py`), counts, and reports its metrics.
+"""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
+from eqtrain._base.promotion import current_promotion, usual_promotion
 from eqtrain._base.types import Batch
 from eqtrain.ops.guard import for_testing, global_norm, stays_finite, update_if
 from eqtrain.sharding.layout import Layout
-from eqtrain.step import casting
-from eqtrain.step.gradients import example_gradients, gradients
+from eqtrain.step import ema
+from eqtrain.step.checks.hints import hint_at_mistakes
+from eqtrain.step.gradients import Objective
 from eqtrain.step.hyperparams import injected
-from eqtrain.step.loss import Call, Loss, Outcome
-from eqtrain.step.loss_scale import LossScale, LossScaleState
-from eqtrain.step.metrics import Demand, Latest, Mean, Reading, Sum, widen
+from eqtrain.step.learner import Learner
+from eqtrain.step.loss import Call, Loss, Outcome, Packed, reserved_key
+from eqtrain.step.metrics import Latest, Mean, Metric, Sum, join_names, merge_rows, stack, widen
 from eqtrain.step.optimizer import (
-    Optimizer,
     Proposal,
     batch_gradient,
     takes_each_example,
     without_search_records,
 )
-from eqtrain.step.promotion import current_promotion, usual_promotion
-from eqtrain.step.settling import Pace
-from eqtrain.step.slips import Notices
+from eqtrain.step.precision.casts import for_storage
+from eqtrain.step.precision.loss_scale import LossScaleState
+from eqtrain.step.precision.policy import treats_frozen_apart
+from eqtrain.step.state import TrainState, first_state, strongly_typed, typed_ema_model
+from eqtrain.step.tally import Report
+
+Flag: TypeAlias = Bool[Array, ""]
 
 
 class Variables(NamedTuple):
-    """The parts of a `TrainState` that one update reads and writes."""
+    """The parts of a `TrainState` that one learner reads and writes."""
 
     model: PyTree
     model_state: PyTree
@@ -43,235 +58,363 @@ class Variables(NamedTuple):
     loss_scale: LossScaleState | None
 
 
-class Report(NamedTuple):
-    """What happened in one update."""
+class Turn(NamedTuple):
+    """What one learner did."""
 
-    metrics: dict[str, Reading]
-    applied: Bool[Array, ""]
-    nonfinite: Bool[Array, ""]
-    scale_too_large: Bool[Array, ""]
+    name: str
+    after: Variables
+    """If the turn was skipped, only the loss scale can differ from before."""
+    metrics: dict[str, Metric]
+    applied: Flag
+    nonfinite: Flag
+    scale_too_large: Flag
     """Whether non-finite gradients can be blamed on a dynamic loss scale that can still shrink."""
-    unmet: dict[str, Int[Array, ""]]
-    """What each `Demand` needs if that exceeds its capacity, and otherwise 0."""
+    # The rest is for `Step.gradients` and for post-mortems. Elsewhere, the compiler drops it.
     outcome: Outcome
     grads: PyTree
-    """What the optimiser gets, which may have a row for each example."""
     updates: PyTree
     before: tuple[PyTree, PyTree]
     """The optimiser's arrays and the parameters."""
     proposed: tuple[PyTree, PyTree]
-    """What the update makes of those, whether it is applied or not."""
+    """What the optimiser makes of those, whether it is applied or not."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """A loss, its optimiser and their options. A `Step` runs one of these, or several in turn."""
+    """The pure step that `make_step` and `alternate` define."""
 
-    loss: Loss
-    optimizer: Optimizer
-    trainable: PyTree
-    trainable_patterns: tuple[str, ...]
-    """Narrows `trainable` to the paths that match, unless it is empty."""
-    freeze: tuple[str, ...]
-    accumulate: int
-    loss_scale: LossScale | None
-    ema: float | Callable[[Int[Array, ""]], Any] | None
-    skip_nonfinite: bool
-    per_layer_norms: bool
-    is_for_inference: bool = False
-    """If so, the model need not have anything to train."""
-    notices: Notices = dataclasses.field(default_factory=Notices)
+    learners: Mapping[str, Learner]
+    order: tuple[str, ...]
+    """The learners' names as they take turns. A name may come several times."""
+    layout: Layout
 
-    def settings(self) -> dict[str, Any]:
-        """The options that affect the result, as checkpoints store them. Accumulation does not."""
-        return {
-            "precision": str(self.loss.precision),
-            "loss_scale": self.loss_scale,
-            "ema": "a schedule" if callable(self.ema) else self.ema,
-            "skip_nonfinite": self.skip_nonfinite,
-        }
+    def __call__(self, state: TrainState, batch: Batch, halted: Flag) -> tuple[TrainState, Report]:
+        """One step. If `halted`, nothing changes, not even the counters."""
+        turns = self.turns(state, batch, halted)
+        last, own = turns[-1].after, {turn.name: turn.after for turn in turns}
+        opt_state = pack([own[name].opt_state for name in self.learners])
+        learned = last.model, last.model_state, opt_state
+        applied = _any([turn.applied for turn in turns])
+        if len(turns) > 1:  # If one turn is skipped as non-finite, the others are taken back too.
+            applied &= ~_any([turn.nonfinite & ~turn.applied for turn in turns])
+            before = state.model, state.model_state, state.opt_state
+            learned = trees.select(applied, learned, before)
+        model, model_state, opt_state = learned
 
-    def require_options_match(self, model: PyTree) -> None:
-        """Refuses a pattern or a precision override that selects nothing in `model`."""
-        trees.require_matches(self.trainable_patterns, model, "The trainable pattern", trees.covers)
-        trees.require_matches(self.freeze, model, "The freeze pattern", trees.covers)
-        casting.require_applicable(self.loss.precision, model)
+        opt_states = self._unpack(state.opt_state), self._unpack(opt_state)
+        averaged = [
+            ema.Averaged(learner.ema, learner.partition(model)[0], old, new)
+            for learner, old, new in zip(self.learners.values(), *opt_states, strict=True)
+            if learner.ema is not None
+        ]
+        ema_model, ema_state = ema.advance(state, model, model_state, averaged, applied)
 
-    def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
-        """The arrays to train, and the rest of the model."""
+        state = dataclasses.replace(
+            state,
+            model=model,
+            model_state=model_state,
+            opt_state=opt_state,
+            ema_model=ema_model,
+            ema_state=ema_state,
+            loss_scale=pack([own[name].loss_scale for name in self.learners]),
+        )
+        nonfinite = _any([turn.nonfinite for turn in turns])
+        # A dynamic loss scale overflows on purpose, which must not end a run.
+        unexplained = _any([turn.nonfinite & ~turn.scale_too_large for turn in turns])
+        return counted(state, halted, applied, nonfinite, unexplained), self._report(turns, applied)
 
-        def is_trained(key_path: Any, leaf: Any) -> bool:
-            covers = functools.partial(trees.covers, trees.dotted(key_path))
-            is_chosen = not self.trainable_patterns or any(map(covers, self.trainable_patterns))
-            return eqx.is_inexact_array(leaf) and is_chosen and not any(map(covers, self.freeze))
+    def turns(self, state: TrainState, batch: Batch, halted: Flag) -> list[Turn]:
+        """Runs the learners in order. Each gets the model as the one before has left it."""
+        step_key = jax.random.fold_in(state.key, state.step)
+        call = Call(
+            step=state.step,
+            key=step_key,
+            shared_key=reserved_key(step_key, 0),
+            positions=jnp.arange(trees.leading_size(batch)),
+            training=True,
+            layout=self.layout,
+            ema_model=Packed.of(typed_ema_model(state)),
+            frozen=self._frozen_paths(state.model),
+        )
+        model, model_state, turns = state.model, state.model_state, []
+        pairs = zip(self._unpack(state.opt_state), self._unpack(state.loss_scale), strict=True)
+        own = dict(zip(self.learners, pairs, strict=True))
+        for number, name in enumerate(self.order):
+            if number:
+                call = dataclasses.replace(call, key=reserved_key(step_key, number))
+            before = Variables(model, model_state, *own[name])
+            turns.append(self._turn(name, before, batch, call, halted))
+            model, model_state, *own[name] = turns[-1].after  # pyright: ignore[reportArgumentType]
+        return turns
 
-        chosen, frozen = eqx.partition(model, self.trainable)
-        params, untrainable = eqx.partition(chosen, jax.tree.map_with_path(is_trained, chosen))
-        if not jax.tree.leaves(params) and not self.is_for_inference:
-            raise InputError(
-                "`trainable` selects no floating-point array of the model, so nothing would learn."
-            )
-        return params, eqx.combine(frozen, untrainable)
+    def _turn(self, name: str, old: Variables, batch: Batch, call: Call, halted: Flag) -> Turn:
+        learner, layout = self.learners[name], self.layout
+        params, frozen = learner.partition(old.model)
 
-    def apply(
-        self,
-        old: Variables,
-        batch: Batch,
-        call: Call,
-        layout: Layout,
-        halted: Bool[Array, ""] | bool,
-    ) -> tuple[Variables, Report]:
-        """The variables after this update. If it is skipped, only the loss scale can differ."""
-        params, frozen = self.partition(old.model)
-        options: dict[str, Any] = {
-            "scale": 1.0 if old.loss_scale is None else old.loss_scale.value,
-            "accumulate": self.accumulate,
-            "layout": layout,
-            "notices": self.notices,
-        }
-        inputs = frozen, old.model_state, batch, call
-        differentiate = example_gradients if takes_each_example(old.opt_state) else gradients
-        grads, outcome = differentiate(self.loss, params, *inputs, **options)
-        whole = batch_gradient(grads, old.opt_state)
-        loss, grad_norm = outcome.loss.value, _norm(whole, layout)
+        # 1. The gradient.
+        objective = Objective(
+            learner.loss,
+            params,
+            frozen,
+            (old.model_state, batch, call),
+            scale=1.0 if old.loss_scale is None else old.loss_scale.value,
+            accumulate=learner.accumulate,
+            each_example=takes_each_example(old.opt_state),
+        )
+        if objective.traced is not None:
+            hint_at_mistakes(learner, old.model, call.key, objective.traced)
+        grads, outcome = objective.gradients(params)
+        loss, whole = outcome.loss.value, batch_gradient(grads, old.opt_state)
+        grad_norm = _norm(whole, layout)
+
+        # 2. The optimiser's proposal. Usually it is only tested, and `update_if` computes it again
+        # in place, so that the old and the new values are never in memory together. An optimiser
+        # that runs the loss costs too much for that.
         opt_arrays, opt_rest = eqx.partition(old.opt_state, eqx.is_array)
-        promotion = current_promotion()
-
-        @jax.jit  # A line search calls this in several places.
-        def objective(trial: PyTree) -> tuple[Float[Array, ""], PyTree]:
-            """This step's loss and gradient at other parameters. Its layer state is dropped."""
-            trial = jax.tree.map(_typed_like, trial, params)
-            with promotion():
-                grads, outcome = gradients(self.loss, trial, *inputs, **options)
-            return outcome.loss.value, grads
-
-        @jax.jit  # This is used several times below, and `jit` lets them all share one trace.
-        def optimize(before: PyTree, grads: PyTree) -> tuple[PyTree, Proposal]:
-            """The optimiser's arrays and the parameters after the update, and the update itself."""
-            opt_arrays, params = before
-            opt_state = eqx.combine(opt_arrays, opt_rest)
-            proposal = self.optimizer.update(
-                grads, opt_state, params, value=loss, objective=objective
-            )
-            opt_state = trees.map_numbers(jnp.asarray, proposal.opt_state)
-            with usual_promotion():
-                moved = eqx.apply_updates(params, proposal.updates)
-            after = jax.tree.map(_typed_like, (eqx.filter(opt_state, eqx.is_array), moved), before)
-            return after, dataclasses.replace(proposal, opt_state=None)
-
-        # Usually this first result is only checked. `update_if` computes it again, in place, so
-        # that the old and the new values are never in memory together. An optimiser that runs the
-        # loss costs too much for that.
-        before = opt_arrays, params
+        optimize, before = _optimizing(learner, objective, loss, opt_rest), (opt_arrays, params)
         runs_once = optimize.eval_shape(before, grads)[1].ran_the_loss
         tested = grads if runs_once else for_testing(grads, grad_norm, layout)
         proposed, proposal = optimize(before, tested)
 
-        # Such a step is skipped without being counted as non-finite, whatever its values are.
-        is_idle = jnp.logical_or(outcome.loss.count == 0, halted)
-        unmet = {k: x.unmet for k, x in outcome.metrics.items() if isinstance(x, Demand)}
-        forward_finite = jnp.isfinite(loss) & stays_finite(
-            outcome.model_state, old.model_state, layout
-        )
-        backward_finite = jnp.isfinite(grad_norm) & stays_finite(
-            without_search_records(proposed), without_search_records(before), layout
-        )
+        # 3. The guard. An idle turn is skipped, but is not non-finite whatever its values are.
+        is_idle = halted | (outcome.loss.count == 0)
+        forward_finite = jnp.isfinite(loss)
+        forward_finite &= stays_finite(outcome.model_state, old.model_state, layout)
+        backward_finite = jnp.isfinite(grad_norm)
+        after, earlier = without_search_records((proposed, before))
+        backward_finite &= stays_finite(after, earlier, layout)
         nonfinite = ~is_idle & ~(forward_finite & backward_finite)
-        applied = ~is_idle & ~(nonfinite & self.skip_nonfinite)
-
+        applied = ~is_idle & ~(nonfinite & learner.skip_nonfinite)
         if runs_once:
-            opt_arrays, new_params = select(applied, proposed, before)
+            kept = trees.select(applied, proposed, before)
         else:
-            opt_arrays, new_params = update_if(
-                applied, lambda *inputs: optimize(*inputs)[0], before, grads, layout
-            )
-        model_state = select(applied, outcome.model_state, old.model_state)
-        model, new_opt_state = eqx.combine((new_params, opt_arrays), (frozen, opt_rest))
-        new = Variables(model, model_state, new_opt_state, old.loss_scale)
+            kept = update_if(applied, lambda *x: optimize(*x)[0], before, grads, layout)
+        opt_state, model = eqx.combine(kept, (opt_rest, frozen))
+        model_state = trees.select(applied, outcome.model_state, old.model_state)
 
-        norms = {"grad_norm": grad_norm}
-        if self.per_layer_norms:
-            norms |= _layer_norms("grad_norm", whole, layout)
-            norms |= _layer_norms("weight_norm", params, layout)
-        own: dict[str, Reading] = {"loss": outcome.loss, "skipped": Sum(~applied)}
-        own |= {name: Mean(norm, 1.0) for name, norm in norms.items()}
+        own: dict[str, Metric] = {"loss": outcome.loss, "skipped": Sum(~applied)}
+        own["grad_norm"] = Mean(grad_norm, 1.0)
+        if learner.per_layer_norms:
+            own |= _layer_norms("grad_norm", whole, layout)
+            own |= _layer_norms("weight_norm", params, layout)
         own |= _learning_rate(proposed[0])
-        scale_too_large = jnp.array(False)
-        if self.loss_scale is not None and old.loss_scale is not None:
-            own["loss_scale"] = Latest(old.loss_scale.value)
-            scale_too_large = forward_finite & old.loss_scale.can_shrink(self.loss_scale)
-            adjusted = old.loss_scale.adjusted(self.loss_scale, ~nonfinite)
-            new = new._replace(loss_scale=select(is_idle, old.loss_scale, adjusted))
-        taken = sorted({*own, "retry"} & outcome.metrics.keys())
-        if taken:
-            raise InputError(f"The step itself reports {taken[0]!r}. Rename or drop that metric.")
-        report = Report(
-            {**outcome.metrics, **own},
-            applied,
-            nonfinite,
-            scale_too_large,
-            unmet,
-            outcome,
-            grads,
-            proposal.updates,
-            before,
-            proposed,
+        loss_scale, scale_too_large = old.loss_scale, jnp.array(False)
+        if learner.loss_scale is not None and loss_scale is not None:
+            own["loss_scale"] = Latest(loss_scale.value)
+            scale_too_large = forward_finite & loss_scale.can_shrink(learner.loss_scale)
+            adjusted = loss_scale.adjusted(learner.loss_scale, ~nonfinite)
+            loss_scale = trees.select(is_idle, loss_scale, adjusted)
+        return Turn(
+            name=name,
+            after=Variables(model, model_state, opt_state, loss_scale),
+            metrics=with_own_metrics(outcome.metrics, own),
+            applied=applied,
+            nonfinite=nonfinite,
+            scale_too_large=scale_too_large,
+            outcome=outcome,
+            grads=grads,
+            updates=proposal.updates,
+            before=before,
+            proposed=proposed,
         )
-        return new, report
 
-    def ema_weight(self, count: Int[Array, ""]) -> Any:
-        """The weight of the new value in the EMA, after `count` earlier updates."""
-        assert self.ema is not None
-        with usual_promotion():
-            return 1 - (self.ema(count) if callable(self.ema) else self.ema)
+    def _report(self, turns: Sequence[Turn], applied: Flag) -> Report:
+        metrics, counts = {}, {}
+        for name in self.learners:
+            own = [turn for turn in turns if turn.name == name]
+            metrics[name] = own[0].metrics if len(own) == 1 else _over_turns(own)
+            # What a learner measured enters the log only if it has learned from it.
+            has_learned = applied & _any([turn.applied for turn in own])
+            counts[name] = {
+                key: has_learned | (key == "skipped" or isinstance(metric, Latest))
+                for key, metric in metrics[name].items()
+            }
+        metrics = join_names(metrics)
+        if len(self.learners) > 1:
+            metrics["skipped"] = Sum(~applied)
+        report = Report.of(metrics, join_names(counts))
+        return report._replace(metrics=self.summarize(report.metrics, of_losses=True))
 
-    def average(
-        self, ema_model: PyTree, model: PyTree, pace: Pace, slower: Mapping[str, Pace]
+    def summarize(self, values: dict[str, Any], *, of_losses: bool) -> dict[str, Any]:
+        """Adds the sum of several learners' losses, if `values` are what those reported."""
+        names = [f"{name}/loss" for name in self.learners]
+        if of_losses and len(names) > 1 and all(name in values for name in names):
+            return values | {"loss": sum(values[name] for name in names)}
+        return values
+
+    # Before the first step, and between steps.
+
+    def init(self, model: PyTree, model_state: PyTree, key: PRNGKeyArray) -> TrainState:
+        learners = list(self.learners.values())
+        for learner in learners:
+            learner.require_options_match(model)
+        model = trees.map_arrays(strongly_typed, model)
+        model = for_storage(learners[0].loss.precision, model, self._frozen_paths(model))
+        params = [learner.partition(model)[0] for learner in learners]
+        opt_state = pack([x.optimizer.init(own) for x, own in zip(learners, params, strict=True)])
+        # A counter that starts as a Python number would be held constant by `jit`.
+        model_state, opt_state = trees.map_numbers(jnp.asarray, (model_state, opt_state))
+        averaged = [own for x, own in zip(learners, params, strict=True) if x.ema is not None]
+        ema_model, ema_state = ema.first(averaged, model, model_state)
+        return first_state(
+            model,
+            key,
+            model_state=model_state,
+            opt_state=opt_state,
+            ema_model=ema_model,
+            ema_state=ema_state,
+            loss_scale=pack(
+                [x.loss_scale and LossScaleState.first(x.loss_scale) for x in learners]
+            ),
+        )
+
+    def infer(
+        self,
+        task: Literal["measure", "predict"],
+        fn: Callable[..., Any] | None,
+        state: TrainState,
+        batch: Batch,
+        start: Int[Array, ""],
+        use_ema: bool,
     ) -> PyTree:
-        """The EMA of the trainable arrays. `slower` has those whose pace is not the step's."""
-        usual_weight, (params, _) = self.ema_weight(pace.earlier), self.partition(model)
+        """The metrics or the outputs of `fn`, or else of the losses, with the inference model.
 
-        def move(key_path: Any, new: Any, old: Any) -> Any:
-            if new is None:
-                return None
-            own = slower.get(trees.dotted(key_path))
-            weight = usual_weight if own is None else self.ema_weight(own.earlier)
-            with usual_promotion():
-                moved = old + weight * (new - old)
-            return moved if own is None else select(own.has_moved, moved, old)
+        `start` is the index in the data set of the batch's first example.
+        """
+        losses = {name: learner.loss for name, learner in self.learners.items()}
+        if fn is not None:
+            losses = {"": Loss(fn, next(iter(losses.values())).precision)}
+        # This key does not depend on the step, so that all of a run's validations draw alike.
+        key = reserved_key(state.key, 0)
+        call = Call(
+            step=state.step,
+            key=key,
+            shared_key=reserved_key(key, 0),
+            positions=start + jnp.arange(trees.leading_size(batch)),
+            training=False,
+            layout=self.layout,
+            ema_model=None if state.ema_model is None else Packed.of(state.inference_model()),
+            frozen=self._frozen_paths(state.model),
+        )
+        inputs = state.inference_model(ema=use_ema), state.inference_state(ema=use_ema), batch
+        results = {}
+        for name, loss in losses.items():
+            own_key = key if loss.is_per_example else jax.random.fold_in(key, start)
+            run = loss.measure if task == "measure" else loss.predict
+            results[name] = run(*inputs, dataclasses.replace(call, key=own_key))
+        return results[""] if "" in results else join_names(results)
 
-        return jax.tree.map_with_path(move, params, ema_model, is_leaf=lambda x: x is None)
+    def gradients(self, state: TrainState, batch: Batch) -> PyTree:
+        """The gradient that each learner would give its optimiser at its first turn."""
+        turns = self.turns(state, batch, jnp.array(False))
+        return pack([next(x.grads for x in turns if x.name == name) for name in self.learners])
+
+    def sample_updates(self, state: TrainState) -> list[PyTree]:
+        """What each optimiser, and its EMA, would do if the gradients equalled the parameters."""
+        samples, opt_states = [], self._unpack(state.opt_state)
+        for learner, opt_state in zip(self.learners.values(), opt_states, strict=True):
+            params, _ = learner.partition(state.model)
+            grads, loss = jax.tree.map(widen, params), widen(state.step)
+            samples.append(learner.optimizer.sample(grads, opt_state, params, loss).updates)
+            if callable(learner.ema):
+                samples.append(ema.weight_of_new(learner.ema, state.step))
+        return samples
+
+    def _frozen_paths(self, model: PyTree) -> frozenset[str]:
+        """The arrays that no learner trains, if a precision has to know them."""
+        learners = self.learners.values()
+        if not any(treats_frozen_apart(learner.loss.precision) for learner in learners):
+            return frozenset()
+        trained = {path for learner in learners for path in learner.trained_paths(model)}
+        return frozenset(path for path, _ in trees.named_arrays(model) if path not in trained)
+
+    def _unpack(self, packed: PyTree) -> Sequence[PyTree]:
+        return packed if len(self.learners) > 1 else [packed]
 
 
-def select(condition: Bool[Array, ""], new: PyTree, old: PyTree) -> PyTree:
-    """`new` if `condition` holds and else `old`, bit for bit. The types are always `old`'s."""
-
-    def choose(new: Any, old: Any) -> Any:
-        if new is old or not trees.is_array(old):
-            return old
-        return jnp.where(condition, _typed_like(new, old), old)
-
-    return jax.tree.map(choose, new, old)
+def pack(items: Sequence[PyTree]) -> PyTree:
+    """How a state holds one value for each learner: as a tuple, unless there is only one."""
+    return tuple(items) if len(items) > 1 else items[0]
 
 
-def _typed_like(new: Any, old: Array) -> Array:
-    return new if trees.is_key(old) else jnp.astype(new, old.dtype)
+def counted(
+    state: TrainState, halted: Flag, applied: Flag, nonfinite: Flag, unexplained: Flag
+) -> TrainState:
+    """`state` with its counters moved on by one step."""
+
+    def count(counter: Int[Array, ""], happened: Flag) -> Int[Array, ""]:
+        return counter + happened.astype(counter.dtype)
+
+    streak = jnp.where(applied & ~nonfinite, 0, count(state.nonfinite_streak, unexplained))
+    return dataclasses.replace(
+        state,
+        step=count(state.step, ~halted),
+        skipped=count(state.skipped, ~(applied | halted)),
+        nonfinite=count(state.nonfinite, nonfinite),
+        nonfinite_streak=streak,
+    )
+
+
+def with_own_metrics(users: dict[str, Metric], own: dict[str, Metric]) -> dict[str, Metric]:
+    if taken := sorted({*own, "retry"} & users.keys()):
+        raise InputError(f"The step itself reports {taken[0]!r}. Rename or drop that metric.")
+    return users | own
+
+
+def _optimizing(
+    learner: Learner, objective: Objective, loss: Float[Array, ""], opt_rest: PyTree
+) -> Any:
+    """From the optimiser's arrays and the parameters, and a gradient, to their next values.
+
+    It is used several times in a turn, and `jit` lets all of those share one trace.
+    """
+    promotion = current_promotion()
+
+    @jax.jit
+    def optimize(before: tuple[PyTree, PyTree], grads: PyTree) -> tuple[PyTree, Proposal]:
+        opt_arrays, params = before
+        opt_state = eqx.combine(opt_arrays, opt_rest)
+
+        @jax.jit  # A line search calls this in several places.
+        def run_the_loss(trial: PyTree) -> tuple[Float[Array, ""], PyTree]:
+            with promotion():  # The optimiser runs under JAX's usual rules, but the loss may not.
+                grads, outcome = objective.gradients(jax.tree.map(trees.typed_like, trial, params))
+            return outcome.loss.value, batch_gradient(grads, opt_state)
+
+        proposal = learner.optimizer.update(
+            grads, opt_state, params, value=loss, objective=run_the_loss
+        )
+        opt_arrays = eqx.filter(trees.map_numbers(jnp.asarray, proposal.opt_state), eqx.is_array)
+        with usual_promotion():
+            after = opt_arrays, eqx.apply_updates(params, proposal.updates)
+        after = jax.tree.map(trees.typed_like, after, before)
+        return after, dataclasses.replace(proposal, opt_state=None)
+
+    return optimize
+
+
+def _over_turns(turns: Sequence[Turn]) -> dict[str, Metric]:
+    """The metrics of a learner that had several turns, merged as those of microbatches are."""
+    merged = merge_rows(stack([turn.metrics for turn in turns]))
+    return merged | {"skipped": Sum(merged["skipped"].value > 0)}
+
+
+def _learning_rate(opt_state: PyTree) -> dict[str, Metric]:
+    """The rate just used, if `optax.inject_hyperparams` recorded it."""
+    rates = [x.value for x in injected(opt_state) if x.name == "learning_rate"]
+    return {"learning_rate": Latest(rates[0])} if rates else {}
+
+
+def _layer_norms(prefix: str, tree: PyTree, layout: Layout) -> dict[str, Metric]:
+    layers = collections.defaultdict(list)
+    for path, leaf in trees.named_arrays(tree):
+        layers[path.rpartition(".")[0] or path].append(leaf)
+    return {f"{prefix}/{name}": Mean(_norm(x, layout), 1.0) for name, x in layers.items()}
 
 
 def _norm(tree: PyTree, layout: Layout) -> Float[Array, ""]:
     return global_norm([widen(x) for x in jax.tree.leaves(tree)], layout)
 
 
-def _learning_rate(opt_state: PyTree) -> dict[str, Latest]:
-    """The rate just used, if `optax.inject_hyperparams` recorded it."""
-    for found in injected(opt_state):
-        if found.name == "learning_rate":
-            return {"learning_rate": Latest(found.value)}
-    return {}
-
-
-def _layer_norms(prefix: str, tree: PyTree, layout: Layout) -> dict[str, Array]:
-    layers = collections.defaultdict(list)
-    for path, leaf in trees.named_arrays(tree):
-        layers[path.rpartition(".")[0] or path].append(leaf)
-    return {f"{prefix}/{layer}": _norm(leaves, layout) for layer, leaves in layers.items()}
+def _any(flags: Sequence[Flag]) -> Flag:
+    return functools.reduce(jnp.logical_or, flags)

@@ -5,8 +5,9 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array
@@ -17,12 +18,14 @@ from eqtrain._base.matcher import by_path, manifest, require_same_arrays
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.sharding import processes
+from eqtrain.sharding.layout import data_parallel
 from eqtrain.sharding.placement import place
 from eqtrain.step.state import TrainState
-from eqtrain.store import checksum
+from eqtrain.store import checksum, migrate
 from eqtrain.store.batches import describe_structure, shapes_from
 from eqtrain.store.folder import RunFolder
 from eqtrain.store.frozen import Reference, read_frozen
+from eqtrain.store.migrate import Record
 from eqtrain.store.stored_arrays import (
     DamagedCheckpointError,
     damaged,
@@ -34,9 +37,6 @@ from eqtrain.store.stored_arrays import (
 )
 
 FORMAT = 2
-
-Record: TypeAlias = dict[str, Any]
-"""JSON data that is saved with a state, in the same atomic write."""
 
 
 class Restored(NamedTuple):
@@ -121,7 +121,7 @@ def read_record(folder: RunFolder, step: int) -> Record:
     files.require_format(path, version, FORMAT)
     if record.pop("record_checksum", None) != checksum.of_json(record):
         raise damaged(path, "wrong checksum")
-    return record
+    return migrate.checkpoint_record(record)
 
 
 def amend_record(folder: RunFolder, step: int, changes: Record) -> None:
@@ -132,7 +132,7 @@ def amend_record(folder: RunFolder, step: int, changes: Record) -> None:
 
 def references_in(record: Record) -> dict[str, Reference]:
     """Where the frozen arrays of a checkpoint are, by path."""
-    return {path: Reference(*fields) for path, fields in record.get("frozen", {}).items()}
+    return {path: Reference(*fields) for path, fields in record["frozen"].items()}
 
 
 class CheckpointWriter:
@@ -207,10 +207,31 @@ def _with_checksum(record: Record) -> Record:
 
 
 def _agreed_record(folder: RunFolder, step: int) -> Record:
-    """The record, once every process has read it."""
+    """The whole record, once every process has read it."""
     records = []
     processes.together(lambda: records.append(read_record(folder, step)), DamagedCheckpointError)
-    return records[0]
+    (record,) = records
+
+    def read_own(paths: Sequence[str]) -> dict[str, Array]:
+        likes = {path: _shape_from(record["arrays"][path]) for path in paths}
+        return read_arrays(folder.checkpoint(step), likes) if likes else {}
+
+    def read_validation(step: int) -> dict[str, Any]:
+        if step in folder.checkpoint_steps():
+            with contextlib.suppress(DamagedCheckpointError):
+                return read_record(folder, step)["progress"]["valid"]
+        return {}
+
+    return migrate.record_to_resume_from(
+        record, read_own, lambda step: processes.on_first(lambda: read_validation(step))
+    )
+
+
+def _shape_from(description: str) -> jax.ShapeDtypeStruct:
+    """An array on all devices, from its entry in a manifest, such as `float32[3,4]`."""
+    dtype, _, sizes = description.removesuffix("]").partition("[")
+    shape = tuple(int(size) for size in sizes.split(",") if size)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=data_parallel().replicated)
 
 
 def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> TrainState:
@@ -224,7 +245,7 @@ def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> 
     def restored(name: str, like: Any) -> Array:
         if like.size == 0:
             return place(np.zeros(like.shape, like.dtype), sharding_of(like))
-        return trees.from_bits(stored[record.get("aliases", {}).get(name, name)], like)
+        return trees.from_bits(stored[record["aliases"].get(name, name)], like)
 
     return trees.split(like)[1].fill(restored(name, x) for name, x in arrays.items())
 
@@ -241,7 +262,7 @@ def _aliases(arrays: Mapping[str, Array]) -> dict[str, str]:
 
 def _own_paths(arrays: Mapping[str, Any], record: Record) -> list[str]:
     """The paths of the arrays that are in the checkpoint itself."""
-    elsewhere = {*record.get("frozen", ()), *record.get("aliases", ())}
+    elsewhere = {*record["frozen"], *record["aliases"]}
     # Orbax rejects arrays without elements. The manifest is enough to restore those.
     return [path for path, array in arrays.items() if array.size and path not in elsewhere]
 

@@ -18,7 +18,7 @@ from eqtrain.recipes.superres.config import Config, PatchConfig
 from eqtrain.recipes.superres.data import evaluation_loader, open_data, training_loader
 from eqtrain.recipes.superres.model import load
 from eqtrain.recipes.superres.train import make_step, train
-from eqtrain.step.casting import for_compute
+from eqtrain.step.precision.casts import for_compute
 from tests import models
 from tests.data.test_writing import CMYK, GREY, RGB, read_independently
 from tests.recipes.commands import command, picture, refusal
@@ -76,7 +76,7 @@ def test_the_pro_tail_trains_alike_on_any_devices_at_any_patch_size(photos):
 def test_the_field_stays_float32_under_bf16():
     config = config_for(None, precision="bf16")
     step = make_step(config, config.make_loader(np.zeros(4)))
-    model = for_compute(step._transition.first.loss.precision, tiny.model())
+    model = for_compute(step.definition.learners[""].loss.precision, tiny.model())
     assert (model.backbone.entry.weight.dtype, model.field.frequencies.dtype) == ("bfloat16", "f4")
 
 

@@ -5,22 +5,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
+from eqtrain._base.jaxprs import CALLS, Literal, opened
 from eqtrain.exports.to_onnx.graph import Graph, Tensor, Unsupported, Value, is_static
 from eqtrain.exports.to_onnx.rules import RULES
 
 # The primitives that only call another function, and the parameter that holds that function.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 _MOST_ITERATIONS = 1024
 
 
@@ -41,7 +34,7 @@ def to_onnx(fn: Callable[[PyTree], PyTree], spec: PyTree, properties: Mapping[st
 
 def _call(graph: Graph, traced: Any, arguments: Sequence[Value]) -> list[Value]:
     """Adds the nodes of a jaxpr, which may be a closed one, and returns its results."""
-    jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+    jaxpr, constants = opened(traced)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
     def read(atom: Any) -> Value:
@@ -74,8 +67,8 @@ def _needed_equations(jaxpr: Any) -> list[Any]:
 def _convert(graph: Graph, equation: Any, operands: list[Value]) -> Sequence[Value]:
     primitive, params = equation.primitive, equation.params
     outs = [variable.aval for variable in equation.outvars]
-    if primitive.name in _CALLS:
-        return _call(graph, params[_CALLS[primitive.name]], operands)
+    if primitive.name in CALLS:
+        return _call(graph, params[CALLS[primitive.name]], operands)
     if primitive.name == "cond":
         return _branch(graph, *operands, **params)
     if primitive.name == "scan":

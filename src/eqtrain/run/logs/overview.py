@@ -2,6 +2,7 @@
 
 import collections
 import math
+from pathlib import Path
 
 import jax
 
@@ -12,7 +13,7 @@ from eqtrain.optim.schedule import ScheduleState
 from eqtrain.run.phases import Stage
 from eqtrain.step.adoption import kept_and_fresh
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for, restart
+from eqtrain.step.step import Step, restart
 
 
 def describe_start(step: Step, state: TrainState) -> str:
@@ -35,19 +36,33 @@ def describe_phase(previous: Stage, stage: Stage, state: TrainState) -> str:
     size = f", batches of {batches.batch_size}" if isinstance(batches, Loader) else ""
     text = f"A phase begins after step {stage.start}: {_count_parameters(stage.step, state)}{size}"
     if stage.step is not previous.step:
-        shapes = trees.map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+        shapes = trees.outline(state)
         kept, fresh = kept_and_fresh(restart(previous.step, shapes), shapes)
         text += f". Kept: {', '.join(['the model', *kept])}."
         text += f" Starting afresh: {', '.join(fresh)}." if fresh else ""
     return text
 
 
+def describe_idle_launch(stopped: str, step: int, ended_in: Path | None) -> str:
+    """Why a launch took no step. `ended_in` is the run's folder, if the run had ended before."""
+    if ended_in is None:
+        reason = f"the run stopped before it took a step ({stopped}, at step {step})."
+    else:
+        limit = "patience" if stopped == "early stopping" else "steps"
+        go_on = "" if stopped == "data ended" else f" To go on, raise {limit} (--{limit})."
+        reason = (
+            f"{ended_in} had ended already ({stopped}).{go_on} "
+            "To start again, choose a new run_dir (--run-dir)."
+        )
+    return f"Nothing was trained: {reason}"
+
+
 def _count_parameters(step: Step, state: TrainState) -> str:
     weights = {path: x.size for path, x in trees.named_arrays(state.model) if trees.is_float(x)}
-    program, _ = program_for(step, state)
-    trained = {path: x.size for path, x in program.trainable_arrays(state.model).items()}
+    paths = step.definition.trained_paths(state.model)
+    trained = {path: x.size for path, x in trees.named_arrays(state.model) if path in paths}
     frozen = sum(size for path, size in weights.items() if path not in trained)
-    members = f", over {len(state.key)} members" if state.key.shape else ""
+    members = f", over {state.members} members" if state.members else ""
     return f"{sum(trained.values()):,} trainable, {frozen:,} frozen{members}"
 
 

@@ -6,14 +6,14 @@ from typing import Any, Literal, TypeAlias
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Array
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
-from eqtrain.run.loop import Dispatched, Loop
+from eqtrain.run.loop import Loop, Taken
 from eqtrain.run.pictures import Image, as_pixels
 from eqtrain.sharding import processes
-from eqtrain.step.program import Metrics
 from eqtrain.step.state import TrainState
 
 
@@ -42,22 +42,22 @@ class Event:
     def __init__(
         self,
         loop: Loop,
-        dispatched: Dispatched,
+        taken: Taken,
         valid: Mapping[str, Any] | None = None,
         notes: Notes | None = None,
         *,
-        is_validation_step: bool = False,
+        validates: bool = False,
         is_scheduled: bool = False,
     ) -> None:
-        self.step: int = dispatched.last_step
+        self.step: int = taken.step
         self.epoch: int = loop.feed.epoch(self.step)
-        self.batch: Batch = dispatched.batches[-1]
-        self.metrics: Metrics = dispatched.output.metrics
+        self.batch: Batch = taken.batch
+        self.metrics: dict[str, Array] = taken.metrics
         self.valid = valid
         self.stop_reason: str | None = None
         self._loop = loop
         self._notes = notes
-        self._is_validation_step, self._is_scheduled = is_validation_step, is_scheduled
+        self._validates, self._is_scheduled = validates, is_scheduled
         self._state: TrainState | None = None
 
     @property
@@ -133,7 +133,7 @@ class Periodic:
         return self.callback(event) if self.is_due(event) else None
 
     def is_due(self, event: Event) -> bool:
-        return event.step % self.period == 0 if self.period else event._is_validation_step
+        return event.step % self.period == 0 if self.period else event._validates
 
 
 @typechecked

@@ -5,18 +5,15 @@ The compilers' own counts cannot serve: CUDA's is empty, and the others take a l
 
 import math
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
-import jax
-from jax.extend.core import ClosedJaxpr
-from jax.interpreters.partial_eval import dce_jaxpr
+from eqtrain._base import jaxprs
 
 # Counting takes as long as dozens of small steps, and each call of `fit` asks again.
 _COUNTS: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
-def count_flops(traced: ClosedJaxpr, platform: str) -> int:
+def count_flops(traced: jaxprs.Jaxpr, platform: str) -> int:
     """The operations of the matrix products and convolutions, over all devices together.
 
     A multiplication and its addition count as two. What is rematerialised counts again, and what
@@ -25,8 +22,7 @@ def count_flops(traced: ClosedJaxpr, platform: str) -> int:
     """
     counts = _COUNTS.setdefault(traced.jaxpr, {})
     if platform not in counts:
-        needed, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.jaxpr.outvars))
-        counts[platform] = _of_jaxpr(needed, platform)
+        counts[platform] = _of_jaxpr(jaxprs.pruned(traced)[0], platform)
     return counts[platform]
 
 
@@ -49,7 +45,7 @@ def _of_operation(op: Any, platform: str) -> int:
         return max(_of_jaxpr(branch, platform) for branch in _possible_branches(op, platform))
     if name == "pallas_call" and options.get("cost_estimate") is not None:
         return options["cost_estimate"].flops
-    return _repeats(op) * sum(_of_jaxpr(inner, platform) for inner in _inner_jaxprs(op))
+    return _repeats(op) * sum(_of_jaxpr(inner, platform) for inner in jaxprs.functions_in(op))
 
 
 def _possible_branches(op: Any, platform: str) -> list[Any]:
@@ -74,7 +70,3 @@ def _repeats(op: Any) -> int:
             return math.prod(n for n in op.params["grid_mapping"].grid if isinstance(n, int))
         case _:
             return 1
-
-
-def _inner_jaxprs(op: Any) -> Iterator[Any]:
-    return (x for x in jax.tree.leaves(list(op.params.values())) if hasattr(x, "eqns"))

@@ -84,4 +84,4 @@ def decode(mapping: dict[str, Any]) -> Any:
             return np.frombuffer(data, dtype).reshape(shape).copy()
         case {"__tensor__": array}:
             return sys.modules["torch"].from_numpy(array)
-    return mapping  # Format 1 stored dicts as they are.
+    return mapping

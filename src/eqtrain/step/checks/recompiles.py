@@ -1,6 +1,5 @@
 """Saying why a step is being compiled again."""
 
-import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -20,37 +19,15 @@ class RecompileWatch:
     """
 
     def __init__(self, lengths: Collection[int]) -> None:
-        self.lengths = lengths
-        self.traces = 0
-        self._is_rehearsing = False
-        self._rehearsed: dict[str, str] | None = None
+        self._lengths = lengths
         self.reset()
 
     def reset(self) -> None:
         self._previous: dict[str, str] | None = None
         self._reported: set[str] = set()
 
-    @contextlib.contextmanager
-    def rehearsing(self) -> Iterator[None]:
-        """A trace in this block is ahead of the real inputs, which may differ without a warning."""
-        self._is_rehearsing = True
-        try:
-            yield
-        finally:
-            self._is_rehearsing = False
-
-    def end_rehearsal(self) -> None:
-        """Call this after a real step, which may have compiled the rehearsed trace."""
-        if self._rehearsed is not None:
-            self.traces += 1
-            self._previous, self._rehearsed = self._previous or self._rehearsed, None
-
     def see(self, **inputs: PyTree) -> None:
         current = dict(static_facts(inputs, ""))
-        if self._is_rehearsing:
-            self._rehearsed = current
-            return
-        self.traces += 1
         previous, self._previous = self._previous, current
         if previous is None:
             return
@@ -73,7 +50,7 @@ class RecompileWatch:
         fact = facts.get(path)
         if fact is None or path.partition(".")[0] != "batch":
             return fact
-        return re.sub(r"(?<=,)\d+", lambda n: "*" if int(n[0]) in self.lengths else n[0], fact)
+        return re.sub(r"(?<=,)\d+", lambda n: "*" if int(n[0]) in self._lengths else n[0], fact)
 
 
 def static_facts(

@@ -8,67 +8,69 @@ depend on the versions of JAX and of the libraries that the function calls.
 
 import enum
 import hashlib
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jaxtyping import PyTree
 
-from eqtrain._base import trees
+from eqtrain._base import jaxprs, trees
 
-# These only call another function, so wrapping code in `jit` or `remat` changes no digest.
-_CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"sharding_constraint", "copy", "name"}
 _SAMPLE_SIZE = 4096
 
 
-def fingerprint(fn: Callable[..., Any], *shapes: Any) -> str:
-    """The digest of `fn` for arguments with these shapes and types."""
-    return _digest_alone(jax.make_jaxpr(fn)(*shapes))
+def digest(fn: Callable[[PyTree], Any], like: PyTree) -> str:
+    """The digest of `fn` for an argument with these shapes and types."""
+    shapes, skeleton = trees.split(like)
+    return _digest_alone(jax.make_jaxpr(lambda arrays: fn(skeleton.fill(arrays)))(shapes))
 
 
-def fingerprint_output(step: Any, place: int) -> str:
+def digest_of_output(step: Any, place: int) -> str:
     """The digest of one output of a traced step.
 
     The step's own loop over microbatches is read as a call. That leaves out what else the loop
     computes, such as gradients and metrics.
     """
-    inputs = [f"argument {n}" for n in range(len(getattr(step, "jaxpr", step).invars))]
-    return _hash(_output_digests(step, inputs, _CALLS | {"scan"})[place])
+    inputs = [f"argument {n}" for n in range(len(jaxprs.opened(step)[0].invars))]
+    return _hash(_output_digests(step, inputs, {*jaxprs.CALLS, "scan"})[place])
 
 
 def _digest_alone(jaxpr: Any) -> str:
     """The digest of a traced function, whose arguments are known only by their places."""
-    count = len(getattr(jaxpr, "jaxpr", jaxpr).invars)
+    count = len(jaxprs.opened(jaxpr)[0].invars)
     return _hash(_output_digests(jaxpr, [f"argument {place}" for place in range(count)]))
 
 
-def _output_digests(jaxpr: Any, inputs: Sequence[str], calls: Set[str] = _CALLS) -> list[str]:
+def _output_digests(
+    jaxpr: Any, inputs: Sequence[str], calls: Container[str] = jaxprs.CALLS
+) -> list[str]:
     """Each value's digest is made from the operation that gives it, and its inputs' digests."""
-    constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr, constants = jaxprs.opened(jaxpr)
     digests = dict(zip(jaxpr.invars, inputs, strict=True))
     digests.update(zip(jaxpr.constvars, map(_describe_constant, constants), strict=False))
 
     def read(value: Any) -> str:
-        return _describe_constant(value.val) if isinstance(value, Literal) else digests[value]
+        return (
+            _describe_constant(value.val) if isinstance(value, jaxprs.Literal) else digests[value]
+        )
 
     for operation in jaxpr.eqns:
         name, outputs = operation.primitive.name, list(map(read, operation.invars))
-        if name in calls:
-            callee = next(x for x in operation.params.values() if hasattr(x, "eqns"))
-            outputs = _output_digests(callee, outputs)
+        if name in calls:  # So wrapping code in `jit` or `remat` changes no digest.
+            outputs = _output_digests(jaxprs.functions_in(operation)[0], outputs, calls)
         elif name not in _IDENTITIES:
             options = [(key, _describe_option(x)) for key, x in sorted(operation.params.items())]
-            digest = _hash([name, options, outputs])
-            outputs = [f"{digest}.{place}" for place in range(len(operation.outvars))]
+            own = _hash([name, options, outputs])
+            outputs = [f"{own}.{place}" for place in range(len(operation.outvars))]
         digests.update(zip(operation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
 def _describe_option(value: Any) -> Any:
     """Anything but plain data is left out, since its text may hold an address or a device."""
-    if hasattr(value, "eqns"):  # The body of a loop, or a branch.
+    if jaxprs.is_jaxpr(value):  # The body of a loop, or a branch.
         return _digest_alone(value)
     if isinstance(value, tuple | list):
         return list(map(_describe_option, value))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from eqtrain._base.errors import InputError, suggest, warn
-from eqtrain.step.promotion import wider_type
+from eqtrain._base.promotion import wider_type
 
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _ROLES = {

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from eqtrain._base.errors import InputError, require_at_least, suggest
-from eqtrain.step.precision import Precision, uses_float16
+from eqtrain.step.precision.policy import Precision, uses_float16
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,9 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jaxtyping import Array, PyTree
+
+from eqtrain._base.jaxprs import CALLS, ClosedJaxpr, Literal, Var, jaxpr_as_fun, opened
 
 _Recipe: TypeAlias = Callable[[Sequence[Array]], Array]
 """Computes a value in float32 from the outputs of a traced function."""
@@ -28,7 +29,6 @@ _LINEAR = {
 }
 # These add up over the examples, which is where the compiler puts the all-reduce.
 _SUMS = {"reduce_sum", "scatter-add"}
-_CALLS = {"jit", "checkpoint", "remat2"}
 
 
 def call_with_wide_gradients(fn: Callable[..., Any], *arguments: Any) -> tuple[PyTree, PyTree]:
@@ -62,7 +62,7 @@ def _split_off(jaxpr: Any, places: Sequence[int]) -> tuple[Any, list[_Recipe]]:
             return widened(var)
         operation = operations[producers[var]]
         name, params = operation.primitive.name, operation.params
-        if name in _CALLS:
+        if CALLS.get(name) == "jaxpr":  # A call without a derivative of its own.
             return from_call(producers[var], operation.outvars.index(var))
         if name == "convert_element_type" and _is_half(operation.invars[0]):
             is_to_float32 = var.aval.dtype == jnp.float32
@@ -91,11 +91,12 @@ def _split_off(jaxpr: Any, places: Sequence[int]) -> tuple[Any, list[_Recipe]]:
     def from_call(number: int, place: int) -> _Recipe:
         operation = operations[number]
         callee = operation.params["jaxpr"]
-        inner, (recipe,) = _split_off(getattr(callee, "jaxpr", callee), [place])
+        body, constants = opened(callee)
+        inner, (recipe,) = _split_off(body, [place])
         added = [Var(var.aval) for var in inner.outvars[len(operation.outvars) :]]
         params = operation.params | {"jaxpr": inner}
-        if hasattr(callee, "consts") and callee is not getattr(callee, "jaxpr", callee):
-            params["jaxpr"] = ClosedJaxpr(inner, callee.consts)
+        if callee is not body:
+            params["jaxpr"] = ClosedJaxpr(inner, constants)
         for per_output in params.keys() & {"out_shardings", "out_layouts"}:
             params[per_output] += params[per_output][place : place + 1] * len(added)
         results = [*operation.outvars, *added]

@@ -2,13 +2,22 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 
 from eqtrain._base.errors import warn
 from eqtrain._base.types import Batch
-from eqtrain.run.encoding import decode, encode
+from eqtrain.run.resume.codec import decode, encode
+
+
+class Position(NamedTuple):
+    """Where the next batch comes from."""
+
+    text: str | None = None
+    """As JSON text, or `None` if there is nothing to store."""
+    obstacle: str | None = None
+    """Why the state that the iterable gave cannot be stored, if so."""
 
 
 class ResumableIterator:
@@ -16,13 +25,9 @@ class ResumableIterator:
 
     Three kinds do: an iterator with `get_state` and `set_state`, as Grain has; an iterable with
     `state_dict` and `load_state_dict`, as torchdata and Hugging Face have; and a sequence.
-
-    Attributes:
-        obstacle: Why `position` could not store the state that the iterable gave, if so.
     """
 
     def __init__(self, source: Iterable[Batch]) -> None:
-        self.obstacle: str | None = None
         self._source: Any = source
         self._iterator: Any = iter(source)
         self._count = 0
@@ -35,19 +40,17 @@ class ResumableIterator:
         self._count += 1
         return batch
 
-    def position(self) -> str | None:
-        """Where the next batch comes from, as JSON text, or `None` if that cannot be stored."""
+    def position(self) -> Position:
         if hasattr(self._iterator, "get_state"):
             position = self._iterator.get_state()
         elif hasattr(self._source, "state_dict"):
             position = self._source.state_dict()
         else:
-            return json.dumps(self._count) if isinstance(self._source, Sequence) else None
+            return Position(json.dumps(self._count) if isinstance(self._source, Sequence) else None)
         try:
-            return json.dumps(encode(position))
+            return Position(json.dumps(encode(position)))
         except TypeError as error:
-            self.obstacle = f"The state of the batches ({self._name}) {error}"
-            return None
+            return Position(obstacle=f"The state of the batches ({self._name}) {error}")
 
     def seek(self, positions: Sequence[str | None]) -> bool:
         """Goes to this process's own among the stored positions, or warns and returns False."""

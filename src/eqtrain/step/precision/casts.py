@@ -11,8 +11,8 @@ from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, suggest
-from eqtrain.step.precision import Precision
-from eqtrain.step.promotion import wider_type
+from eqtrain._base.promotion import wider_type
+from eqtrain.step.precision.policy import Precision
 
 CASTING = "Casting"
 """The prefix of the class names that `_with_casts` makes, as in `CastingLinear`."""

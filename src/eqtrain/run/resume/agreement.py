@@ -1,6 +1,7 @@
 """Checking, before the first step, that several processes are about to train the same run.
 
-If they are not, their replicas drift apart in silence, or one waits for ever for the others.
+If they are not, their replicas drift apart in silence, or one waits for ever for the others. A
+single process passes each check.
 """
 
 import contextlib
@@ -13,12 +14,10 @@ import jax
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.run.config import FitConfig
-from eqtrain.run.phases import Stage
-from eqtrain.run.probe import Probe
-from eqtrain.run.setup import Setup
+from eqtrain.run.resume.record import Identity
 from eqtrain.sharding import processes
 from eqtrain.step.state import TrainState
-from eqtrain.step.step import Step, program_for
+from eqtrain.step.step import Step
 from eqtrain.store import checksum
 from eqtrain.store.folder import RunFolder
 
@@ -28,32 +27,31 @@ _SCHEDULING = """steps log_every eval_every checkpoint_every stop_at eval_at_sta
 _SECONDS_TO_APPEAR = 3.0
 
 
-def require_same_run(
-    stages: Sequence[Stage], setups: Sequence[Setup], config: FitConfig, *, validates: bool
-) -> None:
-    """Compares the settings and the optimiser of each stage. A single process passes."""
+def require_same_run(identities: Sequence[Identity], config: FitConfig, *, validates: bool) -> None:
+    """Compares the settings and the optimiser of each stage."""
     if jax.process_count() == 1:
         return
     scheduling: dict[str, Any] = {name: getattr(config, name) for name in _SCHEDULING}
     scheduling |= {
         "has a run_dir": config.run_dir is not None,
         "has valid": validates,
-        "phases": [stage.start for stage in stages[1:]],
+        "phases": [identity.stage.start for identity in identities[1:]],
     }
-    for stage, (like, _, identity, probe) in zip(stages, setups, strict=True):
+    for identity in identities:
         settings = identity.facts | identity.entries | identity.arrays | scheduling
-        settings["layout"] = repr(stage.step.layout)
-        settings["accumulate"] = program_for(stage.step, like)[0].microbatches
+        settings["layout"] = repr(identity.stage.step.layout)
+        settings["accumulate"] = identity.stage.step.definition.microbatches
         advice = "Give every process the same, and the same data."
         processes.require_same(settings, "settings", advice)
-        _require_same_optimizer(probe)
+        _require_same_optimizer(identity)
 
 
 def require_same_state(step: Step, state: TrainState) -> None:
     """Compares the arrays that several processes hold copies of, once they are on the devices."""
-    program, arrays = program_for(step, state)
+    if jax.process_count() == 1:
+        return
     shards = {}
-    for path, array in trees.named_arrays(program.unflatten(program.place(arrays))):
+    for path, array in trees.named_arrays(step.compiler.place(state)):
         if array.is_fully_replicated:
             shards[path] = trees.to_bits(array).addressable_data(0)
     sums = checksum.of_local_arrays(list(shards.values()))
@@ -64,12 +62,11 @@ def require_same_state(step: Step, state: TrainState) -> None:
     )
 
 
-def _require_same_optimizer(probe: Probe) -> None:
+def _require_same_optimizer(identity: Identity) -> None:
     """Compares fingerprints, which means something only under the same library versions."""
-    found = probe.to_json()
-    if all(other == found["environment"] for other in processes.gather(found["environment"])):
+    if all(other == identity.environment for other in processes.gather(identity.environment)):
         processes.require_same(
-            {"the optimiser's fingerprint": found["optimizer"]},
+            {"the optimiser's fingerprint": identity.optimizer_digest},
             "optimisers",
             "Give every process the same learning rate and schedule.",
         )
@@ -77,6 +74,8 @@ def _require_same_optimizer(probe: Probe) -> None:
 
 def require_shared(folder: RunFolder) -> None:
     """Has the first process leave a mark in the claimed folder, and the others look for it."""
+    if jax.process_count() == 1:
+        return
     with contextlib.ExitStack() as stack:
         name = processes.on_first(lambda: stack.enter_context(folder.leaving_mark()))
 

@@ -5,49 +5,47 @@ them. So the optimiser is rehearsed on one number for each array, with a gradien
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.core import Tracer
 from jaxtyping import Array, Bool, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import abridge
+from eqtrain._base.jaxprs import Tracer
+from eqtrain._base.promotion import usual_promotion
 from eqtrain.sharding.layout import Layout
-from eqtrain.step.ensemble import Ensemble
+from eqtrain.sharding.placement import outside_any_mesh
+from eqtrain.step.learner import Learner
 from eqtrain.step.metrics import widen
 from eqtrain.step.optimizer import Optimizer
-from eqtrain.step.promotion import usual_promotion
 from eqtrain.step.state import TrainState, member
-from eqtrain.step.transition import Transition
-from eqtrain.step.update import Update
 
 _STEPS_PER_ROUND = 100
 _MAX_ROUNDS = 500
 
 
-def check_storage(transition: Transition, state: TrainState) -> None:
+def check_storage(learners: Iterable[Learner], state: TrainState, layout: Layout) -> None:
     """Warns if even the largest update of a 16-bit array is below the rounding of its weights."""
     arrays, _ = trees.split(state.model)
-    if not any(map(_is_half, arrays)) or trees.find(arrays, Tracer):
+    if not any(map(_is_half, arrays)) or trees.find(arrays, (Tracer, jax.ShapeDtypeStruct)):
         return
-    if isinstance(transition, Ensemble):
-        if transition.hyperparams:  # The optimiser's own settings are not those that will be used.
-            return
-        state = member(state, 0)
-    for update in transition.updates.values():
-        _check_update(update, state.model, transition.layout)
+    with outside_any_mesh():
+        model = member(state, 0).model if state.members else state.model
+        for learner in learners:
+            _check_learner(learner, model, layout)
 
 
-def _check_update(update: Update, model: PyTree, layout: Layout) -> None:
-    params, _ = update.partition(model)
+def _check_learner(learner: Learner, model: PyTree, layout: Layout) -> None:
+    params, _ = learner.partition(model)
     named = trees.named_arrays(params)
     if not any(_is_half(x) for _, x in named):
         return
-    rehearse = functools.partial(_is_rounded_away, update.optimizer)
+    rehearse = functools.partial(_is_rounded_away, learner.optimizer)
     try:
         with usual_promotion(), jax.disable_jit(False):
             flags = np.asarray(jax.jit(rehearse, out_shardings=layout.replicated)(params))
@@ -55,7 +53,7 @@ def _check_update(update: Update, model: PyTree, layout: Layout) -> None:
         return
     lost = [item for item, is_lost in zip(named, flags, strict=True) if is_lost]
     if lost:
-        update.notices.warn(
+        learner.warn_once(
             f"{abridge([path or 'The model' for path, _ in lost], limit=4)}: {lost[0][1].dtype} "
             "is too coarse to store these weights, since the optimiser's updates are smaller "
             "than its rounding and will mostly be lost. Store them in float32, as "

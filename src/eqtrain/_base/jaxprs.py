@@ -1,0 +1,95 @@
+"""Reading traced programs, and the other things for which JAX promises no stable name.
+
+When a new version of jax breaks eqtrain, look here first.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax._src import distributed
+from jax.core import Tracer, eval_context
+from jax.extend.core import ClosedJaxpr, Literal, Var, find_top_trace, jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
+from jaxtyping import PyTree
+
+__all__ = ["ClosedJaxpr", "Literal", "Tracer", "Var", "jaxpr_as_fun"]
+
+Jaxpr: TypeAlias = Any
+"""A traced function. It may be closed, that is, carry its constants."""
+Operation: TypeAlias = Any
+
+CALLS = {
+    "jit": "jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+"""The operations that only call a function once, and the parameter that holds it."""
+
+with eval_context():
+    _NO_TRACE = find_top_trace(())
+
+
+def opened(traced: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """The function itself, and its constants."""
+    return getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+
+
+def is_jaxpr(value: Any) -> bool:
+    return hasattr(value, "eqns")
+
+
+def functions_in(operation: Operation) -> list[Jaxpr]:
+    """The function that an operation calls, the body of its loop, or its branches."""
+    return list(filter(is_jaxpr, jax.tree.leaves(list(operation.params.values()))))
+
+
+def operations(traced: Jaxpr) -> Iterator[Operation]:
+    """All operations, also those inside calls, loops and branches."""
+    for operation in traced.eqns:
+        yield operation
+        for inner in functions_in(operation):
+            yield from operations(inner)
+
+
+def convolves(traced: Jaxpr) -> bool:
+    return any(op.primitive.name == "conv_general_dilated" for op in operations(traced))
+
+
+def scopes_of(operation: Operation) -> str:
+    """The names of the `jax.named_scope`s around an operation. Equinox's layers have one each."""
+    return str(operation.source_info.name_stack)
+
+
+def pruned(traced: Jaxpr) -> tuple[Jaxpr, list[bool]]:
+    """The function without what no result or effect needs, and which arguments it still reads."""
+    jaxpr, _ = opened(traced)
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+
+
+def has_gradient(fn: Callable[[PyTree], Any], params: PyTree) -> bool:
+    """Whether differentiating `fn` can give anything but 0. This only traces it."""
+    slope = jax.make_jaxpr(lambda tangents: jax.linearize(fn, params)[1](tangents))(params)
+    return any(pruned(slope)[1])
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs under a transformation such as `jit`, with or without tracers."""
+    return find_top_trace(()) is not _NO_TRACE
+
+
+def is_eager() -> bool:
+    return jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def is_mapped(array: Any) -> bool:
+    """Whether `array` stands for each row of a batch, as it does under `vmap`."""
+    return hasattr(array, "batch_dim")
+
+
+def coordinator() -> Any:
+    """The client of the service through which processes talk. Orbax relies on it too."""
+    return distributed.global_state.client

@@ -1,0 +1,1 @@
+"""Stopping and going on: what a checkpoint records, and what has changed since."""

@@ -1,0 +1,265 @@
+"""The checkpoints and the weights of a run: saving them, and resuming from the newest."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from eqtrain._base import trees
+from eqtrain._base.errors import InputError, warn
+from eqtrain.run.config import FitConfig
+from eqtrain.run.phases import stage_at
+from eqtrain.run.postmortem import NonFiniteError
+from eqtrain.run.progress import Progress
+from eqtrain.run.resume.callback_states import CallbackStates
+from eqtrain.run.resume.compare import Changes
+from eqtrain.run.resume.position import Position
+from eqtrain.run.resume.record import Identity
+from eqtrain.sharding import processes
+from eqtrain.step.state import TrainState
+from eqtrain.store import checkpoints
+from eqtrain.store.checkpoints import CheckpointWriter
+from eqtrain.store.folder import RunFolder
+from eqtrain.store.frozen import FrozenArrays
+from eqtrain.store.migrate import Record
+from eqtrain.store.postmortem import save_postmortem
+from eqtrain.store.run_weights import RunWeights
+from eqtrain.store.weights_hdf5 import Origin
+
+
+class Resumed(NamedTuple):
+    """What the newest checkpoint holds, brought in line with any changed settings."""
+
+    state: TrainState
+    progress: Progress
+    positions: list[str | None]
+    """Where each process's batches go on. With `unfinished`, that is at the last step's batch."""
+    unfinished: dict[str, Array] | None
+    """The metrics of the last step, if an error kept it from being validated and logged."""
+    changes: list[str]
+    """What to tell the user about changed settings."""
+    has_lost_best: bool
+    """Whether the changes have made the earlier validation scores void."""
+
+
+class Archive:
+    """Keeps checkpoints and weights in a run folder that the first process has claimed.
+
+    Every process has one, and calls its methods at the same steps. All write their shards of a
+    checkpoint, and only the first writes the other files. Close it to wait for the last save.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: FitConfig,
+        identities: Sequence[Identity],
+        callbacks: CallbackStates,
+    ) -> None:
+        self._folder, self._config = folder, config
+        self._identities, self._callbacks = identities, callbacks
+        self._weights = RunWeights(folder, use_ema=config.use_ema)
+        self._writer = CheckpointWriter(folder)
+        self._frozen = FrozenArrays(folder, share_all=config.partial_weights)
+        self._has_warned_of_position = False
+        self._unwritten_config: dict[str, Any] | None = None
+        self._newest: Origin | None = None
+        self._is_newest_unfinished = False
+        self._saved_at = time.monotonic()
+
+    def identity_at(self, step: int) -> Identity:
+        stage = stage_at([identity.stage for identity in self._identities], step)
+        return next(identity for identity in self._identities if identity.stage is stage)
+
+    def resume(self, given: TrainState, *, validates_the_loss: bool) -> Resumed | None:
+        """The newest checkpoint, if there is one. It writes nothing, but may delete `given`.
+
+        The callbacks get their states back too.
+        """
+        steps = processes.on_first(self._steps_to_resume_from)
+        if not steps:
+            return None
+        folder, accept, changes_at = self._folder, self._config.accept_changes, {}
+
+        def like_at(step: int, record: Record) -> TrainState:
+            changes_at[step] = Changes.since(record, self.identity_at(step))
+            changes_at[step].require_resumable(folder, accept=accept)
+            if self._identities[0].stage.step.donate:  # There need be no room for two states.
+                trees.delete_arrays(given)
+            return self.identity_at(step).like
+
+        state, record, attachments = checkpoints.restore_newest(folder, steps, like_at)
+        step, unfinished = int(state.step), record["unfinished"]
+        self._newest = Origin(step, record["checksum"])
+        self._is_newest_unfinished = unfinished is not None
+        self._frozen.references = checkpoints.references_in(record)
+        self._callbacks.load(record["callbacks"], attachments)
+
+        changes, progress = changes_at[step], Progress.from_json(record["progress"])
+        if not accept:
+            changes.warn_of_code(folder, step)
+        notes = [f"changed {line}" for line in changes.lines()]
+        has_lost_best = changes.apply_to_progress(progress, validates_the_loss=validates_the_loss)
+        if has_lost_best:
+            self._weights.retire_best()
+            notes.append("Earlier validation scores no longer compare, so the best starts anew.")
+        state = changes.apply_to_state(state, self.identity_at(step).initial)
+        unfinished = unfinished and {name: jnp.array(*x) for name, x in unfinished.items()}
+        return Resumed(state, progress, record["positions"], unfinished, notes, has_lost_best)
+
+    def begin(
+        self, description: dict[str, Any], resumed: Resumed | None, steps: int | None
+    ) -> None:
+        """Gets ready for a run of `steps` steps in all, whose settings `description` has."""
+        folder, newest = self._folder, self._newest
+        # The run may have died between its checkpoint and the files that go with that.
+        write_companions = resumed and self._companions(
+            resumed.state, resumed.progress, is_new=False
+        )
+        # The configuration file describes the stored weights. So new settings, and a length that
+        # the run has already passed, are not written before the next checkpoint.
+        is_past_its_end = newest is not None and steps is not None and steps < newest.step
+        if resumed and (resumed.changes or is_past_its_end):
+            self._unwritten_config = description
+
+        def prepare() -> None:
+            folder.prepare_to_start(newest and newest.step)
+            if self._unwritten_config is None:
+                folder.write_config(description)
+            if write_companions and newest:
+                write_companions(newest.checksum)
+
+        processes.on_first(prepare)
+
+    def is_overdue(self) -> bool:
+        """Whether the time calls for a checkpoint. Raises if one has failed in the background."""
+        self._writer.raise_if_failed()
+        seconds = self._config.checkpoint_seconds
+        return seconds is not None and time.monotonic() - self._saved_at >= seconds
+
+    def save(
+        self,
+        state: TrainState,
+        progress: Progress,
+        position: Position,
+        *,
+        unfinished: dict[str, Array] | None,
+        is_replaced: bool,
+    ) -> None:
+        """Starts a checkpoint. The loop may go on, and donate `state`, as soon as this returns.
+
+        See `Resumed` for `unfinished`. `is_replaced` says that a callback has changed the state.
+        """
+        step = int(state.step)
+        is_saved = self._newest is not None and self._newest.step == step
+        if is_saved and (unfinished is not None or not self._is_newest_unfinished):
+            return
+        if position.obstacle and not self._has_warned_of_position:
+            self._has_warned_of_position = True
+            warn(
+                f"{position.obstacle}, so a resumed run will repeat or miss data. Keep "
+                "that state to numbers, text, bytes, arrays, and lists, tuples and dicts of them."
+            )
+        identity = self.identity_at(step)
+        before_step = None if unfinished is None else step
+        callbacks, attachments = self._callbacks.save(before_step=before_step)
+        record = identity.to_json() | {
+            "callbacks": callbacks,
+            "progress": progress.to_json(),
+            "positions": processes.gather(position.text),
+            "unfinished": unfinished and {name: _as_json(x) for name, x in unfinished.items()},
+        }
+        self._writer.wait()
+        # A checkpoint must not be complete before the logs up to its step are.
+        processes.on_first(self._folder.publish_logs)
+        # An unfinished step has been finished. If its arrays are the same, a new record is enough.
+        if is_saved and not (attachments or is_replaced):
+            self._amend(record, self._companions(state, progress, is_new=True))
+        else:
+            self._frozen.store(state, identity.stage.step.definition.trained_paths(state.model))
+            write_companions = self._companions(state, progress, is_new=True)
+            if is_saved:
+                processes.on_first(lambda: self._folder.make_way_for(step))
+            total = self._writer.save(
+                state, record, attachments, frozen=self._frozen.references, then=write_companions
+            )
+            self._newest = Origin(step, total)
+        self._is_newest_unfinished, self._saved_at = unfinished is not None, time.monotonic()
+
+    def save_postmortem(self, error: NonFiniteError) -> None:
+        """Keeps the evidence of a non-finite step, and tells `error` where."""
+        folder, report = self._folder, error.report
+        save_postmortem(folder, report.state, report.batch, report.indices, str(report))
+        error.add_note(
+            f"The state and the batch are in {folder.postmortem}. "
+            f"eqtrain.replay(step, {str(folder)!r}, state) takes that step again."
+        )
+        self.finish({"step": report.step, "stopped": "non-finite", "valid": {}})
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """Waits until everything is saved, and records how the run stopped."""
+        self._writer.wait()
+        processes.on_first(lambda: self._folder.write_summary(summary))
+
+    def state_loader(self, step: int | None) -> Callable[[], TrainState | None]:
+        """A function that reads the checkpoint of `step`, also after the run has ended."""
+        path, like = self._folder.path, self.identity_at(step or 0).like
+        return lambda: None if step is None else checkpoints.load_state(path, like, step=step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _steps_to_resume_from(self) -> list[int]:
+        folder = self._folder
+        folder.settle_rewrites()
+        steps = folder.checkpoint_steps()
+        if not steps and any(path.exists() for path in folder.weights.values()):
+            raise InputError(
+                f"{folder} holds trained weights but no checkpoint to resume from. "
+                "Choose a new run_dir (--run-dir); init_weights (--init-weights) can start it "
+                "from them."
+            )
+        return steps
+
+    def _amend(self, record: Record, write_companions: Callable[[int], None]) -> None:
+        """Gives the newest checkpoint a new record, since its step is now validated and logged."""
+        assert self._newest is not None
+        step, total = self._newest
+
+        def amend() -> None:
+            checkpoints.amend_record(self._folder, step, record)
+            write_companions(total)
+
+        processes.on_first(amend)
+
+    def _companions(
+        self, state: TrainState, progress: Progress, *, is_new: bool
+    ) -> Callable[[int], None]:
+        """A function to call with its checksum, once the checkpoint of `state` is complete.
+
+        It writes the weights files that go with that checkpoint, and then prunes older ones.
+        """
+        step, best_step = int(state.step), progress.best_step
+        left_out = self._frozen.references if self._config.partial_weights else {}
+        write_weights = self._weights.prepare(
+            state, left_out, is_best=best_step == step, is_new=is_new
+        )
+        description, self._unwritten_config = self._unwritten_config, None
+
+        def write(total: int) -> None:
+            if description is not None:
+                self._folder.write_config(description)
+            write_weights(Origin(step, total))
+            if is_new:
+                keep_last = self._config.keep_checkpoints
+                self._folder.prune_checkpoints(keep_last=keep_last, best_step=best_step)
+                self._weights.prune_frozen()
+
+        return write
+
+
+def _as_json(metric: Any) -> tuple[Any, str]:
+    return np.asarray(metric).tolist(), metric.dtype.name

@@ -1,0 +1,1 @@
+"""What looks at a step without changing its result: hints, digests and counts."""

@@ -1,0 +1,1 @@
+"""Mixed precision: policies, the casts that they call for, and loss scaling."""
