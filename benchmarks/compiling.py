@@ -13,9 +13,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-import eqtrain as et
 from benchmarks.measuring import ROUNDS, Figure, in_new_process, ratios
 from benchmarks.memory import peak_bytes
+from eqtrain import FitConfig, fit, make_step
 
 WIDTH, LENGTH, BATCH_SIZE = 64, 16, 8
 CONTENDERS = "eqx.filter_jit", "eqtrain fit"
@@ -60,8 +60,8 @@ def first_step(name: str, depth: int) -> tuple[float, int]:
     if name == "eqx.filter_jit":
         jax.block_until_ready(plain(model, adamw.init(eqx.filter(model, eqx.is_array)), x))
     else:
-        step = et.make_step(loss_fn, adamw)
-        et.fit(step, step.init(model, key=key), [x], et.FitConfig(1, quiet=True))
+        step = make_step(loss_fn, adamw)
+        fit(step, step.init(model, key=key), [x], FitConfig(1, quiet=True))
     return time.perf_counter() - start, peak_bytes() - memory
 
 

@@ -6,14 +6,12 @@ stores it. The second time, it overwrites the old value in place.
 
 import collections
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from eqtrain._base import trees
@@ -47,31 +45,37 @@ def _faults(after: Array, before: Array) -> Array:
 def global_norm(arrays: list[Array], layout: Layout) -> Float[Array, ""]:
     """The Euclidean norm of all `arrays` together, which is right even if its square overflows."""
     dtype = max((jnp.finfo(x.dtype).dtype for x in arrays), key=lambda dtype: dtype.itemsize)
-    factor = 2.0 ** (jnp.finfo(dtype).maxexp * 5 // 8)
+    sizes = [(jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(dtype) for x in arrays]
+    tiny = 2.0 ** -(jnp.finfo(dtype).maxexp * 5 // 8)
 
-    def root_of_squares(sizes: Iterable[Array]) -> Float[Array, ""]:
-        squares = _add_alike([size**2 for size in sizes], layout, largest=_SMALL_ARRAY)
-        return jnp.sqrt(functools.reduce(operator.add, (x.sum().astype(dtype) for x in squares)))
+    def squares(sizes: Iterable[Array]) -> Float[Array, ""]:
+        alike = _add_alike(list(map(jax.lax.square, sizes)), layout)
+        return functools.reduce(operator.add, map(jnp.sum, alike), jnp.zeros((), dtype))
 
-    def rescaled(arrays: Iterable[Array]) -> Float[Array, ""]:
-        # Small values cannot matter here. Dropping them also keeps the compiler from squaring
-        # first and dividing afterwards.
-        sizes = (jnp.abs(x).astype(dtype) for x in arrays)
-        return factor * root_of_squares(jnp.where(x < 1, 0, x / factor) for x in sizes)
+    if layout.platform != "cpu":
+        # An accelerator takes both sums in one pass, whereas a loop would wait for the host. Small
+        # values cannot matter to the second, and dropping them keeps the compiler from squaring
+        # first and scaling afterwards.
+        plain = jnp.sqrt(squares(sizes))
+        scaled = jnp.sqrt(squares(jnp.where(jnp.abs(x) < 1, 0, x * tiny) for x in sizes))
+        return jnp.where(jnp.isinf(plain), scaled / tiny, plain)
 
-    plain = root_of_squares(map(jnp.abs, arrays))
-    if layout.platform == "cpu":
-        # XLA reserves memory for all the rescaled values, so each row is first reduced to its norm.
-        # Devices cannot share such a reduction, but arrays that are split also take less memory.
-        is_split = layout.fsdp_min_size is not None or layout.rules
-        shrink = (lambda x: x) if is_split else _row_norms
-        return jax.lax.cond(jnp.isinf(plain), lambda: rescaled(map(shrink, arrays)), lambda: plain)
-    # An accelerator takes both sums in one pass, whereas a conditional would wait for the host.
-    return jnp.where(jnp.isinf(plain), rescaled(arrays), plain)
+    # A loop tries again at a smaller scale with the same kernels, where a branch would compile
+    # more. It also hides the squares from XLA, which would otherwise store them all for Adam.
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        scale, _ = carry
+        total = squares(x * scale for x in sizes if x.size <= _SMALL_ARRAY)
+        for x in (x for x in sizes if x.size > _SMALL_ARRAY):
+            # This factor is `scale`. If arrays shared one, XLA would store it at their full size.
+            total += squares([x * jnp.where(jnp.isnan(total), total, scale)])
+        return jnp.where(scale == 1, tiny, 0).astype(dtype), jnp.sqrt(total) / scale
+
+    first = jnp.ones((), dtype), jnp.full((), jnp.inf, dtype)
+    return jax.lax.while_loop(lambda x: (x[0] > 0) & jnp.isinf(x[1]), attempt, first)[1]
 
 
-def _add_alike(arrays: list[Array], layout: Layout, largest: float = math.inf) -> list[Array]:
-    """Arrays with the same total. On CPU, those of one shape are added, up to size `largest`.
+def _add_alike(arrays: list[Array], layout: Layout) -> list[Array]:
+    """Arrays with the same total. On CPU, those of one shape are added, a few at a time.
 
     There each reduction is a call of its own, and one for each array would take half as long as a
     small model's step.
@@ -80,27 +84,13 @@ def _add_alike(arrays: list[Array], layout: Layout, largest: float = math.inf) -
     if layout.platform != "cpu" or layout.rules:
         return arrays
     groups = collections.defaultdict(list)
-    for place, array in enumerate(arrays):
-        groups[(array.shape, array.dtype) if array.size <= largest else place].append(array)
+    for array in arrays:
+        groups[array.shape, array.dtype].append(array)
     return [
         functools.reduce(jax.lax.add, group[start : start + _MOST_ALIKE])
         for group in groups.values()
         for start in range(0, len(group), _MOST_ALIKE)
     ]
-
-
-def _row_norms(array: Array) -> Array:
-    if array.ndim < 2 or array.size <= _SMALL_ARRAY or jnp.iscomplexobj(array):
-        return array
-    return jax.lax.reduce(array, np.zeros((), array.dtype), jnp.hypot, [array.ndim - 1])
-
-
-def for_testing(grads: PyTree, norm: Float[Array, ""], layout: Layout) -> PyTree:
-    """`grads` for the first computation. They are unchanged, unless their `norm` fails already."""
-    if layout.platform != "cpu":
-        return grads
-    # The norm and Adam both square the gradients. If XLA sees that, it stores all those squares.
-    return jax.tree.map(lambda grad: jnp.where(jnp.isfinite(norm), grad, 0), grads)
 
 
 def update_if(

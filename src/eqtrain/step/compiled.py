@@ -10,7 +10,6 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +25,7 @@ from eqtrain.sharding.placement import outside_any_mesh, place
 from eqtrain.step.checks.recompiles import RecompileWatch
 from eqtrain.step.definition import Definition
 from eqtrain.step.given_state import GivenStates, require_undonated
+from eqtrain.step.loss import Packed
 from eqtrain.step.state import TrainState
 from eqtrain.step.tally import Report
 from eqtrain.step.update import Flag
@@ -136,19 +136,23 @@ class Compiler:
         """
         self._watch.reset()
         arrays, skeleton = trees.split(arguments)
+
+        @jax.jit  # The shapes decide the shardings, so this runs twice, but it is traced once.
+        def make(arrays: Arrays) -> Packed:
+            return Packed(*trees.split(create(*skeleton.fill(arrays))))
+
+        def flat(arrays: Arrays) -> Arrays:
+            # The copies share no buffer, with each other or with the caller: they will be donated.
+            return list(map(jnp.copy, program.without_shared(make(arrays).arrays)))
+
         with outside_any_mesh():
-            outline = eqx.filter_eval_shape(create, *arguments)
-            program, shapes = self.program_for(outline)
+            made = jax.eval_shape(make, arrays)
+            program, shapes = self.program_for(made.skeleton.fill(made.arrays))
             if self._layout.is_virtual or trees.find(arrays, jax.ShapeDtypeStruct):
                 return program.unflatten(shapes)
-            flat = Jitted(
-                # The copies share no buffer, with each other or the caller: they will be donated.
-                lambda arrays: list(map(jnp.copy, program.flatten(create(*skeleton.fill(arrays))))),
-                self._layout.platform,
-                is_brief=sum(x.size for x in shapes) <= _SMALL_STATE,
-                out_shardings=program.shardings,
-            )
-            return program.unflatten(flat(arrays))
+            is_brief = sum(x.size for x in shapes) <= _SMALL_STATE
+            options = {"is_brief": is_brief, "out_shardings": program.shardings}
+            return program.unflatten(Jitted(flat, self._layout.platform, **options)(arrays))
 
     def _under_trace(self, fn: Any, arrays: Arrays, batch: Batch, out_specs: PyTree) -> Any:
         self._definition.require_batch(batch)

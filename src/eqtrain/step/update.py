@@ -25,7 +25,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.promotion import current_promotion, usual_promotion
 from eqtrain._base.types import Batch
-from eqtrain.ops.guard import for_testing, global_norm, stays_finite, update_if
+from eqtrain.ops.guard import global_norm, stays_finite, update_if
 from eqtrain.sharding.layout import Layout
 from eqtrain.step import ema
 from eqtrain.step.checks.hints import hint_at_mistakes
@@ -172,9 +172,7 @@ class Update:
         # that runs the loss costs too much for that.
         opt_arrays, opt_rest = eqx.partition(old.opt_state, eqx.is_array)
         optimize, before = _optimizing(learner, objective, loss, opt_rest), (opt_arrays, params)
-        runs_once = optimize.eval_shape(before, grads)[1].ran_the_loss
-        tested = grads if runs_once else for_testing(grads, grad_norm, layout)
-        proposed, proposal = optimize(before, tested)
+        proposed, proposal = optimize(before, grads)
 
         # 3. The guard. An idle turn is skipped, but is not non-finite whatever its values are.
         is_idle = halted | (outcome.loss.count == 0)
@@ -185,7 +183,7 @@ class Update:
         backward_finite &= stays_finite(after, earlier, layout)
         nonfinite = ~is_idle & ~(forward_finite & backward_finite)
         applied = ~is_idle & ~(nonfinite & learner.skip_nonfinite)
-        if runs_once:
+        if proposal.ran_the_loss:
             kept = trees.select(applied, proposed, before)
         else:
             kept = update_if(applied, lambda *x: optimize(*x)[0], before, grads, layout)
