@@ -143,7 +143,7 @@ class Compiler:
 
         def flat(arrays: Arrays) -> Arrays:
             # The copies share no buffer, with each other or with the caller: they will be donated.
-            return list(map(jnp.copy, program.without_shared(make(arrays).arrays)))
+            return _copies(program.without_shared(make(arrays).arrays))
 
         with outside_any_mesh():
             made = jax.eval_shape(make, arrays)
@@ -173,7 +173,7 @@ class Program:
         self._skeleton = trees.split(state)[1]
         self._originals = _shared_by_ema(definition, state)
         self.shardings = self.without_shared(self._layout.shardings(state))
-        self._copy = jax.jit(lambda x: list(map(jnp.copy, x)), out_shardings=self.shardings)
+        self._copy = jax.jit(_copies, out_shardings=self.shardings)
         self.step = functools.cache(self._users_step)
         self._loops_step = functools.cache(self._steps)
 
@@ -361,6 +361,10 @@ def _shared_by_ema(definition: Definition, state: TrainState) -> dict[int, int]:
     own, original = parts.index("ema_model"), parts.index("model")
     paths = enumerate(path for path, _ in trees.named_arrays(state.model))
     return {own + n: original + n for n, path in paths if path not in averaged}
+
+
+def _copies(arrays: Arrays) -> Arrays:
+    return list(map(jnp.copy, arrays))
 
 
 def _any_unmet(report: Report) -> Flag:

@@ -43,7 +43,7 @@ class Objective:
         each_example: Whether the gradient has a row for each example: that of its own loss.
 
     Attributes:
-        traced: The loss on one microbatch, or `None` under `jax.disable_jit`.
+        traced: The gradient on one microbatch, or `None` under `jax.disable_jit`.
     """
 
     def __init__(
@@ -65,16 +65,15 @@ class Objective:
         if accumulate > 1:
             self._parts = _split((batch, call.positions), accumulate, call.layout)
 
-        @jax.jit
         def forward(params: PyTree, state: PyTree, batch: Batch, call: Call) -> Outcome:
             model, state = eqx.combine((params, state), (frozen, self._fixed_state))
             return loss(model, state, batch, call)
 
-        self._forward, self.traced = forward, None
-        if not jaxprs.is_eager() and not each_example:
-            self.traced = forward.trace(params, self._state, *self._microbatch(0)).jaxpr
-        elif not jaxprs.is_eager():
-            self.traced = jax.make_jaxpr(self._by_example)(params, *self._microbatch(0))
+        # `jit` lets several passes share a trace. A single pass is quicker to trace without.
+        self._forward = forward if accumulate == 1 else jax.jit(forward)
+        self._of_part = jax.jit(self._by_example if each_example else self._of_mean)
+        inputs = self._state, *self._microbatch(0)
+        self.traced = None if jaxprs.is_eager() else self._of_part.trace(params, inputs).jaxpr
 
     def gradients(self, params: PyTree) -> _Result:
         """The unscaled gradient of the whole batch's loss, in float32 or wider."""
@@ -96,17 +95,14 @@ class Objective:
 
     # The ways to the gradient. All give the same.
 
-    def _at_once(self, params: PyTree, inputs: _Inputs | None = None) -> _Result:
-        inputs = inputs or (self._state, self._batch, self._call)
-        grads, outcome = self._scaled_gradient(lambda mean: mean.value, params, inputs)
-        return self._unscaled(grads), outcome
+    def _at_once(self, params: PyTree) -> Any:
+        return self._of_part(params, (self._state, self._batch, self._call))
 
     def _weighted_after(self, params: PyTree) -> _Result:
         """Weights each microbatch's gradient by its count, and divides by the whole count last."""
 
         def weighted(inputs: _Inputs) -> _Result:
-            # Differentiating a mean, not a total, keeps float16 gradients in range.
-            grads, outcome = self._at_once(params, inputs)
+            grads, outcome = self._of_part(params, inputs)
             return _each(lambda grad: outcome.loss.divisor * grad, grads), outcome
 
         total, outcome = self._add_up(weighted, params)
@@ -143,10 +139,10 @@ class Objective:
 
     def _of_each_example(self, params: PyTree) -> _Result:
         if self._accumulate == 1:
-            (grads, outcomes), state = self._by_example(params, self._batch, self._call)
+            (grads, outcomes), state = self._at_once(params)
         else:
             state, rows = self._scan(
-                lambda _, index: self._by_example(params, *self._microbatch(index))[::-1],
+                lambda state, index: self._of_part(params, (state, *self._microbatch(index)))[::-1],
                 self._state,
             )
             grads, outcomes = jax.tree.map(_unsplit, rows)
@@ -162,6 +158,11 @@ class Objective:
         # Under `per_example`, keys follow from the positions, and so not from `accumulate`.
         key = call.key if self._loss.is_per_example else jax.random.fold_in(call.key, index)
         return batch, dataclasses.replace(call, key=key, positions=positions)
+
+    def _of_mean(self, params: PyTree, inputs: _Inputs) -> _Result:
+        # Differentiating a mean, not a total, keeps float16 gradients in range.
+        grads, outcome = self._scaled_gradient(lambda mean: mean.value, params, inputs)
+        return self._unscaled(grads), outcome
 
     def _scaled_gradient(
         self, term: Callable[[Mean], Float[Array, ""]], params: PyTree, inputs: _Inputs
@@ -204,13 +205,14 @@ class Objective:
         (total, state), outcomes = self._scan(add, (zeros, self._state))
         return total, merge_rows(outcomes)._replace(model_state=state)
 
-    def _by_example(self, params: PyTree, batch: Batch, call: Call) -> tuple[_Result, PyTree]:
+    def _by_example(self, params: PyTree, inputs: _Inputs) -> tuple[_Result, PyTree]:
         """A row for each example, and the layer state, on which no example may have an effect."""
+        state, batch, call = inputs
 
         def one(example: PyTree, position: Int[Array, ""]) -> tuple[_Result, PyTree]:
             single, positions = jax.tree.map(lambda x: x[None], (example, position))
             own = dataclasses.replace(call, positions=positions)
-            grads, outcome = self._at_once(params, (self._state, single, own))
+            grads, outcome = self._of_mean(params, (state, single, own))
             return (grads, outcome._replace(model_state=None)), outcome.model_state
 
         try:
