@@ -30,6 +30,7 @@ from .run.plateau import ReduceOnPlateau as ReduceOnPlateau
 from .run.postmortem import (
     NonFiniteError as NonFiniteError,
     PostMortem as PostMortem,
+    StepError as StepError,
     replay as replay,
 )
 from .run.result import Result as Result
@@ -44,6 +45,7 @@ from .sharding.layout import (
 from .sharding.processes import init_distributed as init_distributed
 from .sharding.virtual import virtual_devices as virtual_devices
 from .step.combine import alternate as alternate, ensemble as ensemble
+from .step.custom import custom_step as custom_step
 from .step.loss import Context as Context
 from .step.metrics import Demand as Demand, Mean as Mean, Sum as Sum
 from .step.per_example import per_example as per_example
@@ -51,7 +53,7 @@ from .step.precision.loss_scale import LossScale as LossScale
 from .step.precision.policy import Precision as Precision
 from .step.state import TrainState as TrainState, member as member
 from .step.step import Step as Step, make_step as make_step
-from .store.checkpoints import load_state as load_state
+from .store.checkpoints import load_state as load_state, save_state as save_state
 from .store.weights import load_weights as load_weights, save_weights as save_weights
 
 __version__: str

@@ -11,7 +11,6 @@ from jax._src import distributed
 from jax.core import Tracer, eval_context
 from jax.extend.core import ClosedJaxpr, Literal, Var, find_top_trace, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
-from jaxtyping import PyTree
 
 __all__ = ["ClosedJaxpr", "Literal", "Tracer", "Var", "jaxpr_as_fun"]
 
@@ -28,6 +27,8 @@ CALLS = {
     "custom_vjp_call": "call_jaxpr",
 }
 """The operations that only call a function once, and the parameter that holds it."""
+_CALLBACKS = {"pure_callback", "io_callback"}
+_PLACERS = {"sharding_constraint", "shard_map", "device_put"}
 
 with eval_context():
     _NO_TRACE = find_top_trace(())
@@ -70,10 +71,45 @@ def pruned(traced: Jaxpr) -> tuple[Jaxpr, list[bool]]:
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
 
 
-def has_gradient(fn: Callable[[PyTree], Any], params: PyTree) -> bool:
-    """Whether differentiating `fn` can give anything but 0. This only traces it."""
-    slope = jax.make_jaxpr(lambda tangents: jax.linearize(fn, params)[1](tangents))(params)
-    return any(pruned(slope)[1])
+def gets_gradient(pullback: Any) -> list[bool]:
+    """For each argument of a `jax.vjp`, whether its gradient can be anything but 0."""
+    # This linear function takes the tangents last, after the values that the forward pass keeps.
+    _, is_read = pruned(pullback.jaxpr)
+    return is_read[len(is_read) - pullback.in_tree.num_leaves :]
+
+
+def names_shardings(traced: Jaxpr) -> bool:
+    """Whether the function says of any array how to split it."""
+
+    def splits(operation: Operation) -> bool:
+        shardings = (getattr(x.aval, "sharding", None) for x in operation.outvars)
+        is_typed = any(any(x.spec) for x in shardings if x is not None)
+        return is_typed or operation.primitive.name in _PLACERS
+
+    return any(map(splits, operations(traced)))
+
+
+def has_callbacks(traced: Jaxpr) -> bool:
+    return any(operation.primitive.name in _CALLBACKS for operation in operations(traced))
+
+
+def wrap_callbacks(traced: Jaxpr, wrap: Callable[[Any, Sequence[Any]], Any]) -> Jaxpr:
+    """`traced` with `wrap(callback, the types of its results)` in the place of each callback."""
+
+    def rewritten(operation: Operation) -> Operation:
+        params = dict(operation.params)
+        if operation.primitive.name in _CALLBACKS:
+            params["callback"] = wrap(params["callback"], [x.aval for x in operation.outvars])
+        for name, value in params.items():
+            if any(map(is_jaxpr, jax.tree.leaves(value))):
+                params[name] = jax.tree.map(lambda inner: wrap_callbacks(inner, wrap), value)
+        return operation.replace(params=params)
+
+    if not is_jaxpr(traced) or not has_callbacks(traced):
+        return traced
+    jaxpr, constants = opened(traced)
+    new = jaxpr.replace(eqns=list(map(rewritten, jaxpr.eqns)))
+    return new if jaxpr is traced else ClosedJaxpr(new, constants)
 
 
 def is_tracing() -> bool:

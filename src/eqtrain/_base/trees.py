@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -198,13 +198,32 @@ def split(tree: PyTree) -> tuple[list[Any], Skeleton]:
     return arrays, Skeleton(treedef, tuple(others))
 
 
-def leading_size(tree: Batch, what: str = "batch") -> int:
-    """The number of examples in `tree`, whose leaves must agree on it.
+class Packed(eqx.Module):
+    """Any pytree as one whose only leaves are arrays, so that it can pass through `jax.jit`."""
 
-    A step without data has the batch `None`, which counts as one example.
+    arrays: list[Any]
+    skeleton: Skeleton = eqx.field(static=True)
+
+    @staticmethod
+    def of(tree: PyTree) -> "Packed":
+        return Packed(*split(tree))
+
+    def unpack(self) -> PyTree:
+        return self.skeleton.fill(self.arrays)
+
+
+def owner_of(path: str, array: Any, parameters: Mapping[str, Any]) -> str | None:
+    """The parameter that an array of a state belongs to, as Adam's moments and the EMA do.
+
+    That is the one of the same shape whose path is the longest end of `path`.
     """
-    if tree is None and what == "batch":
-        return 1
+    parts = path.split(".")
+    tails = (".".join(parts[start:]) for start in range(len(parts) + 1))
+    return next((x for x in tails if x in parameters and parameters[x].shape == array.shape), None)
+
+
+def leading_size(tree: Batch, what: str = "batch") -> int:
+    """The number of examples in `tree`, whose leaves must agree on it."""
     sizes = {_length(leaf) for leaf in jax.tree.leaves(tree)}
     if len(sizes) == 1 and None not in sizes:
         return sizes.pop()  # pyright: ignore[reportReturnType]

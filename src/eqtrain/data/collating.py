@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Int, PyTree
+from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
@@ -37,13 +37,9 @@ def stack(
         raise
 
 
-def rows_of_collated(batch: Batch, size: int, rows: Int[np.ndarray, " rows"]) -> Batch:
-    """Copies `rows` out of what a user's `collate` has made of `size` examples."""
-    batch = jax.tree.map(np.asarray, batch, is_leaf=is_list_of_numbers)
-    found = trees.leading_size(batch, "collated batch")
-    if found != size:
-        raise InputError(f"`collate` made {found} rows of {size} examples. Return one for each.")
-    return jax.tree.map(lambda column: column[rows], batch)
+def copy_of_collated(batch: Batch) -> Batch:
+    """What a user's `collate` has returned, as arrays that its next call cannot overwrite."""
+    return jax.tree.map(np.array, batch, is_leaf=is_list_of_numbers)
 
 
 def is_pillow_image(value: Any) -> bool:

@@ -16,7 +16,7 @@ from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.buffers import BufferGuard, copy_arrays
-from eqtrain.data.collating import rows_of_collated
+from eqtrain.data.collating import copy_of_collated
 from eqtrain.data.columns import Columns
 from eqtrain.data.combining import Indexable, Subset, as_source
 from eqtrain.data.prefetch import default_workers, map_ahead
@@ -62,7 +62,7 @@ class Loader:
             number for each example, or `"balanced"` to even out the labels or tags. Evaluation
             still takes each example once.
         collate: `collate(examples)` makes a batch from a list of examples, for instance by padding
-            them. By default they are stacked.
+            them, joining graphs, or adding a leaf that all share. By default they are stacked.
 
     >>> loader = et.Loader({"x": np.arange(7)}, batch_size=3, shuffle=False)
     >>> [loader.batch(n)["x"].tolist() for n in range(3)]
@@ -141,12 +141,26 @@ class Loader:
     def __iter__(self) -> Generator[Batch, None, None]:
         return map_ahead(self.batch, itertools.count(), self.workers)
 
-    def stream(self, layout: Layout, start: int = 0) -> Generator[Batch, None, None]:
-        """The batches from `start` on, on the devices. Each process reads only its own rows."""
-        rows = placement.local_rows(layout.batch_sharding, self.batch_size)
+    def stream(
+        self, layout: Layout, start: int = 0, *, place: Callable[[Batch], Batch] | None = None
+    ) -> Generator[Batch, None, None]:
+        """The batches from `start` on, on the devices. Each process reads only its own rows.
+
+        What `collate` makes need not be rows. If given, `place` puts that on the devices.
+        """
+        size = self.batch_size if self.collate is None else 0
+        rows = placement.local_rows(layout.batch_sharding, size)
         group_size = self._batches_per_transfer()
 
+        def by_rows(batch: Batch) -> Batch:
+            spec = layout.batch_sharding.spec
+            return placement.place_batch(
+                batch, layout.mesh, lambda x: jax.tree.map(lambda _: spec, x)
+            )
+
         def load_group(first: int) -> list[Batch]:
+            if self.collate is not None:
+                return [(place or by_rows)(self.batch(first))]
             if group_size == 1:
                 local = self._training_rows(first, rows)
             else:
@@ -192,7 +206,10 @@ class Loader:
         return batch
 
     def _read_rows(self, indices: Indices, rows: Indices, stream_of: Stream) -> Batch:
-        """These `rows` of the batch that has the examples at `indices`."""
+        """These `rows` of the batch that has the examples at `indices`.
+
+        Each process collates the whole batch, since its shape may depend on any of the examples.
+        """
         source, transform = self.source, self.transform
         if transform is None and self.collate is None:
             return source.take(indices[rows])
@@ -209,10 +226,7 @@ class Loader:
         if self.collate is None:
             examples = read_examples(source, indices[rows], lambda k: read_row(int(rows[k])))
             return stack_examples(source, indices[rows], examples)
-        # Each process collates the whole batch, since its shape may depend on any of the examples.
-        return rows_of_collated(
-            self.collate(read_examples(source, indices, read_row)), len(indices), rows
-        )
+        return copy_of_collated(self.collate(read_examples(source, indices, read_row)))
 
 
 def evaluation_batches(
@@ -221,7 +235,7 @@ def evaluation_batches(
     """Every example once, in order, as pairs of a batch's first index and the batch on the devices.
 
     Nothing is padded. If the last few examples do not divide evenly over the shards, they form a
-    batch of their own, which is replicated on all devices.
+    batch of their own, which is replicated on all devices. What `collate` makes stays on the host.
     """
     shards, total = layout.batch_shards, loader.num_examples
     divisible = total - total % shards
@@ -230,9 +244,13 @@ def evaluation_batches(
 
     def load(span: tuple[int, int]) -> tuple[int, Batch]:
         start, stop = span
+        read = functools.partial(
+            loader._read, np.arange(start, stop), stream_of=lambda row: (_EVALUATE, 0, start + row)
+        )
+        if loader.collate is not None:
+            return start, read(np.arange(stop - start))
         sharding: NamedSharding = layout.batch_sharding if stop <= divisible else layout.replicated
-        rows = placement.local_rows(sharding, stop - start)
-        local = loader._read(np.arange(start, stop), rows, lambda row: (_EVALUATE, 0, start + row))
+        local = read(placement.local_rows(sharding, stop - start))
         return start, placement.from_local_rows(local, sharding, stop - start)[0]
 
     spans = itertools.pairwise(edges)

@@ -12,6 +12,7 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain.ops import fused
 from eqtrain.ops.products import wide_einsum, widen
 from eqtrain.ops.target import layout_on
+from eqtrain.sharding.modes import in_either_mode
 
 QUERIES_AT_ONCE = 256
 """The most queries whose scores exist at one time."""
@@ -21,6 +22,7 @@ That saves 3/8 of the work. More spans would approach 1/2, but each is compiled 
 
 
 @typechecked
+@in_either_mode
 def attention(
     q: Float[Array, "queries heads size"],
     k: Float[Array, "keys key_heads size"],

@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import require_at_least
 from eqtrain.ops.target import by_platform
+from eqtrain.sharding.modes import in_either_mode
 
 _NUMBERS_ON_CPU = 2**17
 """This many stay in a CPU's cache."""
@@ -15,6 +16,7 @@ _NUMBERS_ON_ACCELERATOR = 2**24
 """This many keep a GPU or a TPU busy, and take little of its memory."""
 
 
+@in_either_mode
 def map_pixels(fn: Callable[[PyTree], PyTree], pixels: PyTree, *, width: int) -> PyTree:
     """Applies `fn` to each pixel, as `jax.vmap` would, but to a limited number at a time.
 

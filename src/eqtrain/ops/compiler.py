@@ -1,6 +1,7 @@
 """`jax.jit`, with the options under which the platform's compiler makes the fastest program."""
 
 import contextlib
+import copy
 import os
 import threading
 from collections.abc import Callable
@@ -8,8 +9,13 @@ from typing import Any
 
 import jax
 import jaxlib.version
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from eqtrain._base import jaxprs
+from eqtrain.sharding.layout import Layout
+from eqtrain.sharding.modes import in_auto_mode
+from eqtrain.sharding.placement import outside_any_mesh
 
 _VERSION = tuple(map(int, jaxlib.version.__version__.split(".")[:2]))
 
@@ -41,24 +47,66 @@ def compiler_options(platform: str, *, is_brief: bool = False) -> dict[str, Any]
 
 
 class Jitted:
-    """`jax.jit(fn, **options)` with the `compiler_options` of `platform`.
+    """`jax.jit` of a function that runs under a layout's mesh, with Auto axes.
 
-    Only the outermost `jit` may have those. So inside a caller's own, this goes without them.
+    It works whatever mesh the caller has set. Inside a caller's own `jit`, it goes without donation
+    and without `compiler_options`, which only the outermost may have.
+
+    Args:
+        fn: The function.
+        layout: Its devices.
+        in_specs: How the arguments are split, where `None` takes one as it comes.
+        out_specs: How the results are split, or `None` to leave that to the compiler.
+        donate: Whether the first argument is donated.
+        is_brief: See `compiler_options`.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], platform: str, *, is_brief: bool = False, **options: Any
+        self,
+        fn: Callable[..., Any],
+        layout: Layout,
+        in_specs: PyTree,
+        out_specs: PyTree,
+        *,
+        donate: bool = False,
+        is_brief: bool = False,
     ) -> None:
-        tuning = compiler_options(platform, is_brief=is_brief)
-        self._outermost = jax.jit(fn, compiler_options=tuning, **options)
-        self._nested = jax.jit(fn, **options)
-        self.trace, self.lower = self._outermost.trace, self._outermost.lower
+        def shardings(mesh: Mesh) -> dict[str, Any]:
+            specs = {"in_shardings": in_specs, "out_shardings": out_specs}
+            return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+
+        tuning = compiler_options(layout.platform, is_brief=is_brief)
+        self._options: dict[str, Any] = shardings(layout.mesh) | {"compiler_options": tuning}
+        types = PartitionSpec() if out_specs is None else out_specs
+        donated = 0 if donate else ()
+        whole = in_auto_mode(fn, layout, types)
+        self._outermost = jax.jit(whole, donate_argnums=donated, **self._options)
+        inner = jax.jit(fn, **shardings(layout.with_auto_axes().mesh))
+        self._nested = in_auto_mode(inner, layout, types)
         self._compilers: list[threading.Thread] = []
 
     def __call__(self, *args: Any) -> Any:
+        if jaxprs.is_tracing():
+            return self._nested(*args)
         while self._compilers:
             self._compilers.pop().join()
-        return (self._nested if jaxprs.is_tracing() else self._outermost)(*args)
+        with outside_any_mesh():
+            return self._outermost(*args)
+
+    def trace(self, *args: Any) -> jax.stages.Traced:
+        """A call with such arguments shares this trace."""
+        with outside_any_mesh():
+            return self._outermost.trace(*args)
+
+    def lower(self, *args: Any) -> jax.stages.Lowered:
+        with outside_any_mesh():
+            return self._outermost.lower(*args)
+
+    def replaced(self, fn: Callable[..., Any]) -> "Jitted":
+        """`fn`, which was made from a `trace`, with the same shardings but without donation."""
+        other = copy.copy(self)
+        other._outermost, other._compilers = jax.jit(fn, **self._options), []
+        return other
 
     def compile_ahead(self, *args: Any) -> None:
         """Traces for such arguments now, and compiles on a thread. JAX keeps the result."""

@@ -9,12 +9,14 @@ from jaxtyping import Array, Float, Integer
 from eqtrain._base.typecheck import typechecked
 from eqtrain.ops.products import wide_einsum, widen
 from eqtrain.ops.target import gather
+from eqtrain.sharding.modes import in_either_mode
 
 WORDS_AT_ONCE = 1024
 """The most words whose logits exist at one time, unless the model is wider than this."""
 
 
 @typechecked
+@in_either_mode
 def linear_cross_entropy(
     hidden: Float[Array, "tokens width"],
     weight: Float[Array, "vocabulary width"],

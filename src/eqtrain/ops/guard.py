@@ -81,7 +81,7 @@ def _add_alike(arrays: list[Array], layout: Layout) -> list[Array]:
     small model's step.
     """
     # Rules may shard arrays of one shape differently, so that adding them would move them.
-    if layout.platform != "cpu" or layout.rules:
+    if layout.platform != "cpu" or layout.rules or layout.kept:
         return arrays
     groups = collections.defaultdict(list)
     for array in arrays:

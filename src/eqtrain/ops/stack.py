@@ -11,6 +11,8 @@ from jaxtyping import Array, PyTree
 from eqtrain._base import jaxprs, trees
 from eqtrain._base.errors import InputError
 from eqtrain.ops.target import by_platform, gather
+from eqtrain.sharding.layout import trimmed
+from eqtrain.sharding.modes import spec_of
 
 X = TypeVar("X")
 
@@ -63,11 +65,12 @@ def scan_layers(layers: PyTree, x: X, *args: Any, remat: bool = True) -> X:
     layer = jax.jit(apply)
 
     def trace(x: X) -> Any:
-        return layer.trace(x, [jax.ShapeDtypeStruct(s.shape[1:], s.dtype) for s in stacks])
+        return layer.trace(x, list(map(_one_of, stacks)))
 
     traced = trace(x)
     if count and _changes_types(x, traced.out_info):
-        # A loop cannot change a type, as a first layer in half precision may. So it goes ahead.
+        # A loop cannot change a type, as a first layer may by its precision or its sharding.
+        # So that one goes ahead.
         first = jax.checkpoint(layer) if remat else layer
         x = first(x, [stack[0] for stack in stacks])
         stacks, count, traced = [stack[1:] for stack in stacks], count - 1, trace(x)
@@ -83,6 +86,13 @@ def scan_layers(layers: PyTree, x: X, *args: Any, remat: bool = True) -> X:
         return loop(x, stacks)
     # On CPU, XLA runs a convolution inside a loop up to 50 times slower.
     return by_platform(x, stacks, cpu=lambda *a: loop(*a, unroll=True), default=loop)
+
+
+def _one_of(stack: Array) -> jax.ShapeDtypeStruct:
+    """The type of one layer's array. Under a mesh, that includes its sharding."""
+    sharding = jax.typeof(stack).sharding
+    own = None if sharding.mesh.empty else sharding.update(spec=sharding.spec[1:])
+    return jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype, sharding=own)
 
 
 def _stack(layers: Sequence[PyTree]) -> list[Array]:
@@ -135,4 +145,7 @@ def _changes_types(x: PyTree, result: PyTree) -> bool:
             f"{after}. Call a layer that changes it on its own."
         )
     pairs = zip(jax.tree.leaves(x), jax.tree.leaves(result), strict=True)
-    return any(jax.typeof(old).dtype != new.dtype for old, new in pairs)
+    return any(
+        jax.typeof(old).dtype != new.dtype or trimmed(spec_of(old)) != trimmed(spec_of(new))
+        for old, new in pairs
+    )

@@ -15,7 +15,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from eqtrain._base import trees
-from eqtrain.sharding.layout import Layout
+from eqtrain.sharding.layout import Layout, axis_names, trimmed
+from eqtrain.sharding.modes import spec_of
 
 T = TypeVar("T")
 
@@ -84,6 +85,8 @@ def gather(part: Array, *, shape: tuple[int, ...], path: str = "", stacked: bool
     # Inside a `shard_map`, the caller decides where arrays lie.
     if target is None or not target.weights or jax.sharding.get_abstract_mesh().manual_axes:
         return part
+    if jax.sharding.get_abstract_mesh().explicit_axes:  # There, its type says how it is split.
+        return jax.sharding.reshard(part, _in_use(spec_of(part), target.layout))
     specs = {
         weight.in_use
         for weight in target.weights
@@ -100,21 +103,15 @@ def gather(part: Array, *, shape: tuple[int, ...], path: str = "", stacked: bool
 
 
 def _weights_to_gather(layout: Layout, model: PyTree) -> frozenset[_Weight]:
-    if layout.batch_shards == 1:
+    if layout.batch_shards == 1 or model is None:
         return frozenset()
-    batch_axes = _names(layout.batch_axis)
-    weights, is_split = set(), False
-    for (path, array), stored in zip(
-        trees.named_arrays(model), layout.shardings(model), strict=True
-    ):
-        axes = [_names(entry) for entry in stored.spec]
-        kept = [tuple(name for name in names if name not in batch_axes) for names in axes]
-        is_split |= kept != axes
-        while kept and not kept[-1]:
-            kept.pop()
-        weights.add(_Weight(path, array.shape, PartitionSpec(*(names or None for names in kept))))
-    return frozenset(weights if is_split else ())
+    stored = list(zip(trees.named_arrays(model), layout.specs_of_model(model), strict=True))
+    batch_axes = set(axis_names(layout.batch_axis))
+    if not any(batch_axes.intersection(axis_names(entry)) for _, spec in stored for entry in spec):
+        return frozenset()
+    return frozenset(_Weight(path, x.shape, _in_use(spec, layout)) for (path, x), spec in stored)
 
 
-def _names(axes: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    return (axes,) if isinstance(axes, str) else tuple(axes or ())
+def _in_use(stored: PartitionSpec, layout: Layout) -> PartitionSpec:
+    batch_axes = axis_names(layout.batch_axis)
+    return trimmed([x for x in axis_names(entry) if x not in batch_axes] for entry in stored)

@@ -39,7 +39,7 @@ def remedies(
         per_device = batch_size // layout.batch_shards
         accumulate = min(step.microbatches)
         larger = [n for n in range(accumulate + 1, per_device + 1) if per_device % n == 0]
-        if larger:
+        if larger and step.learners:
             # Activations shrink with the microbatch, so fewer microbatches than this cannot do.
             room = max(memory["temporaries"] - excess, 1)
             least = accumulate * memory["temporaries"] / room

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from eqtrain._base import trees
+from eqtrain._base import jaxprs, trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
@@ -50,7 +50,7 @@ def plan(
     compiling the step does.
 
     Args:
-        step: From `make_step` or `alternate`.
+        step: Any step.
         build: `build(key)` makes the model, as for `Step.init_from`. It is only traced.
         batch: A `Loader`, a global batch, or a batch of `jax.ShapeDtypeStruct`s.
         config: The run's `FitConfig`, if it sets `fuse` or `max_nonfinite`, which change the
@@ -99,8 +99,11 @@ def plan_state(
 
     memory = _state_memory(layout, state)
     state_bytes = sum(memory.values())
-    batch_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(batch))
-    memory["batch"] = config.fuse * batch_bytes // layout.batch_shards
+    specs = jax.tree.leaves(step.definition.rows.specs(batch, layout))
+    memory["batch"] = config.fuse * sum(
+        x.size * x.dtype.itemsize // (layout.batch_shards if any(spec) else 1)
+        for x, spec in zip(jax.tree.leaves(batch), specs, strict=True)
+    )
     capacity = hardware.capacity_of(device)
     compiled, sent, notes = None, None, []
     try:
@@ -115,6 +118,9 @@ def plan_state(
         sent, open_loops = count_traffic(compiled.as_text() or "", layout.mesh.size)
         if open_loops > (config.fuse > 1):  # The loop over fused steps is meant to count once.
             notes.append("A loop whose length depends on the data is counted as one trip.")
+    if jaxprs.has_callbacks(traced.jaxpr):
+        memory["temporaries"] += state_bytes
+        notes.append("The step has a check that may fail, so the state before it is kept too.")
     if not step.donate:
         memory["initial_state"] = state_bytes  # `fit` works on a copy, and the caller keeps this.
 
@@ -123,7 +129,11 @@ def plan_state(
     known = hardware.hardware_of(device)
     if not fits:
         advice = remedies(
-            step.definition, memory, capacity, trees.leading_size(batch), with_flags=with_flags
+            step.definition,
+            memory,
+            capacity,
+            step.definition.rows.examples(batch),
+            with_flags=with_flags,
         )
         notes += ["What to try:", *(f"- {line}" for line in advice)]
     elif layout.is_virtual and isinstance(known, hardware.Gpu):
@@ -150,12 +160,12 @@ def _batch_shapes(batch: Any, step: Step) -> Batch:
     step.definition.require_batch(batch)
     batch = jax.tree.map(lambda x: x if trees.is_array(x) else np.asarray(x), batch)
     require_numbers(batch)
-    return jax.tree.map(lambda x: _outline(x, step.layout.batch_sharding), batch)
-
-
-def _outline(array: Any, sharding: jax.sharding.NamedSharding) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding)
+    return trees.map_arrays(
+        lambda x: jax.ShapeDtypeStruct(
+            x.shape, jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        ),
+        batch,
+    )
 
 
 def _state_memory(layout: Layout, state: TrainState) -> dict[str, int]:

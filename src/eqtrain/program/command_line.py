@@ -41,7 +41,7 @@ _SECTIONS = {
     "Processes": "distributed",
     "Logging": "log_every rate_of per_layer_norms quiet",
     "Weights & Biases": "wandb",
-    "Finding faults": "skip_nonfinite max_nonfinite debug profile",
+    "Finding faults": "skip_nonfinite skip_errors max_nonfinite debug profile",
 }
 
 

@@ -225,10 +225,11 @@ class TrainConfig(FitConfig):
 
         return Loader(source, self.batch_size, seed=self.seed, workers=self.workers, **options)
 
-    def make_layout(self) -> "Layout":
+    def make_layout(self, *, explicit: bool = False) -> "Layout":
         """The layout, after joining other processes if asked. Call it before using a device.
 
-        With `plan`, its devices are virtual, and no process is joined.
+        With `plan`, its devices are virtual, and no process is joined. `explicit` is that of
+        `Layout`.
         """
         from jax.sharding import PartitionSpec
 
@@ -250,7 +251,7 @@ class TrainConfig(FitConfig):
             for pattern, axes in self.sharding_rules.items()
         }
         min_size = FSDP_MIN_SIZE if self.layout == "fsdp" else None
-        return layout_of(mesh, rules, fsdp_min_size=min_size)
+        return layout_of(mesh, rules, fsdp_min_size=min_size, explicit=explicit)
 
     @noting_warnings
     def make_step(self, loss_fn: Callable[..., Any], loader: "Loader", **options: Any) -> "Step":
@@ -292,7 +293,8 @@ class TrainConfig(FitConfig):
             "donate": True,
         }
         step = make_step(loss_fn, **configured | options)
-        step.definition.require_batch_size(loader.batch_size)
+        if loader.collate is None:
+            step.definition.require_batch_size(loader.batch_size)
         return step
 
     def fit(

@@ -12,7 +12,8 @@ from eqtrain.step.step import Step
 def require_trainable(batches: Any, step: Step) -> None:
     """Refuses batches that `step` cannot train on."""
     if isinstance(batches, Loader):
-        step.definition.require_batch_size(batches.batch_size)
+        if batches.collate is None:  # That may make any rows of its examples.
+            step.definition.require_batch_size(batches.batch_size)
         batches.indices(0)  # This refuses a batch that is larger than the data set.
     elif batches is None:
         step.definition.require_batch(None)

@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
+from jax.sharding import Mesh
+
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain.optim.schedule import PlateauState
@@ -48,11 +51,17 @@ class Callbacks:
         owners = [] if config.run_dir is None else map(_owner, self._callbacks)
         self.stored = CallbackStates(owners, states)
 
-    def __call__(self, event: Event) -> None:
-        if self.stored and any(Periodic(_period(x), x).is_due(event) for x in self._callbacks):
+    def __call__(self, event: Event, mesh: Mesh) -> None:
+        due = [x for x in self._callbacks if Periodic(_period(x), x).is_due(event)]
+        if due and self.stored:
             self.stored.remember(event.step)
-        for callback in self._callbacks:
-            callback(event)
+        _call(due, event, mesh)
+
+    def at_the_end(self, event: Event, mesh: Mesh) -> None:
+        """Calls those that wait for a validation, after a step that has turned out the last."""
+        if self.stored:
+            self.stored.remember(event.step)
+        _call([x for x in self._callbacks if _period(x) is None], event, mesh)
 
     @property
     def periods(self) -> list[int | None]:
@@ -72,6 +81,13 @@ class Callbacks:
     @property
     def plateaus(self) -> list[ReduceOnPlateau]:
         return [x for x in map(_owner, self._callbacks) if isinstance(x, ReduceOnPlateau)]
+
+
+def _call(callbacks: Sequence[Callback], event: Event, mesh: Mesh) -> None:
+    if callbacks:
+        with jax.set_mesh(mesh):
+            for callback in callbacks:
+                callback(event)
 
 
 def _owner(callback: Any) -> Any:

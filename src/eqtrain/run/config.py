@@ -90,6 +90,8 @@ class FitConfig:
         use_ema: Validate and export the averaged weights, if there are any.
         max_nonfinite: Stop after this many steps in a row with NaN or infinite values, and report
             the cause.
+        skip_errors: Skip a step in which a check fails, such as a solver's limit on its steps, and
+            count it as non-finite. Otherwise the run saves and stops there.
         init_weights: Start a new run from this weights file or run folder, with a fresh optimiser.
         init_only: Load only the arrays of init_weights whose paths match, such as encoder. By
             default all.
@@ -121,6 +123,7 @@ class FitConfig:
     patience: int | None = None
     use_ema: bool = True
     max_nonfinite: int | None = 10
+    skip_errors: bool = False
     init_weights: Path | None = None
     init_only: Annotated[tuple[str, ...], arg(metavar="PATTERN ...")] = ()
     accept_changes: bool = False
@@ -139,7 +142,7 @@ class FitConfig:
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
         stop_at eval_at_start patience max_nonfinite accept_changes profile debug
-        quiet fuse rate_of partial_weights""".split()  # noqa: SIM905
+        quiet fuse rate_of partial_weights skip_errors""".split()  # noqa: SIM905
     )
     """The options that may differ when a run resumes. A subclass can add its own."""
 

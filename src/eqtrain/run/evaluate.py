@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Literal
 
 import jax
@@ -17,11 +17,10 @@ from eqtrain.data.loader import Loader, evaluation_batches
 from eqtrain.ops.compiler import can_compile_ahead
 from eqtrain.run.batches import require_batches
 from eqtrain.run.retry import CapacityError
-from eqtrain.sharding.layout import Layout
-from eqtrain.sharding.placement import outside_any_mesh, place_batch
 from eqtrain.step.metrics import Metric, accumulate, final_value, unmet_needs
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, step_without_loss
+from eqtrain.step.traps import Caught
 
 
 @typechecked
@@ -99,8 +98,8 @@ def predict(
     """
     parts = []
     for size, rows in _infer("predict", fn, step, state, loader, ema=ema):
-        found = trees.leading_size(rows, "prediction")
-        if found != size:
+        # Where a batch has no rows, as one of joined graphs, the outputs are simply concatenated.
+        if size is not None and (found := trees.leading_size(rows, "prediction")) != size:
             raise InputError(
                 f"For {size} examples the prediction has {found} rows. Return one row for each."
             )
@@ -159,34 +158,43 @@ def _infer(
     loader: Any,
     *,
     ema: bool,
-) -> Iterator[tuple[int, PyTree]]:
+) -> Iterator[tuple[int | None, PyTree]]:
     """Each batch's size and its results on the host. The devices stay one batch ahead."""
     infer, running = step.compiler.inference(task, fn, state, ema=ema), None
-    read = evaluation_batches if isinstance(loader, Loader) else _iterated_batches
-    with contextlib.closing(read(loader, step.layout)) as batches:
-        for start, batch in batches:
-            results = infer(batch, start)
-            if running is not None:
-                yield jax.device_get(running)
-            running = trees.leading_size(batch), results
+    try:
+        with contextlib.closing(_batches(loader, step)) as batches:
+            for start, batch in batches:
+                results = infer(batch, start)
+                if running is not None:
+                    yield jax.device_get(running)
+                running = step.definition.rows.find_count(batch), results
+    except Caught as caught:
+        raise RuntimeError(f"The evaluation raised an error: {caught}") from caught.__cause__
     if running is None:
         raise InputError("There are no batches to evaluate. Was the iterable read before?")
     yield jax.device_get(running)
 
 
-def _iterated_batches(batches: Any, layout: Layout) -> Generator[tuple[int, Batch], None, None]:
+def _batches(loader: Any, step: Step) -> Generator[tuple[int, Batch], None, None]:
+    if not isinstance(loader, Loader):
+        require_batches(loader, "'loader'")
+        yield from _placed(loader, step)
+        return
+    with contextlib.closing(evaluation_batches(loader, step.layout)) as batches:
+        is_placed = loader.collate is None
+        yield from batches if is_placed else _placed((batch for _, batch in batches), step)
+
+
+def _placed(batches: Iterable[Batch], step: Step) -> Iterator[tuple[int, Batch]]:
     """As `evaluation_batches` does for a loader, this replicates the rows that do not divide."""
-    require_batches(batches, "'loader'")
-    start = 0
+    rows, layout, start = step.definition.rows, step.layout, 0
     for batch in batches:
-        size = trees.leading_size(batch)
+        size = (rows.count if layout.batch_shards > 1 else rows.find_count)(batch)
+        size = 1 if size is None else size
         divisible = size - size % layout.batch_shards
-        parts = (0, divisible, layout.batch_sharding), (divisible, size, layout.replicated)
-        for first, stop, sharding in parts:
+        for first, stop in (0, divisible), (divisible, size):
             if first < stop:
-                rows = operator.itemgetter(slice(first, stop))
-                part = batch if stop - first == size else jax.tree.map(rows, batch)
-                with outside_any_mesh():
-                    part = place_batch(part, sharding)
-                yield start + first, part
+                take = operator.itemgetter(slice(first, stop))
+                part = batch if stop - first == size else rows.map(take, batch)
+                yield start + first, rows.place(part, layout)
         start += size

@@ -27,7 +27,7 @@ from eqtrain.run.logs.speed import require_sum, speed_row
 from eqtrain.run.logs.window import Window
 from eqtrain.run.loop import Taken
 from eqtrain.run.phases import Stage, stages_of
-from eqtrain.run.postmortem import NonFiniteError
+from eqtrain.run.postmortem import NonFiniteError, StepError
 from eqtrain.run.progress import Progress
 from eqtrain.run.result import Result
 from eqtrain.run.retry import Retry
@@ -60,12 +60,12 @@ def fit(
     Use it for any run that you want logged, validated and saved.
 
     On SIGTERM, SIGHUP, SIGUSR1 or Ctrl-C it finishes the step and saves. Then it exits with the
-    signal's usual status, or for Ctrl-C raises `Interrupted`. After an error in validation, in a
-    callback or in the data, it saves before it raises. Too many non-finite steps in a row raise a
-    `NonFiniteError`.
+    signal's usual status, or for Ctrl-C raises `Interrupted`. After an error in a step, in
+    validation, in a callback or in the data, it saves before it raises. Too many non-finite steps
+    in a row raise a `NonFiniteError`.
 
     Args:
-        step: From `make_step`, `alternate` or `ensemble`.
+        step: From `make_step`, `custom_step`, `alternate` or `ensemble`.
         state: Where a new run starts. It stays valid, unless the step has `donate=True`.
         batches: A `Loader`, any iterable of global batches, or `None` if the loss needs no data
             and draws from its key.
@@ -126,24 +126,27 @@ def _train(run: Run) -> str:
             taken = run.unfinished = run.unfinished or _step(run)
             step = sound_step = taken.step
             run.hub.tick(step)
-            # Only reading the next batch tells whether this step was the last.
-            ended = agenda.reason_to_end(step, run.progress.stale) or _prefetch(run)
+            # Only reading the next batch tells whether this step was the last. But a generator may
+            # look at the model, and so has to wait for the callbacks that hand it on.
+            ended, reads_early = (
+                agenda.reason_to_end(step, run.progress.stale),
+                loop.feed.reads_early,
+            )
+            if reads_early and not ended:
+                ended = _prefetch(run)
 
             # 2. Validate.
-            is_scheduled = agenda.validates_at(step)
-            validates = is_scheduled or ended is not None
+            validates, notes = agenda.validates_at(step) or ended is not None, Notes()
             valid = _validate(run) if validates else None
 
-            # 3. Call back. The score that counts must be that of the weights which are stored.
-            notes = Notes()
-            event = Event(loop, taken, valid, notes, validates=validates, is_scheduled=is_scheduled)
-            # After a validation the devices are idle, so the callbacks' time is not training time.
-            with loop.clock.timing("validating") if valid else contextlib.nullcontext():
-                run.callbacks(event)
-            if valid is not None and loop.replaced_parts & _SCORED_PARTS:
-                valid = run.validation.measure(loop)
+            # 3. Call back.
+            valid, reason = _call_back(run, run.callbacks, taken, valid, notes, validates)
             progress = _scored(run, valid)
-            ended = event.stop_reason or ended or agenda.reason_to_end(step, progress.stale)
+            ended = reason or ended or agenda.reason_to_end(step, progress.stale)
+            if not reads_early and not ended and (ended := _prefetch(run)) and not validates:
+                at_the_end = run.callbacks.at_the_end
+                valid, _ = _call_back(run, at_the_end, taken, _validate(run), notes, True)
+                progress = _scored(run, valid)
             if ended:
                 progress = _scored(run, _validate(run)) if valid is None else progress
                 progress.ended, progress.limits = ended, agenda.limits
@@ -167,6 +170,7 @@ def _train(run: Run) -> str:
     except NonFiniteError as error:
         if run.failures.announce(error) and run.archive:
             run.archive.save_postmortem(error)
+            run.archive.finish({"step": error.report.step, "stopped": "non-finite", "valid": {}})
         run.hub.record("\n".join([str(error), *getattr(error, "__notes__", ())]))
         raise
     except (Exception, SystemExit) as error:
@@ -241,6 +245,21 @@ def _validate(run: Run) -> dict[str, Any] | None:
     return valid
 
 
+def _call_back(
+    run: Run, call: Callable[..., None], taken: Taken, valid: Any, notes: Notes, validates: bool
+) -> tuple[dict[str, Any] | None, str | None]:
+    """Returns the validation of the state that the callbacks leave, and their reason to stop."""
+    loop, is_scheduled = run.loop, run.agenda.validates_at(taken.step)
+    event = Event(loop, taken, valid, notes, validates=validates, is_scheduled=is_scheduled)
+    # After a validation the devices are idle, so the callbacks' time is not training time.
+    with loop.clock.timing("validating") if valid else contextlib.nullcontext():
+        call(event, loop.step.layout.mesh)
+    # The score that counts must be that of the weights which are stored.
+    if valid is not None and loop.replaced_parts & _SCORED_PARTS:
+        valid = run.validation.measure(loop)
+    return valid, event.stop_reason
+
+
 def _scored(run: Run, valid: dict[str, Any] | None) -> Progress:
     """The run's progress with this validation. Its own stays as it is, in case an error follows."""
     if valid is None:
@@ -310,9 +329,13 @@ def _save_after(run: Run, error: BaseException, *, is_sound: bool) -> None:
     """Saves the state after an error, if it is sound and all processes can take part."""
     step = run.loop.steps_taken
     where = [step, run.unfinished is None] if is_sound else None
-    if not (run.failures.announce(error, where) and is_sound and run.archive):
+    if not (run.failures.announce(error, where) and run.archive):
         return
     try:
+        if isinstance(error, StepError) and error.report.step == step + 1:
+            run.archive.save_postmortem(error)
+        if not is_sound:
+            return
         if run.unfinished is not None:  # The resumed run calls this step's callbacks again.
             run.loop.undo_replacements()
         _save(run)
@@ -355,4 +378,5 @@ def _finish(run: Run, stopped: str) -> Result:
     # A signal to the whole group also kills the processes that read the data.
     if run.read_error is not None and not (run.poll.signal or run.signals.received):
         raise run.read_error
-    return Result(loop.state(), **summary, run_dir=run.config.run_dir, _load_best=load_best)
+    rest = {"run_dir": run.config.run_dir, "history": run.hub.history.arrays()}
+    return Result(loop.state(), **summary, **rest, _load_best=load_best)

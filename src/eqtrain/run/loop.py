@@ -8,11 +8,12 @@ before it sends the next, so the devices never wait for Python.
 import collections
 import itertools
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from eqtrain._base import jaxprs, trees
@@ -20,17 +21,18 @@ from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader
 from eqtrain.run.clock import Clock
 from eqtrain.run.phases import Stage, stage_at
-from eqtrain.run.postmortem import NonFiniteError, examine
+from eqtrain.run.postmortem import NonFiniteError, StepError, diagnose, examine
 from eqtrain.run.replacement import conformed, require_same_step
 from eqtrain.run.resume.position import Position, ResumableIterator
 from eqtrain.run.retry import CapacityError, enlarge
 from eqtrain.step.checks.flops import count_flops
 from eqtrain.step.checks.recompiles import RecompileWatch
-from eqtrain.step.compiled import Arrays, Output
+from eqtrain.step.compiled import Arrays, Output, form_of_batch, loop_arguments
 from eqtrain.step.hyperparams import is_hyperparam
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
 from eqtrain.step.tally import Tally
+from eqtrain.step.traps import Caught, as_skipped, trapped
 
 # Enough to keep a device busy. Without a bound, CPU collectives can deadlock.
 _CALLS_IN_FLIGHT = 2
@@ -50,6 +52,16 @@ class _Call(NamedTuple):
     output: Output
 
 
+class _Compiled(NamedTuple):
+    """The step for batches of one form."""
+
+    run: Callable[..., tuple[Arrays, Output]]
+    can_fail: bool
+    """Whether it has a callback that may raise an error while it runs."""
+    examples: int
+    flops: int
+
+
 class Loop:
     """Takes steps on the batches of its `feed`.
 
@@ -59,6 +71,7 @@ class Loop:
         feed: The batches from there on.
         donate: Whether the loop may reuse the memory of `state`.
         max_nonfinite: After so many non-finite steps in a row, `wait` raises a `NonFiniteError`.
+        skip_errors: Whether a step that raises an error while it runs counts as a non-finite one.
         needs: What `retry` has been told so far. The loop keeps this dict up to date.
         fuse: The most steps in one call.
         counts_flops: Whether the `clock` is to know the steps' floating-point operations.
@@ -77,13 +90,15 @@ class Loop:
         *,
         donate: bool,
         max_nonfinite: int | None,
+        skip_errors: bool,
         needs: dict[str, int],
         fuse: int = 1,
         counts_flops: bool = False,
     ) -> None:
         self.feed, self.clock, self.steps_taken = feed, Clock(), int(state.step)
         self._stages, self._needs, self._counts_flops = stages, needs, counts_flops
-        self._options: dict[str, Any] = {"fuse": fuse, "max_nonfinite": max_nonfinite}
+        self._max_nonfinite, self._skip_errors = max_nonfinite, skip_errors
+        self._fuse = self._count = fuse
         self.stage = stage_at(stages, self.steps_taken)
         arrays = self._use(self._step_of(self.stage), state)
         self._arrays = self._program.place(arrays, donate=donate)
@@ -95,7 +110,7 @@ class Loop:
     def prefetch(self, count: int = 1) -> bool:
         """Gets the batches for up to `count` steps ready, and says whether there are any."""
         start = time.perf_counter()
-        has_batches = self.feed.prefetch(count)
+        has_batches, self._count = self.feed.prefetch(count), count
         # Reading costs no time for as long as the devices still have work.
         if not self._in_flight or self._in_flight[-1].output.halted.is_ready():  # pyright: ignore
             self.clock.seconds["waiting_for_data"] += time.perf_counter() - start
@@ -105,15 +120,17 @@ class Loop:
         """Sends the devices one step for each batch that `prefetch` got."""
         if (stage := stage_at(self._stages, self.steps_taken + 1)) is not self.stage:
             self._enter(stage)
-        batches, self._unreplaced = self.feed.take(), None
-        output, work = self._dispatch(batches)
+        compiled, self._unreplaced = self._compiled_for(self.feed.peek()), None
+        # Of fused steps that fail, nobody could tell which one did.
+        batches = self.feed.take(1 if compiled.can_fail else self._count)
+        output = self._dispatch(batches)
         # Reading a need waits for the step. That way, no event ever has to be taken back.
         while unmet := {name: int(need) for name, need in output.report.unmet.items() if need}:
             self.enlarge(CapacityError(unmet))
-            output, work = self._dispatch(batches)
+            output = self._dispatch(batches)
         self.steps_taken += len(batches)
         self.feed.note_position()
-        self.clock.count(len(batches), *work)
+        self.clock.count(len(batches), compiled.examples, compiled.flops)
         self._in_flight.append(_Call(self.steps_taken, batches, output))
         self.wait(leave=_CALLS_IN_FLIGHT)
         return Taken(self.steps_taken, batches[-1], output.report.metrics), output.report.tally
@@ -133,28 +150,45 @@ class Loop:
         """Goes on with a step that has room for what overflowed, or raises `overflow`."""
         self._use(enlarge(self.stage.retry, self._needs, overflow), self.state(keep=False))
 
-    def _dispatch(self, batches: list[Batch]) -> tuple[Output, tuple[int, int]]:
-        """One call of the compiled step, and the examples and operations of each of its steps."""
-        if self._is_shared:
-            self._arrays, self._is_shared = self._program.copy(self._arrays), False
-        form = None if self.stage.has_one_shape else _form_of(batches[0])
-        if form not in self._work:
-            return self._compile_and_dispatch(batches, form)
-        self._arrays, output = self._program.advance(self._arrays, batches, **self._options)
-        return output, self._work[form]
+    def _dispatch(self, batches: list[Batch]) -> Output:
+        """One call of the compiled step. It replaces the arrays, which it may have used up."""
+        compiled, start = self._compiled_for(batches[0]), time.perf_counter()
+        if self._is_shared and not compiled.can_fail:
+            self._arrays = self._program.copy(self._arrays)
+        try:
+            self._arrays, output = compiled.run(self._arrays, *loop_arguments(batches, self._fuse))
+        except Caught as caught:
+            return self._skip_or_raise(caught, batches[0])
+        if self._is_new:
+            self.clock.seconds["compiling"] += time.perf_counter() - start
+        self._is_shared = self._is_new = False
+        return output
 
-    def _compile_and_dispatch(
-        self, batches: list[Batch], form: Any
-    ) -> tuple[Output, tuple[int, int]]:
-        self._watch.see(batch=batches[0])
-        program, flops = self._program, 0
-        with self.clock.timing("compiling"):
-            self._arrays, output = program.advance(self._arrays, batches, **self._options)
-            if self._counts_flops and not jaxprs.is_eager():
-                traced = program.trace(self._arrays, batches, **self._options)
-                flops = count_flops(traced.jaxpr, self.step.layout.platform)
-        self._work[form] = trees.leading_size(batches[0]), flops
-        return output, self._work[form]
+    def _compiled_for(self, batch: Batch) -> _Compiled:
+        form = None if self.stage.has_one_shape else form_of_batch(batch)
+        if form not in self._compiled:
+            self._watch.see(batch=batch)
+            jitted = self._program.loops_step(self._fuse > 1, self._max_nonfinite)
+            arguments, flops = (self._arrays, *loop_arguments([batch], self._fuse)), 0
+            with self.clock.timing("compiling"):
+                safe = trapped(jitted, *arguments)
+                if self._counts_flops and not jaxprs.is_eager():
+                    flops = count_flops(jitted.trace(*arguments).jaxpr, self.step.layout.platform)
+            examples, self._is_new = self.step.definition.rows.examples(batch), True
+            self._compiled[form] = _Compiled(safe or jitted, safe is not None, examples, flops)
+        return self._compiled[form]
+
+    def _skip_or_raise(self, caught: Caught, batch: Batch) -> Output:
+        self.wait()  # The step before may have halted the run.
+        state, limit = self.state(), self._max_nonfinite
+        is_last_straw = limit is not None and np.asarray(state.nonfinite_streak).min() + 1 >= limit
+        if is_last_straw or not self._skip_errors:
+            indices = self.feed.indices(self.steps_taken + 1)
+            report = diagnose(self.step, state, batch, indices, str(caught))
+            raise StepError(report) from caught.__cause__
+        state, report = as_skipped(state, caught.results[1].report)
+        self._arrays = self._program.place(self._program.flatten(state))
+        return Output(report, jnp.array(False))
 
     def _enter(self, stage: Stage) -> None:
         self.wait()  # A post-mortem needs the step that failed.
@@ -170,7 +204,7 @@ class Loop:
         self.step = step
         self._program, arrays = step.compiler.program_for(state)
         self._watch = RecompileWatch(step.definition.lengths)
-        self._work: dict[Any, tuple[int, int]] = {}
+        self._compiled: dict[Any, _Compiled] = {}
         return arrays
 
     def _step_of(self, stage: Stage) -> Step:
@@ -224,11 +258,17 @@ class Feed:
     """
 
     def __init__(
-        self, stages: Sequence[Stage], steps_taken: int, *, keeps_positions: bool = False
+        self,
+        stages: Sequence[Stage],
+        steps_taken: int,
+        mesh: Mesh | None = None,
+        *,
+        keeps_positions: bool = False,
     ) -> None:
         self.error: Exception | None = None
         self.positions = Position(), Position()
         self._stages, self._steps_read, self._keeps_positions = stages, steps_taken, keeps_positions
+        self._mesh = mesh
         self._ready: list[Batch] = []
         self._iterator: ResumableIterator | None = None
         self._stage: Stage | None = None
@@ -248,10 +288,19 @@ class Feed:
             self.error = error
         return bool(self._ready)
 
-    def take(self) -> list[Batch]:
-        """Hands over the batches that are ready."""
-        batches, self._ready = self._ready, []
+    def peek(self) -> Batch:
+        return self._ready[0]
+
+    def take(self, count: int) -> list[Batch]:
+        """Hands over up to `count` of the batches that are ready."""
+        batches, self._ready = self._ready[:count], self._ready[count:]
         return batches
+
+    @property
+    def reads_early(self) -> bool:
+        """Whether the next batch is settled already. A generator's may depend on the callbacks."""
+        batches = stage_at(self._stages, self._steps_read + 1).batches
+        return batches is None or isinstance(batches, Loader | Sequence)
 
     def epoch(self, step: int) -> int:
         """The epoch of the batch that led to `step`. An iterable has only epoch 0."""
@@ -276,7 +325,7 @@ class Feed:
         """The batch after the position that `seek` went to, or else `None` in its place."""
         if is_possible and self.prefetch():
             self.note_position()
-            return self.take()[0]
+            return self.take(1)[0]
         self._steps_read += 1
         return None
 
@@ -297,23 +346,19 @@ class Feed:
             self.close()
         if isinstance(stage.batches, Loader):
             self._iterator = None
-            self._stream = stage.batches.stream(stage.step.layout, self._steps_read)
+            self._stream = stage.batches.stream(
+                stage.step.layout, self._steps_read, place=stage.step.definition.place_batch
+            )
         elif stage.batches is None:
             self._iterator = None
             self._stream = _placed(itertools.repeat(None), stage.step)
         else:
             # A phase that changes only the step goes on with the same pass over the iterable.
             if previous is None or previous.batches_start != stage.batches_start:
-                self._iterator = ResumableIterator(stage.batches)
+                self._iterator = ResumableIterator(stage.batches, self._mesh)
             self._stream = _placed(self._iterator or (), stage.step)
 
 
 def _placed(batches: Iterable[Batch], step: Step) -> Generator[Batch, None, None]:
     for batch in batches:
         yield step.definition.place_batch(batch)
-
-
-def _form_of(batch: Batch) -> Any:
-    """All about a batch that a compiled step depends on."""
-    leaves, structure = jax.tree.flatten(batch)
-    return structure, tuple([jax.typeof(leaf) for leaf in leaves])

@@ -15,7 +15,7 @@ from eqtrain.config.values import in_steps
 from eqtrain.data.loader import Loader
 from eqtrain.run.batches import require_trainable
 from eqtrain.run.retry import Retry
-from eqtrain.step.hyperparams import is_hyperparam
+from eqtrain.step.hyperparams import hyperparams_of
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, restart
 
@@ -151,9 +151,9 @@ def _sketch(step: Step, state: TrainState) -> TrainState:
 
 def settings_in(state: TrainState) -> dict[str, Array]:
     """Those few small arrays of a state that hold what the user has set, by their paths."""
+    own = {path for x in hyperparams_of(state) for path in (x.path, *x.schedule.values())}
 
     def is_setting(path: str) -> bool:
-        of_optimizer = path.startswith("opt_state.") and is_hyperparam(path, or_schedule=True)
-        return of_optimizer or path == "key" or path.startswith("loss_scale.")
+        return path in own or path == "key" or path.startswith("loss_scale.")
 
     return {path: array for path, array in trees.named_arrays(state) if is_setting(path)}

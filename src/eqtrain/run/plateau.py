@@ -12,7 +12,7 @@ from eqtrain._base.errors import InputError, require_at_least, suggest, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.run.config import usual_mode
 from eqtrain.run.events import Event, is_scheduled_validation
-from eqtrain.step.hyperparams import injected
+from eqtrain.step.hyperparams import hyperparams_of
 from eqtrain.step.state import TrainState
 
 NO_RATE = (
@@ -141,6 +141,6 @@ def rate_controls(state: TrainState) -> dict[str, str]:
     """For the path of each learning rate that can be lowered, that of the array to change."""
     return {
         x.path: x.schedule.get("plateau_scale", x.path)
-        for x in injected(state.opt_state)
+        for x in hyperparams_of(state)
         if x.name == "learning_rate" and (not x.schedule or "plateau_scale" in x.schedule)
     }

@@ -1,8 +1,7 @@
-"""Reporting why a step was non-finite."""
+"""Reporting why a step was non-finite, or raised an error while it ran."""
 
 import dataclasses
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +11,9 @@ from eqtrain._base.errors import EqtrainError, abridge
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch, PathLike
 from eqtrain.sharding import processes
-from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
+from eqtrain.step.traps import Caught
 from eqtrain.store.folder import RunFolder
 from eqtrain.store.postmortem import load_postmortem
 
@@ -28,6 +27,8 @@ _ADVICE = {
     "gradient": "Look for sqrt(0), the norm of 0, or a NaN in the unused branch of a `where`.",
     "update": "The gradients are finite, so look at the optimiser and its schedule.",
     "gradient norm": f"The gradients are finite but huge: lower {_RATE}, or rescale the data.",
+    "check": "skip_errors (--skip-errors) skips such steps, until max_nonfinite come in a row.",
+    "carry": "The update made these values. Look for log(0), 0/0 or an overflow in it.",
     "new state": f"The update is finite, but its result overflows. Lower {_RATE}.",
 }
 
@@ -41,8 +42,9 @@ class PostMortem:
 
     step: int
     stage: str | None
-    """What went bad first: batch, model, loss, layer state, gradient, update, gradient norm, or
-    new state (the weights or the optimiser's state after the update)."""
+    """What went bad first: batch, model, loss, layer state, gradient, update, gradient norm,
+    new state (the weights or the optimiser's state after the update), a custom step's carry, or
+    a check that raised an error."""
     leaves: list[str]
     """The non-finite leaves of that stage."""
     indices: np.ndarray | None
@@ -52,12 +54,16 @@ class PostMortem:
     state: TrainState = dataclasses.field(repr=False)
     """The state before the step."""
     batch: Batch = dataclasses.field(repr=False)
+    error: str | None = None
+    """The message of the check that failed, if one did."""
 
     def __str__(self) -> str:
         if self.stage is None:
             return f"Step {self.step} was finite when it was replayed."
         where = f", in {abridge(self.leaves)}" if self.leaves else ""
         lines = [f"At step {self.step} the {self.stage} went bad first{where}."]
+        if self.error is not None:
+            lines = [f"Step {self.step} raised an error while it ran: {self.error}"]
         if self.indices is not None:
             lines.append(f"The batch holds the examples {abridge(self.indices, limit=16)}.")
         if self.bad_rows:
@@ -83,9 +89,22 @@ class NonFiniteError(EqtrainError, FloatingPointError):
         return f"{steps} non-finite. {self.report}"
 
 
+class StepError(EqtrainError, RuntimeError):
+    """A check inside a step failed as it ran, such as `eqx.error_if` or Diffrax's `max_steps`.
+
+    `report` is that step's `PostMortem`. `fit` has saved the state before it.
+
+    See also: `et.PostMortem`, `et.replay`.
+    """
+
+    def __init__(self, report: PostMortem) -> None:
+        super().__init__(report)
+        self.report = report
+
+
 @typechecked
 def replay(step: Step, run_dir: PathLike, like: TrainState) -> PostMortem:
-    """Repeats the step at which a run stopped with a `NonFiniteError`, and reports on it.
+    """Repeats the step at which a run stopped with a post-mortem, and reports on it.
 
     Use it to debug a run after its process has ended. `like` is a state of the same structure as
     the run's. Call this under `jax.debug_nans()` to be shown the operation that failed, or with a
@@ -105,7 +124,7 @@ def replay(step: Step, run_dir: PathLike, like: TrainState) -> PostMortem:
 
     See also: `et.PostMortem`, `et.NonFiniteError`.
     """
-    return _diagnose(step, *load_postmortem(RunFolder(run_dir), like))
+    return diagnose(step, *load_postmortem(RunFolder(run_dir), like))
 
 
 def examine(step: Step, halted: TrainState, batch: Batch, indices: np.ndarray | None) -> PostMortem:
@@ -115,19 +134,33 @@ def examine(step: Step, halted: TrainState, batch: Batch, indices: np.ndarray | 
         name: jnp.maximum(getattr(halted, name) - 1, 0)
         for name in ("step", "skipped", "nonfinite", "nonfinite_streak")
     }
-    return _diagnose(step, dataclasses.replace(halted, **counters), batch, indices)
+    return diagnose(step, dataclasses.replace(halted, **counters), batch, indices)
 
 
-def _diagnose(
-    step: Step, state: TrainState, batch: Batch, indices: np.ndarray | None
+def diagnose(
+    step: Step,
+    state: TrainState,
+    batch: Batch,
+    indices: np.ndarray | None,
+    error: str | None = None,
 ) -> PostMortem:
+    """Takes the step again to find what went bad first, unless its `error` is known."""
     state, batch = step.compiler.place(state), step.definition.place_batch(batch)
-    with outside_any_mesh():
-        stages = processes.to_host(eqx.filter_jit(step.definition.diagnose)(state, batch))
-    failed = [stage for stage in stages if any(stage.is_nonfinite.values())]
-    stage, flags = failed[0] if failed else (None, {})
+    stage, flags = "check", {}
+    try:
+        if error is None:
+            stages = processes.to_host(step.compiler.diagnose(state, batch))
+            stage, flags = next((x for x in stages if any(x.is_nonfinite.values())), (None, {}))
+    except Caught as caught:
+        error = str(caught)
     leaves = [path for path, is_nonfinite in flags.items() if is_nonfinite and path]
-    rows = set()
-    for leaf in filter(trees.is_float, jax.tree.leaves(processes.to_host(batch))):
-        rows.update(np.nonzero(~np.isfinite(leaf))[0].tolist())
-    return PostMortem(int(state.step) + 1, stage, leaves, indices, sorted(rows), state, batch)
+
+    size, bad_rows = step.definition.rows.examples(batch), set()
+    rows = step.definition.rows.map(processes.to_host, batch, lambda _: None)
+    # A `collate` need not make a row for each example, as when it joins graphs.
+    if indices is None or len(indices) == size:
+        for leaf in filter(trees.is_float, jax.tree.leaves(rows)):
+            if leaf.shape[:1] == (size,):
+                bad_rows.update(np.nonzero(~np.isfinite(leaf))[0].tolist())
+    number = int(state.step) + 1
+    return PostMortem(number, stage, leaves, indices, sorted(bad_rows), state, batch, error)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from eqtrain.step.state import TrainState
 
 
@@ -32,6 +34,11 @@ class Result:
     """The value of `best_metric` at that step."""
     run_dir: Path | None
     """Where the run is stored, if it is."""
+    history: dict[str, dict[str, np.ndarray]] = dataclasses.field(repr=False, compare=False)
+    """The logged rows as arrays, such as `history["train"]["loss"]` and `history["valid"]["step"]`.
+
+    After resuming, it has the earlier rows too. Where a row lacks a metric, that is NaN.
+    """
     _load_best: Callable[[], TrainState | None] = dataclasses.field(repr=False)
 
     @functools.cached_property

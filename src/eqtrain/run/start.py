@@ -81,6 +81,7 @@ def start(
     first, folder = stages[0], None if config.run_dir is None else RunFolder(config.run_dir)
     # Describing hashes the data, so it is left out if nothing would keep the description.
     description = _describe(config, metadata, first.batches) if folder or loggers else {}
+    users_mesh = None if jax.sharding.get_mesh().empty else jax.sharding.get_mesh()
     resources.enter_context(outside_any_mesh())
     states = first_states(stages, given)
     gathered = Callbacks(callbacks, states, validation, config)
@@ -120,7 +121,7 @@ def start(
     resources.enter_context(hub.opened(finished if resumed else None, description, notes))
     if folder or not config.quiet:
         hub.say(describe_start(current, state))
-    feed, unfinished = Feed(stages, finished, keeps_positions=bool(folder)), None
+    feed, unfinished = Feed(stages, finished, users_mesh, keeps_positions=bool(folder)), None
     resources.callback(feed.close)
     if resumed:
         has_position = feed.seek(resumed.positions)
@@ -135,6 +136,7 @@ def start(
         feed,
         donate=first.step.donate or state is not given,
         max_nonfinite=1 if config.debug and config.max_nonfinite else config.max_nonfinite,
+        skip_errors=config.skip_errors,
         needs=progress.needs,
         fuse=1 if config.debug else config.fuse,
         counts_flops=True,

@@ -23,6 +23,7 @@ def train(
     *,
     max_nonfinite: int | None = 10,
     retry: Retry | None = None,
+    skip_errors: bool = False,
 ) -> Iterator[Event]:
     """Yields an `Event` after each step, for as long as there are batches.
 
@@ -31,12 +32,13 @@ def train(
     unless the step was made with `donate=True`.
 
     Args:
-        step: From `make_step`, `alternate` or `ensemble`.
+        step: From `make_step`, `custom_step`, `alternate` or `ensemble`.
         state: Where to start.
         batches: A `Loader`, which is endless and continues at `state.step`; any iterable of
             global batches; or `None` for a loss that needs no data.
         max_nonfinite: The number of non-finite steps in a row that raises a `NonFiniteError`.
         retry: As for `fit`.
+        skip_errors: As in `FitConfig`. Otherwise such a step raises a `StepError`.
 
     >>> def loss_fn(model, x, key):  # The model is to learn y = 3x.
     ...     return ((jax.vmap(model)(x) - 3 * x) ** 2).mean()
@@ -57,7 +59,15 @@ def train(
     state = step.compiler.accept(state)
     stages = [Stage(0, step, retry, batches, 0)]
     feed = Feed(stages, int(state.step))
-    loop = Loop(stages, state, feed, donate=step.donate, max_nonfinite=max_nonfinite, needs={})
+    loop = Loop(
+        stages,
+        state,
+        feed,
+        donate=step.donate,
+        max_nonfinite=max_nonfinite,
+        skip_errors=skip_errors,
+        needs={},
+    )
     return _events(loop)
 
 

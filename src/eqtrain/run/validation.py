@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from eqtrain._base import trees
@@ -81,7 +82,8 @@ class Validation:
 
     def _measure_one(self, loop: Loop, source: Any) -> Any:
         if callable(source):
-            return source(loop.state())
+            with jax.set_mesh(loop.step.layout.mesh):
+                return source(loop.state())
         run = functools.partial(evaluate, loader=source, fn=self._fn, ema=self._ema)
         while True:
             try:

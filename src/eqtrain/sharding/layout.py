@@ -1,5 +1,6 @@
 """Which devices hold which part of each array."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge, suggest
+from eqtrain._base.jaxprs import Tracer, is_tracing
 from eqtrain._base.typecheck import typechecked
 from eqtrain.sharding import hardware
 from eqtrain.sharding.mesh import Within, make_mesh
@@ -33,10 +35,11 @@ class Layout:
     """Gives every leaf of a model, of its training state and of a batch a `NamedSharding`.
 
     Make one yourself for tensor parallelism, or to use a mesh that you already have, and give it to
-    `make_step`. Otherwise `data_parallel` or `fsdp` makes it for you.
+    `make_step`. Otherwise `data_parallel` or `fsdp` makes it for you. An array that is split over
+    the mesh already stays so, unless a rule names it.
 
     Args:
-        mesh: The devices. Explicit axes are accepted, and treated as Auto.
+        mesh: The devices. The loss, `build`, evaluation and callbacks run under this mesh.
         rules: Maps shell-style patterns to `PartitionSpec`s. A pattern matches a leaf's whole
             path, such as `blocks.0.up.weight`, or any tail of it. The first match wins.
         batch_axis: The mesh axis (or axes) over which batches are split.
@@ -44,6 +47,8 @@ class Layout:
             this many elements: then their longest divisible axis is split over `fsdp_axis`.
         fsdp_axis: The mesh axis (or axes) over which those leaves are split. By default it is
             `batch_axis`.
+        explicit: Whether the loss and `build` run in JAX's explicit mode, with `jax.typeof`,
+            `out_sharding=` and `reshard`. Otherwise they see Auto axes, whatever the mesh has.
 
     >>> mesh = jax.make_mesh((4, 2), ("data", "model"))
     >>> layout = et.Layout(mesh, {"weight": jax.sharding.PartitionSpec("model", None)})
@@ -65,10 +70,19 @@ class Layout:
         *,
         fsdp_min_size: int | None = None,
         fsdp_axis: str | tuple[str, ...] | None = None,
+        explicit: bool = False,
     ) -> None:
-        auto = (AxisType.Auto,) * len(mesh.axis_names)
-        self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
+        # `jax.make_mesh` gives Explicit axes unasked. A model whose weights are split for the Auto
+        # mode could not be called on those, so it gets them only if the caller works under them.
+        is_set = jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
+        if explicit and not mesh.explicit_axes:
+            mesh = _with_axes(mesh, AxisType.Explicit)
+        elif (rules or fsdp_min_size is not None) and not (explicit or is_set):
+            mesh = _with_axes(mesh, AxisType.Auto)
+        self.mesh = mesh
+        self.explicit_axes: tuple[str, ...] = mesh.explicit_axes if explicit else ()
         self.rules = dict(rules or {})
+        self.kept: dict[str, PartitionSpec] = {}
         self.batch_axis = batch_axis
         self.fsdp_min_size = fsdp_min_size
         self.batch_shards = self._shard_count(batch_axis, "batch_axis")
@@ -103,23 +117,75 @@ class Layout:
         This is how Adam's moments and the EMA follow their weights. In an ensemble, each member
         is sharded as it would be alone.
         """
-        if isinstance(tree, HoldsModel) and tree.members:
+        return [NamedSharding(self.mesh, spec) for spec in self.specs(tree)]
+
+    def specs(self, tree: PyTree) -> list[PartitionSpec]:
+        layout, is_state = self.keeping(tree), isinstance(tree, HoldsModel)
+        if is_state and tree.members:
             one = trees.map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tree)
-            one = dataclasses.replace(one, members=None)
-            specs = [(None, *x.spec) if any(x.spec) else () for x in self.shardings(one)]
-            return [NamedSharding(self.mesh, PartitionSpec(*spec)) for spec in specs]
-        model = tree.model if isinstance(tree, HoldsModel) else tree
+            specs = layout.specs(dataclasses.replace(one, members=None))
+            return [PartitionSpec(None, *x) if any(x) else PartitionSpec() for x in specs]
+        model = tree.model if is_state else tree
         trees.require_matches(self.rules, model, "The layout rule")
-        parameters = trees.named_arrays(model)
-        specs = {(path, leaf.shape): self._spec(path, leaf) for path, leaf in parameters}
+        parameters = dict(trees.named_arrays(model))
+        own = {path: layout._spec(path, leaf) for path, leaf in parameters.items()}
 
         def follow(path: str, leaf: Any) -> PartitionSpec:
-            parts = path.split(".")
-            tails = ((".".join(parts[start:]), leaf.shape) for start in range(len(parts) + 1))
-            spec = next((specs[tail] for tail in tails if tail in specs), None)
-            return self._default_spec(leaf) if spec is None else spec
+            owner = trees.owner_of(path, leaf, parameters)
+            return self._default_spec(leaf) if owner is None else own[owner]
 
-        return [NamedSharding(self.mesh, follow(*item)) for item in trees.named_arrays(tree)]
+        return [follow(*item) for item in trees.named_arrays(tree)]
+
+    def specs_of_model(self, model: PyTree) -> list[PartitionSpec]:
+        """`specs` for a tree that counts as the model, even if it is a `TrainState` itself."""
+        return [self._spec(path, array) for path, array in trees.named_arrays(model)]
+
+    # Layouts that follow from this one.
+
+    def keeping(self, tree: PyTree) -> "Layout":
+        """`keeping_arrays_of` a model, or of the one in a `TrainState`."""
+        if isinstance(tree, HoldsModel):
+            return self.keeping_arrays_of(tree.model, leading_axes=1 if tree.members else 0)
+        return self.keeping_arrays_of(tree)
+
+    def keeping_arrays_of(self, model: PyTree, *, leading_axes: int = 0) -> "Layout":
+        """This layout, with a note of each of these arrays that is split over its mesh.
+
+        While a step is traced, its arrays no longer say how they are split, but the note does.
+        """
+        kept = {}
+        for path, array in trees.named_arrays(model):
+            typed = jax.typeof(array) if isinstance(array, Tracer) else array
+            sharding = getattr(typed, "sharding", None)
+            if isinstance(sharding, NamedSharding) and sharding.mesh.shape == self.mesh.shape:
+                spec = trimmed(tuple(sharding.spec)[leading_axes:])
+                one = jax.ShapeDtypeStruct(array.shape[leading_axes:], array.dtype)
+                has_rule = any(trees.matches(path, pattern) for pattern in self.rules)
+                if spec and not has_rule and spec != trimmed(self._spec(path, one)):
+                    kept[path] = spec
+        return self._replace(kept=self.kept | kept) if kept else self
+
+    def with_auto_axes(self) -> "Layout":
+        """The layout as the step's own arithmetic sees it."""
+        return self._replace(mesh=_with_axes(self.mesh, AxisType.Auto))
+
+    def for_whole_batches(self) -> tuple["Layout", dict[str, str]]:
+        """A layout whose batch axes have the size 1, and the new names of the real ones.
+
+        A function that is written for this mesh can then take rows that the devices do not divide.
+        """
+        spare = {name: f"{name}'" for name in axis_names(self.batch_axis)}
+        shape = {spare.get(name, name): size for name, size in self.mesh.shape.items()}
+        shape |= dict.fromkeys(spare, 1)
+        mesh = Mesh(self.mesh.devices.reshape(*shape.values()), tuple(shape))
+        return self._replace(mesh=_with_axes(mesh, AxisType.Auto), batch_shards=1), spare
+
+    def _replace(self, **changes: Any) -> "Layout":
+        layout = copy.copy(self)
+        vars(layout).update(changes)
+        layout.replicated = NamedSharding(layout.mesh, PartitionSpec())
+        layout.batch_sharding = NamedSharding(layout.mesh, PartitionSpec(layout.batch_axis))
+        return layout
 
     def bytes_per_device(self, tree: PyTree) -> list[int]:
         """What each array of `tree` takes on one device. An EMA's frozen arrays take nothing."""
@@ -147,6 +213,8 @@ class Layout:
         parts = [" × ".join(f"{name} {size}" for name, size in self.mesh.shape.items())]
         if self.fsdp_min_size is not None:
             parts.append("FSDP")
+        if self.explicit_axes:
+            parts.append("explicit")
         parts += [f"{pattern}: {_format_spec(spec)}" for pattern, spec in self.rules.items()]
         return f"Layout({abridge(parts, limit=3)})"
 
@@ -159,7 +227,7 @@ class Layout:
     def _spec(self, path: str, leaf: Any) -> PartitionSpec:
         pattern = next((pattern for pattern in self.rules if trees.matches(path, pattern)), None)
         if pattern is None:
-            return self._default_spec(leaf)
+            return self.kept[path] if path in self.kept else self._default_spec(leaf)
         spec = self.rules[pattern]
         culprit = f"The layout rule {pattern!r}: {_format_spec(spec)} does not fit {path}"
         culprit += f", {trees.describe(leaf)}"
@@ -185,7 +253,7 @@ class Layout:
 
     def _shard_count(self, axes: str | Sequence[str] | None, user: str) -> int:
         """The number of shards into which the mesh `axes` split an array. Errors name `user`."""
-        names = [axes] if isinstance(axes, str) else axes or []
+        names = axis_names(axes)
         for name in names:
             if name not in self.mesh.shape:
                 raise InputError(
@@ -235,19 +303,38 @@ def fsdp(
     return layout_of(make_mesh(take_devices(devices), within=within), fsdp_min_size=min_size)
 
 
+def default_layout() -> Layout:
+    """Data parallel on the mesh that the caller has set, or else on all devices."""
+    if is_tracing() or (mesh := jax.sharding.get_mesh()).empty:
+        return data_parallel()
+    return Layout(mesh, batch_axis="data" if "data" in mesh.shape else mesh.axis_names)
+
+
+def axis_names(axes: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return (axes,) if isinstance(axes, str) else tuple(axes or ())
+
+
+def trimmed(entries: Iterable[Any]) -> PartitionSpec:
+    """A spec in its shortest spelling, in which equal ones compare equal."""
+    axes = [names[0] if len(names) == 1 else names or None for names in map(axis_names, entries)]
+    while axes and axes[-1] is None:
+        axes.pop()
+    return PartitionSpec(*axes)
+
+
 def splits_within_groups(layout: Layout) -> bool:
     """Whether FSDP splits the state over fewer devices than the batch is split over."""
     return layout._fsdp_shards < layout.batch_shards
 
 
 def layout_of(
-    mesh: Mesh, rules: Mapping[str, PartitionSpec] | None = None, *, fsdp_min_size: int | None
+    mesh: Mesh, rules: Mapping[str, PartitionSpec] | None = None, **options: Any
 ) -> Layout:
     """The layout for a mesh from `make_mesh`. Replicas split the batch, but not the state."""
     if "replica" in mesh.shape:
-        batch_axis = "replica", "data"
-        return Layout(mesh, rules, batch_axis, fsdp_min_size=fsdp_min_size, fsdp_axis="data")
-    return Layout(mesh, rules, fsdp_min_size=fsdp_min_size)
+        return Layout(mesh, rules, ("replica", "data"), fsdp_axis="data", **options)
+    return Layout(mesh, rules, **options)
 
 
 def take_devices(devices: Devices) -> list[Any]:
@@ -266,6 +353,10 @@ def take_devices(devices: Devices) -> list[Any]:
         possible = range(jax.process_count(), len(available) + 1, jax.process_count())
         raise InputError(f"Cannot use {devices} devices; possible: {abridge(possible)}.{hint}")
     return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:each]]
+
+
+def _with_axes(mesh: Mesh, kind: AxisType) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(kind,) * len(mesh.axis_names))
 
 
 def _format_spec(spec: PartitionSpec) -> str:

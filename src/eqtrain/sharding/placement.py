@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
-from eqtrain._base.jaxprs import Tracer
+from eqtrain._base.jaxprs import Tracer, is_tracing
 from eqtrain._base.types import Batch
 from eqtrain.sharding import processes
 from eqtrain.sharding.layout import Layout
@@ -21,7 +21,7 @@ from eqtrain.sharding.narrow import narrow
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
     """Suspends a mesh that the caller set with `jax.set_mesh`, since a layout has its own."""
-    if jax.sharding.get_abstract_mesh().empty:
+    if jax.sharding.get_abstract_mesh().empty or is_tracing():
         return contextlib.nullcontext()
     return jax.set_mesh(None)
 
@@ -44,10 +44,10 @@ def place(array: Any, sharding: NamedSharding) -> Array:
 def place_tree(tree: PyTree, layout: Layout, *, replicate: bool = False) -> PyTree:
     """A model or a state where `layout` wants it, or any tree whole on each device.
 
-    Virtual devices hold no arrays, and shapes are nowhere, so those stay as they are.
+    Virtual devices hold no arrays, shapes are nowhere, and under a trace the caller decides.
     """
     arrays, skeleton = trees.split(tree)
-    if layout.is_virtual or trees.find(arrays, jax.ShapeDtypeStruct):
+    if layout.is_virtual or is_tracing() or trees.find(arrays, jax.ShapeDtypeStruct):
         return tree
     shardings = [layout.replicated] * len(arrays) if replicate else layout.shardings(tree)
     with outside_any_mesh():
@@ -83,8 +83,8 @@ def from_local_rows(
     )
 
 
-def place_batch(batch: Batch, sharding: NamedSharding) -> Batch:
-    """A whole batch under `sharding`, with the values that it has now.
+def place_batch(batch: Batch, mesh: Mesh, specs_of: Callable[[Batch], PyTree]) -> Batch:
+    """A whole batch on `mesh`, with the values that it has now.
 
     Other libraries' tensors are read through NumPy. The caller may refill its arrays at once.
     """
@@ -95,9 +95,13 @@ def place_batch(batch: Batch, sharding: NamedSharding) -> Batch:
     # A CPU uses an aligned array's memory as its own, even under `may_alias=False`, and other
     # devices may still be reading it after `device_put` returns.
     batch = narrow(batch, copy=True)
-    if sharding.is_fully_addressable and not trees.find(batch, jax.Array):
-        return _put(batch, sharding)
-    return jax.tree.map(lambda x: place(x, sharding), batch)
+    specs = specs_of(batch)
+    shardings = {spec: NamedSharding(mesh, spec) for spec in set(jax.tree.leaves(specs))}
+    if len(shardings) == 1 and not trees.find(batch, jax.Array):
+        (sharding,) = shardings.values()
+        if sharding.is_fully_addressable:
+            return _put(batch, sharding)
+    return jax.tree.map(lambda x, spec: place(x, shardings[spec]), batch, specs)
 
 
 def _put(batch: Batch, sharding: NamedSharding) -> Batch:

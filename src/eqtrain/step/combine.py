@@ -1,27 +1,26 @@
 """Making one step out of others: `alternate` and `ensemble`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge, require_at_least, suggest, warn
 from eqtrain._base.typecheck import typechecked
-from eqtrain._base.types import Batch
 from eqtrain.step.definition import Build, Definition
-from eqtrain.step.hyperparams import injected
+from eqtrain.step.hyperparams import hyperparams_of
 from eqtrain.step.metrics import widen
 from eqtrain.step.precision.policy import storage_types
 from eqtrain.step.state import TrainState, map_members, member
 from eqtrain.step.step import Step
 from eqtrain.step.tally import Report
-from eqtrain.step.update import Flag, Update
+from eqtrain.step.update import Update
 
 
 @typechecked
@@ -56,6 +55,10 @@ def alternate(
     definitions = [step.definition for step in steps]
     if any(definition.members for definition in definitions):
         raise InputError("Ensembles cannot alternate. Write ensemble(alternate(...), size).")
+    if not all(definition.learners for definition in definitions):
+        raise InputError("A custom step cannot alternate. Call the other steps from its update.")
+    if len({frozenset(definition.rows.shared) for definition in definitions}) > 1:
+        raise InputError("Steps on one batch must agree on which leaves are `shared`.")
     learners = [x for definition in definitions for x in definition.learners.values()]
     names = names or [chr(ord("a") + turn) for turn in range(len(learners))]
     if len(steps) < 2 or not len(names) == len(set(names)) == len(learners):
@@ -85,9 +88,10 @@ def alternate(
     for definition, count in zip(definitions, repeats, strict=True):
         renamed = {name: next(unused) for name in definition.learners}
         order += [renamed[name] for name in definition.order] * count
-    update = Update(dict(zip(names, learners, strict=True)), tuple(order), steps[0].layout)
+    update = Update(dict(zip(names, learners, strict=True)), tuple(order), definitions[0].rows)
     lengths = frozenset[int]().union(*(definition.lengths for definition in definitions))
-    return Step(Definition.of(update, donate=all(step.donate for step in steps), lengths=lengths))
+    donate = all(step.donate for step in steps)
+    return Step(Definition.of(update, steps[0].layout, donate=donate, lengths=lengths))
 
 
 @typechecked
@@ -137,8 +141,8 @@ def _over_members(one: Definition, size: int, hyperparams: Mapping[str, np.ndarr
     """`one`, mapped over a leading axis of every array of the state but the step count."""
 
     def started(states: TrainState) -> TrainState:
-        opt_state = _with_hyperparams(states.opt_state, hyperparams)
-        return dataclasses.replace(states, step=jnp.int32(0), opt_state=opt_state, members=size)
+        states = _with_hyperparams(states, hyperparams)
+        return dataclasses.replace(states, step=jnp.int32(0), members=size)
 
     def init(build: Build, key: PRNGKeyArray) -> TrainState:
         return started(eqx.filter_vmap(one.init)(build, jax.random.split(key, size)))
@@ -151,22 +155,15 @@ def _over_members(one: Definition, size: int, hyperparams: Mapping[str, np.ndarr
             for i in range(size)
         }
 
-    def update(state: TrainState, batch: Batch, halted: Flag) -> tuple[TrainState, Report]:
-        states, reports = map_members(lambda own: one.update(own, batch, halted), state)
+    def update(state: TrainState, *arguments: Any) -> tuple[TrainState, Report]:
+        states, reports = map_members(lambda own: one.update(own, *arguments), state)
         means = {name: _mean_of_finite(widen(x), jnp) for name, x in reports.metrics.items()}
         unmet = {name: needs.max() for name, needs in reports.unmet.items()}
         report = Report(means | named(reports.metrics), reports.tally.by_member(size), unmet)
         return dataclasses.replace(states, step=states.step[0], members=size), report
 
-    def infer(
-        task: str,
-        fn: Callable[..., Any] | None,
-        state: TrainState,
-        batch: Batch,
-        start: Int[Array, ""],
-        use_ema: bool,
-    ) -> PyTree:
-        results = map_members(lambda own: one.infer(task, fn, own, batch, start, use_ema), state)
+    def infer(task: str, fn: Any, state: TrainState, *arguments: Any) -> PyTree:
+        results = map_members(lambda own: one.infer(task, fn, own, *arguments), state)
         if task == "measure":
             return named(results)
         # A prediction has one row for each example, so the members come second.
@@ -188,9 +185,9 @@ def _over_members(one: Definition, size: int, hyperparams: Mapping[str, np.ndarr
         restart=lambda state: started(map_members(one.restart, state)),
         infer=infer,
         summarize=summarize,
-        gradients=lambda state, batch: map_members(lambda own: one.gradients(own, batch), state),
+        gradients=lambda state, *x: map_members(lambda own: one.gradients(own, *x), state),
         # An ensemble halts only when all of its members fail, so the first stands for them.
-        diagnose=lambda state, batch: one.diagnose(member(state, 0), batch),
+        diagnose=lambda state, *x: one.diagnose(member(state, 0), *x),
         sample_updates=lambda state: map_members(one.sample_updates, state),
         members=size,
         has_swept_hyperparams=bool(hyperparams),
@@ -204,19 +201,19 @@ def _mean_of_finite(values: Any, numpy: Any) -> Any:
     return numpy.where(is_finite, values, 0).sum(0) / numpy.where(count == 0, np.nan, count)
 
 
-def _with_hyperparams(opt_state: PyTree, hyperparams: Mapping[str, np.ndarray]) -> PyTree:
-    arrays = dict(trees.named_arrays(opt_state, "opt_state"))
+def _with_hyperparams(state: TrainState, hyperparams: Mapping[str, np.ndarray]) -> TrainState:
+    arrays = dict(trees.named_arrays(state))
     for name, values in hyperparams.items():
-        for path in _hyperparam_paths(name, opt_state):
+        for path in _hyperparam_paths(name, state):
             # Optax stores a placeholder such as `weight_decay=0` as an integer.
             has_fractions = not trees.is_float(arrays[path]) and np.any(values % 1)
             arrays[path] = jnp.asarray(values, float if has_fractions else arrays[path].dtype)
-    return trees.split(opt_state)[1].fill(arrays.values())
+    return trees.split(state)[1].fill(arrays.values())
 
 
-def _hyperparam_paths(name: str, opt_state: PyTree) -> list[str]:
-    """Where an optimiser's state has this hyperparameter. Refuses one that cannot be set there."""
-    exposed = injected(opt_state)
+def _hyperparam_paths(name: str, state: TrainState) -> list[str]:
+    """Where a state has this hyperparameter. Refuses one that cannot be set there."""
+    exposed = hyperparams_of(state)
     known = sorted({x.name for x in exposed})
     if name not in known:
         fix = "Make it as in optax.inject_hyperparams(optax.adam)(learning_rate=1e-3)."

@@ -44,6 +44,7 @@ class Objective:
 
     Attributes:
         traced: The gradient on one microbatch, or `None` under `jax.disable_jit`.
+        reached: The paths of the arrays that `gradients` has found any way to.
     """
 
     def __init__(
@@ -61,9 +62,11 @@ class Objective:
         self._state, self._fixed_state = eqx.partition(model_state, eqx.is_array)
         self._loss = loss = _alone(loss, batch) if each_example else loss
         self._batch, self._call, self._layout = batch, call, call.layout
+        self.reached: set[str] = set()
         self._scale, self._accumulate, self._each_example = scale, accumulate, each_example
         if accumulate > 1:
-            self._parts = _split((batch, call.positions), accumulate, call.layout)
+            split = functools.partial(_split, count=accumulate, layout=call.layout)
+            self._parts = call.rows.map(split, batch), split(call.positions)
 
         def forward(params: PyTree, state: PyTree, batch: Batch, call: Call) -> Outcome:
             model, state = eqx.combine((params, state), (frozen, self._fixed_state))
@@ -154,7 +157,7 @@ class Objective:
         call = self._call
         if self._accumulate == 1:
             return self._batch, call
-        batch, positions = jax.tree.map(lambda x: x[index], self._parts)
+        batch, positions = call.rows.map(lambda x: x[index], self._parts[0]), self._parts[1][index]
         # Under `per_example`, keys follow from the positions, and so not from `accumulate`.
         key = call.key if self._loss.is_per_example else jax.random.fold_in(call.key, index)
         return batch, dataclasses.replace(call, key=key, positions=positions)
@@ -174,7 +177,10 @@ class Objective:
             with usual_promotion():
                 return self._scale * term(outcome.loss), outcome
 
-        grads, outcome = jax.grad(scaled, has_aux=True)(params)
+        value, pullback, outcome = jax.vjp(scaled, params, has_aux=True)
+        (grads,) = pullback(jnp.ones_like(value))
+        flags = zip(trees.named_arrays(params), jaxprs.gets_gradient(pullback), strict=True)
+        self.reached |= {path for (path, _), gets_gradient in flags if gets_gradient}
         return jax.tree.map(widen, grads), outcome
 
     def _unscaled(self, grads: PyTree) -> PyTree:
@@ -210,13 +216,13 @@ class Objective:
         state, batch, call = inputs
 
         def one(example: PyTree, position: Int[Array, ""]) -> tuple[_Result, PyTree]:
-            single, positions = jax.tree.map(lambda x: x[None], (example, position))
-            own = dataclasses.replace(call, positions=positions)
+            single = call.rows.map(lambda x: x[None], example)
+            own = dataclasses.replace(call, positions=position[None])
             grads, outcome = self._of_mean(params, (state, single, own))
             return (grads, outcome._replace(model_state=None)), outcome.model_state
 
         try:
-            return jax.vmap(one, out_axes=(0, None))(batch, call.positions)
+            return jax.vmap(one, (call.rows.axes(batch), 0), (0, None))(batch, call.positions)
         except (NameError, ValueError) as error:
             if "unbound axis name" not in str(error) and "out_axes" not in str(error):
                 raise
@@ -236,8 +242,11 @@ class Objective:
         return on_cpu and self.traced is not None and jaxprs.convolves(self.traced)
 
     def _is_count_learned(self, params: PyTree) -> bool:
-        inputs = self._state, *self._microbatch(0)
-        return jaxprs.has_gradient(lambda x: self._forward(x, *inputs).loss.count, params)
+        def count(params: PyTree) -> Any:
+            return self._forward(params, self._state, *self._microbatch(0)).loss.count
+
+        # Only tracing it keeps this pass, and its side effects, out of the program.
+        return eqx.filter_eval_shape(lambda: any(jaxprs.gets_gradient(jax.vjp(count, params)[1])))
 
 
 def _alone(loss: Loss, batch: Batch) -> Loss:
@@ -256,18 +265,14 @@ def _each(fn: Callable[[Array], Array], grads: PyTree) -> PyTree:
         return jax.tree.map(fn, grads)
 
 
-def _split(batch: Batch, count: int, layout: Layout) -> Batch:
+def _split(rows: Array, count: int, layout: Layout) -> Array:
     """Adds a leading axis of `count` microbatches. Microbatch `i` has the examples `i::count`.
 
     Taking them in strides, not in blocks, leaves each example on the device that holds it.
     """
+    parts = rows.reshape(len(rows) // count, count, *rows.shape[1:]).swapaxes(0, 1)
     sharding = NamedSharding(layout.mesh, PartitionSpec(None, layout.batch_axis))
-
-    def split(x: Array) -> Array:
-        parts = x.reshape(len(x) // count, count, *x.shape[1:]).swapaxes(0, 1)
-        return jax.lax.with_sharding_constraint(parts, sharding)
-
-    return jax.tree.map(split, batch)
+    return jax.lax.with_sharding_constraint(parts, sharding)
 
 
 def _unsplit(parts: Array) -> Array:

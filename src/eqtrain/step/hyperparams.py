@@ -21,9 +21,9 @@ class Hyperparam(NamedTuple):
     """The paths in a `TrainState` of its schedule's arrays, by field. A constant has none."""
 
 
-def injected(opt_state: PyTree) -> list[Hyperparam]:
+def injected(opt_state: PyTree, prefix: str = "opt_state") -> list[Hyperparam]:
     """Every hyperparameter in an optimiser's state."""
-    arrays, found = dict(trees.named_arrays(opt_state, "opt_state")), []
+    arrays, found = dict(trees.named_arrays(opt_state, prefix)), []
     for path, value in arrays.items():
         owner, _, name = path.partition(f".{_VALUES}.")
         if name:
@@ -33,9 +33,14 @@ def injected(opt_state: PyTree) -> list[Hyperparam]:
     return found
 
 
-def constant_hyperparams(opt_state: PyTree) -> dict[str, str]:
+def hyperparams_of(state: Any) -> list[Hyperparam]:
+    """Those of a `TrainState`. Under `custom_step`, any optimisers are in the carry."""
+    return injected(state.model, "model") if state.opt_state is None else injected(state.opt_state)
+
+
+def constant_hyperparams(found: list[Hyperparam]) -> dict[str, str]:
     """The values that follow no schedule, as text, by their paths."""
-    values = {x.path: processes.to_host(x.value) for x in injected(opt_state) if not x.schedule}
+    values = {x.path: processes.to_host(x.value) for x in found if not x.schedule}
     # The text of a whole array would depend on NumPy's print options.
     return {path: " ".join(map(str, value.flat)) for path, value in values.items()}
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +16,13 @@ from eqtrain.step.loss import Loss
 from eqtrain.step.optimizer import Optimizer
 from eqtrain.step.precision import casts
 from eqtrain.step.precision.loss_scale import LossScale
+
+_NNX = (
+    "This Flax NNX module changes its statistics or random keys in place, which a pure step cannot "
+    "see. Split it with `graph, params, rest = nnx.split(model, nnx.Param, ...)`, and start from "
+    "`step.init(params, key=key, model_state=rest)`. In the loss, call `model = nnx.merge(graph, "
+    "params, rest, copy=True)`, and return `loss, metrics, nnx.split(model, nnx.Param, ...)[2]`."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +64,12 @@ class Learner:
             return eqx.filter_eval_shape(self.trained_paths, model)
         return [path for path, _ in trees.named_arrays(self.partition(model)[0])]
 
-    def require_options_match(self, model: PyTree) -> None:
-        """Refuses a pattern or a precision override that selects nothing in `model`."""
+    def require_suitable(self, model: PyTree) -> None:
+        """Refuses a model that it would train wrongly, and an option that selects nothing in it."""
+        nnx = sys.modules.get("flax.nnx")  # Unless that is imported, there is no such module.
+        variables = [] if nnx is None or self.is_for_inference else trees.find(model, nnx.Variable)
+        if nnx is not None and not all(isinstance(x, nnx.Param) for x in variables):
+            raise InputError(_NNX)
         trees.require_matches(self.trainable_patterns, model, "The trainable pattern", trees.covers)
         trees.require_matches(self.freeze, model, "The freeze pattern", trees.covers)
         casts.require_applicable(self.loss.precision, model)

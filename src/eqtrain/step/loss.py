@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import jaxprs, trees
@@ -17,11 +18,13 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.ops.target import tracing_for
 from eqtrain.sharding.layout import Layout
+from eqtrain.sharding.modes import in_users_mode
 from eqtrain.step.layer_state import call_with_state
 from eqtrain.step.metrics import Mean, Metric, as_metric, merge_rows
 from eqtrain.step.per_example import PerExample
 from eqtrain.step.precision.casts import CASTING, cast_inputs, for_compute
 from eqtrain.step.precision.policy import Precision, half_types
+from eqtrain.step.rows import Rows
 
 _HALF_PRECISION_ADVICE = {
     "same dtypes": "The batch is never cast: pass the model's inputs through `context.cast`.",
@@ -33,21 +36,11 @@ _HALF_PRECISION_ADVICE = {
 }
 
 
-class Packed(eqx.Module):
-    """A model whose only leaves are its arrays, so that it can be an argument of `jax.jit`."""
+class _Teacher(eqx.Module):
+    """The EMA, which is cast only on demand, so that a loss which never asks traces no casts."""
 
-    arrays: list[Array]
-    skeleton: trees.Skeleton = eqx.field(static=True)
-    cast: Callable[[PyTree], PyTree] | None = eqx.field(static=True, default=None)
-    """Is applied on unpacking, so that a loss which never asks for the model traces no casts."""
-
-    @staticmethod
-    def of(model: PyTree) -> "Packed | None":
-        return None if model is None else Packed(*trees.split(model))
-
-    def unpack(self) -> PyTree:
-        model = self.skeleton.fill(jax.lax.stop_gradient(self.arrays))
-        return model if self.cast is None else self.cast(model)
+    packed: trees.Packed
+    cast: Callable[[PyTree], PyTree] = eqx.field(static=True)
 
 
 class Context(eqx.Module):
@@ -75,7 +68,7 @@ class Context(eqx.Module):
     """False under `evaluate` and `predict`."""
     cast: Callable[[PyTree], PyTree] = eqx.field(static=True)
     """Casts the floating-point arrays of a pytree to the compute type."""
-    _ema: Packed | None = None
+    _ema: _Teacher | None = None
 
     @property
     def ema_model(self) -> PyTree:
@@ -88,7 +81,7 @@ class Context(eqx.Module):
                 "The loss reads context.ema_model, but the state has no EMA. "
                 "Give `make_step` a decay, such as ema=0.99."
             )
-        return self._ema.unpack()
+        return self._ema.cast(jax.lax.stop_gradient(self._ema.packed).unpack())
 
 
 def reserved_key(key: PRNGKeyArray, number: int) -> PRNGKeyArray:
@@ -112,7 +105,8 @@ class Call(eqx.Module):
     training: bool = eqx.field(static=True)
     layout: Layout = eqx.field(static=True)
     """From this, the operations in `eqtrain.ops` learn the platform and what to gather."""
-    ema_model: Packed | None = None
+    rows: Rows = eqx.field(static=True)
+    ema_model: trees.Packed | None = None
     frozen: frozenset[str] = eqx.field(static=True, default=frozenset())
     """The paths of the model's arrays that no update trains."""
 
@@ -157,7 +151,7 @@ class Loss:
         """The loss and the metrics for evaluation, where `fn` may also return only metrics."""
         result = self._reduce(self.predict(model, model_state, batch, call))
         if isinstance(result, Mapping):
-            return _parse_metrics(result, len(call.positions))
+            return parse_metrics(result, len(call.positions))
         loss, metrics = _parse(result, len(call.positions))
         return {**metrics, "loss": loss}
 
@@ -171,18 +165,34 @@ class Loss:
     def _run(
         self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
     ) -> tuple[Any, PyTree]:
+        def specs() -> PyTree:
+            layout, whole = call.layout, PartitionSpec()
+            weights = layout.specs_of_model(model)
+            of_call = dataclasses.replace(
+                jax.tree.map(lambda _: whole, call),
+                positions=Rows().specs(call.positions, layout),
+                ema_model=call.ema_model and weights,
+            )
+            of_state = [whole] * len(trees.split(model_state)[0])
+            return weights, of_state, call.rows.specs(batch, layout), of_call
+
+        with tracing_for(call.layout, model):
+            return in_users_mode(call.layout, self._call, (model, model_state, batch, call), specs)
+
+    def _call(
+        self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
+    ) -> tuple[Any, PyTree]:
         like_the_model = functools.partial(for_compute, self.precision, frozen=call.frozen)
         arguments = like_the_model(model), batch, call.key
         plain = self.fn.fn if isinstance(self.fn, PerExample) else self.fn
         cast = functools.partial(cast_inputs, self.precision)
-        ema = call.ema_model and dataclasses.replace(call.ema_model, cast=like_the_model)
+        ema = call.ema_model and _Teacher(call.ema_model, like_the_model)
         context = Context(call.step, call.shared_key, call.training, cast, ema)
         options = _options_for(plain, context, stateful=model_state is not None)
         try:
-            with tracing_for(call.layout, model):
-                if isinstance(self.fn, PerExample):
-                    return self.fn.rows(arguments, model_state, options, call.positions)
-                return call_with_state(self.fn, arguments, model_state, options)
+            if isinstance(self.fn, PerExample):
+                return self.fn.map(arguments, model_state, options, call.positions, call.rows)
+            return call_with_state(self.fn, arguments, model_state, options)
         except (TypeError, ValueError) as error:
             for symptom, advice in _HALF_PRECISION_ADVICE.items():
                 if half_types(self.precision) and symptom in str(error):
@@ -249,10 +259,10 @@ def _parse(result: Any, size: int) -> tuple[Mean, dict[str, Metric]]:
             f"The loss must be a scalar, but its Mean holds the shape {shape}. "
             "Sum the total and the count over all axes."
         )
-    return loss, _parse_metrics(metrics, size)
+    return loss, parse_metrics(metrics, size)
 
 
-def _parse_metrics(metrics: Any, size: int) -> dict[str, Metric]:
+def parse_metrics(metrics: Any, size: int) -> dict[str, Metric]:
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise InputError(
             f"Metrics must be a dict from names to values, but are a {type(metrics).__name__}. "

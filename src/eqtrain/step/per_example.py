@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
+from eqtrain.sharding.modes import like_rows_of
 from eqtrain.step.layer_state import call_with_state
 from eqtrain.step.metrics import merge_rows
+from eqtrain.step.rows import Rows
 
 
 class PerExample:
@@ -32,26 +33,29 @@ class PerExample:
         **options: Any,
     ) -> Any:
         """The loss and metrics of the batch: plain values averaged, `Mean`s and `Sum`s added."""
-        positions = jnp.arange(trees.leading_size(batch))
-        rows, new_state = self.rows((model, batch, key), model_state, options, positions)
+        positions = jnp.arange(Rows().examples(batch))
+        if leaves := jax.tree.leaves(batch):  # In the explicit mode, `vmap` wants them split alike.
+            positions = like_rows_of(leaves[0], positions)
+        rows, new_state = self.map((model, batch, key), model_state, options, positions, Rows())
         outputs = merge_rows(rows)
         if new_state is None:
             return outputs
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         return *outputs, eqx.combine(new_state, model_state)
 
-    def rows(
+    def map(
         self,
         arguments: tuple,
         model_state: PyTree,
         options: dict[str, Any],
         positions: Int[Array, " batch"],
+        rows: Rows,
     ) -> tuple[Any, PyTree]:
-        """`call_with_state` for each example. They share the layer state."""
+        """`call_with_state` for each example. They share the layer state, and what is no row."""
         model, batch, key = arguments
-        if batch is None:
+        if rows.count(batch) is None:
             raise InputError(
-                "A per_example loss needs examples, but the batch is None. Without data, write "
+                "A per_example loss needs examples, but the batch has none. Without data, write "
                 "the loss for the whole step, and let it draw its points from its key."
             )
 
@@ -59,7 +63,8 @@ class PerExample:
             own = model, example, jax.random.fold_in(key, position)
             return call_with_state(self.fn, own, model_state, options)
 
-        return jax.vmap(one, out_axes=(0, None), axis_name=self.axis_name)(batch, positions)
+        axes = rows.axes(batch), 0
+        return jax.vmap(one, axes, (0, None), axis_name=self.axis_name)(batch, positions)
 
 
 def per_example(fn: Callable[..., Any]) -> PerExample:

@@ -1,8 +1,8 @@
 """`make_step`, and the `Step` that it returns.
 
 A step has three layers. This file is what users call. `update.py` is the mathematics: a pure
-function from a state and a batch to the next state. `compiled.py` runs that under `jit`, with the
-layout's shardings. They meet in one frozen record, the `Definition`.
+function from a state and a batch to the next state. `compiled.py` has that under `jit`, with the
+layout's shardings, for `compiler.py` to run. They meet in one frozen record, the `Definition`.
 """
 
 import dataclasses
@@ -20,17 +20,18 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
-from eqtrain.sharding.layout import Layout, data_parallel
+from eqtrain.sharding.layout import Layout, default_layout
 from eqtrain.sharding.placement import place_tree
 from eqtrain.step.adoption import carry_over
 from eqtrain.step.checks.rounding import check_storage
-from eqtrain.step.compiled import Compiler
+from eqtrain.step.compiler import Compiler
 from eqtrain.step.definition import Definition
 from eqtrain.step.learner import Learner
 from eqtrain.step.loss import Loss
 from eqtrain.step.optimizer import Optimizer
 from eqtrain.step.precision.loss_scale import LossScale, as_loss_scale
 from eqtrain.step.precision.policy import Precision
+from eqtrain.step.rows import Rows
 from eqtrain.step.state import TrainState
 from eqtrain.step.update import Update
 
@@ -38,8 +39,8 @@ from eqtrain.step.update import Update
 class Step:
     """A pure function from a state and a batch to the next state and its metrics.
 
-    `make_step`, `alternate` and `ensemble` make one. Its `init` or `init_from` makes the first
-    state. A step is compiled already, so it needs no `jit`.
+    `make_step`, `custom_step`, `alternate` and `ensemble` make one. Its `init` or `init_from` makes
+    the first state. A step is compiled already, so it needs no `jit`.
 
     >>> def loss_fn(model, x, key):  # The model is to learn y = 3x.
     ...     return ((jax.vmap(model)(x) - 3 * x) ** 2).mean()
@@ -74,7 +75,11 @@ class Step:
         With a `model_state`, the loss is called as `loss_fn(model, batch, key, model_state)`.
         On virtual devices, which hold no arrays, the state has only shapes.
         """
-        if isinstance(model, tuple) and trees.find(model, eqx.nn.State):
+        if (
+            self.definition.learners
+            and isinstance(model, tuple)
+            and trees.find(model, eqx.nn.State)
+        ):
             raise InputError(
                 "`init` got a model and its layer state as one tuple. "
                 "Call it as init(model, key=key, model_state=model_state)."
@@ -85,7 +90,7 @@ class Step:
 
         model = place_tree(model, self.layout)
         model_state, key = place_tree((model_state, key), self.layout, replicate=True)
-        return _create(self, create, model, model_state, key)
+        return _create(self, self.layout.keeping_arrays_of(model), create, model, model_state, key)
 
     @typechecked
     def init_from(self, build: Callable[..., PyTree], *, key: PRNGKeyArray) -> TrainState:
@@ -93,14 +98,14 @@ class Step:
 
         `build` runs under `jit`. It returns a model, or a model and its `eqx.nn.State`.
         """
+        key = place_tree(key, self.layout, replicate=True)
+        build, layout = self.compiler.prepare(build, key)
 
         def build_pair(key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
             built = build(key)
-            stateful = isinstance(built, tuple) and trees.is_layer_state(built[-1])
-            return built if stateful else (built, None)
+            return built if self.definition.is_model_and_state(built) else (built, None)
 
-        key = place_tree(key, self.layout, replicate=True)
-        return _create(self, self.definition.init, build_pair, key)
+        return _create(self, layout, self.definition.init, build_pair, key)
 
     @typechecked
     def adopt(self, state: TrainState) -> TrainState:
@@ -155,6 +160,7 @@ def make_step(
     freeze: Sequence[str] = (),
     per_layer_norms: bool = False,
     lengths: Collection[int | np.integer] | np.ndarray = (),
+    shared: Sequence[str] = (),
 ) -> Step:
     """Makes a training step whose result depends on neither `layout` nor `accumulate`.
 
@@ -172,7 +178,8 @@ def make_step(
             example's own gradient.
         trainable: An Equinox filter spec, or patterns over paths, such as `["head"]`. Other leaves
             get no gradient, optimiser state or weight decay.
-        layout: Where the arrays live. By default, data parallel on all devices.
+        layout: Where the arrays live. By default, data parallel on the mesh that is set, or else on
+            all devices.
         accumulate: The number of microbatches into which each batch is split. Their gradients are
             added up, so the activations of only one are in memory at a time.
         precision: `"f32"`, `"bf16"`, `"f16"`, a policy like `"p=f32,c=f16,o=f32"`, or a
@@ -189,6 +196,8 @@ def make_step(
         per_layer_norms: Whether to report `grad_norm/LAYER` and `weight_norm/LAYER`.
         lengths: The sizes that a batch's later axes may take, such as the lengths to which
             sequences are padded. The step compiles once for each, without a warning.
+        shared: Patterns over the batch's paths, for leaves that have no row for each example, such
+            as a time grid. They are never split, and `per_example` passes them whole.
 
     >>> def loss_fn(model, x, key):  # The model is to learn y = 3x.
     ...     return ((jax.vmap(model)(x) - 3 * x) ** 2).mean()
@@ -229,20 +238,24 @@ def make_step(
         skip_nonfinite=skip_nonfinite,
         per_layer_norms=per_layer_norms,
     )
-    update = Update({"": learner}, ("",), layout or data_parallel())
-    return Step(Definition.of(update, donate=donate, lengths=frozenset(map(int, lengths))))
+    update = Update({"": learner}, ("",), Rows(tuple(jax.tree.leaves(shared))))
+    options = {"donate": donate, "lengths": frozenset(map(int, lengths))}
+    return Step(Definition.of(update, layout or default_layout(), **options))
 
 
-def step_without_loss() -> Step:
+def step_without_loss(**options: Any) -> Step:
     """A step that serves only to evaluate and to predict, with any model."""
 
     def no_loss(*_: Any) -> NoReturn:
-        raise InputError("This step has no loss. Give `evaluate` a function, or use `make_step`.")
+        raise InputError(
+            "This step has no loss to evaluate. Give `evaluate` a function as `fn`, or `fit` one "
+            "as `valid_fn`."
+        )
 
-    usual = make_step(no_loss, optax.identity()).definition
+    usual = make_step(no_loss, optax.identity(), **options).definition
     learner = dataclasses.replace(usual.learners[""], is_for_inference=True)
-    update = Update({"": learner}, usual.order, usual.layout)
-    return Step(Definition.of(update, donate=False, lengths=frozenset()))
+    update = Update({"": learner}, usual.order, usual.rows)
+    return Step(Definition.of(update, usual.layout, donate=False, lengths=usual.lengths))
 
 
 def restart(step: Step, state: TrainState) -> TrainState:
@@ -252,11 +265,14 @@ def restart(step: Step, state: TrainState) -> TrainState:
 
 def _derive(step: Step, derive: Callable[[TrainState], TrainState], old: TrainState) -> TrainState:
     """Runs `derive` on a state of any step, wherever that lives, to make one of `step`."""
-    return _create(step, derive, place_tree(step.compiler.accept(old), step.layout))
+    old = place_tree(step.compiler.accept(old), step.layout)
+    return _create(step, step.layout.keeping(old), derive, old)
 
 
-def _create(step: Step, create: Callable[..., TrainState], *arguments: Any) -> TrainState:
-    state = step.compiler.create(create, *arguments)
+def _create(
+    step: Step, layout: Layout, create: Callable[..., TrainState], *arguments: Any
+) -> TrainState:
+    state = step.compiler.create(layout, create, *arguments)
     if not step.definition.has_swept_hyperparams:  # Else the optimiser's own are not those in use.
         check_storage(step.definition.learners.values(), state, step.layout)
     return state

@@ -30,9 +30,9 @@ from eqtrain.sharding.layout import Layout
 from eqtrain.step import ema
 from eqtrain.step.checks.hints import hint_at_mistakes
 from eqtrain.step.gradients import Objective
-from eqtrain.step.hyperparams import injected
+from eqtrain.step.hyperparams import injected, is_hyperparam
 from eqtrain.step.learner import Learner
-from eqtrain.step.loss import Call, Loss, Outcome, Packed, reserved_key
+from eqtrain.step.loss import Call, Loss, Outcome, reserved_key
 from eqtrain.step.metrics import Latest, Mean, Metric, Sum, join_names, merge_rows, stack, widen
 from eqtrain.step.optimizer import (
     Proposal,
@@ -43,6 +43,7 @@ from eqtrain.step.optimizer import (
 from eqtrain.step.precision.casts import for_storage
 from eqtrain.step.precision.loss_scale import LossScaleState
 from eqtrain.step.precision.policy import treats_frozen_apart
+from eqtrain.step.rows import Rows
 from eqtrain.step.state import TrainState, first_state, strongly_typed, typed_ema_model
 from eqtrain.step.tally import Report
 
@@ -86,11 +87,13 @@ class Update:
     learners: Mapping[str, Learner]
     order: tuple[str, ...]
     """The learners' names as they take turns. A name may come several times."""
-    layout: Layout
+    rows: Rows
 
-    def __call__(self, state: TrainState, batch: Batch, halted: Flag) -> tuple[TrainState, Report]:
+    def __call__(
+        self, state: TrainState, batch: Batch, halted: Flag, layout: Layout
+    ) -> tuple[TrainState, Report]:
         """One step. If `halted`, nothing changes, not even the counters."""
-        turns = self.turns(state, batch, halted)
+        turns = self.turns(state, batch, halted, layout)
         last, own = turns[-1].after, {turn.name: turn.after for turn in turns}
         opt_state = pack([own[name].opt_state for name in self.learners])
         learned = last.model, last.model_state, opt_state
@@ -123,17 +126,18 @@ class Update:
         unexplained = _any([turn.nonfinite & ~turn.scale_too_large for turn in turns])
         return counted(state, halted, applied, nonfinite, unexplained), self._report(turns, applied)
 
-    def turns(self, state: TrainState, batch: Batch, halted: Flag) -> list[Turn]:
+    def turns(self, state: TrainState, batch: Batch, halted: Flag, layout: Layout) -> list[Turn]:
         """Runs the learners in order. Each gets the model as the one before has left it."""
         step_key = jax.random.fold_in(state.key, state.step)
         call = Call(
             step=state.step,
             key=step_key,
             shared_key=reserved_key(step_key, 0),
-            positions=jnp.arange(trees.leading_size(batch)),
+            positions=jnp.arange(self.rows.examples(batch)),
             training=True,
-            layout=self.layout,
-            ema_model=Packed.of(typed_ema_model(state)),
+            layout=layout,
+            rows=self.rows,
+            ema_model=None if state.ema_model is None else trees.Packed.of(typed_ema_model(state)),
             frozen=self._frozen_paths(state.model),
         )
         model, model_state, turns = state.model, state.model_state, []
@@ -148,7 +152,7 @@ class Update:
         return turns
 
     def _turn(self, name: str, old: Variables, batch: Batch, call: Call, halted: Flag) -> Turn:
-        learner, layout = self.learners[name], self.layout
+        learner, layout = self.learners[name], call.layout
         params, frozen = learner.partition(old.model)
 
         # 1. The gradient.
@@ -245,7 +249,7 @@ class Update:
     def init(self, model: PyTree, model_state: PyTree, key: PRNGKeyArray) -> TrainState:
         learners = list(self.learners.values())
         for learner in learners:
-            learner.require_options_match(model)
+            learner.require_suitable(model)
         model = trees.map_arrays(strongly_typed, model)
         model = for_storage(learners[0].loss.precision, model, self._frozen_paths(model))
         params = [learner.partition(model)[0] for learner in learners]
@@ -274,6 +278,7 @@ class Update:
         batch: Batch,
         start: Int[Array, ""],
         use_ema: bool,
+        layout: Layout,
     ) -> PyTree:
         """The metrics or the outputs of `fn`, or else of the losses, with the inference model.
 
@@ -288,10 +293,11 @@ class Update:
             step=state.step,
             key=key,
             shared_key=reserved_key(key, 0),
-            positions=start + jnp.arange(trees.leading_size(batch)),
+            positions=start + jnp.arange(self.rows.examples(batch)),
             training=False,
-            layout=self.layout,
-            ema_model=None if state.ema_model is None else Packed.of(state.inference_model()),
+            layout=layout,
+            rows=self.rows,
+            ema_model=None if state.ema_model is None else trees.Packed.of(state.inference_model()),
             frozen=self._frozen_paths(state.model),
         )
         inputs = state.inference_model(ema=use_ema), state.inference_state(ema=use_ema), batch
@@ -302,9 +308,9 @@ class Update:
             results[name] = run(*inputs, dataclasses.replace(call, key=own_key))
         return results[""] if "" in results else join_names(results)
 
-    def gradients(self, state: TrainState, batch: Batch) -> PyTree:
+    def gradients(self, state: TrainState, batch: Batch, layout: Layout) -> PyTree:
         """The gradient that each learner would give its optimiser at its first turn."""
-        turns = self.turns(state, batch, jnp.array(False))
+        turns = self.turns(state, batch, jnp.array(False), layout)
         return pack([next(x.grads for x in turns if x.name == name) for name in self.learners])
 
     def sample_updates(self, state: TrainState) -> list[PyTree]:
@@ -385,10 +391,29 @@ def _optimizing(
         opt_arrays = eqx.filter(trees.map_numbers(jnp.asarray, proposal.opt_state), eqx.is_array)
         with usual_promotion():
             after = opt_arrays, eqx.apply_updates(params, proposal.updates)
-        after = jax.tree.map(trees.typed_like, after, before)
+        after = _leaving_alone(
+            objective.reached, jax.tree.map(trees.typed_like, after, before), before
+        )
         return after, dataclasses.replace(proposal, opt_state=None)
 
     return optimize
+
+
+def _leaving_alone(reached: set[str], after: PyTree, before: tuple[PyTree, PyTree]) -> PyTree:
+    """`after`, but with the old values of each weight that can get no gradient, and of its moments.
+
+    Otherwise weight decay would shrink a table that the loss reads through `stop_gradient`.
+    """
+    params, old = dict(trees.named_arrays(before[1])), dict(trees.named_arrays(before))
+    idle = params.keys() - reached
+
+    def choose(path: str, new: Array) -> Array:
+        # The optimiser's count or rate may happen to be named like a scalar weight.
+        is_own = eqx.is_inexact_array(new) and not is_hyperparam(path, or_schedule=True)
+        owner = trees.owner_of(path.partition(".")[2], new, params)
+        return old[path] if is_own and owner in idle else new
+
+    return trees.map_named(choose, after) if idle else after
 
 
 def _over_turns(turns: Sequence[Turn]) -> dict[str, Metric]:

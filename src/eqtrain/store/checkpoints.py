@@ -15,6 +15,7 @@ from jaxtyping import Array
 from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.matcher import by_path, manifest, require_same_arrays
+from eqtrain._base.paths import as_path
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.sharding import processes
@@ -35,6 +36,7 @@ from eqtrain.store.stored_arrays import (
     read_or_blame,
     sharding_of,
 )
+from eqtrain.store.weights import load_weights, save_weights
 
 FORMAT = 2
 
@@ -47,10 +49,41 @@ class Restored(NamedTuple):
 
 
 @typechecked
+def save_state(path: PathLike, state: TrainState) -> None:
+    """Writes a whole `TrainState` to one file, from which `load_state` reads it.
+
+    Use it in a loop of your own, since `fit` saves by itself. The file is replaced atomically, and
+    has the format of `save_weights`. If `path` is a folder, it is `state.h5` in there. With several
+    processes, all call this, and the first gathers the state on its host.
+
+    >>> def loss_fn(model, x, key):  # The model is to learn y = 3x.
+    ...     return ((jax.vmap(model)(x) - 3 * x) ** 2).mean()
+    >>> key, step = jax.random.key(0), et.make_step(loss_fn, optax.adam(0.1))
+    >>> first = step.init(eqx.nn.Linear("scalar", "scalar", key=key), key=key)
+    >>> et.save_state("state.h5", step(first, jnp.linspace(-1, 1, 8))[0])
+    >>> int(et.load_state("state.h5", like=first).step)
+    1
+
+    See also: `et.load_state`, `et.save_weights`.
+    """
+    if processes.on_first(lambda: as_path(path).is_dir() and files.is_run(as_path(path))):
+        raise InputError(
+            f"{path} is the folder of a run, whose checkpoints `load_state` would read instead. "
+            "Give the name of a file."
+        )
+    save_weights(_state_file(path), state)
+
+
+def _state_file(path: PathLike) -> Path:
+    path = as_path(path)
+    return path / "state.h5" if processes.on_first(path.is_dir) else path
+
+
+@typechecked
 def load_state(
     run_dir: PathLike, like: TrainState, *, step: int | Literal["last", "best"] = "last"
 ) -> TrainState:
-    """Reads a checkpoint of a run: the whole `TrainState`, with the optimiser's state.
+    """Reads a whole `TrainState`: a checkpoint of a run, or what `save_state` wrote.
 
     Use it to inspect a run, or to go on from it in a loop of your own. `fit` resumes without it.
     The arrays go to the devices of `like`, whichever devices they were saved from. `run_dir` may be
@@ -68,11 +101,19 @@ def load_state(
 
     See also: `et.load_weights`, `et.fit`.
     """
+    file = _state_file(run_dir)
+    if processes.on_first(lambda: file.is_file() and not files.is_run(as_path(run_dir))):
+        state = load_weights(file, like)
+        if step not in ("last", int(state.step)):
+            raise InputError(f"{file} holds the state of step {state.step}, not of {step!r}.")
+        return state
     folder = RunFolder(run_dir)
     folder.require_known_format()
     steps = processes.on_first(folder.checkpoint_steps)
     if not steps:
-        raise InputError(f"{folder} holds no checkpoints. Give the `run_dir` of a call of `fit`.")
+        raise InputError(
+            f"{folder} holds no checkpoints. Give a `run_dir`, or a file from `save_state`."
+        )
     if step == "last":
         return restore_newest(folder, steps, lambda *_: like, attachments=False).state
     number = processes.on_first(lambda: _best_step(folder, steps)) if step == "best" else step

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from eqtrain.step.hyperparams import constant_hyperparams, is_hyperparam
+from eqtrain.step.hyperparams import constant_hyperparams, injected, is_hyperparam
 
 Record: TypeAlias = dict[str, Any]
 """JSON data that is saved with a state, in the same atomic write."""
@@ -34,7 +34,7 @@ def record_to_resume_from(
     # Nothing could change the hyperparameters then, so the state has those that were given.
     paths = [path for path in record["arrays"] if is_hyperparam(path, or_schedule=True)]
     stored = {path.removeprefix("opt_state."): x for path, x in read_arrays(paths).items()}
-    probe = {"hyperparameters": constant_hyperparams(stored), "environment": None}
+    probe = {"hyperparameters": constant_hyperparams(injected(stored)), "environment": None}
 
     # Equal scores were not yet told apart by their losses.
     progress, best_loss = record["progress"], math.inf

@@ -18,6 +18,7 @@ from eqtrain.ops import convolution, normalization, upsampling
 from eqtrain.ops.chunks import map_pixels as map_pixels
 from eqtrain.ops.windows import Padding
 from eqtrain.optim.adapted import InputsFirst
+from eqtrain.sharding.modes import in_either_mode
 
 TRUNCATED_STD = 0.87962566
 """The standard deviation of a unit normal distribution that is truncated at ±2."""
@@ -90,6 +91,7 @@ class Dense(InputsFirst, eqx.Module):
         self.bias = jnp.zeros(outputs) if use_bias else None
 
     @typechecked
+    @in_either_mode
     def __call__(self, x: Float[Array, "*places inputs"]) -> Float[Array, "*places outputs"]:
         return _add_bias(x @ self.weight, self.bias)
 
@@ -148,12 +150,14 @@ class Conv(eqx.Module):
         self.stride, self.padding, self.depthwise = stride, padding, depthwise
 
     @typechecked
+    @in_either_mode
     def __call__(self, x: Float[Array, "h w inputs"]) -> Float[Array, "new_h new_w outputs"]:
         convolve = convolution.depthwise_conv if self.depthwise else convolution.conv
         return _add_bias(convolve(x, self.weight, self.stride, self.padding), self.bias)
 
 
 @typechecked
+@in_either_mode
 def conv_transpose(
     x: Float[Array, "h w inputs"], weight: Float[Array, "size size inputs outputs"], stride: int
 ) -> Float[Array, "new_h new_w outputs"]:
@@ -191,6 +195,7 @@ class LayerNorm(eqx.Module):
         self.weight, self.bias, self.epsilon = jnp.ones(channels), jnp.zeros(channels), epsilon
 
     @typechecked
+    @in_either_mode
     def __call__(self, x: Float[Array, "*places channels"]) -> Float[Array, "*places channels"]:
         return normalization.layer_norm(x, self.weight, self.bias, self.epsilon)
 
@@ -234,6 +239,7 @@ class BatchNorm(eqx.nn.StatefulLayer):
         self.inference, self.decay, self.epsilon = False, decay, epsilon
 
     @typechecked
+    @in_either_mode
     def __call__(
         self, x: Float[Array, "*places channels"], state: eqx.nn.State, *, key: Any = None
     ) -> tuple[Float[Array, "*places channels"], eqx.nn.State]:
@@ -271,6 +277,7 @@ class NormedConv(eqx.Module):
         self.conv = Conv(inputs, outputs, size, use_bias=use_bias, **options)
         self.norm = BatchNorm(outputs, gain=gain)
 
+    @in_either_mode
     def __call__(
         self, x: Float[Array, "h w inputs"], state: eqx.nn.State
     ) -> tuple[Float[Array, "new_h new_w outputs"], eqx.nn.State]:

@@ -12,6 +12,7 @@ from eqtrain._base.typecheck import typechecked
 from eqtrain.ops.attend import attention
 from eqtrain.ops.normalization import per_channel
 from eqtrain.ops.products import widen
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.layers import Dense, LayerNorm, split_key
 
 _MANY_SCORES = 1024**2
@@ -48,6 +49,7 @@ class MLP(eqx.Module):
         self.approximate = approximate
 
     @typechecked
+    @in_either_mode
     def __call__(self, x: Float[Array, "*places width"]) -> Float[Array, "*places width"]:
         activation = jax.nn.gelu if self.approximate else gelu
         return self.narrow(activation(self.widen(x)))
@@ -110,6 +112,7 @@ class Attention(eqx.Module):
         self.heads, self.scale = heads, scale or math.sqrt(heads / width)
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         queries: Float[Array, "queries width"],
@@ -184,6 +187,7 @@ class Branch(eqx.Module):
         self.scale = None if layer_scale is None else layer_scale * jnp.ones(width)
         self.dropout, self.drop_path = eqx.nn.Dropout(dropout), eqx.nn.Dropout(drop_path)
 
+    @in_either_mode
     def __call__(
         self, x: Float[Array, "*places width"], *, key: PRNGKeyArray | None
     ) -> Float[Array, "*places width"]:
@@ -234,6 +238,7 @@ class Block(eqx.Module):
         )
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         x: Float[Array, "tokens width"],
@@ -283,6 +288,7 @@ class Patches(eqx.Module):
         return math.prod(self.grid)
 
     @typechecked
+    @in_either_mode
     def __call__(self, image: Float[Array, "h w channels"]) -> Float[Array, "patches width"]:
         return self.projection(cut_patches(image, self.size, self.grid).reshape(self.count, -1))
 

@@ -9,6 +9,7 @@ import numpy as np
 from eqtrain._base.errors import InputError, warn
 from eqtrain.run.clock import Clock
 from eqtrain.run.logs.console import Console, above_the_bar
+from eqtrain.run.logs.history import History
 from eqtrain.run.logs.messages import recording_warnings
 from eqtrain.run.logs.protocol import Logger
 from eqtrain.run.logs.tables import FileLogger
@@ -42,8 +43,9 @@ class Hub:
             self._console.tick,
         )
         self._own: list[Logger] = [self._console]
-        if folder is not None:
-            self._own += [FileLogger(folder), TensorBoardLogger(folder)]
+        self.history, self._files = History(), folder and FileLogger(folder)
+        if folder and self._files:
+            self._own += [self._files, TensorBoardLogger(folder)]
         self._extra = extra
         self._failed: set[int] = set()
         self._has_hinted = False
@@ -61,6 +63,8 @@ class Hub:
         with recording_warnings(self.record, around=above_the_bar):
             try:
                 self._send("open", resumed_step, config)
+                if resumed_step is not None:
+                    self.history.load(processes.on_first(self._stored_history))
                 for note in dict.fromkeys(notes):  # A program may open its data more than once.
                     self.record(note)
                 notes.clear()
@@ -74,6 +78,7 @@ class Hub:
         for name, value in values.items():
             if np.ndim(value) == 0:
                 row[f"metric/{name}" if name in ("step", "time", "epoch") else name] = float(value)
+        self.history.add(step, split, row)
         self._send("log_scalars", step, split, row)
 
     def log_speed(self, step: int, speed: Mapping[str, float], clock: Clock) -> None:
@@ -90,6 +95,13 @@ class Hub:
 
     def log_image(self, step: int, name: str, image: Pixels) -> None:
         self._send("log_image", step, name, image)
+
+    def _stored_history(self) -> dict[str, Any]:
+        stored = History()
+        assert self._files is not None  # Only a run with a folder resumes.
+        for split in "train", "valid":
+            stored.add_stored(split, self._files.rows(split))
+        return stored.to_json()
 
     def _close(self) -> None:
         # Each of our own loggers is closed, even if another fails to, and after the user's.

@@ -63,6 +63,8 @@ def _count_parameters(step: Step, state: TrainState) -> str:
     trained = {path: x.size for path, x in trees.named_arrays(state.model) if path in paths}
     frozen = sum(size for path, size in weights.items() if path not in trained)
     members = f", over {state.members} members" if state.members else ""
+    if not step.definition.learners:
+        return f"{sum(trained.values()):,} numbers in the carry{members}"
     return f"{sum(trained.values()):,} trainable, {frozen:,} frozen{members}"
 
 

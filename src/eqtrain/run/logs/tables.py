@@ -63,6 +63,12 @@ class FileLogger:
     def close(self) -> None:
         pass
 
+    def rows(self, split: str) -> Iterator[dict[str, str]]:
+        """The rows that a table has so far, one at a time."""
+        log = self._folder.tables[split]
+        for row in _own_rows(self._folder.working_copy(log)):
+            yield dict(zip(self._columns[log], row, strict=False))
+
     def _trim(self, log: Path, path: Path, last: int) -> bool:
         """Cuts off the rows after step `last`, in one pass that holds one line at a time.
 

@@ -23,7 +23,7 @@ from eqtrain.store.folder import RunFolder
 
 # These may change between launches, but decide on which steps the processes act together.
 _SCHEDULING = """steps log_every eval_every checkpoint_every stop_at eval_at_start patience
-    max_nonfinite accept_changes fuse debug partial_weights""".split()  # noqa: SIM905
+    max_nonfinite accept_changes fuse debug partial_weights skip_errors""".split()  # noqa: SIM905
 _SECONDS_TO_APPEAR = 3.0
 
 

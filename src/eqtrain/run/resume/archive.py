@@ -12,7 +12,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
 from eqtrain.run.config import FitConfig
 from eqtrain.run.phases import stage_at
-from eqtrain.run.postmortem import NonFiniteError
+from eqtrain.run.postmortem import NonFiniteError, StepError
 from eqtrain.run.progress import Progress
 from eqtrain.run.resume.callback_states import CallbackStates
 from eqtrain.run.resume.compare import Changes
@@ -189,15 +189,14 @@ class Archive:
             self._newest = Origin(step, total)
         self._is_newest_unfinished, self._saved_at = unfinished is not None, time.monotonic()
 
-    def save_postmortem(self, error: NonFiniteError) -> None:
-        """Keeps the evidence of a non-finite step, and tells `error` where."""
+    def save_postmortem(self, error: NonFiniteError | StepError) -> None:
+        """Keeps the evidence of a step that failed, and tells `error` where."""
         folder, report = self._folder, error.report
         save_postmortem(folder, report.state, report.batch, report.indices, str(report))
         error.add_note(
             f"The state and the batch are in {folder.postmortem}. "
             f"eqtrain.replay(step, {str(folder)!r}, state) takes that step again."
         )
-        self.finish({"step": report.step, "stopped": "non-finite", "valid": {}})
 
     def finish(self, summary: dict[str, Any]) -> None:
         """Waits until everything is saved, and records how the run stopped."""

@@ -42,7 +42,8 @@ class CallbackStates:
 
     def remember(self, step: int) -> None:
         """Call this before the callbacks of `step`. If one fails, a resumed run repeats all."""
-        self._before = step, {name: _snapshot(x.state_dict()) for name, x in self._owners.items()}
+        if self._before is None or self._before[0] != step:
+            self._before = step, {k: _snapshot(x.state_dict()) for k, x in self._owners.items()}
 
     def save(self, *, before_step: int | None) -> tuple[dict[str, str], list[Array]]:
         """Each callback's state as JSON text, and the JAX arrays that the texts refer to.

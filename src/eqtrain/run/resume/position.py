@@ -1,10 +1,12 @@
 """Saving and restoring the position of an iterable of batches."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+from jax.sharding import Mesh
 
 from eqtrain._base.errors import warn
 from eqtrain._base.types import Batch
@@ -25,9 +27,11 @@ class ResumableIterator:
 
     Three kinds do: an iterator with `get_state` and `set_state`, as Grain has; an iterable with
     `state_dict` and `load_state_dict`, as torchdata and Hugging Face have; and a sequence.
+    It is read under `mesh`, which the user had set and `fit` has suspended.
     """
 
-    def __init__(self, source: Iterable[Batch]) -> None:
+    def __init__(self, source: Iterable[Batch], mesh: Mesh | None) -> None:
+        self._mesh = mesh
         self._source: Any = source
         self._iterator: Any = iter(source)
         self._count = 0
@@ -36,7 +40,8 @@ class ResumableIterator:
         return self
 
     def __next__(self) -> Batch:
-        batch = next(self._iterator)
+        with contextlib.nullcontext() if self._mesh is None else jax.set_mesh(self._mesh):
+            batch = next(self._iterator)
         self._count += 1
         return batch
 

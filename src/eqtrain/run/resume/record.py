@@ -22,9 +22,9 @@ from eqtrain.data.loader import Loader, loader_settings
 from eqtrain.run.config import FitConfig, Provenance, best_mode
 from eqtrain.run.phases import Stage, settings_in
 from eqtrain.sharding import processes
-from eqtrain.step.checks.digests import digest, digest_of_output
+from eqtrain.step.checks.digests import digest, digest_of_outputs
 from eqtrain.step.checks.recompiles import static_facts
-from eqtrain.step.hyperparams import constant_hyperparams
+from eqtrain.step.hyperparams import constant_hyperparams, hyperparams_of
 from eqtrain.step.state import TrainState
 from eqtrain.store.batches import describe_structure, shapes_from
 from eqtrain.store.folder import is_run_file_name, versions
@@ -68,7 +68,7 @@ class Identity:
         self.like = step.compiler.outline(state)
         self.initial = {k: processes.to_host(x).copy() for k, x in settings_in(state).items()}
         self.arrays = manifest(dict(trees.named_arrays(state)))
-        self.hyperparameters = constant_hyperparams(state.opt_state)
+        self.hyperparameters = constant_hyperparams(hyperparams_of(state))
         self.environment = versions() | {"platform": jax.default_backend()}
 
         facts = {SEED: self.initial["key"].tolist()}
@@ -127,8 +127,12 @@ class Identity:
             traced = self.stage.step.compiler.trace(
                 self.like, shapes_from(batch), fuse=1, max_nonfinite=self._config.max_nonfinite
             )
-            _, output = traced.out_tree.unflatten(range(traced.out_tree.num_leaves))
-            return digest_of_output(traced.jaxpr, output.report.metrics["loss"])
+            state, output = traced.out_tree.unflatten(range(traced.out_tree.num_leaves))
+            # A custom step has no loss and no optimiser apart. Its whole result stands for both.
+            has_loss = self.stage.step.definition.learners
+            return digest_of_outputs(
+                traced.jaxpr, output.report.metrics["loss"] if has_loss else state
+            )
 
         self._batch, self._loss = batch, self._attempt(of_loss)
         return self._loss
@@ -138,9 +142,11 @@ class Identity:
         """The settings that change the trace of the loss, though not its value."""
         definition, layout = self.stage.step.definition, self.stage.step.layout
         context = [definition.microbatches, layout.fsdp_min_size, layout.rules]
-        if len(definition.learners) > 1:  # A later loss depends on the whole of an earlier turn.
+        if (
+            len(definition.learners) != 1
+        ):  # Then the digest covers whole updates, with their guards.
             context += [layout.batch_shards, self._config.max_nonfinite]
-        return repr(context)
+        return repr(context + ["explicit"] * bool(layout.explicit_axes))
 
     @functools.cached_property
     def optimizer_digest(self) -> str | None:

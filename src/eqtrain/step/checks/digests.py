@@ -17,7 +17,7 @@ from jaxtyping import PyTree
 
 from eqtrain._base import jaxprs, trees
 
-_IDENTITIES = {"sharding_constraint", "copy", "name"}
+_IDENTITIES = {"sharding_constraint", "reshard", "copy", "name"}
 _SAMPLE_SIZE = 4096
 
 
@@ -27,14 +27,15 @@ def digest(fn: Callable[[PyTree], Any], like: PyTree) -> str:
     return _digest_alone(jax.make_jaxpr(lambda arrays: fn(skeleton.fill(arrays)))(shapes))
 
 
-def digest_of_output(step: Any, place: int) -> str:
-    """The digest of one output of a traced step.
+def digest_of_outputs(step: Any, places: int | list[int]) -> str:
+    """The digest of one output, or of several, of a traced step.
 
     The step's own loop over microbatches is read as a call. That leaves out what else the loop
     computes, such as gradients and metrics.
     """
     inputs = [f"argument {n}" for n in range(len(jaxprs.opened(step)[0].invars))]
-    return _hash(_output_digests(step, inputs, {*jaxprs.CALLS, "scan"})[place])
+    outputs = _output_digests(step, inputs, {*jaxprs.CALLS, "scan"})
+    return _hash(jax.tree.map(outputs.__getitem__, places))
 
 
 def _digest_alone(jaxpr: Any) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from eqtrain._base.typecheck import typechecked
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.augment.edits import box_mask
 
 
@@ -41,6 +42,7 @@ def _partner_under_vmap(size: int, batched: list[PyTree], batch: PyTree) -> tupl
 
 
 @typechecked
+@in_either_mode
 def mixup(
     a: Float[Array, "h w c"], b: Float[Array, "h w c"], key: PRNGKeyArray, alpha: float = 0.2
 ) -> tuple[Float[Array, "h w c"], Float[Array, ""]]:
@@ -60,6 +62,7 @@ def mixup(
 
 
 @typechecked
+@in_either_mode
 def cutmix(
     a: Float[Array, "h w c"], b: Float[Array, "h w c"], key: PRNGKeyArray
 ) -> tuple[Float[Array, "h w c"], Float[Array, ""]]:

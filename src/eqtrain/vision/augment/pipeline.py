@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt8
 
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.typecheck import typechecked
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.augment import mixing, regions
 from eqtrain.vision.augment.edits import to_bytes
 from eqtrain.vision.augment.randaugment import RandAugment
@@ -96,6 +97,7 @@ class Augmentation:
         return Augmentation(mixup=alpha, cutmix=bool(match["cutmix"] or match["late"]), **options)
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         image: UInt8[Array, "h w c"],

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, UInt8
 
 from eqtrain._base.errors import InputError, require_at_least, suggest
 from eqtrain._base.typecheck import typechecked
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.augment import edits
 from eqtrain.vision.augment.operations import IMAGENET, XRAY, Given
 
@@ -66,6 +67,7 @@ class RandAugment:
                 raise InputError(f"There is no operation {name!r}. {suggest(name, known)}")
 
     @typechecked
+    @in_either_mode
     def __call__(self, image: UInt8[Array, "h w c"], key: PRNGKeyArray) -> UInt8[Array, "h w c"]:
         def layer(planes: Array, key: PRNGKeyArray) -> tuple[Array, None]:
             choice_key, key = jax.random.split(key)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt8
 
 from eqtrain._base.typecheck import typechecked
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.augment.edits import box_mask, to_bytes, to_grey
 
 _ATTEMPTS = 10
@@ -44,6 +45,7 @@ def random_box(
 
 
 @typechecked
+@in_either_mode
 def random_crop(
     image: UInt8[Array, "h w c"],
     key: PRNGKeyArray,
@@ -93,6 +95,7 @@ def resize_box(
 
 
 @typechecked
+@in_either_mode
 def random_flip(image: UInt8[Array, "h w c"], key: PRNGKeyArray) -> UInt8[Array, "h w c"]:
     """Swaps left and right, half of the time.
 
@@ -109,6 +112,7 @@ def random_flip(image: UInt8[Array, "h w c"], key: PRNGKeyArray) -> UInt8[Array,
 
 
 @typechecked
+@in_either_mode
 def color_jitter(
     image: UInt8[Array, "h w c"], key: PRNGKeyArray, strength: float
 ) -> UInt8[Array, "h w c"]:
@@ -137,6 +141,7 @@ def color_jitter(
 
 
 @typechecked
+@in_either_mode
 def random_erase(
     x: Float[Array, "h w c"], key: PRNGKeyArray, probability: float = 0.25
 ) -> Float[Array, "h w c"]:

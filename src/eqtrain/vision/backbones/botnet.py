@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain.ops.pooling import max_pool
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.backbones.resnet import BlockV1
 from eqtrain.vision.layers import BatchNorm, Dense, NormedConv, normal
 from eqtrain.vision.model import Backbone
@@ -29,6 +30,7 @@ class SqueezeExcite(eqx.Module):
         self.squeeze = Dense(width, hidden, key=first)
         self.excite = Dense(hidden, width, key=second)
 
+    @in_either_mode
     def __call__(self, x: Float[Array, "h w width"]) -> Float[Array, "h w width"]:
         return (
             x * jax.nn.sigmoid(self.excite(jax.nn.silu(self.squeeze(x.mean((0, 1))))))[None, None]
@@ -59,6 +61,7 @@ class RelativeAttention(eqx.Module):
         )
         self.norm, self.heads = BatchNorm(width), heads
 
+    @in_either_mode
     def __call__(
         self, x: Float[Array, "h w width"], state: eqx.nn.State
     ) -> tuple[Float[Array, "h w width"], eqx.nn.State]:
@@ -128,6 +131,7 @@ class BoTNet(Backbone):
         self.features = inputs
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         image: Float[Array, "height width channels"],

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.layers import LayerNorm, normal, split_key
 from eqtrain.vision.model import Backbone
 from eqtrain.vision.transformer import Block, Patches
@@ -53,6 +54,7 @@ class CaiT(Backbone):
         self.norm, self.features = LayerNorm(width), width
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         image: Float[Array, "height width channels"],

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
 from eqtrain.ops.pooling import max_pool
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.layers import LayerNorm, NormedConv, normal, split_key
 from eqtrain.vision.model import Backbone
 from eqtrain.vision.transformer import Attention, Block, Branch, Patches, gelu, patch_grid
@@ -36,6 +37,7 @@ class LocalBlock(eqx.Module):
         self.narrow = NormedConv(hidden, width, 1, use_bias=True, key=keys[3])
         self.attention_norm, self.mlp_norm, self.branch = LayerNorm(width), LayerNorm(width), branch
 
+    @in_either_mode
     def __call__(
         self,
         x: Float[Array, "tokens width"],
@@ -96,6 +98,7 @@ class CeiT(Backbone):
         self.norm, self.features = LayerNorm(width), width
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         image: Float[Array, "height width channels"],

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.layers import Conv, LayerNorm, NormedConv, split_key
 from eqtrain.vision.model import Backbone
 from eqtrain.vision.transformer import Block
@@ -29,6 +30,7 @@ class ConvBlock(eqx.Module):
             for stride, key in zip((1, 2, 2), jax.random.split(key, 3), strict=True)
         ]
 
+    @in_either_mode
     def __call__(
         self,
         x: Float[Array, "tokens width"],
@@ -107,6 +109,7 @@ class CvT(Backbone):
         self.norm, self.features = LayerNorm(inputs), inputs
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         image: Float[Array, "height width channels"],

@@ -5,6 +5,7 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.layers import LayerNorm, split_key
 from eqtrain.vision.model import Backbone
 from eqtrain.vision.transformer import MLP, Branch, Patches
@@ -25,6 +26,7 @@ class MixerBlock(eqx.Module):
         self.channel_mlp = MLP(width, 4 * width, key=second)
         self.token_norm, self.channel_norm, self.branch = LayerNorm(width), LayerNorm(width), branch
 
+    @in_either_mode
     def __call__(
         self, x: Float[Array, "tokens width"], *, key: PRNGKeyArray | None
     ) -> Float[Array, "tokens width"]:
@@ -59,6 +61,7 @@ class Mixer(Backbone):
         self.norm, self.features = LayerNorm(width), width
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         image: Float[Array, "height width channels"],

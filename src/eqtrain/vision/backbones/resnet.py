@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from eqtrain._base.typecheck import typechecked
 from eqtrain.ops.pooling import max_pool
 from eqtrain.ops.windows import Padding
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.layers import BatchNorm, Conv, NormedConv
 from eqtrain.vision.model import Backbone
 
@@ -77,6 +78,7 @@ class BlockV1(eqx.Module):
             NormedConv(inputs, width, 1, stride=stride, key=second) if changes_shape else None
         )
 
+    @in_either_mode
     def __call__(
         self, x: Float[Array, "h w inputs"], state: eqx.nn.State
     ) -> tuple[Float[Array, "new_h new_w width"], eqx.nn.State]:
@@ -116,6 +118,7 @@ class BlockV2(eqx.Module):
             else None
         )
 
+    @in_either_mode
     def __call__(
         self, x: Float[Array, "h w inputs"], state: eqx.nn.State
     ) -> tuple[Float[Array, "new_h new_w width"], eqx.nn.State]:
@@ -194,6 +197,7 @@ class ResNet(Backbone):
         return ("norm",) if self.version == 2 else ()
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         image: Float[Array, "height width channels"],

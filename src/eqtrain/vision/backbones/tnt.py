@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.typecheck import typechecked
+from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.layers import Conv, Dense, LayerNorm, normal, split_key
 from eqtrain.vision.model import Backbone
 from eqtrain.vision.transformer import Block, cut_patches, patch_grid
@@ -25,6 +26,7 @@ class Summary(eqx.Module):
         self.inner_norm, self.outer_norm = LayerNorm(inputs), LayerNorm(width)
         self.dense = Dense(inputs, width, use_bias=use_bias, key=key)
 
+    @in_either_mode
     def __call__(
         self, inner: Float[Array, "patches tokens inner"]
     ) -> Float[Array, "patches width"]:
@@ -82,6 +84,7 @@ class TNT(Backbone):
         self.norm, self.features = LayerNorm(width), width
 
     @typechecked
+    @in_either_mode
     def __call__(
         self,
         image: Float[Array, "height width channels"],
