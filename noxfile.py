@@ -22,7 +22,9 @@ PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"
 # The tests that lean most on what differs between versions of jax. The workflow runs the others.
 CORE_TESTS = (
     *(f"tests/step/test_{name}.py" for name in ("step", "update", "equivalence", "precision")),
+    *(f"tests/step/test_{name}.py" for name in ("batches", "custom", "unreached")),
     *(f"tests/run/test_{name}.py" for name in ("fit", "resume", "evaluate", "fuse", "plan")),
+    "tests/run/test_checks.py",
     *("tests/ops/test_compiling.py", "tests/sharding", "tests/data/test_loader.py"),
     *("tests/optim/test_lora.py", "tests/promises", "tests/export/test_files.py"),
     "tests/recipes/particles/test_reference.py::test_particles_metrics",  # It rests on ott-jax.
@@ -137,15 +139,16 @@ def newest(session: nox.Session) -> None:
     session.run("python", "-c", "import jax; print('jax', jax.__version__)")
     session.run(*PYTEST, "-m", "not slow and not endurance", *session.posargs or CORE_TESTS)
     if not session.posargs:  # Of the slow tests, these have shown the most differences.
-        session.run(*PYTEST, "-m", "slow", "tests/sharding/test_processes.py", "tests/promises")
+        tests = "tests/sharding", "tests/promises", "tests/test_language_model.py"
+        session.run(*PYTEST, "-m", "slow", *tests)
 
 
 @nox.session(venv_backend=WITH_PIP)
 def peers(session: nox.Session) -> None:
-    """Tests against the data sets and iterators of PyTorch, Hugging Face, TFDS and Grain."""
+    """Tests with the data of PyTorch, Hugging Face, TFDS and Grain, and with Flax NNX modules."""
     others = TORCH, "torchdata", "datasets", "grain", "tensorflow-datasets", "importlib_resources"
-    install(session, "-e", ".", "hypothesis", "pytest", "tensorboard", *others)
-    tests = "tests/data/test_peers.py", "tests/run/test_torch.py"
+    install(session, "-e", ".", "hypothesis", "pytest", "tensorboard", "flax", *others)
+    tests = "tests/data/test_peers.py", "tests/run/test_torch.py", "tests/step/test_nnx.py"
     session.run("pytest", *tests, *session.posargs, env={"HF_HUB_OFFLINE": "1"})
 
 

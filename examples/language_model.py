@@ -3,7 +3,8 @@ r"""Trains a small transformer to continue lines of text, byte by byte.
     python examples/language_model.py    # On the text of Python's own `help()`.
     python examples/language_model.py --text book.txt --run-dir runs/book
 
-A 4 × 2 mesh of simulated devices, with accumulation, gives the same losses as one device:
+It is written in JAX's explicit mode of sharding, with data and tensor parallelism. A 4 × 2 mesh of
+simulated devices, with accumulation, gives the same losses as one device:
 
     JAX_NUM_CPU_DEVICES=8 python examples/language_model.py \
         --model-axis-size 2 --accumulate 2 --run-dir runs/mesh
@@ -18,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 import eqtrain as et
@@ -69,11 +71,21 @@ class Config(et.TrainConfig):
             raise et.InputError("--length, --width, --depth and --heads must be positive.")
         if self.width % (2 * self.heads):  # Rotary positions turn features in pairs.
             raise et.InputError("--width must be a multiple of twice --heads.")
+        if self.heads % self.model_axis_size:
+            raise et.InputError("--heads must be a multiple of --model-axis-size.")
 
 
 def rotate(x: Heads) -> Heads:
     """Rotary positions, with which attention learns sooner to look at the bytes nearby."""
     return jax.vmap(eqx.nn.RotaryPositionalEmbedding(x.shape[-1]), in_axes=1, out_axes=1)(x)
+
+
+def joined(
+    layer: eqx.nn.Linear, x: Float[Array, "length inputs"]
+) -> Float[Array, "length outputs"]:
+    """A layer whose inputs are split. Each device has a part of each sum, and gets all of it."""
+    y = jnp.matmul(x, layer.weight.T, out_sharding=P())
+    return y if layer.bias is None else y + layer.bias[None]
 
 
 class Block(eqx.Module):
@@ -94,7 +106,7 @@ class Block(eqx.Module):
     def __call__(self, x: Float[Array, "length width"]) -> Float[Array, "length width"]:
         x = x + self.attend(jax.vmap(self.attention_norm)(x))
         h = jax.vmap(self.mlp_norm)(x)
-        return x + jax.vmap(self.down)(jax.nn.gelu(jax.vmap(self.up)(h)))
+        return x + joined(self.down, jax.nn.gelu(jax.vmap(self.up)(h)))
 
     def attend(self, x: Float[Array, "length width"]) -> Float[Array, "length width"]:
         """Uses the layer's projections, but an attention whose memory is linear in the length."""
@@ -104,7 +116,7 @@ class Block(eqx.Module):
             for project in (layer.query_proj, layer.key_proj, layer.value_proj)
         )
         attended = ops.attention(rotate(q), rotate(k), v, causal=True)
-        return jax.vmap(layer.output_proj)(attended.reshape(x.shape))
+        return joined(layer.output_proj, attended.reshape(x.shape))
 
 
 class Transformer(eqx.Module):
@@ -121,9 +133,12 @@ class Transformer(eqx.Module):
         self.head = eqx.nn.Linear(config.width, 256, key=head_key)
 
     def __call__(self, tokens: Int[Array, " length"]) -> Float[Array, "length 256"]:
+        # These specs are of one example. `per_example` adds the batch's axis, which is split too.
+        x = self.embedding.weight.at[tokens].get(out_sharding=P())
         # So small a model has memory to spare, and need not compute its blocks twice.
-        x = ops.scan_layers(self.blocks, jax.vmap(self.embedding)(tokens), remat=False)
-        return jax.vmap(self.head)(jax.vmap(self.norm)(x))
+        x = ops.scan_layers(self.blocks, x, remat=False)
+        norm, head = jax.sharding.reshard((self.norm, self.head), P())  # FSDP stores them split.
+        return jax.vmap(head)(jax.vmap(norm)(x))
 
 
 @et.per_example
@@ -182,7 +197,7 @@ def train(config: Config) -> et.Result:
             "Use a longer --text or a smaller --batch-size."
         )
     loader, valid = (config.make_loader(part) for part in et.data.split(examples, 0.1))
-    step = config.make_step(loss_fn, loader)
+    step = config.make_step(loss_fn, loader, layout=config.make_layout(explicit=True))
     state = step.init_from(lambda key: Transformer(config, key), key=jax.random.key(config.seed))
     return config.fit(step, state, loader, valid=valid)
 
@@ -191,9 +206,10 @@ def main(config: Config) -> None:
     result = train(config)
     print(f"Held-out text: {result.valid['bits_per_byte']:.2f} bits per byte. Some new lines:")
     model = result.state.inference_model()
-    for key in jax.random.split(jax.random.key(config.seed), 5):
-        line, _, _ = bytes(sample(model, config.length, key).tolist()).partition(b"\n")
-        print(line.decode(errors="replace"))
+    with jax.set_mesh(model.head.weight.sharding.mesh):
+        for key in jax.random.split(jax.random.key(config.seed), 5):
+            line, _, _ = bytes(sample(model, config.length, key).tolist()).partition(b"\n")
+            print(line.decode(errors="replace"))
 
 
 if __name__ == "__main__":

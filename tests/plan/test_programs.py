@@ -1,15 +1,21 @@
 """`--plan` on whole programs, and what the compilers do to a process."""
 
+import functools
 import os
 import runpy
 import sys
 
+import equinox as eqx
 import jax
+import optax
 import pytest
 
 import eqtrain as et
+from eqtrain.plans.traffic import count_traffic
+from examples import language_model as lm
 from tests import models, processes
 from tests.recipes.commands import command
+from tests.test_language_model import plain_step
 
 RECIPES = {
     "vae": """--model.encoder-widths 8 --model.encoder-strides 2 --model.decoder-widths 8
@@ -45,6 +51,18 @@ def test_the_language_model_is_planned_across_nodes_and_joins_no_process(capsys,
     with pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_path(str(processes.ROOT / "examples/language_model.py"), run_name="__main__")
     assert "replica 2 × data 4 × model 2, FSDP" in capsys.readouterr().out
+
+
+def test_the_language_model_sends_no_more_than_a_plain_step():
+    flags = "--plan h100x8 --model-axis-size 2 --width 256 --heads 4 --depth 2"
+    config, adamw = et.parse_config(lm.Config, flags.split()), optax.adamw(1e-3)
+    layout, build = config.make_layout(explicit=True), functools.partial(lm.Transformer, config)
+    batch = {name: x[:32] for name, x in lm.encode(lm.read_text(None), config.length).items()}
+    plan = et.plan(et.make_step(lm.loss_fn, adamw, layout=layout, donate=True), build, batch)
+
+    plain, state = plain_step(layout, adamw, eqx.filter_eval_shape(build, models.KEY))
+    sent, _ = count_traffic(plain.lower(state, batch).compile().as_text(), 8)
+    assert sum(plan.sent.values()) <= sum(sent.values())
 
 
 def test_a_program_that_builds_its_own_model_is_planned(capsys):

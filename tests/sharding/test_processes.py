@@ -8,6 +8,7 @@ if __name__ == "__main__":
 
     join_pair(*sys.argv[2:])
 
+import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -55,6 +56,31 @@ def exercise(folder, layout):
     # Only the first process looks at the folder, and none may be left waiting for it.
     with pytest.raises(et.InputError, match="is no eqtrain run"):
         et.fit(step, state, loader, et.FitConfig(1, folder))
+
+    # The explicit mode, a batch from `collate`, and a check that fails in one process only.
+    def checked(model, batch, key):
+        x = jax.sharding.reshard(batch["x"] * batch["scale"], jax.P("data"))
+        x = eqx.error_if(x, (batch["index"] == 11).any(), "The solver gave up.")
+        return models.squared_error(model, batch | {"x": x}, key)
+
+    def collate(examples):
+        return jax.tree.map(lambda *rows: np.stack(rows), *examples) | {"scale": np.ones(3, "f4")}
+
+    explicit = et.Layout(layout.mesh, explicit=True)
+    step = et.make_step(checked, optax.sgd(0.1), layout=explicit, shared=["scale"])
+    train, valid = (
+        et.Loader(points(n) | {"index": np.arange(n)}, 8, shuffle=False, collate=collate)
+        for n in (24, 11)
+    )
+
+    def run(**options):
+        config = et.FitConfig(3, folder / "checked", log_every=1, quiet=True, **options)
+        return et.fit(step, step.init(linear(), key=KEY), train, config, valid=valid)
+
+    with pytest.raises(et.StepError, match=r"(?s)gave up.*saved after step 1"):
+        run()
+    result = run(skip_errors=True)
+    seen["losses"] = np.append(result.history["train"]["loss"][::2], result.valid["loss"])
     return seen
 
 

@@ -3,6 +3,7 @@
 When a new version of jax breaks eqtrain, look here first.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from jax._src import distributed
 from jax.core import Tracer, eval_context
 from jax.extend.core import ClosedJaxpr, Literal, Var, find_top_trace, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 
 __all__ = ["ClosedJaxpr", "Literal", "Tracer", "Var", "jaxpr_as_fun"]
 
@@ -29,7 +31,7 @@ CALLS = {
 """The operations that only call a function once, and the parameter that holds it."""
 _CALLBACKS = {"pure_callback", "io_callback"}
 _PLACERS = {"sharding_constraint", "shard_map", "device_put"}
-
+_compile_time_eval = jax.ensure_compile_time_eval
 with eval_context():
     _NO_TRACE = find_top_trace(())
 
@@ -110,6 +112,36 @@ def wrap_callbacks(traced: Jaxpr, wrap: Callable[[Any, Sequence[Any]], Any]) -> 
     jaxpr, constants = opened(traced)
     new = jaxpr.replace(eqns=list(map(rewritten, jaxpr.eqns)))
     return new if jaxpr is traced else ClosedJaxpr(new, constants)
+
+
+@contextlib.contextmanager
+def tracing_under(mesh: AbstractMesh) -> Iterator[None]:
+    """Sets the mesh for what is traced, but not for constants that are computed meanwhile.
+
+    Rotary embeddings and Diffrax compute such constants, under `jax.ensure_compile_time_eval`. JAX
+    would do that on the mesh's devices, which may be virtual. And Equinox keeps the results for
+    good, so they would tie every later call of the model to those devices.
+    JAX has no hook for this, so the function is replaced for the length of the trace.
+    """
+    previous = jax.ensure_compile_time_eval
+    jax.ensure_compile_time_eval = _compile_time_eval_without_mesh
+    try:
+        with use_abstract_mesh(mesh):
+            yield
+    finally:
+        if previous is not _compile_time_eval_without_mesh:
+            jax.ensure_compile_time_eval = previous
+
+
+@contextlib.contextmanager
+def _compile_time_eval_without_mesh() -> Iterator[None]:
+    mesh = get_abstract_mesh()
+    # Inside a `shard_map`, the mesh's axes have a meaning of their own.
+    with (
+        use_abstract_mesh(mesh if mesh.manual_axes else AbstractMesh((), ())),
+        _compile_time_eval(),
+    ):
+        yield
 
 
 def is_tracing() -> bool:

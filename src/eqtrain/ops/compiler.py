@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 
 from eqtrain._base import jaxprs
 from eqtrain.sharding.layout import Layout
-from eqtrain.sharding.modes import in_auto_mode
+from eqtrain.sharding.modes import advise_on_types, in_auto_mode
 from eqtrain.sharding.placement import outside_any_mesh
 
 _VERSION = tuple(map(int, jaxlib.version.__version__.split(".")[:2]))
@@ -83,6 +83,7 @@ class Jitted:
         self._outermost = jax.jit(whole, donate_argnums=donated, **self._options)
         inner = jax.jit(fn, **shardings(layout.with_auto_axes().mesh))
         self._nested = in_auto_mode(inner, layout, types)
+        self._layout = layout
         self._compilers: list[threading.Thread] = []
 
     def __call__(self, *args: Any) -> Any:
@@ -90,8 +91,12 @@ class Jitted:
             return self._nested(*args)
         while self._compilers:
             self._compilers.pop().join()
-        with outside_any_mesh():
-            return self._outermost(*args)
+        try:
+            with outside_any_mesh():
+                return self._outermost(*args)
+        except Exception as error:  # It may come from the backward pass, or from lowering.
+            advise_on_types(error, self._layout)
+            raise
 
     def trace(self, *args: Any) -> jax.stages.Traced:
         """A call with such arguments shares this trace."""

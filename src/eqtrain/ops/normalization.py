@@ -7,6 +7,8 @@ keeps normalisation layers in float32.
 import jax
 from jaxtyping import Array, Float
 
+from eqtrain.sharding.modes import left_to_the_compiler
+
 
 def per_channel(
     values: Float[Array, " channels"], x: Float[Array, "*places channels"]
@@ -27,6 +29,7 @@ def layer_norm(
     return x * jax.lax.rsqrt(variance + epsilon) * per_channel(weight, x) + per_channel(bias, x)
 
 
+@left_to_the_compiler  # jax 0.12 cannot take a mean over a `vmap` whose axis is split explicitly.
 def batch_statistics(x: Float[Array, "*places channels"]) -> dict[str, Float[Array, " channels"]]:
     """Each channel's `mean` and `variance`, over all other axes and over the whole batch.
 

@@ -271,7 +271,7 @@ class TrainConfig(FitConfig):
                 f"A configuration's make_step takes a Loader, not a {type(loader).__name__}. "
                 "To use an optimiser of your own, add it as `optimizer=`."
             )
-        layout = self.make_layout()
+        layout = options.get("layout") or self.make_layout()
         precision = Precision.parse(self.precision)
         precision = dataclasses.replace(precision, overrides=self.precision_overrides)
         loss_scale = make_loss_scale(self.loss_scale, precision, self.provenance.flags)

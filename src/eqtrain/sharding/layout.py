@@ -169,16 +169,10 @@ class Layout:
         """The layout as the step's own arithmetic sees it."""
         return self._replace(mesh=_with_axes(self.mesh, AxisType.Auto))
 
-    def for_whole_batches(self) -> tuple["Layout", dict[str, str]]:
-        """A layout whose batch axes have the size 1, and the new names of the real ones.
-
-        A function that is written for this mesh can then take rows that the devices do not divide.
-        """
-        spare = {name: f"{name}'" for name in axis_names(self.batch_axis)}
-        shape = {spare.get(name, name): size for name, size in self.mesh.shape.items()}
-        shape |= dict.fromkeys(spare, 1)
-        mesh = Mesh(self.mesh.devices.reshape(*shape.values()), tuple(shape))
-        return self._replace(mesh=_with_axes(mesh, AxisType.Auto), batch_shards=1), spare
+    def on_mesh(self, mesh: Mesh) -> "Layout":
+        """The same rules on a mesh whose axes have other sizes."""
+        shards = math.prod(mesh.shape[name] for name in axis_names(self.batch_axis))
+        return self._replace(mesh=_with_axes(mesh, AxisType.Auto), batch_shards=shards)
 
     def _replace(self, **changes: Any) -> "Layout":
         layout = copy.copy(self)

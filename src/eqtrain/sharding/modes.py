@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec, get_abstract_mesh, use_abstract_mesh
+from jax.sharding import AbstractMesh, PartitionSpec, get_abstract_mesh, use_abstract_mesh
 from jaxtyping import Array, PyTree
 
 from eqtrain._base import jaxprs, trees
@@ -23,18 +23,19 @@ from eqtrain.sharding.virtual import compiling_offline
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_IN_EXPLICIT_MODE = (
+_ADVICE = (
     "The layout has explicit=True, and JAX cannot tell how to shard this result. Give the "
     "operation an `out_sharding=`: for an eqx.nn.Embedding that is `weight.at[ids].get("
-    "out_sharding=...)`. Or let the compiler decide for one layer, as BatchNorm needs: "
-    "`jax.sharding.auto_axes(lambda x: layer(x), out_sharding=...)(x)`."
+    "out_sharding=...)`. Gather a weight that FSDP splits with `jax.sharding.reshard`. Or let "
+    "the compiler decide for one layer, as eqx.nn.BatchNorm needs: `jax.sharding.auto_axes(lambda "
+    "layer, x: layer(x), out_sharding=...)(layer, x)`."
 )
 
 
-def under_mesh(layout: Layout) -> contextlib.AbstractContextManager[Any]:
+def _under_mesh(layout: Layout) -> contextlib.AbstractContextManager[Any]:
     """Sets the layout's mesh. JAX lets a traced function set only its axes, not its devices."""
     if jaxprs.is_tracing():
-        return use_abstract_mesh(layout.mesh.abstract_mesh)
+        return jaxprs.tracing_under(layout.mesh.abstract_mesh)
     return jax.set_mesh(layout.mesh)
 
 
@@ -42,7 +43,7 @@ def in_auto_mode(fn: Callable[..., T], layout: Layout, out_specs: PyTree) -> Cal
     """`fn` under the layout's mesh with Auto axes. Its results have the types of the caller's."""
 
     def call(*arguments: Any) -> Any:
-        with contextlib.nullcontext() if get_abstract_mesh().axis_names else under_mesh(layout):
+        with contextlib.nullcontext() if get_abstract_mesh().axis_names else _under_mesh(layout):
             if get_abstract_mesh().explicit_axes:
                 return jax.sharding.auto_axes(fn, out_sharding=out_specs)(*arguments)
             return fn(*arguments)
@@ -57,7 +58,7 @@ def in_users_mode(
     """Calls a user's function from the step's Auto mode. `specs` gives one for each array."""
     with _explaining(layout):
         if not layout.explicit_axes:
-            return fn(*arguments)
+            return _in_auto_mode_or_none(fn, arguments)
         arrays, skeleton = trees.split(arguments)
         packed: Any = jax.sharding.explicit_axes(
             lambda arrays: trees.Packed.of(fn(*skeleton.fill(arrays))),
@@ -76,24 +77,35 @@ def in_either_mode(fn: Callable[P, T]) -> Callable[P, T]:
     """Lets a layer or an operation work in the explicit mode too, however its inputs are split.
 
     Where JAX can tell how to split each intermediate result, the types follow as usual. Otherwise
-    the compiler decides, and only the first axis of the results stays split, as the input's was.
+    the whole of it is `left_to_the_compiler`.
     """
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if not get_abstract_mesh().explicit_axes:
             return fn(*args, **kwargs)
-        # Each attempt gets its own copy, since a layer invalidates the state that it updates.
-        packed = trees.Packed.of((args, kwargs))
-
-        def attempt(packed: trees.Packed) -> trees.Packed:
-            args, kwargs = packed.unpack()
-            return trees.Packed.of(fn(*args, **kwargs))
-
         with contextlib.suppress(Exception):  # Any error that is not about the mode comes again.
-            return attempt(packed).unpack()
-        first = next(filter(trees.is_array, args), None)
-        in_auto: Any = jax.sharding.auto_axes(jax.jit(attempt))
+            # This attempt gets a copy, since a layer invalidates the state that it updates.
+            own_args, own_kwargs = trees.Packed.of((args, kwargs)).unpack()
+            return fn(*own_args, **own_kwargs)
+        return left_to_the_compiler(fn)(*args, **kwargs)
+
+    return call
+
+
+def left_to_the_compiler(fn: Callable[P, T]) -> Callable[P, T]:
+    """`fn` in the Auto mode. Only the first axis of its results stays split, like its input's."""
+
+    def on_packed(packed: trees.Packed) -> trees.Packed:
+        args, kwargs = packed.unpack()
+        return trees.Packed.of(fn(*args, **kwargs))
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not get_abstract_mesh().explicit_axes:
+            return fn(*args, **kwargs)
+        packed, first = trees.Packed.of((args, kwargs)), next(filter(trees.is_array, args), None)
+        in_auto: Any = jax.sharding.auto_axes(jax.jit(on_packed))
         shapes = jax.eval_shape(functools.partial(in_auto, out_sharding=PartitionSpec()), packed)
         specs = jax.tree.map(lambda result: _rows_like(first, result), shapes)
         return in_auto(packed, out_sharding=specs).unpack()
@@ -114,7 +126,7 @@ def _rows_like(other: Any, array: Any) -> PartitionSpec:
 
 def as_built(build: Any, layout: Layout, key: Any) -> PyTree:
     """The shapes of what the jitted `build` returns, with any shardings that it asks for."""
-    with use_abstract_mesh(layout.mesh.abstract_mesh):
+    with jaxprs.tracing_under(layout.mesh.abstract_mesh):
         key = jax.ShapeDtypeStruct(key.shape, key.dtype, sharding=layout.replicated)
         traced = build.trace(key)
         shapes = trees.outline(traced.out_info)
@@ -126,6 +138,25 @@ def as_built(build: Any, layout: Layout, key: Any) -> PyTree:
     return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, shardings)
 
 
+def _in_auto_mode_or_none(fn: Callable[..., T], arguments: tuple) -> T:
+    try:
+        return fn(*arguments)
+    except ValueError as error:
+        if "cannot change the size of the mesh" not in str(error):
+            raise
+    # It closes over arrays on other devices, such as an earlier run's model. JAX takes those for
+    # constants only while no mesh is set.
+    with use_abstract_mesh(AbstractMesh((), ())):
+        return fn(*arguments)
+
+
+def advise_on_types(error: Exception, layout: Layout) -> None:
+    """Says what to do if JAX has refused an operation in the explicit mode."""
+    is_about_types = "shard" in f"{type(error).__name__} {error}".lower()
+    if layout.explicit_axes and is_about_types and _ADVICE not in getattr(error, "__notes__", ()):
+        error.add_note(_ADVICE)
+
+
 @contextlib.contextmanager
 def _explaining(layout: Layout) -> Iterator[None]:
     try:
@@ -134,12 +165,12 @@ def _explaining(layout: Layout) -> Iterator[None]:
         raise
     except Exception as error:
         # JAX has no class of its own for these errors.
-        message = f"{type(error).__name__}: {error}"
-        if layout.explicit_axes and "shard" in message.lower():
-            error.add_note(_IN_EXPLICIT_MODE)
-        elif not layout.explicit_axes and "type Auto" in message:
+        message = str(error)
+        advise_on_types(error, layout)
+        if not layout.explicit_axes and ("type Auto" in message or "(Explicit" in message):
             raise InputError(
-                "This code uses JAX's explicit mode, as `out_sharding=` and `reshard` do. Give the "
-                f"step layout=eqtrain.Layout(mesh, explicit=True). JAX says: {error}"
+                "This code uses JAX's explicit mode, by `out_sharding=`, `reshard`, or arrays that "
+                "it closes over on a mesh with Explicit axes. Give the step "
+                f"layout=eqtrain.Layout(mesh, explicit=True). JAX says: {error}"
             ) from error
         raise

@@ -15,7 +15,7 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.jaxprs import Tracer, is_tracing
 from eqtrain._base.types import Batch
 from eqtrain.sharding import processes
-from eqtrain.sharding.layout import Layout
+from eqtrain.sharding.layout import Layout, axis_names, trimmed
 from eqtrain.sharding.narrow import narrow
 
 
@@ -33,6 +33,12 @@ def place(array: Any, sharding: NamedSharding) -> Array:
     spans_processes = isinstance(array, jax.Array) and not array.is_fully_addressable
     if sharding.is_fully_addressable and not spans_processes:
         return jax.device_put(array, sharding)
+    if spans_processes and array.sharding.is_equivalent_to(sharding, array.ndim):
+        # Only the mesh's names or types differ, which `device_put` refuses across processes.
+        bits = trees.to_bits(array)
+        shards = [shard.data for shard in bits.addressable_shards]
+        renamed = jax.make_array_from_single_device_arrays(bits.shape, sharding, shards)
+        return trees.from_bits(renamed, like=array)
     if spans_processes and array.sharding.device_set == sharding.device_set:
         return jax.device_put(array, sharding)
     # Across processes, `device_put` rejects keys and NaNs.
@@ -52,6 +58,25 @@ def place_tree(tree: PyTree, layout: Layout, *, replicate: bool = False) -> PyTr
     shardings = [layout.replicated] * len(arrays) if replicate else layout.shardings(tree)
     with outside_any_mesh():
         return skeleton.fill(map(place, arrays, shardings))
+
+
+def for_whole_batches(layout: Layout) -> tuple[Layout, Callable[[PyTree], PyTree]]:
+    """A layout on the same devices whose batch axes have the size 1, and how to bring arrays there.
+
+    A function that is written for the mesh can then take rows that the devices do not divide. The
+    real axes get other names, so no array has to move.
+    """
+    renamed = {name: f"{name}_unsplit" for name in axis_names(layout.batch_axis)}
+    shape = {renamed.get(name, name): size for name, size in layout.mesh.shape.items()}
+    shape |= dict.fromkeys(renamed, 1)
+    layout = layout.on_mesh(Mesh(layout.mesh.devices.reshape(*shape.values()), tuple(shape)))
+
+    def relabel(array: Any) -> Array:
+        axes = ([renamed.get(x, x) for x in axis_names(own)] for own in array.sharding.spec)
+        with outside_any_mesh():
+            return place(array, NamedSharding(layout.mesh, trimmed(axes)))
+
+    return layout, functools.partial(jax.tree.map, relabel)
 
 
 def local_rows(sharding: NamedSharding, size: int) -> Int[np.ndarray, " rows"]:

@@ -1,5 +1,6 @@
 """Running a step on whatever state and batch a user has: finding its program, and placing both."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,9 +13,9 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from eqtrain._base import jaxprs, trees
 from eqtrain._base.types import Batch
 from eqtrain.ops.compiler import Jitted
-from eqtrain.sharding.layout import Layout, axis_names, trimmed
+from eqtrain.sharding.layout import Layout
 from eqtrain.sharding.modes import as_built, in_auto_mode, in_users_mode
-from eqtrain.sharding.placement import outside_any_mesh, place
+from eqtrain.sharding.placement import for_whole_batches, outside_any_mesh, place
 from eqtrain.step.checks.recompiles import RecompileWatch
 from eqtrain.step.compiled import Arrays, ByIdentity, Program, copies, form_of_batch, loop_arguments
 from eqtrain.step.definition import Definition
@@ -170,32 +171,35 @@ class Inference:
 
     def __init__(self, program: Program, options: tuple[Any, ...], arrays: Arrays) -> None:
         self._program, self._options, self._arrays = program, options, arrays
-        self._trapped: dict[Any, Any] = {}
+        self._runners: dict[Any, tuple[Any, Callable[[Any], Any], Arrays]] = {}
 
     def __call__(self, batch: Batch, start: int) -> PyTree:
-        jitted, arguments = self._prepared(batch, start)
-        if (form := form_of_batch(batch)) not in self._trapped:
-            self._trapped[form] = trapped(jitted, *arguments)
-        return (self._trapped[form] or jitted)(*arguments)
+        run, relabel, arrays = self._runner(batch)
+        return run(arrays, relabel(batch), np.int32(start))
 
     def compile_ahead(self, batch: Batch) -> None:
-        jitted, arguments = self._prepared(batch, 0)
-        safe = trapped(jitted, *arguments)
-        (safe.jitted if safe else jitted).compile_ahead(*arguments)
+        run, relabel, arrays = self._runner(batch)
+        run.compile_ahead(arrays, relabel(batch), np.int32(0))
 
-    def _prepared(self, batch: Batch, start: int) -> tuple[Jitted, tuple[Any, ...]]:
-        layout, arrays = self._program.layout, self._arrays
-        if self._program.definition.rows.examples(batch) % layout.batch_shards:
-            # No array moves. Each is only described by the axes of another mesh.
-            layout, names = layout.for_whole_batches()
+    def _runner(self, batch: Batch) -> tuple[Any, Callable[[Any], Any], Arrays]:
+        if (form := form_of_batch(batch)) not in self._runners:
+            self._runners[form] = self._new_runner(batch)
+        return self._runners[form]
 
-            def renamed(array: Any) -> Array:
-                axes = ([names.get(x, x) for x in axis_names(own)] for own in array.sharding.spec)
-                return place(array, NamedSharding(layout.mesh, trimmed(axes)))
+    def _new_runner(self, batch: Batch) -> tuple[Any, Callable[[Any], Any], Arrays]:
+        layout = self._program.layout
+        if self._program.definition.rows.examples(batch) % layout.batch_shards == 0:
+            return self._traced(layout, lambda tree: tree, batch)
+        # The devices do not divide these rows. That matters only to a function that splits them
+        # itself. Any other keeps its own mesh, to which it may have tied a sharding.
+        if not (layout.explicit_axes or jaxprs.is_eager()):
+            with contextlib.suppress(ValueError):
+                return self._traced(layout, lambda tree: tree, batch)
+        return self._traced(*for_whole_batches(layout), batch)
 
-            with outside_any_mesh():
-                arrays, batch = jax.tree.map(renamed, (arrays, batch))
-        return self._program.inference(*self._options, layout), (arrays, batch, np.int32(start))
+    def _traced(self, layout: Layout, relabel: Callable[[Any], Any], batch: Batch) -> Any:
+        jitted, arrays = self._program.inference(*self._options, layout), relabel(self._arrays)
+        return trapped(jitted, arrays, relabel(batch), np.int32(0)) or jitted, relabel, arrays
 
 
 def _form_of(state: TrainState) -> tuple[Arrays, Any]:

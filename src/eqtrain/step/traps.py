@@ -40,11 +40,12 @@ class Trapped:
         self._errors: list[Exception] = []
         run = jaxprs.jaxpr_as_fun(jaxprs.wrap_callbacks(traced.jaxpr, self._noting_errors))
         outputs = traced.out_tree
-        self.jitted = original.replaced(lambda *x: outputs.unflatten(run(*jax.tree.leaves(x))))
+        self._jitted = original.replaced(lambda *x: outputs.unflatten(run(*jax.tree.leaves(x))))
+        self.compile_ahead = self._jitted.compile_ahead
 
     def __call__(self, *arguments: Any) -> Any:
         self._errors.clear()
-        results = jax.block_until_ready(self.jitted(*arguments))
+        results = jax.block_until_ready(self._jitted(*arguments))
         own = self._errors[0] if self._errors else None
         # A callback may run in one process only, but all must stop at the same step.
         # Its first paragraph is the message. Equinox adds advice for other kinds of program.

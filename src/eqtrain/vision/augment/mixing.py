@@ -12,7 +12,7 @@ from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.augment.edits import box_mask
 
 
-@jax.custom_batching.custom_vmap
+@in_either_mode
 def partner(example: PyTree) -> PyTree:
     """Returns the example to mix with: under `vmap`, the one half a batch away.
 
@@ -28,10 +28,15 @@ def partner(example: PyTree) -> PyTree:
 
     See also: `et.vision.mixup`, `et.vision.cutmix`, `et.per_example`.
     """
+    return _partner(example)
+
+
+@jax.custom_batching.custom_vmap
+def _partner(example: PyTree) -> PyTree:
     return example
 
 
-@partner.def_vmap
+@_partner.def_vmap
 def _partner_under_vmap(size: int, batched: list[PyTree], batch: PyTree) -> tuple[PyTree, PyTree]:
     """The batching rule of `partner`, which rolls every batched leaf by half the batch."""
 
