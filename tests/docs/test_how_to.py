@@ -1,17 +1,21 @@
 """Each how-to runs with nothing but the page's set-up, and does what its text says."""
 
 import copy
+import dataclasses
 import json
 import shlex
 import signal
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import numpy as np
+import optax
 import pytest
 import scipy.special
 
 import eqtrain as et
+from tests import models
 from tests.docs import pages
 
 pytestmark = pytest.mark.slow
@@ -99,6 +103,69 @@ def test_use_a_target_network(follow):
             break
 
 
+def resumed(names, step, loader, stop_at, **options):
+    """The section's run again, in two parts."""
+    config = dataclasses.replace(names["config"], run_dir=Path("runs/again"))
+    et.fit(step, names["start"], loader, dataclasses.replace(config, stop_at=stop_at), **options)
+    return et.fit(step, names["start"], loader, config, **options).state
+
+
+def test_truncate_backpropagation_through_time(follow):
+    names = follow()
+    step, loader, state = names["rnn_step"], names["chunk_loader"], names["result"].state
+    models.assert_identical(resumed(names, step, loader, stop_at=13), state)
+
+    @eqx.filter_jit
+    def unroll(model, hidden, xs):
+        outputs = []
+        for x in xs.swapaxes(0, 1):
+            hidden = jax.vmap(model["cell"])(x, hidden)
+            outputs.append(jax.vmap(model["head"])(hidden))
+        return jax.numpy.stack(outputs, 1), hidden
+
+    @eqx.filter_jit
+    @eqx.filter_grad(has_aux=True)
+    def gradient(model, hidden, xs, ys):
+        outputs, hidden = unroll(model, hidden, xs)
+        return ((outputs - ys) ** 2).mean(), hidden
+
+    # A plain loop over slices of the sequences, into the second epoch.
+    xs, ys = (np.split(names[name], 10, axis=1) for name in ["signal", "echo"])
+    model, optimizer, zeros = names["rnn"], names["optimizer"], np.zeros((16, 16), "float32")
+    moments, hidden, ours = optimizer.init(model), zeros, names["start"]
+    for n in range(12):
+        gradients, hidden = gradient(model, hidden if n % 10 else zeros, xs[n % 10], ys[n % 10])
+        updates, moments = optimizer.update(gradients, moments)
+        model, (ours, _) = optax.apply_updates(model, updates), step(ours, loader.batch(n))
+    np.testing.assert_allclose(ours.model_state, hidden, atol=1e-5)
+    np.testing.assert_allclose(ours.model["cell"].weight_hh, model["cell"].weight_hh, atol=1e-5)
+
+    # The first two targets of a chunk are inputs of the one before. A guess has an error of 1.
+    outputs, _ = unroll(state.model, unroll(state.model, zeros, xs[0])[1], xs[1])
+    assert np.mean((outputs - ys[1])[:, :2] ** 2) < 0.05
+
+
+def test_train_a_flax_nnx_module(follow):
+    pytest.importorskip("flax")
+    names = follow()
+    step, result, valid = names["nnx_step"], names["result"], names["valid"]
+    again = resumed(names, step, names["loader"], stop_at=13, valid=names["valid_loader"])
+    models.assert_identical(again, result.state)
+
+    first, norm, _, dropout, last = names["trained"].layers
+    assert dropout.rngs.count[...] == 60  # Each step has drawn a mask of its own.
+    hidden = valid["x"] @ np.asarray(first.kernel[...]) + np.asarray(first.bias[...])
+    mean, var, scale, bias = (
+        np.asarray(x[...]) for x in [norm.mean, norm.var, norm.scale, norm.bias]
+    )
+    np.testing.assert_allclose(var, hidden.var(0), rtol=0.3)
+    hidden = np.maximum((hidden - mean) / np.sqrt(var + norm.epsilon) * scale + bias, 0)
+    scores = hidden @ np.asarray(last.kernel[...]) + np.asarray(last.bias[...])
+    loss = -scipy.special.log_softmax(scores, axis=1)[np.arange(320), valid["label"]].mean()
+    assert result.valid["loss"] == pytest.approx(loss, rel=1e-5)
+    assert loss < 0.25
+
+
 def test_balance_rare_classes(follow):
     names = follow()
     result, train, valid = names["result"], names["train"], names["valid"]
@@ -156,6 +223,26 @@ def test_validate_with_auroc(follow):
     assert result.valid["auroc"] == pytest.approx(wins.mean())
     assert result.valid["loss"] == pytest.approx(losses(result.state.model, valid).mean(), rel=1e-5)
     assert result.best_score >= result.valid["auroc"] > 0.85
+
+
+def test_look_at_the_gradients(follow):
+    """Backpropagation in NumPy, from the state before step 21 and the batch that it took."""
+    names = follow()
+    for event in et.train(names["step"], names["state"], names["loader"]):
+        if event.step == 20:
+            before = event.state
+        if event.step == 21:
+            batch, used_norm = jax.device_get((event.batch, event.metrics["grad_norm"]))
+            break
+    first, last = jax.device_get([(layer.weight, layer.bias) for layer in before.model.layers])
+    errors = scipy.special.softmax(logits(before.model, batch["x"]), 1) - np.eye(2)[batch["label"]]
+    is_active = batch["x"] @ first[0].T + first[1] > 0
+    expected = (errors @ last[0] * is_active).T @ batch["x"] / 32
+    assert len(names["largest"]) == 3
+    assert names["largest"][0] == pytest.approx(abs(expected).max(), rel=1e-5)
+    assert names["result"].history["train"]["next_idle_units"][0] == np.sum(~is_active.any(0))
+    gradients = names["step"].gradients(before, batch)
+    assert float(optax.tree.norm(gradients)) == pytest.approx(used_norm, rel=1e-5)
 
 
 def test_write_your_own_logger(follow):
