@@ -112,14 +112,35 @@ def make_step(**options: Any) -> et.Step:
 def fit(task: Task, **options: Any) -> Contender:
     step = make_step()
     state = step.init(task.model, key=jax.random.key(KEY), model_state=task.state)
+    return _fit(task, step, state, lambda state: (state.model, state.model_state), **options)
 
+
+def fit_custom(task: Task) -> Contender:
+    """The floor's own update, as a custom step."""
+
+    def own(trained: tuple, batch: Any, key: Array) -> tuple[tuple, dict[str, Array]]:
+        trained, loss = update(trained, batch)
+        return trained, {"loss": loss}
+
+    step = et.custom_step(own, layout=et.data_parallel(1))
+    state = step.init(start(task.model, task.state), key=jax.random.key(KEY))
+    return _fit(task, step, state, lambda state: state.model[:2])
+
+
+def _fit(
+    task: Task,
+    step: et.Step,
+    state: et.TrainState,
+    model_and_state: Callable[[et.TrainState], tuple],
+    **options: Any,
+) -> Contender:
     def train() -> et.TrainState:
         nonlocal state
         config = et.FitConfig(int(state.step) + task.steps, quiet=True, **options)
         state = et.fit(step, state, task.loader, config).state
         return state
 
-    return Contender(train, lambda: task.loss(state.model, state.model_state))
+    return Contender(train, lambda: task.loss(*model_and_state(state)))
 
 
 def own_loop(task: Task, **options: Any) -> Contender:

@@ -11,6 +11,7 @@ def figures() -> Iterator[Figure]:
     task = tasks.mlp(width=32, layers=32, batch_size=32, steps=1000)
     more = {
         "eqtrain fit, fuse=50": functools.partial(loops.fit, fuse=50),
+        "eqtrain fit, custom_step": loops.fit_custom,
         "eqtrain step": loops.own_loop,
         "eqtrain step, donate=True": functools.partial(loops.own_loop, donate=True),
     }

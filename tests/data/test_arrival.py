@@ -11,7 +11,8 @@ import pytest
 
 import eqtrain as et
 from eqtrain.data.loader import evaluation_batches
-from eqtrain.sharding import narrow, placement
+from eqtrain.sharding import narrow
+from eqtrain.step.rows import Rows
 
 IDS = 1_700_000_000_000 + np.arange(16)
 
@@ -26,7 +27,7 @@ def layout_of(devices):
 
 
 def placed(data, layout):
-    return [placement.place_batch(data, layout.batch_sharding) for _ in range(3)]
+    return [Rows().place(data, layout) for _ in range(3)]
 
 
 def streamed(data, layout, workers=0):
@@ -39,7 +40,7 @@ def threaded(data, layout):
 
 
 def evaluated(data, layout):
-    return [batch for _, batch in evaluation_batches(et.Loader(data, 8, workers=2), layout)]
+    return [batch for *_, batch in evaluation_batches(et.Loader(data, 8, workers=2), layout)]
 
 
 WAYS = pytest.mark.parametrize("way", [placed, streamed, threaded, evaluated])
@@ -68,7 +69,7 @@ def test_values_that_fit_arrive_as_jax_would_put_them_there():
         np.array([0.1, 1 / 3, 1j, 2**24 + 1]),
     )
     with np.errstate(all="raise"):
-        found = placement.place_batch(batch, layout_of(1).batch_sharding)
+        found = Rows().place(batch, layout_of(1))
     for ours, theirs in zip(found, jax.device_put(batch), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
@@ -120,10 +121,10 @@ def read_only(array):
 @pytest.mark.parametrize("wrap", [np.asarray, read_only, Tensor, lambda array: array[:, ::2]])
 @pytest.mark.parametrize("beside", [None, jnp.zeros], ids=["alone", "beside a JAX array"])
 def test_a_placed_batch_does_not_change_with_its_buffer(devices, wrap, beside):
-    buffer, sharding, batches = aligned((8, 1024)), layout_of(devices).batch_sharding, []
+    buffer, layout, batches = aligned((8, 1024)), layout_of(devices), []
     for n in range(4):
         buffer[:] = n
-        batches.append(placement.place_batch((wrap(buffer), beside and beside(8)), sharding)[0])
+        batches.append(Rows().place((wrap(buffer), beside and beside(8)), layout)[0])
     buffer[:] = -1
     assert [np.unique(batch).tolist() for batch in batches] == [[0], [1], [2], [3]]
 
@@ -148,7 +149,7 @@ def test_a_loaders_own_batches_are_not_copied_again():
 
 
 def test_no_batch_stays_none():
-    assert placement.place_batch(None, layout_of(4).batch_sharding) is None
+    assert Rows().place(None, layout_of(4)) is None
 
 
 X, Y = np.zeros((40, 3), np.float32), np.zeros(40, np.int32)

@@ -177,9 +177,9 @@ def test_stream_starts_anywhere_and_shards(devices):
 def test_sweep_gives_every_example_once_in_order(size, batch_size, devices):
     layout = et.data_parallel(jax.devices()[:devices])
     swept = list(evaluation_batches(et.Loader(np.arange(size), batch_size), layout))
-    assert np.concatenate([batch for _, batch in swept]).tolist() == list(range(size))
-    for start, batch in swept:
-        assert start == np.asarray(batch)[0] and len(batch) <= max(batch_size, devices)
+    assert np.concatenate([batch for *_, batch in swept]).tolist() == list(range(size))
+    for start, count, batch in swept:
+        assert start == np.asarray(batch)[0] and len(batch) == count <= max(batch_size, devices)
 
 
 def test_identity_follows_what_determines_the_batches():

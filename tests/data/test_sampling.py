@@ -110,14 +110,17 @@ def test_batches_depend_on_neither_workers_nor_processes_nor_the_start(kind, mon
     expected = [LOADERS[kind](workers=0).batch(n) for n in range(5, 14)]
     layout, threaded = et.data_parallel(2), pickle.loads(pickle.dumps(LOADERS[kind](workers=3)))
     for on_the_way_to_devices in ("narrow", "_put"):
-        monkeypatch.setattr(placement, on_the_way_to_devices, lambda local, *_: local)
+        monkeypatch.setattr(placement, on_the_way_to_devices, lambda local, *_, **__: local)
     halves = []
     for rows in np.split(np.arange(threaded.batch_size), 2):  # Each is one process's share.
         monkeypatch.setattr(placement, "local_rows", lambda *_, rows=rows: rows)
         stream = threaded.stream(layout, 5)
         halves.append(list(itertools.islice(stream, 9)))
         stream.close()
-    models.assert_identical(jax.tree.map(lambda *x: np.concatenate(x), *halves), expected)
+    if kind == "collate":  # Each process makes the whole batch.
+        models.assert_identical(halves, [expected] * 2)
+    else:
+        models.assert_identical(jax.tree.map(lambda *x: np.concatenate(x), *halves), expected)
 
 
 def test_an_example_that_is_drawn_twice_is_transformed_anew():
@@ -174,7 +177,6 @@ def test_declared_lengths_compile_once_each_without_a_warning(tmp_path):
         ({"weights": LABELS, "shuffle": False}, "shuffle=False"),
         ({"weights": "balanced", "source": {"y": LABELS / 3}}, "one class for each"),
         ({"weights": "balanced", "source": et.data.mix([COLUMNS], [1])}, "weights of its own"),
-        ({"collate": lambda examples: np.ones(3)}, "3 rows of 8"),
     ],
 )
 def test_mistakes_are_named(options, message):

@@ -43,6 +43,11 @@ def test_step():
     assert names["logits"].shape == (len(names["data"]["x"]), 3)
     assert names["measured"]["accuracy"] == np.mean(names["logits"].argmax(1) == names["data"]["y"])
     assert {"critic/loss", "generator/loss"} <= names["both"].keys()
+    ts = names["ts"]
+    assert names["fitted"]["loss"] == pytest.approx(
+        np.mean((np.exp(-ts) - np.exp(-2 * ts)) ** 2), 1e-5
+    )
+    np.testing.assert_allclose(names["found"].state.model, 3, atol=0.02)
 
 
 @pytest.mark.slow
@@ -82,7 +87,9 @@ def test_export():
 
 
 def test_sharding():
-    weight = run("sharding")["state"].model.layers[0].weight
+    names = run("sharding")
+    weight, up = names["state"].model.layers[0].weight, names["typed"].model["up"]
+    assert up.sharding.shard_shape(up.shape) == (8, 128)
     assert weight.sharding.shard_shape(weight.shape) == (len(weight) // 2, weight.shape[1])
 
 

@@ -64,7 +64,7 @@ def manual():
 
 def is_mentioned(name):
     """Whether the manual has `name` as code, or as an entry in a docstring's list."""
-    return re.search(rf"(?m)([`.]|def ){name}\b|^ +{name}:", manual()) is not None
+    return re.search(rf"(?m)((?<!nnx)[`.]|def ){name}\b|^ +{name}:", manual()) is not None
 
 
 def is_shown(cls, name):

@@ -27,7 +27,11 @@ def by_numpy(slope, ys):
     return np.mean(residuals**2), np.mean(residuals * TS)
 
 
-@pytest.mark.parametrize("loss_fn", [error, et.per_example(error)], ids=["batch", "example"])
+@pytest.mark.parametrize(
+    "loss_fn",
+    [error, et.per_example(error), lambda *x: et.per_example(error)(*x)],
+    ids=["batch", "example", "nested"],
+)
 @pytest.mark.parametrize(("devices", "accumulate"), [(1, 1), (4, 2)])
 def test_shared_leaves_are_never_split(loss_fn, devices, accumulate):
     options = {"layout": et.data_parallel(devices), "accumulate": accumulate, "shared": ["grid"]}
@@ -58,6 +62,18 @@ def test_a_batch_that_cannot_be_split_is_refused(options, message):
     step = et.make_step(error, optax.sgd(1.0), **{"layout": et.data_parallel(1)} | options)
     with pytest.raises(et.InputError, match=message):
         step(step.init(jnp.float32(2), key=KEY), with_grid(YS[:8]))
+
+
+def test_a_shared_leaf_is_not_taken_from_a_loaders_rows():
+    step, loader = one_device(error, shared=["ts"]), et.Loader({"ys": YS[:8], "ts": TS}, 4)
+    with pytest.raises(et.InputError, match="`collate`"):
+        et.train(step, step.init(jnp.ones(()), key=KEY), loader)
+
+
+def test_a_mean_over_a_batch_without_rows_is_weighted_by_the_loaders_examples():
+    loader = et.Loader(np.arange(10.0), 8, collate=lambda x: {"y": np.stack(x), "edges": TS[:5]})
+    step = one_device(lambda model, batch, key: batch["y"].mean())
+    assert et.evaluate(step, step.init(jnp.ones(()), key=KEY), loader)["loss"] == 4.5
 
 
 def joined(graphs):

@@ -129,6 +129,23 @@ def test_a_carry_that_is_not_finite_is_skipped_and_then_explained():
         list(et.train(step, first, [np.ones(1)] + [np.zeros(1)] * 9, max_nonfinite=2))
 
 
+@pytest.mark.parametrize("passes_metrics_on", [False, True])
+def test_an_inner_step_that_is_not_finite_is_counted_and_goes_on(passes_metrics_on):
+    inner = models.one_device(lambda weight, x, key: (weight * x).sum())
+
+    def update(carry, x, key):
+        state, metrics = inner(carry["learner"], x)
+        return {"learner": state}, metrics if passes_metrics_on else {"loss": x[0]}
+
+    step, good, bad = et.custom_step(update, layout=ONE), np.ones(1), np.full(1, np.nan)
+    state = step.init({"learner": inner.init(jnp.ones(()), key=KEY)}, key=KEY)
+    result = et.fit(step, state, [good, bad, good], et.FitConfig(3, quiet=True))
+    assert (result.train["skipped"], result.state.model["learner"].step) == (1, 3)
+    assert result.train["loss"] == pytest.approx(0.95 if passes_metrics_on else 1)
+    with pytest.raises(et.NonFiniteError, match="2 steps in a row"):
+        list(et.train(step, state, [bad] * 5, max_nonfinite=2))
+
+
 @pytest.mark.parametrize(
     ("update", "message"),
     [

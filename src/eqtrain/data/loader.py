@@ -231,8 +231,8 @@ class Loader:
 
 def evaluation_batches(
     loader: Loader, layout: Layout, *, one_of_each_size: bool = False
-) -> Generator[tuple[int, Batch], None, None]:
-    """Every example once, in order, as pairs of a batch's first index and the batch on the devices.
+) -> Generator[tuple[int, int, Batch], None, None]:
+    """Every example once, in order: a batch's first index, its size, and it on the devices.
 
     Nothing is padded. If the last few examples do not divide evenly over the shards, they form a
     batch of their own, which is replicated on all devices. What `collate` makes stays on the host.
@@ -242,16 +242,16 @@ def evaluation_batches(
     batch_size = max(shards, loader.batch_size // shards * shards)
     edges = sorted({*range(0, divisible, batch_size), divisible, total})
 
-    def load(span: tuple[int, int]) -> tuple[int, Batch]:
+    def load(span: tuple[int, int]) -> tuple[int, int, Batch]:
         start, stop = span
         read = functools.partial(
             loader._read, np.arange(start, stop), stream_of=lambda row: (_EVALUATE, 0, start + row)
         )
         if loader.collate is not None:
-            return start, read(np.arange(stop - start))
+            return start, stop - start, read(np.arange(stop - start))
         sharding: NamedSharding = layout.batch_sharding if stop <= divisible else layout.replicated
         local = read(placement.local_rows(sharding, stop - start))
-        return start, placement.from_local_rows(local, sharding, stop - start)[0]
+        return start, stop - start, placement.from_local_rows(local, sharding, stop - start)[0]
 
     spans = itertools.pairwise(edges)
     if one_of_each_size:

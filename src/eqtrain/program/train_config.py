@@ -294,7 +294,7 @@ class TrainConfig(FitConfig):
         }
         step = make_step(loss_fn, **configured | options)
         if loader.collate is None:
-            step.definition.require_batch_size(loader.batch_size)
+            step.definition.require_batch_size(loader.batch_size, option=" (--batch-size)")
         return step
 
     def fit(

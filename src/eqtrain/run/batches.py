@@ -13,7 +13,12 @@ def require_trainable(batches: Any, step: Step) -> None:
     """Refuses batches that `step` cannot train on."""
     if isinstance(batches, Loader):
         if batches.collate is None:  # That may make any rows of its examples.
-            step.definition.require_batch_size(batches.batch_size)
+            step.definition.require_batch_size(batches.batch_size, option=" (--batch-size)")
+            if step.definition.rows.shared:
+                raise InputError(
+                    "The step has `shared` leaves, but a Loader takes rows of all that its source "
+                    "holds. Leave those out of the source, and add them in the loader's `collate`."
+                )
         batches.indices(0)  # This refuses a batch that is larger than the data set.
     elif batches is None:
         step.definition.require_batch(None)

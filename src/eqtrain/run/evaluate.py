@@ -142,7 +142,7 @@ def compile_ahead(
     if is_foreseeable and can_compile_ahead(step.layout.platform):
         infer = step.compiler.inference(task, fn, state, ema=ema)
         try:
-            for _, batch in list(evaluation_batches(loader, step.layout, one_of_each_size=True)):
+            for *_, batch in list(evaluation_batches(loader, step.layout, one_of_each_size=True)):
                 infer.compile_ahead(batch)
         except Warning:  # The user has made it an error, and some are given only once.
             raise
@@ -163,8 +163,8 @@ def _infer(
     infer, running = step.compiler.inference(task, fn, state, ema=ema), None
     try:
         with contextlib.closing(_batches(loader, step)) as batches:
-            for start, batch in batches:
-                results = infer(batch, start)
+            for start, examples, batch in batches:
+                results = infer(batch, start, examples)
                 if running is not None:
                     yield jax.device_get(running)
                 running = step.definition.rows.find_count(batch), results
@@ -175,20 +175,23 @@ def _infer(
     yield jax.device_get(running)
 
 
-def _batches(loader: Any, step: Step) -> Generator[tuple[int, Batch], None, None]:
+def _batches(loader: Any, step: Step) -> Generator[tuple[int, float, Batch], None, None]:
+    """Each batch on the devices, after the index of its first example and their number."""
     if not isinstance(loader, Loader):
         require_batches(loader, "'loader'")
-        yield from _placed(loader, step)
+        yield from _placed(((None, batch) for batch in loader), step)
         return
     with contextlib.closing(evaluation_batches(loader, step.layout)) as batches:
         is_placed = loader.collate is None
-        yield from batches if is_placed else _placed((batch for _, batch in batches), step)
+        yield from batches if is_placed else _placed((x[1:] for x in batches), step)
 
 
-def _placed(batches: Iterable[Batch], step: Step) -> Iterator[tuple[int, Batch]]:
+def _placed(
+    batches: Iterable[tuple[int | None, Batch]], step: Step
+) -> Iterator[tuple[int, float, Batch]]:
     """As `evaluation_batches` does for a loader, this replicates the rows that do not divide."""
     rows, layout, start = step.definition.rows, step.layout, 0
-    for batch in batches:
+    for examples, batch in batches:
         size = (rows.count if layout.batch_shards > 1 else rows.find_count)(batch)
         size = 1 if size is None else size
         divisible = size - size % layout.batch_shards
@@ -196,5 +199,6 @@ def _placed(batches: Iterable[Batch], step: Step) -> Iterator[tuple[int, Batch]]
             if first < stop:
                 take = operator.itemgetter(slice(first, stop))
                 part = batch if stop - first == size else rows.map(take, batch)
-                yield start + first, rows.place(part, layout)
+                share = (examples or size) * (stop - first) / size
+                yield start + first, share, rows.place(part, layout)
         start += size

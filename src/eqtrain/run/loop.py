@@ -185,7 +185,10 @@ class Loop:
         if is_last_straw or not self._skip_errors:
             indices = self.feed.indices(self.steps_taken + 1)
             report = diagnose(self.step, state, batch, indices, str(caught))
-            raise StepError(report) from caught.__cause__
+            error = StepError(report)
+            if self._skip_errors:
+                error.add_note(f"This was the last of {limit} steps in a row that failed.")
+            raise error from caught.__cause__
         state, report = as_skipped(state, caught.results[1].report)
         self._arrays = self._program.place(self._program.flatten(state))
         return Output(report, jnp.array(False))

@@ -28,6 +28,7 @@ _ADVICE = {
     "update": "The gradients are finite, so look at the optimiser and its schedule.",
     "gradient norm": f"The gradients are finite but huge: lower {_RATE}, or rescale the data.",
     "check": "skip_errors (--skip-errors) skips such steps, until max_nonfinite come in a row.",
+    "inner step": "A step that the update calls was non-finite. Replay that one on its own.",
     "carry": "The update made these values. Look for log(0), 0/0 or an overflow in it.",
     "new state": f"The update is finite, but its result overflows. Lower {_RATE}.",
 }
@@ -43,8 +44,8 @@ class PostMortem:
     step: int
     stage: str | None
     """What went bad first: batch, model, loss, layer state, gradient, update, gradient norm,
-    new state (the weights or the optimiser's state after the update), a custom step's carry, or
-    a check that raised an error."""
+    new state (the weights or the optimiser's state after the update), a custom step's inner step
+    or carry, or a check that raised an error."""
     leaves: list[str]
     """The non-finite leaves of that stage."""
     indices: np.ndarray | None
@@ -156,7 +157,7 @@ def diagnose(
     leaves = [path for path, is_nonfinite in flags.items() if is_nonfinite and path]
 
     size, bad_rows = step.definition.rows.examples(batch), set()
-    rows = step.definition.rows.map(processes.to_host, batch, lambda _: None)
+    rows = processes.to_host(step.definition.rows.without_shared(batch))
     # A `collate` need not make a row for each example, as when it joins graphs.
     if indices is None or len(indices) == size:
         for leaf in filter(trees.is_float, jax.tree.leaves(rows)):

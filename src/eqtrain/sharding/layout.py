@@ -137,22 +137,18 @@ class Layout:
         return [follow(*item) for item in trees.named_arrays(tree)]
 
     def specs_of_model(self, model: PyTree) -> list[PartitionSpec]:
-        """`specs` for a tree that counts as the model, even if it is a `TrainState` itself."""
+        # The tree counts as the model, even if it is a `TrainState` itself.
         return [self._spec(path, array) for path, array in trees.named_arrays(model)]
 
-    # Layouts that follow from this one.
+    # Layouts that follow from this one. These are for the step, so the API page leaves them out.
 
     def keeping(self, tree: PyTree) -> "Layout":
-        """`keeping_arrays_of` a model, or of the one in a `TrainState`."""
         if isinstance(tree, HoldsModel):
             return self.keeping_arrays_of(tree.model, leading_axes=1 if tree.members else 0)
         return self.keeping_arrays_of(tree)
 
     def keeping_arrays_of(self, model: PyTree, *, leading_axes: int = 0) -> "Layout":
-        """This layout, with a note of each of these arrays that is split over its mesh.
-
-        While a step is traced, its arrays no longer say how they are split, but the note does.
-        """
+        # While a step is traced, its arrays no longer say how they are split, but `kept` does.
         kept = {}
         for path, array in trees.named_arrays(model):
             typed = jax.typeof(array) if isinstance(array, Tracer) else array
@@ -166,11 +162,9 @@ class Layout:
         return self._replace(kept=self.kept | kept) if kept else self
 
     def with_auto_axes(self) -> "Layout":
-        """The layout as the step's own arithmetic sees it."""
         return self._replace(mesh=_with_axes(self.mesh, AxisType.Auto))
 
     def on_mesh(self, mesh: Mesh) -> "Layout":
-        """The same rules on a mesh whose axes have other sizes."""
         shards = math.prod(mesh.shape[name] for name in axis_names(self.batch_axis))
         return self._replace(mesh=_with_axes(mesh, AxisType.Auto), batch_shards=shards)
 

@@ -86,8 +86,7 @@ def in_either_mode(fn: Callable[P, T]) -> Callable[P, T]:
             return fn(*args, **kwargs)
         with contextlib.suppress(Exception):  # Any error that is not about the mode comes again.
             # This attempt gets a copy, since a layer invalidates the state that it updates.
-            own_args, own_kwargs = trees.Packed.of((args, kwargs)).unpack()
-            return fn(*own_args, **own_kwargs)
+            return _unpacked(fn, trees.Packed.of((args, kwargs)))
         return left_to_the_compiler(fn)(*args, **kwargs)
 
     return call
@@ -97,8 +96,7 @@ def left_to_the_compiler(fn: Callable[P, T]) -> Callable[P, T]:
     """`fn` in the Auto mode. Only the first axis of its results stays split, like its input's."""
 
     def on_packed(packed: trees.Packed) -> trees.Packed:
-        args, kwargs = packed.unpack()
-        return trees.Packed.of(fn(*args, **kwargs))
+        return trees.Packed.of(_unpacked(fn, packed))
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -111,6 +109,11 @@ def left_to_the_compiler(fn: Callable[P, T]) -> Callable[P, T]:
         return in_auto(packed, out_sharding=specs).unpack()
 
     return call
+
+
+def _unpacked(fn: Callable[..., T], arguments: trees.Packed) -> T:
+    args, kwargs = arguments.unpack()
+    return fn(*args, **kwargs)
 
 
 def like_rows_of(other: Any, rows: Array) -> Array:

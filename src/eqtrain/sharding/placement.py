@@ -21,9 +21,8 @@ from eqtrain.sharding.narrow import narrow
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
     """Suspends a mesh that the caller set with `jax.set_mesh`, since a layout has its own."""
-    if jax.sharding.get_abstract_mesh().empty or is_tracing():
-        return contextlib.nullcontext()
-    return jax.set_mesh(None)
+    # JAX's caches tell a suspended mesh from none, so it is suspended even if none is set.
+    return contextlib.nullcontext() if is_tracing() else jax.set_mesh(None)
 
 
 def place(array: Any, sharding: NamedSharding) -> Array:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, PyTree
 
 from eqtrain._base import jaxprs, trees
 from eqtrain._base.errors import InputError
@@ -163,9 +163,9 @@ class Program:
     # One cache serves all programs, so that it bounds how many functions are kept alive.
     @functools.lru_cache(maxsize=32)  # noqa: B019
     def inference(self, task: str, function: "ByIdentity", ema: bool, layout: Layout) -> Jitted:
-        def infer(arrays: Arrays, batch: Batch, start: Int[Array, ""]) -> PyTree:
+        def infer(arrays: Arrays, batch: Batch, *span: Array) -> PyTree:
             state, inner = self._skeleton.fill(arrays), layout.with_auto_axes()
-            return self.definition.infer(task, function.fn, state, batch, start, ema, inner)
+            return self.definition.infer(task, function.fn, state, batch, *span, ema, inner)
 
         return Jitted(infer, layout, None, _WHOLE)
 

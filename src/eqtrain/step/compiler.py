@@ -26,6 +26,7 @@ from eqtrain.step.traps import trapped
 T = TypeVar("T")
 
 _WHOLE = PartitionSpec()
+_ANY_SPAN = np.int32(0), np.float32(1)
 _MOST_PROGRAMS = 32
 _SMALL_STATE = 10_000_000
 """So many numbers are drawn in less time than it takes to optimise the program that draws them."""
@@ -167,19 +168,19 @@ class Compiler:
 
 
 class Inference:
-    """Evaluation or prediction with one state, on the batch that begins with example `start`."""
+    """Evaluation or prediction with one state. See `Update.infer` for the arguments."""
 
     def __init__(self, program: Program, options: tuple[Any, ...], arrays: Arrays) -> None:
         self._program, self._options, self._arrays = program, options, arrays
         self._runners: dict[Any, tuple[Any, Callable[[Any], Any], Arrays]] = {}
 
-    def __call__(self, batch: Batch, start: int) -> PyTree:
+    def __call__(self, batch: Batch, start: int, examples: float) -> PyTree:
         run, relabel, arrays = self._runner(batch)
-        return run(arrays, relabel(batch), np.int32(start))
+        return run(arrays, relabel(batch), np.int32(start), np.float32(examples))
 
     def compile_ahead(self, batch: Batch) -> None:
         run, relabel, arrays = self._runner(batch)
-        run.compile_ahead(arrays, relabel(batch), np.int32(0))
+        run.compile_ahead(arrays, relabel(batch), *_ANY_SPAN)
 
     def _runner(self, batch: Batch) -> tuple[Any, Callable[[Any], Any], Arrays]:
         if (form := form_of_batch(batch)) not in self._runners:
@@ -199,7 +200,7 @@ class Inference:
 
     def _traced(self, layout: Layout, relabel: Callable[[Any], Any], batch: Batch) -> Any:
         jitted, arrays = self._program.inference(*self._options, layout), relabel(self._arrays)
-        return trapped(jitted, arrays, relabel(batch), np.int32(0)) or jitted, relabel, arrays
+        return trapped(jitted, arrays, relabel(batch), *_ANY_SPAN) or jitted, relabel, arrays
 
 
 def _form_of(state: TrainState) -> tuple[Arrays, Any]:

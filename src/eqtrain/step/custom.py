@@ -22,7 +22,7 @@ from eqtrain.step.diagnosis import Stage, new_faults, nonfinite_flags
 from eqtrain.step.forms import in_form_of
 from eqtrain.step.loss import parse_metrics
 from eqtrain.step.metrics import Metric, Sum
-from eqtrain.step.rows import Rows
+from eqtrain.step.rows import Rows, of_this_step
 from eqtrain.step.state import TrainState, first_state
 from eqtrain.step.step import Step, step_without_loss
 from eqtrain.step.tally import Report
@@ -96,20 +96,22 @@ class _CustomUpdate:
         self, state: TrainState, batch: Batch, halted: Flag, layout: Layout
     ) -> tuple[TrainState, Report]:
         carry, metrics = self._run(state, batch, layout)
+        # A step inside has skipped its own fault, and has to keep its count of that.
+        failed_inside = jnp.array(list(_inner_failures(carry, state.model).values()), bool).any()
         is_finite = stays_finite(carry, state.model, layout)
         if "loss" in metrics:
-            is_finite &= jnp.isfinite(metrics["loss"].value).all()
-        nonfinite = ~halted & ~is_finite
-        applied = ~halted & (is_finite | (not self.skip_nonfinite))
+            is_finite &= jnp.isfinite(metrics["loss"].value).all() | failed_inside
+        is_kept = ~halted & (is_finite | (not self.skip_nonfinite))
+        applied, nonfinite = is_kept & ~failed_inside, ~halted & (failed_inside | ~is_finite)
         if self.skip_nonfinite:
             (new, skeleton), old = trees.split(carry), trees.split(state.model)[0]
-            carry = skeleton.fill(update_if(applied, lambda _, new: new, old, new, layout))
+            carry = skeleton.fill(update_if(is_kept, lambda _, new: new, old, new, layout))
         state = dataclasses.replace(state, model=carry)
 
         # The metrics may be passed on from a step inside, which reports its own skips.
         inner = metrics.pop("skipped", None)
         skipped = ~applied if inner is None else ~applied | jnp.any(inner.value.astype(bool))
-        counts = dict.fromkeys(metrics, ~skipped if inner is None else applied)
+        counts = dict.fromkeys(metrics, applied)
         report = Report.of(with_own_metrics(metrics, {"skipped": Sum(skipped)}), counts)
         return counted(state, halted, applied, nonfinite, nonfinite), report
 
@@ -119,6 +121,7 @@ class _CustomUpdate:
         loss = {name: metric.value for name, metric in metrics.items() if name == "loss"}
         return [
             Stage("batch", nonfinite_flags(batch, "batch")),
+            Stage("inner step", _inner_failures(carry, state.model)),
             Stage("loss", nonfinite_flags(loss)),
             Stage("carry", new_faults(after, before, layout)),
         ]
@@ -131,13 +134,23 @@ class _CustomUpdate:
         def specs() -> PyTree:
             return layout.specs_of_model(old), self.rows.specs(batch, layout), PartitionSpec()
 
-        with tracing_for(layout, None):
+        with tracing_for(layout, None), of_this_step(self.rows):
             # The copy is for an update that changes a dict or a layer's state in place.
             result = in_users_mode(layout, self.fn, (_copy(old), batch, key), specs)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError("The update must return (carry, metrics). The metrics may be {}.")
         metrics = parse_metrics(result[1], self.rows.examples(batch))
         return _conformed(result[0], old), metrics
+
+
+def _inner_failures(carry: PyTree, old: PyTree) -> dict[str, Flag]:
+    """For each `TrainState` in the carry, whether its latest step in this update was non-finite."""
+    pairs = zip(trees.named_arrays(carry), trees.split(old)[0], strict=True)
+    return {
+        path.rpartition(".")[0]: (after > before).any()
+        for (path, after), before in pairs
+        if path.rpartition(".")[2] == "nonfinite_streak"
+    }
 
 
 def _init(built: tuple[PyTree, PyTree], key: PRNGKeyArray) -> TrainState:

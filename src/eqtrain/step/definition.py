@@ -134,7 +134,7 @@ class Definition:
                 "the points in an iterable of batches."
             )
 
-    def require_batch_size(self, size: int) -> None:
+    def require_batch_size(self, size: int, *, option: str = "") -> None:
         """Refuses a batch that does not divide evenly over the devices and microbatches."""
         shards = self.layout.batch_shards
         for accumulate in self.microbatches:
@@ -145,6 +145,5 @@ class Definition:
                 nearest = sorted({max(unit, size // unit * unit), (size // unit + 1) * unit})
                 raise InputError(
                     f"The batch size {size} does not divide over {' × '.join(parts) or 'a step'}. "
-                    f"Use a multiple of {unit}, such as {' or '.join(map(str, nearest))} "
-                    "(--batch-size)."
+                    f"Use a multiple of {unit}, such as {' or '.join(map(str, nearest))}{option}."
                 )

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import jaxprs, trees
 from eqtrain._base.errors import InputError
@@ -24,7 +24,7 @@ from eqtrain.step.metrics import Mean, Metric, as_metric, merge_rows
 from eqtrain.step.per_example import PerExample
 from eqtrain.step.precision.casts import CASTING, cast_inputs, for_compute
 from eqtrain.step.precision.policy import Precision, half_types
-from eqtrain.step.rows import Rows
+from eqtrain.step.rows import Rows, of_this_step
 
 _HALF_PRECISION_ADVICE = {
     "same dtypes": "The batch is never cast: pass the model's inputs through `context.cast`.",
@@ -146,13 +146,16 @@ class Loss:
         return Outcome(*_parse(self._reduce(result), len(call.positions)), new_state)
 
     def measure(
-        self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
+        self, model: PyTree, model_state: PyTree, batch: Batch, call: Call, examples: ArrayLike
     ) -> dict[str, Metric]:
-        """The loss and the metrics for evaluation, where `fn` may also return only metrics."""
+        """The loss and the metrics for evaluation, where `fn` may also return only metrics.
+
+        A plain scalar counts as a mean over so many `examples`.
+        """
         result = self._reduce(self.predict(model, model_state, batch, call))
         if isinstance(result, Mapping):
-            return parse_metrics(result, len(call.positions))
-        loss, metrics = _parse(result, len(call.positions))
+            return parse_metrics(result, examples)
+        loss, metrics = _parse(result, examples)
         return {**metrics, "loss": loss}
 
     def predict(self, model: PyTree, model_state: PyTree, batch: Batch, call: Call) -> PyTree:
@@ -176,7 +179,7 @@ class Loss:
             of_state = [whole] * len(trees.split(model_state)[0])
             return weights, of_state, call.rows.specs(batch, layout), of_call
 
-        with tracing_for(call.layout, model):
+        with tracing_for(call.layout, model), of_this_step(call.rows):
             return in_users_mode(call.layout, self._call, (model, model_state, batch, call), specs)
 
     def _call(
@@ -241,7 +244,7 @@ def _options_for(fn: Callable[..., Any], context: Context, *, stateful: bool) ->
     return options
 
 
-def _parse(result: Any, size: int) -> tuple[Mean, dict[str, Metric]]:
+def _parse(result: Any, size: ArrayLike) -> tuple[Mean, dict[str, Metric]]:
     if isinstance(result, tuple) and len(result) != 2:
         raise InputError(
             f"The loss function returned {len(result)} values, not `loss` or `(loss, metrics)`. "
@@ -262,7 +265,7 @@ def _parse(result: Any, size: int) -> tuple[Mean, dict[str, Metric]]:
     return loss, parse_metrics(metrics, size)
 
 
-def parse_metrics(metrics: Any, size: int) -> dict[str, Metric]:
+def parse_metrics(metrics: Any, size: ArrayLike) -> dict[str, Metric]:
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise InputError(
             f"Metrics must be a dict from names to values, but are a {type(metrics).__name__}. "

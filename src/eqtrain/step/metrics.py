@@ -203,7 +203,7 @@ def widen(x: Any) -> Float[Array, "..."]:
     return x.astype(wider_type(x.dtype, jnp.float32))
 
 
-def as_metric(value: Any, size: int, name: str) -> Metric:
+def as_metric(value: Any, size: ArrayLike, name: str) -> Metric:
     """Converts a value that a loss returned for `size` examples into a form that can be merged.
 
     A plain scalar is taken for a mean over those examples. Errors call the value `name`.
@@ -218,7 +218,8 @@ def as_metric(value: Any, size: int, name: str) -> Metric:
             f"The {name} must be a scalar, but {found}. Take its mean over the batch, "
             "or return eqtrain.Mean(total, count); a metric can also be eqtrain.Sum(array)."
         )
-    return Mean(widen(value) * size, widen(size))
+    with usual_promotion():
+        return Mean(widen(value) * size, widen(size))
 
 
 def merge_rows(rows: PyTree) -> PyTree:

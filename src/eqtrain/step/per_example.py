@@ -13,7 +13,7 @@ from eqtrain._base.types import Batch
 from eqtrain.sharding.modes import like_rows_of
 from eqtrain.step.layer_state import call_with_state
 from eqtrain.step.metrics import merge_rows
-from eqtrain.step.rows import Rows
+from eqtrain.step.rows import Rows, of_this_step
 
 
 class PerExample:
@@ -33,10 +33,12 @@ class PerExample:
         **options: Any,
     ) -> Any:
         """The loss and metrics of the batch: plain values averaged, `Mean`s and `Sum`s added."""
-        positions = jnp.arange(Rows().examples(batch))
-        if leaves := jax.tree.leaves(batch):  # In the explicit mode, `vmap` wants them split alike.
+        own: Rows = of_this_step.value
+        positions = jnp.arange(own.examples(batch))
+        if leaves := jax.tree.leaves(own.without_shared(batch)):
+            # In the explicit mode, `vmap` wants all that it maps to be split alike.
             positions = like_rows_of(leaves[0], positions)
-        rows, new_state = self.map((model, batch, key), model_state, options, positions, Rows())
+        rows, new_state = self.map((model, batch, key), model_state, options, positions, own)
         outputs = merge_rows(rows)
         if new_state is None:
             return outputs

@@ -42,9 +42,12 @@ class Rows:
         """The `in_axes` with which `jax.vmap` maps over the rows."""
         return self.map(lambda _: 0, batch, lambda _: None)
 
+    def without_shared(self, batch: Batch) -> Batch:
+        return self.map(lambda x: x, batch, lambda _: None) if self.shared else batch
+
     def count(self, batch: Batch) -> int | None:
         """The number of rows, or `None` if all leaves are shared. Refuses uneven leaves."""
-        rows = self.map(lambda x: x, batch, lambda _: None) if self.shared else batch
+        rows = self.without_shared(batch)
         if batch is None or (self.shared and not jax.tree.leaves(rows)):
             return None
         try:
@@ -87,6 +90,10 @@ class Rows:
                     f"shared has {pattern!r}, which is no leaf of the batch. "
                     + suggest(pattern, paths)
                 )
+
+
+of_this_step = jax.make_user_context(Rows())
+"""While a user's function is traced, the step's `Rows`, for a `per_example` that it calls."""
 
 
 @functools.lru_cache(maxsize=64)  # Matching paths takes longer than a small step.

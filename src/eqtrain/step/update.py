@@ -277,12 +277,14 @@ class Update:
         state: TrainState,
         batch: Batch,
         start: Int[Array, ""],
+        examples: Float[Array, ""],
         use_ema: bool,
         layout: Layout,
     ) -> PyTree:
         """The metrics or the outputs of `fn`, or else of the losses, with the inference model.
 
-        `start` is the index in the data set of the batch's first example.
+        `start` is the index in the data set of the batch's first example, and `examples` says
+        for how many it stands. After a `collate`, that need not be the number of its rows.
         """
         losses = {name: learner.loss for name, learner in self.learners.items()}
         if fn is not None:
@@ -304,8 +306,10 @@ class Update:
         results = {}
         for name, loss in losses.items():
             own_key = key if loss.is_per_example else jax.random.fold_in(key, start)
-            run = loss.measure if task == "measure" else loss.predict
-            results[name] = run(*inputs, dataclasses.replace(call, key=own_key))
+            own = *inputs, dataclasses.replace(call, key=own_key)
+            results[name] = (
+                loss.measure(*own, examples) if task == "measure" else loss.predict(*own)
+            )
         return results[""] if "" in results else join_names(results)
 
     def gradients(self, state: TrainState, batch: Batch, layout: Layout) -> PyTree:

@@ -53,7 +53,7 @@ def run_dir(tmp_path_factory, photos):
 def test_validation_reports_the_gain_over_bicubic_and_draws(run_dir):
     config = Config.of_run(run_dir)
     loader = evaluation_loader(config, open_data(config)[1])
-    ((_, batch),) = jax.device_get(list(evaluation_batches(loader, et.data_parallel(1))))
+    ((*_, batch),) = jax.device_get(list(evaluation_batches(loader, et.data_parallel(1))))
     bicubic = -10 * np.log10(np.mean((batch["bicubic"] / 255 - batch["target"] / 255) ** 2))
     valid = json.loads((run_dir / "summary.json").read_text())["valid"]
     assert valid["psnr"] == pytest.approx(-10 * np.log10(valid["mse"]), abs=1e-4)
