@@ -43,6 +43,7 @@ def test_step():
     assert names["logits"].shape == (len(names["data"]["x"]), 3)
     assert names["measured"]["accuracy"] == np.mean(names["logits"].argmax(1) == names["data"]["y"])
     assert {"critic/loss", "generator/loss"} <= names["both"].keys()
+    assert 0 < names["contrasted"]["loss"] < np.log(32)
     ts = names["ts"]
     assert names["fitted"]["loss"] == pytest.approx(
         np.mean((np.exp(-ts) - np.exp(-2 * ts)) ** 2), 1e-5

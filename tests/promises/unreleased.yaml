@@ -30,5 +30,6 @@ eqtrain.kit.ImageTrainConfig: [has launch_only, has skip_errors, free_on_resume 
 eqtrain.kit.fill_weights: [needs like arrays, 0.like, 1.arrays, rename=None, origin='the given arrays',
   advice='Build it with the settings that they were trained with.']
 eqtrain.make_step: [shared=()]
+eqtrain.per_example: [then=None]
 eqtrain.save_state: [needs path state, 0.path, 1.state]
 eqtrain.train: [skip_errors=False]

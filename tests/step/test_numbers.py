@@ -75,16 +75,23 @@ def test_a_gradient_whose_square_overflows_is_finite(monkeypatch, platform):
 
 
 @pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
-def test_keys_that_vmap_does_not_keep_apart_are_pointed_out(kind):
-    def lower(draw, accumulate):
-        step = one_device(et.per_example(lambda m, x, key: m * draw(key)), accumulate=accumulate)
-        for size in 4, 8:
-            step.lower(step.init(jnp.ones(()), key=jax.random.key(0, impl=kind)), np.ones(size))
+def test_an_example_draws_from_its_own_key_of_any_kind(kind):
+    draw, x = et.per_example(lambda m, x, key: m * x * jax.random.normal(key)), np.arange(8.0)
+    steps = [one_device(draw, accumulate=count) for count in (1, 4)]
+    state = steps[0].init(jnp.ones(()), key=jax.random.key(0, impl=kind))
+    assert_close(*(step.gradients(state, x) for step in steps))
+    drawn = [et.predict(steps[0], state, et.Loader(np.ones(8), size), draw) for size in (8, 2)]
+    assert_close(*drawn)
+    assert len(set(drawn[0])) == 8
 
-    with warns_once(f"'{kind}'.*threefry2x32"):
-        lower(jax.random.normal, 2)
-    lower(jax.random.normal, 1)
-    lower(lambda key: 1.0, 2)
+
+def test_each_of_several_learning_rates_is_reported():
+    sgd, adam = map(optax.inject_hyperparams, (optax.sgd, optax.adam))
+    optimizer = optax.partition({"fast": sgd(0.5), "slow": adam(0.25)}, {"a": "fast", "b": "slow"})
+    step = one_device(lambda model, batch, key: model["a"] * model["b"], optimizer)
+    _, metrics = step(step.init({"a": jnp.ones(()), "b": jnp.ones(())}, key=KEY), None)
+    rates = {name: x for name, x in metrics.items() if "learning_rate" in name}
+    assert rates == {"learning_rate/fast": 0.5, "learning_rate/slow": 0.25}
 
 
 def test_weights_too_coarse_for_their_updates_are_pointed_out():

@@ -234,13 +234,10 @@ def evaluation_batches(
 ) -> Generator[tuple[int, int, Batch], None, None]:
     """Every example once, in order: a batch's first index, its size, and it on the devices.
 
-    Nothing is padded. If the last few examples do not divide evenly over the shards, they form a
-    batch of their own, which is replicated on all devices. What `collate` makes stays on the host.
+    Nothing is padded, and the batches do not depend on the layout. One that the shards do not
+    divide is replicated on all devices. What `collate` makes stays on the host.
     """
-    shards, total = layout.batch_shards, loader.num_examples
-    divisible = total - total % shards
-    batch_size = max(shards, loader.batch_size // shards * shards)
-    edges = sorted({*range(0, divisible, batch_size), divisible, total})
+    edges = [*range(0, loader.num_examples, loader.batch_size), loader.num_examples]
 
     def load(span: tuple[int, int]) -> tuple[int, int, Batch]:
         start, stop = span
@@ -249,7 +246,8 @@ def evaluation_batches(
         )
         if loader.collate is not None:
             return start, stop - start, read(np.arange(stop - start))
-        sharding: NamedSharding = layout.batch_sharding if stop <= divisible else layout.replicated
+        divides = (stop - start) % layout.batch_shards == 0
+        sharding: NamedSharding = layout.batch_sharding if divides else layout.replicated
         local = read(placement.local_rows(sharding, stop - start))
         return start, stop - start, placement.from_local_rows(local, sharding, stop - start)[0]
 

@@ -1,7 +1,6 @@
 """One ordered pass over a data set, in which every example counts once."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Literal
 
@@ -175,7 +174,7 @@ def _infer(
     yield jax.device_get(running)
 
 
-def _batches(loader: Any, step: Step) -> Generator[tuple[int, float, Batch], None, None]:
+def _batches(loader: Any, step: Step) -> Generator[tuple[int, int, Batch], None, None]:
     """Each batch on the devices, after the index of its first example and their number."""
     if not isinstance(loader, Loader):
         require_batches(loader, "'loader'")
@@ -188,17 +187,10 @@ def _batches(loader: Any, step: Step) -> Generator[tuple[int, float, Batch], Non
 
 def _placed(
     batches: Iterable[tuple[int | None, Batch]], step: Step
-) -> Iterator[tuple[int, float, Batch]]:
-    """As `evaluation_batches` does for a loader, this replicates the rows that do not divide."""
+) -> Iterator[tuple[int, int, Batch]]:
     rows, layout, start = step.definition.rows, step.layout, 0
     for examples, batch in batches:
         size = (rows.count if layout.batch_shards > 1 else rows.find_count)(batch)
-        size = 1 if size is None else size
-        divisible = size - size % layout.batch_shards
-        for first, stop in (0, divisible), (divisible, size):
-            if first < stop:
-                take = operator.itemgetter(slice(first, stop))
-                part = batch if stop - first == size else rows.map(take, batch)
-                share = (examples or size) * (stop - first) / size
-                yield start + first, share, rows.place(part, layout)
-        start += size
+        if size != 0:
+            yield start, examples or size or 1, rows.place(batch, layout)
+            start += size or 1

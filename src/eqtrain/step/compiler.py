@@ -174,7 +174,7 @@ class Inference:
         self._program, self._options, self._arrays = program, options, arrays
         self._runners: dict[Any, tuple[Any, Callable[[Any], Any], Arrays]] = {}
 
-    def __call__(self, batch: Batch, start: int, examples: float) -> PyTree:
+    def __call__(self, batch: Batch, start: int, examples: int) -> PyTree:
         run, relabel, arrays = self._runner(batch)
         return run(arrays, relabel(batch), np.int32(start), np.float32(examples))
 

@@ -63,6 +63,9 @@ class Objective:
         self._loss = loss = _alone(loss, batch) if each_example else loss
         self._batch, self._call, self._layout = batch, call, call.layout
         self.reached: set[str] = set()
+        run = loss
+        if accumulate > 1 and loss.then is not None:
+            run, accumulate = functools.partial(_with_features_in_parts, loss, accumulate), 1
         self._scale, self._accumulate, self._each_example = scale, accumulate, each_example
         if accumulate > 1:
             split = functools.partial(_split, count=accumulate, layout=call.layout)
@@ -70,7 +73,7 @@ class Objective:
 
         def forward(params: PyTree, state: PyTree, batch: Batch, call: Call) -> Outcome:
             model, state = eqx.combine((params, state), (frozen, self._fixed_state))
-            return loss(model, state, batch, call)
+            return run(model, state, batch, call)
 
         # `jit` lets several passes share a trace. A single pass is quicker to trace without.
         self._forward = forward if accumulate == 1 else jax.jit(forward)
@@ -85,7 +88,7 @@ class Objective:
             differentiate = self._of_each_example
         elif self._accumulate == 1:
             differentiate = self._at_once
-        elif self.traced is None or self._is_count_learned(params):
+        elif self.traced is None or self._needs_whole_loss(params):
             differentiate = self._in_two_passes
         # Counting beforehand would run the loss's side effects, such as prints, a second time.
         elif layout.batch_shards > 1 and layout.fsdp_min_size is None and not self.traced.effects:
@@ -128,16 +131,20 @@ class Objective:
         return _each(lambda grad: grad * (whole / outcome.loss.divisor), total), outcome
 
     def _in_two_passes(self, params: PyTree) -> _Result:
-        """Computes the whole batch's loss first, for a count that has a gradient of its own."""
+        """Computes the whole batch's loss first, for several counts or one that has a gradient.
+
+        Where no count has one, the compiler keeps only the counts of this first pass.
+        """
 
         def measure(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Mean]:
             outcome = self._forward(params, state, *self._microbatch(index))
             return outcome.model_state, outcome.loss
 
         whole = merge_rows(self._scan(measure, self._state)[1])
+        means = whole.total / whole.divisor
         # By the quotient rule, the gradients of these terms add up to the whole mean's.
         return self._add_up_terms(
-            lambda part: (part.total - whole.value * part.count) / whole.divisor, params
+            lambda part: jnp.sum((part.total - means * part.count) / whole.divisor), params
         )
 
     def _of_each_example(self, params: PyTree) -> _Result:
@@ -237,25 +244,57 @@ class Objective:
 
     @functools.cached_property
     def _unrolls(self) -> bool:
-        """On CPU, XLA runs a convolution inside a loop up to 50 times slower."""
-        on_cpu = self._layout.platform == "cpu"
-        return on_cpu and self.traced is not None and jaxprs.convolves(self.traced)
+        return self.traced is not None and _unrolls(self.traced, self._call)
 
-    def _is_count_learned(self, params: PyTree) -> bool:
+    def _needs_whole_loss(self, params: PyTree) -> bool:
+        """Whether the loss has several counts, or one that depends on the weights."""
+
         def count(params: PyTree) -> Any:
             return self._forward(params, self._state, *self._microbatch(0)).loss.count
 
+        def look() -> bool:
+            counts, pullback = jax.vjp(count, params)
+            return counts.size > 1 or any(jaxprs.gets_gradient(pullback))
+
         # Only tracing it keeps this pass, and its side effects, out of the program.
-        return eqx.filter_eval_shape(lambda: any(jaxprs.gets_gradient(jax.vjp(count, params)[1])))
+        return eqx.filter_eval_shape(look)
+
+
+def _with_features_in_parts(
+    loss: Loss, count: int, model: PyTree, model_state: PyTree, batch: Batch, call: Call
+) -> Outcome:
+    """A loss with `then`, whose features are computed in `count` microbatches.
+
+    Its gradient keeps only the features, and runs each microbatch again once their cotangent is
+    known. That is the gradient cache of Gao et al. (2021).
+    """
+    split = functools.partial(_split, count=count, layout=call.layout)
+    parts, positions = call.rows.map(split, batch), split(call.positions)
+    state, fixed_state = eqx.partition(model_state, eqx.is_array)
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def encode(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, PyTree]:
+        part = call.rows.map(lambda x: x[index], parts)
+        own = dataclasses.replace(call, positions=positions[index])
+        return loss.outputs(model, eqx.combine(state, fixed_state), part, own)[::-1]
+
+    unroll = not jaxprs.is_eager() and _unrolls(jax.make_jaxpr(encode)(state, jnp.int32(0)), call)
+    state, features = jax.lax.scan(encode, state, jnp.arange(count), unroll=unroll)
+    return loss.outcome(model, jax.tree.map(_unsplit, features), state, call)
+
+
+def _unrolls(traced: jaxprs.Jaxpr, call: Call) -> bool:
+    """On CPU, XLA runs a convolution inside a loop up to 50 times slower."""
+    return call.layout.platform == "cpu" and jaxprs.convolves(traced)
 
 
 def _alone(loss: Loss, batch: Batch) -> Loss:
     """`loss` without the name of the batch's axis, so that nothing can mix examples unnoticed."""
-    if not isinstance(loss.fn, PerExample) or batch is None:
+    if not isinstance(loss.fn, PerExample) or loss.then is not None or batch is None:
         raise InputError(
             "A differentially private optimiser clips each example's own gradient, which a loss "
             "on a whole batch does not give. Write the loss for one example of a batch, and wrap "
-            "it in eqtrain.per_example."
+            "it in eqtrain.per_example, without `then`."
         )
     return Loss(PerExample(loss.fn.fn, axis_name=None), loss.precision)
 

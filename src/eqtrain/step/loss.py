@@ -129,21 +129,35 @@ class Loss:
         # `partial(per_example(fn), ...)` must still be recognised as a loss on one example.
         if isinstance(fn, functools.partial) and isinstance(fn.func, PerExample):
             bound = functools.partial(fn.func.fn, *fn.args, **fn.keywords)
-            object.__setattr__(self, "fn", PerExample(bound))
+            object.__setattr__(self, "fn", PerExample(bound, fn.func.then))
 
     @property
     def is_per_example(self) -> bool:
         return isinstance(self.fn, PerExample)
 
+    @property
+    def then(self) -> Callable[[PyTree, PyTree], Any] | None:
+        return self.fn.then if isinstance(self.fn, PerExample) else None
+
     def __call__(self, model: PyTree, model_state: PyTree, batch: Batch, call: Call) -> Outcome:
         """The loss and the metrics, as totals and counts, and the new layer state's arrays."""
-        result, new_state = self._run(model, model_state, batch, call)
+        return self.outcome(model, *self.outputs(model, model_state, batch, call), call)
+
+    def outputs(
+        self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
+    ) -> tuple[Any, PyTree]:
+        """What `fn` returns in training, unreduced, and the new layer state's arrays."""
+        outputs, new_state = self._run(model, model_state, batch, call)
         if model_state is not None and new_state is None:
             raise InputError(
                 "`init` was given a model_state, so the loss function must return "
-                "(loss, metrics, model_state), with the state's structure and shapes unchanged."
+                f"({'features' if self.then else 'loss, metrics'}, model_state), with the state's "
+                "structure and shapes unchanged."
             )
-        return Outcome(*_parse(self._reduce(result), len(call.positions)), new_state)
+        return outputs, new_state
+
+    def outcome(self, model: PyTree, outputs: Any, new_state: PyTree, call: Call) -> Outcome:
+        return Outcome(*_parse(self._reduce(model, outputs, call), len(call.positions)), new_state)
 
     def measure(
         self, model: PyTree, model_state: PyTree, batch: Batch, call: Call, examples: ArrayLike
@@ -152,7 +166,7 @@ class Loss:
 
         A plain scalar counts as a mean over so many `examples`.
         """
-        result = self._reduce(self.predict(model, model_state, batch, call))
+        result = self._reduce(model, self.predict(model, model_state, batch, call), call)
         if isinstance(result, Mapping):
             return parse_metrics(result, examples)
         loss, metrics = _parse(result, examples)
@@ -162,8 +176,12 @@ class Loss:
         """What `fn` returns, unreduced and without the layer state."""
         return self._run(model, model_state, batch, call)[0]
 
-    def _reduce(self, result: Any) -> Any:
-        return merge_rows(result) if self.is_per_example else result
+    def _reduce(self, model: PyTree, outputs: Any, call: Call) -> Any:
+        if (then := self.then) is None:
+            return merge_rows(outputs) if self.is_per_example else outputs
+        # The features are the batch of a second function, which is called like any other.
+        second = Loss(lambda model, features, key: then(model, features), self.precision)
+        return second.predict(model, None, outputs, dataclasses.replace(call, rows=Rows()))
 
     def _run(
         self, model: PyTree, model_state: PyTree, batch: Batch, call: Call
@@ -256,8 +274,7 @@ def _parse(result: Any, size: ArrayLike) -> tuple[Mean, dict[str, Metric]]:
         raise InputError(
             "The loss must be a scalar or a plain Mean; Sum and `finish` are for metrics."
         )
-    shape = jnp.shape(loss.total) or jnp.shape(loss.count)
-    if shape:
+    if shape := jnp.shape(loss.value):
         raise InputError(
             f"The loss must be a scalar, but its Mean holds the shape {shape}. "
             "Sum the total and the count over all axes."

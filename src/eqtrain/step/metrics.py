@@ -26,8 +26,8 @@ class Mean(eqx.Module):
     wrongly. Totals and counts are summed over microbatches and evaluation batches, and divided
     once.
 
-    You can scale a `Mean`, and add a regulariser to it. The sum of two `Mean`s is exact if their
-    counts are equal. Otherwise the second is added as a plain number, its value in this batch.
+    You can scale a `Mean`, and add other `Mean`s and plain values to it, such as a regulariser.
+    Each term keeps its own total and count until the end.
 
     >>> def mean_of_positives(model, x, key):
     ...     return {"mean": et.Mean(x.sum(where=x > 0), (x > 0).sum())}
@@ -62,24 +62,21 @@ class Mean(eqx.Module):
     def divisor(self) -> Float[Array, "..."]:
         return jnp.where(self.count == 0, 1, widen(self.count))
 
-    def merge(self) -> "Mean":
-        return Mean(_add_rows(self.total), _add_rows(self.count), self.finish)
+    def merge(self) -> Self:
+        return jax.tree.map(_add_rows, self)
 
     def __mul__(self, factor: ArrayLike) -> "Mean":
-        with usual_promotion():
-            return self._with_total(widen(self.total) * factor)
+        return self._scaled(jnp.multiply, factor)
 
     def __truediv__(self, divisor: ArrayLike) -> "Mean":
-        with usual_promotion():
-            return self._with_total(widen(self.total) / divisor)
+        return self._scaled(jnp.divide, divisor)
 
     def __add__(self, term: "ArrayLike | Mean") -> "Mean":
+        if isinstance(term, int) and term == 0:  # Python's `sum` starts with this.
+            return self
+        (own, own_plain), (other, other_plain) = _terms_of(self), _terms_of(term)
         with usual_promotion():
-            if not isinstance(term, Mean):
-                return self._with_total(widen(self.total) + widen(term) * self.count)
-            # If this mean has no examples, the sum takes the other's count, so that it is not lost.
-            count = jnp.where(self.count == 0, term.count, self.count)
-        return Mean(self.total, count, self.finish) + term.value
+            return Terms.of([*own, *other], own_plain + other_plain)
 
     def __neg__(self) -> "Mean":
         return self * -1
@@ -93,10 +90,33 @@ class Mean(eqx.Module):
     __rmul__ = __mul__
     __radd__ = __add__
 
-    def _with_total(self, total: ArrayLike) -> "Mean":
-        if self.finish is not None:
-            raise InputError("A Mean with `finish` allows no arithmetic. Put that into `finish`.")
-        return Mean(total, self.count)
+    def _scaled(self, operation: Callable[[Array, ArrayLike], Array], by: ArrayLike) -> "Mean":
+        _require_unfinished(self)
+        with usual_promotion():
+            return Mean(operation(widen(self.total), by), self.count)
+
+
+class Terms(Mean):
+    """A sum of means, whose totals and counts lie along the last axis.
+
+    The last term has all that was added as a plain value, which counts as a mean over the examples.
+    """
+
+    @staticmethod
+    def of(means: Sequence[Mean], plain: ArrayLike, examples: ArrayLike = 1) -> "Terms":
+        with usual_promotion():
+            means = [*means, Mean(widen(plain) * examples, examples)]
+            totals = jnp.broadcast_arrays(*(widen(x.total) for x in means))
+            counts = jnp.broadcast_arrays(*(widen(x.count) for x in means), totals[0])[:-1]
+            return Terms(jnp.stack(totals, -1), jnp.stack(counts, -1))
+
+    @property
+    def value(self) -> Float[Array, "..."]:
+        return Mean(self.total, self.count).value.sum(-1)
+
+    def _scaled(self, operation: Callable[[Array, ArrayLike], Array], by: ArrayLike) -> "Terms":
+        with usual_promotion():
+            return Terms(operation(widen(self.total), jnp.asarray(by)[..., None]), self.count)
 
 
 class Sum(eqx.Module):
@@ -210,6 +230,8 @@ def as_metric(value: Any, size: ArrayLike, name: str) -> Metric:
     """
     if isinstance(value, Demand):
         return Demand(value.value, value.capacity)
+    if isinstance(value, Terms):
+        return Terms.of(*_terms_of(value), size)
     if isinstance(value, Metric):
         return _with_room(value)
     if not eqx.is_array_like(value) or jnp.ndim(value) != 0:
@@ -245,7 +267,8 @@ def accumulate(total: Metric | None, rows: Metric) -> Metric:
         rows = rows.unwrapped()
     # A new phase of a run may report another kind of metric under an old name.
     earlier, (later, structure) = jax.tree.leaves(total), jax.tree.flatten(rows)
-    if type(total) is type(rows) and [x.shape for x in earlier] == [x.shape[1:] for x in later]:
+    is_same_kind = total is not None and isinstance(rows, type(total))
+    if is_same_kind and [x.shape for x in earlier] == [x.shape[1:] for x in later]:
         later = [np.concatenate([a[None], b]) for a, b in zip(earlier, later, strict=True)]
     return structure.unflatten(later).merge()
 
@@ -253,10 +276,19 @@ def accumulate(total: Metric | None, rows: Metric) -> Metric:
 def final_value(total: Metric) -> float | np.ndarray:
     """The value of what `accumulate` made. A mean over nothing is NaN."""
     value, *_ = jax.tree.leaves(total)
-    if isinstance(total, Mean):
+    if isinstance(total, Terms):
+        means = value / np.where(total.count == 0, 1, total.count)
+        value = np.where(is_empty(total), np.nan, means.sum(-1))
+    elif isinstance(total, Mean):
         value = value / np.where(total.count == 0, np.nan, total.count)
         value = value if total.finish is None else total.finish(jnp.asarray(value))
     return float(value) if np.ndim(value) == 0 else np.asarray(value)
+
+
+def is_empty(mean: Mean) -> Any:
+    """Whether it is a mean over nothing. A plain value that was added does not change that."""
+    count: Any = mean.count
+    return (count[..., :-1] == 0).all(-1) if isinstance(mean, Terms) else count == 0
 
 
 def unmet_needs(metrics: Mapping[str, Metric]) -> dict[str, Int[Array, ""]]:
@@ -274,10 +306,26 @@ def join_names(parts: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
     }
 
 
+def _terms_of(value: "ArrayLike | Mean") -> tuple[list[Mean], ArrayLike]:
+    """The means and the plain value whose sum it is."""
+    if not isinstance(value, Mean):
+        return [], widen(value)
+    _require_unfinished(value)
+    if not isinstance(value, Terms):
+        return [value], 0.0
+    *means, plain = map(Mean, jnp.unstack(value.total, axis=-1), jnp.unstack(value.count, axis=-1))
+    return means, plain.value
+
+
+def _require_unfinished(mean: Mean) -> None:
+    if mean.finish is not None:
+        raise InputError("A Mean with `finish` allows no arithmetic. Put that into `finish`.")
+
+
 def _with_room(metric: Metric) -> Metric:
     """`metric` in types in which many like it can be added up."""
     if isinstance(metric, Mean):
-        return Mean(widen(metric.total), widen(metric.count), metric.finish)
+        return jax.tree.map(widen, metric)
     if not isinstance(metric, Sum) or isinstance(metric, IntegerSum):
         return metric
     if jnp.issubdtype(metric.value.dtype, jnp.inexact):

@@ -19,8 +19,14 @@ from eqtrain.step.rows import Rows, of_this_step
 class PerExample:
     """A function of one example, lifted to a batch. `per_example` makes one."""
 
-    def __init__(self, fn: Callable[..., Any], axis_name: str | None = "batch") -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        then: Callable[[PyTree, PyTree], Any] | None = None,
+        axis_name: str | None = "batch",
+    ) -> None:
         self.fn = fn
+        self.then = then
         self.axis_name = axis_name
         self.__name__ = getattr(fn, "__name__", "loss")
 
@@ -39,7 +45,7 @@ class PerExample:
             # In the explicit mode, `vmap` wants all that it maps to be split alike.
             positions = like_rows_of(leaves[0], positions)
         rows, new_state = self.map((model, batch, key), model_state, options, positions, own)
-        outputs = merge_rows(rows)
+        outputs = merge_rows(rows) if self.then is None else self.then(model, rows)
         if new_state is None:
             return outputs
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
@@ -55,6 +61,7 @@ class PerExample:
     ) -> tuple[Any, PyTree]:
         """`call_with_state` for each example. They share the layer state, and what is no row."""
         model, batch, key = arguments
+        key = _mappable(key)
         if rows.count(batch) is None:
             raise InputError(
                 "A per_example loss needs examples, but the batch has none. Without data, write "
@@ -69,7 +76,18 @@ class PerExample:
         return jax.vmap(one, axes, (0, None), axis_name=self.axis_name)(batch, positions)
 
 
-def per_example(fn: Callable[..., Any]) -> PerExample:
+def _mappable(key: PRNGKeyArray) -> PRNGKeyArray:
+    """Under `vmap`, keys of the `rbg` kinds all draw from the first, so Threefry stands in."""
+    if str(jax.random.key_impl(key)) not in ("rbg", "unsafe_rbg"):
+        return key
+    first, second = jax.random.key_data(key).reshape(2, 2)
+    mixed = jax.random.wrap_key_data(first, impl="threefry2x32")
+    return jax.random.fold_in(jax.random.fold_in(mixed, second[0]), second[1])
+
+
+def per_example(
+    fn: Callable[..., Any], *, then: Callable[[PyTree, PyTree], Any] | None = None
+) -> PerExample:
     """Turns a loss on one example into a loss on a batch.
 
     Use it in place of `jax.vmap` when the loss draws random numbers, as dropout does, or when the
@@ -80,12 +98,21 @@ def per_example(fn: Callable[..., Any]) -> PerExample:
     `predict` on its place in the data set. So the random draws are the same on any number of
     devices, and with any gradient accumulation.
 
+    Args:
+        fn: Takes the arguments of a loss, with one example in place of the batch.
+        then: For a loss across examples, such as a contrastive one. `fn` then returns features, and
+            `then(model, features)` gets those of the whole batch and returns `loss` or
+            `(loss, metrics)`. Accumulation stays exact, at the cost of running `fn` twice.
+
     >>> @et.per_example
     ... def loss_fn(model, x, key):
     ...     return (model(x) - 3 * x) ** 2
     >>> float(loss_fn(lambda x: 2 * x, jnp.array([1.0, 3.0]), jax.random.key(0)))  # (1 + 9) / 2
     5.0
+    >>> spread = et.per_example(lambda model, x, key: model(x), then=lambda model, y: y.std())
+    >>> float(spread(lambda x: 2 * x, jnp.array([1.0, 3.0]), jax.random.key(0)))
+    2.0
 
     See also: `et.make_step`, `et.predict`.
     """
-    return PerExample(fn)
+    return PerExample(fn, then)

@@ -77,6 +77,15 @@ class Rows:
 
         return self.map(of_rows, batch, lambda _: PartitionSpec())
 
+    def spread(self, batch: Batch, layout: Layout) -> Batch:
+        """While tracing, shares out rows that the devices do not divide, which came whole to each.
+
+        Only the compiler can split an array unevenly.
+        """
+        if self.examples(batch) % layout.batch_shards == 0 or self.examples(batch) == 1:
+            return batch
+        return self.map(lambda x: jax.lax.with_sharding_constraint(x, layout.batch_sharding), batch)
+
     def place(self, batch: Batch, layout: Layout) -> Batch:
         with outside_any_mesh():
             return place_batch(batch, layout.mesh, lambda batch: self.specs(batch, layout))

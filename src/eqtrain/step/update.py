@@ -33,7 +33,17 @@ from eqtrain.step.gradients import Objective
 from eqtrain.step.hyperparams import injected, is_hyperparam
 from eqtrain.step.learner import Learner
 from eqtrain.step.loss import Call, Loss, Outcome, reserved_key
-from eqtrain.step.metrics import Latest, Mean, Metric, Sum, join_names, merge_rows, stack, widen
+from eqtrain.step.metrics import (
+    Latest,
+    Mean,
+    Metric,
+    Sum,
+    is_empty,
+    join_names,
+    merge_rows,
+    stack,
+    widen,
+)
 from eqtrain.step.optimizer import (
     Proposal,
     batch_gradient,
@@ -166,7 +176,7 @@ class Update:
             each_example=takes_each_example(old.opt_state),
         )
         if objective.traced is not None:
-            hint_at_mistakes(learner, old.model, call.key, objective.traced)
+            hint_at_mistakes(learner, old.model, objective.traced)
         grads, outcome = objective.gradients(params)
         loss, whole = outcome.loss.value, batch_gradient(grads, old.opt_state)
         grad_norm = _norm(whole, layout)
@@ -179,7 +189,7 @@ class Update:
         proposed, proposal = optimize(before, grads)
 
         # 3. The guard. An idle turn is skipped, but is not non-finite whatever its values are.
-        is_idle = halted | (outcome.loss.count == 0)
+        is_idle = halted | is_empty(outcome.loss)
         forward_finite = jnp.isfinite(loss)
         forward_finite &= stays_finite(outcome.model_state, old.model_state, layout)
         backward_finite = jnp.isfinite(grad_norm)
@@ -199,7 +209,7 @@ class Update:
         if learner.per_layer_norms:
             own |= _layer_norms("grad_norm", whole, layout)
             own |= _layer_norms("weight_norm", params, layout)
-        own |= _learning_rate(proposed[0])
+        own |= _learning_rates(proposed[0])
         loss_scale, scale_too_large = old.loss_scale, jnp.array(False)
         if learner.loss_scale is not None and loss_scale is not None:
             own["loss_scale"] = Latest(loss_scale.value)
@@ -302,6 +312,7 @@ class Update:
             ema_model=None if state.ema_model is None else trees.Packed.of(state.inference_model()),
             frozen=self._frozen_paths(state.model),
         )
+        batch = self.rows.spread(batch, layout)
         inputs = state.inference_model(ema=use_ema), state.inference_state(ema=use_ema), batch
         results = {}
         for name, loss in losses.items():
@@ -426,10 +437,16 @@ def _over_turns(turns: Sequence[Turn]) -> dict[str, Metric]:
     return merged | {"skipped": Sum(merged["skipped"].value > 0)}
 
 
-def _learning_rate(opt_state: PyTree) -> dict[str, Metric]:
-    """The rate just used, if `optax.inject_hyperparams` recorded it."""
-    rates = [x.value for x in injected(opt_state) if x.name == "learning_rate"]
-    return {"learning_rate": Latest(rates[0])} if rates else {}
+def _learning_rates(opt_state: PyTree) -> dict[str, Metric]:
+    """The rates just used, if `optax.inject_hyperparams` recorded any."""
+    rates = [x for x in injected(opt_state) if x.name == "learning_rate"]
+    # Several are named by the parts of their paths that they do not share, such as their labels.
+    paths = [x.path.split(".") for x in rates]
+    own = [
+        [x for i, x in enumerate(path) if any(y[i : i + 1] != [x] for y in paths)] for path in paths
+    ]
+    names = ["/".join(["learning_rate", *parts]) for parts in own]
+    return {name: Latest(rate.value) for name, rate in zip(names, rates, strict=True)}
 
 
 def _layer_norms(prefix: str, tree: PyTree, layout: Layout) -> dict[str, Metric]:

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from eqtrain.run.logs.columns import column_order
-from eqtrain.step.metrics import Demand, Latest, Mean, Metric, Sum, accumulate, final_value
+from eqtrain.step.metrics import Demand, Latest, Mean, Metric, Sum, Terms, accumulate, final_value
 from eqtrain.step.tally import Tally
 
 # Tallies are read some calls late and many at a time, so that the log never waits for the devices.
 _MOST_PENDING = 64
-_KINDS = {Mean: "mean", Sum: "sum", Demand: "max", Latest: "latest"}
+_KINDS = {Mean: "mean", Terms: "mean", Sum: "sum", Demand: "max", Latest: "latest"}
 
 
 @dataclasses.dataclass

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import equinox as eqx
 import jax
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import PyTree
 
 from eqtrain._base import jaxprs, trees
 from eqtrain._base.errors import abridge
@@ -12,15 +12,11 @@ from eqtrain.step.learner import Learner
 from eqtrain.step.precision.policy import half_types
 
 
-def hint_at_mistakes(
-    learner: Learner, model: PyTree, key: PRNGKeyArray, traced: jaxprs.Jaxpr
-) -> None:
-    """Looks at a learner's loss, which was `traced` on this model and this key."""
+def hint_at_mistakes(learner: Learner, model: PyTree, traced: jaxprs.Jaxpr) -> None:
+    """Looks at a learner's loss, which was `traced` on this model."""
     operations = list(jaxprs.operations(traced))
     _check_half_is_used(learner, operations)
     _check_dropout(learner, model, operations)
-    if learner.loss.is_per_example and learner.accumulate > 1:
-        _check_example_keys(learner, key, operations)
 
 
 def _check_half_is_used(learner: Learner, operations: list[jaxprs.Operation]) -> None:
@@ -72,19 +68,3 @@ def _owner(path: str, arrays: list[str]) -> str:
 
 def _has_any_below(parent: str, paths: list[str]) -> bool:
     return not parent or any(path.startswith(f"{parent}.") for path in paths)
-
-
-def _check_example_keys(
-    learner: Learner, key: PRNGKeyArray, operations: list[jaxprs.Operation]
-) -> None:
-    """Warns if the examples of a microbatch draw from keys that `vmap` does not keep apart."""
-    kind = str(jax.random.key_impl(key))
-    if kind in ("rbg", "unsafe_rbg") and any(
-        op.primitive.name == "random_bits" and op.invars[0].aval.dtype == key.dtype
-        for op in operations
-    ):
-        learner.warn_once(
-            f"With a key of the kind {kind!r}, JAX draws for all examples of a microbatch from the "
-            "first one's key, so the draws of a per_example loss depend on `accumulate`. For draws "
-            'that do not, give `init` jax.random.key(seed, impl="threefry2x32").'
-        )
