@@ -55,12 +55,12 @@ def test_validation_and_declared_predictions_are_compiled_once_and_on_another_th
     try:
         result = et.fit(
             *(step, state, et.Loader(ROWS, 4), et.FitConfig(4, eval_every=2, quiet=True)),
-            valid=et.Loader(ROWS[:11], 4),  # Batches of 4, 4, 2 and 1.
+            valid=et.Loader(ROWS[:11], 4),  # Batches of 4, 4 and 3.
             callbacks=[et.every("validation", callback, predicts=(few, outputs))],
         )
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-    assert threads == 4 * ["eqtrain-compiler"]
+    assert threads == 3 * ["eqtrain-compiler"]
     expected = ROWS @ np.asarray(result.state.model.weight).T + np.asarray(result.state.model.bias)
     np.testing.assert_allclose(predicted[-1], expected[:4], atol=1e-6)
     assert result.valid["loss"] == pytest.approx(np.mean(expected[:11] ** 2), 1e-5)

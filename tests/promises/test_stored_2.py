@@ -85,7 +85,7 @@ def test_the_stored_digests_show_an_edit(release, monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda x: versions.get(x) or installed(x))
     monkeypatch.setattr("platform.python_version", lambda: versions["python"])
     monkeypatch.setattr(stored_2, "loss_fn", lambda model, batch, key: model(batch[0]).sum())
-    with pytest.warns(et.EqtrainWarning, match="the loss function"):
+    with pytest.raises(et.InputError, match="the loss function"):
         stored_2.tune("paused/tuned", stored_2.Memory(), stop_at=4)
 
 

@@ -44,18 +44,32 @@ def inject(rate):
         ({"optimizer": inject(0.1)}, {"optimizer": inject(0.5)}, "rate: stored 0.1, given 0.5"),
     ],
 )
-def test_a_change_that_no_setting_shows_is_noticed_once(tmp_path, before, after, message):
+def test_a_change_that_no_setting_shows_must_be_accepted_once(tmp_path, before, after, message):
     small_fit(2, tmp_path, step=make_step(**before))
-    with pytest.warns(et.EqtrainWarning, match=f"(?s)has changed.*{message}.*from step 2"):
+    with pytest.raises(et.InputError, match=f"(?s){message}.*accept_changes"):
         small_fit(4, tmp_path, step=make_step(**after))
+    small_fit(4, tmp_path, step=make_step(**after), accept_changes=True)
     assert small_fit(6, tmp_path, step=make_step(**after)).step == 6
 
 
-def test_an_edited_cell_that_trains_nothing_says_both(tmp_path, capsys):
+def test_a_finished_run_is_not_taken_for_that_of_an_edited_cell(tmp_path):
     small_fit(2, tmp_path)
-    with pytest.warns(et.EqtrainWarning, match="the optimiser"):
+    with pytest.raises(et.InputError, match="the optimiser: edited"):
         small_fit(2, tmp_path, step=make_step(optax.sgd(0.5)))
-    assert "Nothing was trained" in capsys.readouterr().err
+
+
+def test_a_callback_whose_state_cannot_be_stored_is_refused_at_the_start(tmp_path):
+    class Counter:
+        def __call__(self, event): ...
+        def state_dict(self):
+            return {"seen": range(3)}
+
+        def load_state_dict(self, state): ...
+
+    with pytest.raises(et.InputError, match="Counter holds a range"):
+        small_fit(2, tmp_path / "run", fit={"callbacks": [Counter()]})
+    assert not (tmp_path / "run").exists()
+    assert small_fit(2, fit={"callbacks": [Counter()]}).step == 2
 
 
 @pytest.mark.parametrize(

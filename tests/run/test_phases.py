@@ -92,8 +92,10 @@ def test_a_phase_may_be_added_ahead_of_a_run_but_not_behind_it(tmp_path):
 
 def test_a_changed_rate_of_a_later_phase_takes_effect(tmp_path):
     steered.fit(tmp_path, step=HEAD, steps=5, phases={4: et.Phase(step=WHOLE)})
-    with pytest.warns(et.EqtrainWarning, match="learning_rate: stored 0.01, given 0.05"):
-        result = steered.fit(tmp_path, step=HEAD, phases={4: et.Phase(steered.adam(ema=0.5))})
+    changed = {"step": HEAD, "phases": {4: et.Phase(steered.adam(ema=0.5))}}
+    with pytest.raises(et.InputError, match=r"learning_rate: stored 0\.01, given 0\.05"):
+        steered.fit(tmp_path, **changed)
+    result = steered.fit(tmp_path, **changed, config={"accept_changes": True})
     assert result.train["learning_rate"] == pytest.approx(0.05)
 
 

@@ -190,9 +190,9 @@ def test_a_kill_while_such_a_step_is_written_again_loses_nothing(tmp_path, monke
 
 def test_a_state_that_cannot_be_kept_is_named(tmp_path):
     callback = Average()
-    callback.state["file"] = open
+    callbacks = [callback, lambda event: callback.state.update(file=open)]
     with pytest.warns(et.EqtrainWarning, match="Average holds a builtin_function"):
-        steered.fit(tmp_path, steps=1, callbacks=[callback])
+        steered.fit(tmp_path, steps=1, callbacks=callbacks)
     with pytest.warns(et.EqtrainWarning, match="no state for the callback Average"):
         steered.fit(tmp_path, steps=2, callbacks=[Average()])
     with pytest.warns(et.EqtrainWarning, match="Average, and goes on without it"):

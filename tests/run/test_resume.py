@@ -258,7 +258,11 @@ class Stateful:
         self.n = state["n"]
 
 
-@pytest.mark.parametrize("make", [Counting, Stateful, lambda: [points(seed=n) for n in range(9)]])
+def generated(seeds=range(9)):
+    return (points(seed=n) for n in seeds)
+
+
+@pytest.mark.parametrize("make", [Counting, Stateful, lambda: list(generated()), generated])
 def test_an_iterables_position_is_restored(tmp_path, make):
     def interrupt(event):
         if event.step == 5:
@@ -310,10 +314,31 @@ def test_pausing_on_the_last_batch_still_ends_the_log(tmp_path):
     assert (result.stopped, len(job.read_csv(tmp_path / "train.csv"))) == ("data ended", 1)
 
 
-def test_an_iterable_without_a_position_warns_on_resuming(tmp_path):
-    small_fit(2, tmp_path, batches=iter([points()] * 4))
-    with pytest.warns(et.EqtrainWarning, match="cannot be restored"):
-        small_fit(4, tmp_path, batches=iter([points()] * 4))
+@pytest.mark.parametrize(
+    ("seeds", "problem", "taken"),
+    [
+        ([9, 8, 7], "batch 1 is another", [9, 8]),
+        ([0, 1, 2, 9, 8, 7], "batch 4 is another", [9, 8]),
+        ([0, 1, 2], "only 3 now", None),
+    ],
+)
+def test_a_generator_of_other_batches_is_refused_until_accepted(tmp_path, seeds, problem, taken):
+    small_fit(7, tmp_path, batches=generated(), stop_at=5)
+    before = (tmp_path / "log.txt").read_text()
+    with pytest.raises(et.InputError, match=f"5 batches.*{problem}"):
+        small_fit(7, tmp_path, batches=generated(seeds))
+    assert (tmp_path / "log.txt").read_text() == before
+    if taken:
+        small_fit(7, tmp_path, batches=generated(seeds), stop_at=6, accept_changes=True)
+        resumed = small_fit(7, tmp_path, batches=generated(seeds))
+        assert_identical(resumed.state, small_fit(7, batches=generated([*range(5), *taken])).state)
+
+
+def test_a_generator_may_round_otherwise_and_a_finished_run_does_not_read_it(tmp_path):
+    small_fit(4, tmp_path, batches=generated(), stop_at=2)
+    rounded = (jax.tree.map(lambda x: np.nextafter(x, 9), batch) for batch in generated())
+    assert small_fit(4, tmp_path, batches=rounded).step == 4
+    assert small_fit(4, tmp_path, batches=iter([])).step == 4
 
 
 def test_unusual_leaves_survive_a_checkpoint(tmp_path):

@@ -44,10 +44,10 @@ def test_a_stateful_loader_resumes_exactly_after_signals_to_its_whole_group(tmp_
     assert read_csv(tmp_path / "broken/train.csv") == read_csv(tmp_path / "unbroken/train.csv")
 
 
-def test_a_plain_loader_trains_and_warns_that_it_cannot_resume_exactly(tmp_path):
-    assert fit(tmp_path, torch.utils.data.DataLoader, stop_at=5).step == 5
-    with pytest.warns(et.EqtrainWarning, match=r"\(DataLoader\) cannot be restored"):
-        assert fit(tmp_path, torch.utils.data.DataLoader).step == STEPS
+def test_a_plain_loader_with_a_seed_resumes_exactly(tmp_path):
+    plain = torch.utils.data.DataLoader
+    assert fit(tmp_path, plain, stop_at=5).step == 5
+    models.assert_identical(fit(tmp_path, plain).state, fit(None, plain).state)
 
 
 if __name__ == "__main__":

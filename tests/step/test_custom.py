@@ -56,7 +56,7 @@ def test_it_resumes_bit_for_bit_and_notices_an_edit(tmp_path):
     resumed = fit(et.custom_step(walk, layout=ONE), 6, tmp_path, given)
     assert_identical(resumed.state, unbroken.state)
     np.testing.assert_equal(resumed.history, unbroken.history)
-    with pytest.warns(et.EqtrainWarning, match="has changed"):
+    with pytest.raises(et.InputError, match="edited"):
         fit(et.custom_step(lambda c, x, key: walk(c, 2 * x, key), layout=ONE), 7, tmp_path, given)
 
 

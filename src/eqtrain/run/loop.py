@@ -315,12 +315,12 @@ class Feed:
         loader = stage_at(self._stages, step).batches
         return loader.indices(step - 1) if isinstance(loader, Loader) else None
 
-    def seek(self, positions: Sequence[str | None]) -> bool:
+    def seek(self, positions: Sequence[str | None], *, accept: bool) -> bool:
         """Starts from the positions that a checkpoint holds, and says whether that was possible."""
         assert self._stage is not None
         # When new batches begin, the stored positions are those of the old ones.
         begins = 0 < self._steps_read == self._stage.batches_start
-        is_there = self._iterator is None or begins or self._iterator.seek(positions)
+        is_there = self._iterator is None or begins or self._iterator.seek(positions, accept=accept)
         self.note_position()
         return is_there
 
@@ -358,7 +358,9 @@ class Feed:
         else:
             # A phase that changes only the step goes on with the same pass over the iterable.
             if previous is None or previous.batches_start != stage.batches_start:
-                self._iterator = ResumableIterator(stage.batches, self._mesh)
+                self._iterator = ResumableIterator(
+                    stage.batches, self._mesh, is_stored=self._keeps_positions
+                )
             self._stream = _placed(self._iterator or (), stage.step)
 
 

@@ -85,6 +85,8 @@ def start(
     resources.enter_context(outside_any_mesh())
     states = first_states(stages, given)
     gathered = Callbacks(callbacks, states, validation, config)
+    if folder:
+        gathered.stored.require_storable()
     if config.fuse > 1:
         _require_fusable(stages, gathered)
     signals = resources.enter_context(Signals(quiet=config.quiet or not processes.is_first()))
@@ -115,18 +117,19 @@ def start(
 
     # A step that an error cut short is finished now, so its batch is read and logged again.
     finished = step - 1 if resumed and resumed.unfinished is not None else step
+    feed, unfinished = Feed(stages, finished, users_mesh, keeps_positions=bool(folder)), None
+    resources.callback(feed.close)
+    if resumed and (finished < step or timetable.steps is None or step < timetable.steps):
+        has_position = feed.seek(resumed.positions, accept=config.accept_changes)
+        if resumed.unfinished is not None:
+            unfinished = Taken(step, feed.reread(is_possible=has_position), resumed.unfinished)
     if archive:
         archive.begin(description, resumed, timetable.steps)
     notes = config.provenance.notes
     resources.enter_context(hub.opened(finished if resumed else None, description, notes))
     if folder or not config.quiet:
         hub.say(describe_start(current, state))
-    feed, unfinished = Feed(stages, finished, users_mesh, keeps_positions=bool(folder)), None
-    resources.callback(feed.close)
     if resumed:
-        has_position = feed.seek(resumed.positions)
-        if resumed.unfinished is not None:
-            unfinished = Taken(step, feed.reread(is_possible=has_position), resumed.unfinished)
         hub.say(describe_resumption(state, resumed.changes, timetable.steps))
 
     progress = resumed.progress if resumed else Progress()

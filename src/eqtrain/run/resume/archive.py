@@ -86,7 +86,7 @@ class Archive:
 
         def like_at(step: int, record: Record) -> TrainState:
             changes_at[step] = Changes.since(record, self.identity_at(step))
-            changes_at[step].require_resumable(folder, accept=accept)
+            changes_at[step].require_resumable(folder, step, accept=accept)
             if self._identities[0].stage.step.donate:  # There need be no room for two states.
                 trees.delete_arrays(given)
             return self.identity_at(step).like
@@ -99,8 +99,6 @@ class Archive:
         self._callbacks.load(record["callbacks"], attachments)
 
         changes, progress = changes_at[step], Progress.from_json(record["progress"])
-        if not accept:
-            changes.warn_of_code(folder, step)
         notes = [f"changed {line}" for line in changes.lines()]
         has_lost_best = changes.apply_to_progress(progress, validates_the_loss=validates_the_loss)
         if has_lost_best:

@@ -18,6 +18,10 @@ from eqtrain.step.state import TrainState
 
 _METHODS = "state_dict", "load_state_dict"
 _SCALARS = {bool, int, float, str}
+_ADVICE = (
+    "Keep it to numbers, text, arrays, models like the run's own, and lists, tuples and dicts of "
+    "them."
+)
 
 
 class CallbackStates:
@@ -39,6 +43,14 @@ class CallbackStates:
 
     def __bool__(self) -> bool:
         return bool(self._owners)
+
+    def require_storable(self) -> None:
+        """Refuses a state that a checkpoint could not hold, before any work depends on it."""
+        for name, owner in self._owners.items():
+            try:
+                self._encode(owner.state_dict(), [])
+            except TypeError as error:
+                raise InputError(f"The state of the callback {name} {error}. {_ADVICE}") from None
 
     def remember(self, step: int) -> None:
         """Call this before the callbacks of `step`. If one fails, a resumed run repeats all."""
@@ -63,8 +75,7 @@ class CallbackStates:
                     self._has_warned.add(name)
                     warn(
                         f"The state of the callback {name} {error}, so a resumed run will lack "
-                        "it. Keep it to numbers, text, arrays, models like the run's own, and "
-                        "lists, tuples and dicts of them."
+                        f"it. {_ADVICE}"
                     )
         return texts, arrays
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from eqtrain._base import trees
-from eqtrain._base.errors import InputError, warn
+from eqtrain._base.errors import InputError
 from eqtrain._base.matcher import differences, listing
 from eqtrain.run.logs.window import Window
 from eqtrain.run.progress import Progress
@@ -53,15 +53,15 @@ class Changes:
                 is_same[_LOSS] = probe["loss"] == now.loss_digest(probe["batch"])
             if probe["optimizer"] is not None:
                 is_same[_OPTIMIZER] = probe["optimizer"] == now.optimizer_digest
-        code = {name: name for name, same in is_same.items() if not same}
+        code = {name: f"{name}: edited" for name, same in is_same.items() if not same}
         code |= differences(probe["hyperparameters"], now.hyperparameters)
         return Changes(arrays, settings, code, is_same.get(_LOSS, False))
 
     def lines(self) -> list[str]:
         return [*self.settings.values(), *self.code.values()]
 
-    def require_resumable(self, folder: RunFolder, *, accept: bool) -> None:
-        """Refuses other arrays, and other settings unless the user accepts those."""
+    def require_resumable(self, folder: RunFolder, step: int, *, accept: bool) -> None:
+        """Refuses other arrays, and other settings or code unless the user accepts those."""
         if self.arrays:
             own = [line for path, line in self.arrays.items() if path.startswith("model.")]
             lines = listing([*self.settings.values(), *(own or self.arrays.values())])
@@ -70,20 +70,13 @@ class Changes:
                 f"{folder} holds a run with other arrays:{lines}"
                 f"Choose a new run_dir (--run-dir).{'' if own else hint}"
             )
-        if self.settings and not accept:
+        # Before the first step, the code has had no effect. An imported run has never had any.
+        refused = self.settings or (self.code if step > 0 else {})
+        if refused and not accept:
             raise InputError(
-                f"{folder} holds a run with other settings:{listing(self.settings.values())}"
+                f"{folder} holds a run with other settings:{listing(refused.values())}"
                 "Choose a new run_dir (--run-dir), or go on with accept_changes "
                 "(--accept-changes)."
-            )
-
-    def warn_of_code(self, folder: RunFolder, step: int) -> None:
-        if self.code and step > 0:
-            warn(
-                f"This has changed since the run in {folder} was saved:"
-                f"{listing(self.code.values())}The run goes on from step {step} with "
-                "the change. To start again, choose a new run_dir (--run-dir). To go on without "
-                "this warning, set accept_changes (--accept-changes)."
             )
 
     def apply_to_state(self, state: TrainState, initial: Mapping[str, np.ndarray]) -> TrainState:
