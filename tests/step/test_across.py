@@ -103,6 +103,14 @@ def test_then_gives_the_whole_batchs_gradient(options, tolerance):
     )
 
 
+@slow
+def test_then_works_without_compiling():
+    step = one_device(et.per_example(encode, then=contrast), accumulate=2)
+    state = step.init(MODEL, key=KEY)
+    with jax.disable_jit():
+        assert_close(step.gradients(state, PAIRS), jax.grad(contrast_by_hand)(MODEL))
+
+
 def test_then_works_in_the_explicit_mode():
     def spread(model, features):
         return jax.sharding.reshard(features, jax.P()).std()

@@ -274,7 +274,7 @@ def _with_features_in_parts(
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def encode(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, PyTree]:
-        part = call.rows.map(lambda x: x[index], parts)
+        part = call.rows.map(lambda x: jnp.asarray(x)[index], parts)
         own = dataclasses.replace(call, positions=positions[index])
         return loss.outputs(model, eqx.combine(state, fixed_state), part, own)[::-1]
 
