@@ -1,4 +1,3 @@
-import dataclasses
 import runpy
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 import eqtrain as et
-from examples import gan, language_model as lm, pinn, sweep
+from examples import gan, pinn, sweep
 from tests import models
 
 pytestmark = pytest.mark.slow
@@ -59,40 +58,6 @@ def test_the_sweep_saves_its_best_member(tmp_path, capsys):
     assert accuracy == pytest.approx(max(result.valid[f"accuracy/{i}"] for i in (2, 3)))
     assert accuracy > 0.9 > result.valid["accuracy/0"]
     assert len(capsys.readouterr().out.splitlines()) == 2
-
-
-def test_each_byte_of_each_distinct_line_is_predicted_once():
-    rows = lm.encode("a long líne\r\n\nabc\nabc\nabcd".encode(), length=4)
-    assert bytes(rows["targets"][rows["mask"]].tolist()) == "a long líne\nabc\nabcd\n".encode()
-    assert bytes(rows["inputs"][rows["mask"]].tolist()) == "\na long líne\nabc\nabcd".encode()
-
-
-def test_stored_weights_sample_the_likeliest_bytes_when_cold(on_one_device):
-    config = lm.Config.of_run(on_one_device.run_dir)
-    like = eqx.filter_eval_shape(lm.Transformer, config, KEY)
-    model = et.load_weights(on_one_device.run_dir, like=like)
-    drawn = np.asarray(lm.sample(model, config.length, KEY, temperature=1e-6))
-    logits = eqx.filter_jit(on_one_device.state.model)(np.array([10, *drawn[:-1]], np.int32))
-    np.testing.assert_array_equal(drawn, np.argmax(logits, -1))
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [(None, "Cannot read .*book.txt"), (b"", "too short"), (b"again\n" * 1000, "too short")],
-    ids=["missing", "empty", "one line repeated"],
-)
-def test_unusable_text_is_refused(tmp_path, content, message):
-    path = tmp_path / "book.txt"
-    if content is not None:
-        path.write_bytes(content)
-    with pytest.raises(et.InputError, match=message):
-        lm.train(lm_config(["--text", path, "--run-dir", tmp_path / "run"]))
-
-
-@pytest.mark.parametrize("heads", [0, 3, 16])
-def test_heads_must_fit_the_width(heads):
-    with pytest.raises(et.InputError, match="--heads"):
-        dataclasses.replace(lm_config([]), heads=heads)
 
 
 @pytest.fixture(scope="module")

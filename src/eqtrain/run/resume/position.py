@@ -150,7 +150,7 @@ def _sketch(batch: Batch) -> _Sketch:
             continue
         values = np.ravel(trees.to_bits(leaf) if trees.is_key(leaf) else np.asarray(leaf))
         if jnp.issubdtype(values.dtype, np.number) or values.dtype == bool:
-            values = values[:: len(values) // _SKETCHED_VALUES + 1].real.astype(float)
+            values = np.real(values[:: len(values) // _SKETCHED_VALUES + 1]).astype(float)
             values = np.where(np.abs(values) < 1e100, values, 0)  # This drops NaN too.
             weights = np.cos(np.arange(len(values)))
             sketch.append((float(values @ weights), float(np.linalg.norm(values))))
