@@ -144,8 +144,9 @@ def test_stored_weights_sample_the_likeliest_bytes_when_cold(on_one_device):
     config = lm.Config.of_run(on_one_device.run_dir)
     like = eqx.filter_eval_shape(lm.Transformer, config, KEY)
     model = et.load_weights(on_one_device.run_dir, like=like)
-    drawn = np.asarray(lm.sample(model, config.length, KEY, temperature=1e-6))
-    logits = eqx.filter_jit(on_one_device.state.model)(np.array([10, *drawn[:-1]], np.int32))
+    with jax.set_mesh(on_one_device.state.step.sharding.mesh):
+        drawn = np.asarray(lm.sample(model, config.length, KEY, temperature=1e-6))
+        logits = eqx.filter_jit(on_one_device.state.model)(np.array([10, *drawn[:-1]], np.int32))
     np.testing.assert_array_equal(drawn, np.argmax(logits, -1))
 
 

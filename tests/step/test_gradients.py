@@ -66,12 +66,13 @@ def test_schedules_count_updates_not_microbatches_or_empty_batches(accumulate):
 
 
 @pytest.mark.parametrize("has_effects", [False, True])
-def test_uneven_masks_on_several_devices_give_the_whole_batchs_gradient(has_effects):
+def test_uneven_masks_on_several_devices_give_the_whole_batchs_gradient(has_effects, capsys):
     calls = []
 
     def loss_fn(model, batch, key):
         if has_effects:
             jax.debug.callback(lambda: calls.append(1))
+            jax.debug.print("once")
         return masked_loss(model, batch, key)
 
     mask = np.array([3, 0, 1, 0, 0.125, 0, 0, 0] * 2, "f4")  # Two microbatches are empty.
@@ -81,7 +82,7 @@ def test_uneven_masks_on_several_devices_give_the_whole_batchs_gradient(has_effe
     step = et.make_step(loss_fn, optax.sgd(1.0), **options)
     assert_close(step.gradients(step.init(linear(), key=KEY), batch), expected, 1e-6)
     jax.effects_barrier()
-    assert len(calls) == (4 if has_effects else 0)
+    assert len(calls) == capsys.readouterr().out.count("once") == (4 if has_effects else 0)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "f16"])

@@ -30,6 +30,7 @@ CALLS = {
 }
 """The operations that only call a function once, and the parameter that holds it."""
 _CALLBACKS = {"pure_callback", "io_callback"}
+_DEBUGGERS = {"debug_callback", "debug_print"}
 _PLACERS = {"sharding_constraint", "shard_map", "device_put"}
 _compile_time_eval = jax.ensure_compile_time_eval
 with eval_context():
@@ -98,19 +99,40 @@ def has_callbacks(traced: Jaxpr) -> bool:
 def wrap_callbacks(traced: Jaxpr, wrap: Callable[[Any, Sequence[Any]], Any]) -> Jaxpr:
     """`traced` with `wrap(callback, the types of its results)` in the place of each callback."""
 
-    def rewritten(operation: Operation) -> Operation:
+    def wrapped(operation: Operation) -> list[Operation]:
+        callback = wrap(operation.params["callback"], [x.aval for x in operation.outvars])
+        return [operation.replace(params=operation.params | {"callback": callback})]
+
+    return _replacing(traced, _CALLBACKS, wrapped)
+
+
+def call_quietly(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `fn` without its `jax.debug.print`s and `jax.debug.callback`s."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*arguments)
+    results = jaxpr_as_fun(_replacing(traced, _DEBUGGERS, lambda _: []))(
+        *jax.tree.leaves(arguments)
+    )
+    return jax.tree.structure(shapes).unflatten(results)
+
+
+def _replacing(
+    traced: Jaxpr, names: set[str], replace: Callable[[Operation], list[Operation]]
+) -> Jaxpr:
+    """`traced`, with each operation that has one of these `names` replaced, at any depth."""
+
+    def rewritten(operation: Operation) -> list[Operation]:
+        if operation.primitive.name in names:
+            return replace(operation)
         params = dict(operation.params)
-        if operation.primitive.name in _CALLBACKS:
-            params["callback"] = wrap(params["callback"], [x.aval for x in operation.outvars])
         for name, value in params.items():
             if any(map(is_jaxpr, jax.tree.leaves(value))):
-                params[name] = jax.tree.map(lambda inner: wrap_callbacks(inner, wrap), value)
-        return operation.replace(params=params)
+                params[name] = jax.tree.map(lambda x: _replacing(x, names, replace), value)
+        return [operation.replace(params=params)]
 
-    if not is_jaxpr(traced) or not has_callbacks(traced):
+    if not is_jaxpr(traced) or not any(x.primitive.name in names for x in operations(traced)):
         return traced
     jaxpr, constants = opened(traced)
-    new = jaxpr.replace(eqns=list(map(rewritten, jaxpr.eqns)))
+    new = jaxpr.replace(eqns=[x for operation in jaxpr.eqns for x in rewritten(operation)])
     return new if jaxpr is traced else ClosedJaxpr(new, constants)
 
 

@@ -104,8 +104,6 @@ def read_scalars(path: Path) -> dict[Any, Any]:
         if len(raw) > MAX_BYTES:
             raise InputError(f"it is larger than {MAX_BYTES:,} bytes, so it is no configuration.")
         text = decode(raw)
-        if text is None:
-            raise InputError("it is no text in UTF-8, UTF-16 or Windows-1252. Save it in UTF-8.")
         # A setting that was pasted from a web page may have a no-break space after its colon.
         text = re.sub("(?<=:)\xa0", " ", text)
         _require_bounded_size(text)

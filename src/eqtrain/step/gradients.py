@@ -137,7 +137,11 @@ class Objective:
         """
 
         def measure(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Mean]:
-            outcome = self._forward(params, state, *self._microbatch(index))
+            arguments = params, state, *self._microbatch(index)
+            if self.traced is not None and self.traced.effects:  # The second pass will print.
+                outcome = jaxprs.call_quietly(self._forward, *arguments)
+            else:
+                outcome = self._forward(*arguments)
             return outcome.model_state, outcome.loss
 
         whole = merge_rows(self._scan(measure, self._state)[1])
