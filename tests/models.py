@@ -7,8 +7,11 @@ import numpy as np
 import optax
 
 import eqtrain as et
+from eqtrain.step.state import run_key
 
 KEY = jax.random.key(0)
+RUN_KEY = run_key(KEY)
+"""The `key` of a state that was made with `KEY`."""
 
 
 def draw_weights(outline, seed=0):

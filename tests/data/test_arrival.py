@@ -17,11 +17,6 @@ from eqtrain.step.rows import Rows
 IDS = 1_700_000_000_000 + np.arange(16)
 
 
-@pytest.fixture(autouse=True)
-def nothing_was_warned_of(monkeypatch):
-    monkeypatch.setattr(narrow, "_warned", set())
-
-
 def layout_of(devices):
     return et.data_parallel(jax.devices()[:devices])
 
@@ -51,14 +46,13 @@ WAYS = pytest.mark.parametrize("way", [placed, streamed, threaded, evaluated])
 @pytest.mark.parametrize(
     "value", [np.int64(2**31), np.int64(-(2**31) - 1), np.uint64(2**32), np.float64(-1e39)], ids=str
 )
-def test_a_value_that_does_not_fit_32_bits_is_named_once(way, devices, value):
+def test_a_value_that_does_not_fit_32_bits_is_named(way, devices, value):
     column = np.zeros(16, value.dtype)
-    column[[3, 11]] = value
-    with pytest.warns(et.EqtrainWarning) as caught:
-        way({"label": np.arange(16), "meta": {"id": column}}, layout_of(devices))
-    (message,) = [str(warning.message) for warning in caught]
+    column[:] = value
+    batch, *_ = way({"label": np.arange(16), "meta": {"id": column}}, layout_of(devices))
+    ((_, message),) = narrow.lost_values(batch)
     assert message.startswith(f"batch.meta.id has {value.dtype} values")
-    assert f"{value} arrives as" in message and "JAX_ENABLE_X64=1" in message
+    assert f"{value} would be read as" in message and "JAX_ENABLE_X64=1" in message
 
 
 def test_values_that_fit_arrive_as_jax_would_put_them_there():
@@ -81,18 +75,25 @@ def test_64_bits_are_kept_where_they_are_enabled(way):
             assert batch.dtype == np.int64 and np.isin(batch, IDS).all()
 
 
-def test_a_warning_that_is_an_error_is_raised_every_time():
-    for _ in range(2):
-        with pytest.raises(et.EqtrainWarning, match="subtract an offset"):
-            placed(IDS, layout_of(1))
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_value_that_does_not_fit_is_refused_only_where_it_is_read(devices):
+    data = {"x": np.ones(16), "id": IDS}
 
+    def ways(name):
+        def loss_fn(w, batch, key):
+            return ((w - batch[name]) ** 2).mean()
 
-def test_an_unused_column_of_ids_still_trains():
-    step = et.make_step(lambda w, batch, key: ((w - batch["x"]) ** 2).mean(), optax.sgd(0.5))
-    state = step.init(jnp.zeros(()), key=jax.random.key(0))
-    with pytest.warns(et.EqtrainWarning, match="batch.id"):
-        state, _ = step(state, {"x": np.ones(16), "id": IDS})
-    assert state.model == 1
+        step = et.make_step(loss_fn, optax.sgd(0.5), layout=layout_of(devices), accumulate=2)
+        state, loader = step.init(jnp.zeros(()), key=jax.random.key(0)), et.Loader(data, 8)
+        yield lambda: step(state, data)[0].model
+        yield lambda: -step.gradients(state, data) / 2
+        yield lambda: et.evaluate(step, state, et.Loader(data, 7))["loss"]
+        yield lambda: et.fit(step, state, loader, et.FitConfig(2, fuse=2, quiet=True)).state.model
+
+    assert [take() for take in ways("x")] == [1] * 4
+    for take in ways("id"):
+        with pytest.raises(et.InputError, match=r"batch\.id has int64.*subtract an offset"):
+            take()
 
 
 def aligned(shape):
@@ -145,7 +146,7 @@ def test_steps_in_a_plain_loop_see_each_filling_of_one_buffer():
 
 def test_a_loaders_own_batches_are_not_copied_again():
     batch = aligned((8, 4))
-    assert narrow.narrow(batch) is batch
+    assert narrow.narrowed(batch, lambda x: x) is batch
 
 
 def test_no_batch_stays_none():

@@ -109,8 +109,8 @@ LOADERS = {
 def test_batches_depend_on_neither_workers_nor_processes_nor_the_start(kind, monkeypatch):
     expected = [LOADERS[kind](workers=0).batch(n) for n in range(5, 14)]
     layout, threaded = et.data_parallel(2), pickle.loads(pickle.dumps(LOADERS[kind](workers=3)))
-    for on_the_way_to_devices in ("narrow", "_put"):
-        monkeypatch.setattr(placement, on_the_way_to_devices, lambda local, *_, **__: local)
+    monkeypatch.setattr(placement, "narrowed", lambda local, put, **_: put(local))
+    monkeypatch.setattr(placement, "_put", lambda local, _: local)
     halves = []
     for rows in np.split(np.arange(threaded.batch_size), 2):  # Each is one process's share.
         monkeypatch.setattr(placement, "local_rows", lambda *_, rows=rows: rows)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import eqtrain as et
 from eqtrain.config.help import help_of
+from eqtrain.config.values import options_of
 from tests.docs.pages import PAGES
 from tests.promises import interface
 
@@ -43,7 +44,7 @@ def api_page():
 def runs_page():
     """The page, with a row for each field of `FitConfig`."""
     rows = ["| Field of `FitConfig` | Default | Meaning |\n|---|---|---|\n"]
-    for field in (field for field in dataclasses.fields(et.FitConfig) if field.init):
+    for field in options_of(et.FitConfig):
         default = "Required" if field.default is dataclasses.MISSING else f"`{field.default!r}`"
         rows.append(f"| `{field.name}` | {default} | {help_of(et.FitConfig, field.name)} |\n")
     before, after = OPTIONS.split(PAGES["runs"].read_text(encoding="utf-8"))

@@ -1,6 +1,5 @@
 """Every public docstring has an example that is true, and points to relatives that exist."""
 
-import dataclasses
 import doctest
 import importlib
 import inspect
@@ -15,6 +14,7 @@ import optax
 import pytest
 
 import eqtrain as et
+from eqtrain.config.values import options_of
 from tests.docs import tables
 from tests.docs.pages import PAGES
 from tests.promises import interface
@@ -86,4 +86,4 @@ def test_a_table_says_what_the_docstrings_do(page):
 
 def test_help_explains_every_field_of_fit_config():
     explained = re.findall(r"(?m)^    (\w+): \w", inspect.getdoc(et.FitConfig))
-    assert explained == [field.name for field in dataclasses.fields(et.FitConfig) if field.init]
+    assert explained == [field.name for field in options_of(et.FitConfig)]

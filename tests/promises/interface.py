@@ -25,6 +25,7 @@ import yaml
 import eqtrain as et
 from eqtrain import cli
 from eqtrain.check.command import check
+from eqtrain.config.values import options_of
 from eqtrain.data import commands
 from eqtrain.report.plot import plot
 from eqtrain.vision.catalogue import _BUILDERS
@@ -116,7 +117,7 @@ def choices(hint):
 
 def signature(fn):
     """A new option with a default adds a fact. A new one without changes the first."""
-    parameters = inspect.signature(fn).parameters.values()
+    parameters = [x for x in inspect.signature(fn).parameters.values() if x.name[0] != "_"]
     required = [x.name for x in parameters if x.default is x.empty and "VAR" not in x.kind.name]
     facts = [f"needs {' '.join(required) or 'nothing'}"]
     for place, x in enumerate(parameters):
@@ -154,7 +155,7 @@ def members(path, cls):
 
 
 def settings(config, prefix=""):
-    for field in (field for field in dataclasses.fields(config) if field.init):
+    for field in options_of(config):
         name, value = prefix + field.name, getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             yield from settings(value, f"{name}.")

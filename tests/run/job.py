@@ -22,7 +22,9 @@ import optax
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import eqtrain as et
+from eqtrain.step.state import KEY_MASK
 from eqtrain.store import checksum
+from eqtrain.store.migrate import SEED
 from tests import models
 
 
@@ -51,8 +53,20 @@ def run(run_dir=None, *, step=None, steps=20, callbacks=(), batches=None, fit=No
     return et.fit(step, first_state(step), loader, et.FitConfig(steps, run_dir, **options), **fit)
 
 
+def store_as_format_2(checkpoint):
+    """Rewrites a checkpoint's record as 0.2.0 would have written it."""
+    path = checkpoint / "record/metadata"
+    old = json.loads(path.read_text()) | {"format": 2}
+    facts = old["identity"]["facts"]
+    facts[SEED] = json.dumps([word ^ KEY_MASK for word in json.loads(facts[SEED])])
+    del old["begun_in"], old["record_checksum"], facts["step.inexact_microbatches"]
+    old["probe"]["environment"] |= {"eqtrain": "0.2.0"}
+    path.write_text(json.dumps(old | {"record_checksum": checksum.of_json(old)}))
+
+
 def store_as_format_1(checkpoint, totals=(), applied=0):
     """Rewrites a checkpoint's record as 0.1.0 would have written it, with this open row."""
+    store_as_format_2(checkpoint)
     path = checkpoint / "record/metadata"
     record = json.loads(path.read_text())
     progress = record["progress"] | {"window": {"totals": dict(totals), "applied": applied}}

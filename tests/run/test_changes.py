@@ -11,6 +11,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain.step.checks.digests import digest
+from eqtrain.step.state import run_key
 from tests import models
 from tests.models import KEY, assert_identical, linear, points
 from tests.run.job import read_csv
@@ -186,7 +187,7 @@ def test_accepted_settings_that_live_in_the_state_take_effect(tmp_path):
 
     fit(2, 0, 8.0, "constant")
     result = fit(4, 1, 2.0, "cosine")
-    assert_identical(result.state.key, jax.random.key(1))
+    assert_identical(result.state.key, run_key(jax.random.key(1)))
     assert result.train["loss_scale"] == 2
     assert result.train["learning_rate"] == pytest.approx(0.1 * (1 + np.cos(np.pi * 3 / 4)) / 2)
 

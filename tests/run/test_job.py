@@ -21,7 +21,6 @@ from eqtrain.store import orbax_io
 from eqtrain.store.weights_hdf5 import Snapshot
 from tests import processes
 from tests.models import KEY, assert_identical
-from tests.run.killing import saved_steps
 
 
 def make_step(rate=0.1):
@@ -145,9 +144,8 @@ SCRIPTS = {
 def test_two_processes_refuse_to_disagree_and_resume_together(tmp_path):
     processes.finish(*processes.start_pair(__file__, "disagree and resume", tmp_path, devices=1))
     step = make_step()
-    with pytest.warns(et.EqtrainWarning, match="stored for 2 processes, and there are now 1"):
+    with pytest.raises(et.InputError, match="each of its 2 processes had a position of its own"):
         fit(tmp_path / "own", step=step, batches=OwnFiles(step))
-    assert saved_steps(tmp_path / "own") == [3, 4, 6]
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain._base import trees
-from eqtrain.optim.layer_decay import _distances
+from eqtrain.optim.layer_decay import _distances, scale_by_layer
 from tests.models import KEY
 
 
@@ -58,3 +58,28 @@ def test_the_last_norm_of_a_v2_resnet_is_next_to_the_output():
     )
     distances = {trees.dotted(keys): x for keys, x in _distances(shapes).items()}
     assert (distances["backbone.norm.weight"], distances["backbone.stem.weight"]) == (0, 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        (
+            "tnt_s_patch16",
+            {"depth": 3, "width": 12},
+            {"class_token": 4, "summary": 4, "layers.0.0": 3, "layers.0.2": 3, "layers.2.1": 1},
+        ),
+        (
+            "cvt-13",
+            {},
+            {"stages.0.conv": 14, "stages.0.blocks": 13, "stages.1.conv": 12, "class_token": 10}
+            | {"stages.2.blocks.0": 10, "stages.2.blocks.1.": 9, "stages.2.blocks.9": 1, "norm": 0},
+        ),
+    ],
+)
+def test_a_layer_is_a_block_whatever_the_fields_are(name, options, expected):
+    build = eqx.nn.make_with_state(et.vision.create_model)
+    model, _ = eqx.filter_eval_shape(build, name, (16, 16, 1), 2, **options, key=jax.random.key(0))
+    ones = jax.tree.map(lambda _: 1.0, eqx.filter(model, trees.is_array))
+    shares = trees.named_leaves(scale_by_layer(0.5).update(ones, None)[0].backbone)
+    for start, distance in expected.items():
+        assert {x for path, x in shares if path.startswith(start)} == {0.5**distance}, start

@@ -124,9 +124,13 @@ def test_an_open_row_of_format_1_goes_on(tmp_path, pause):
     assert (row["large"], row["skipped"]) == (5 + 2 * batch["large"].sum(dtype="i8"), 1)
 
 
-def test_a_step_reports_an_integer_sum_that_is_too_large_at_the_limit():
-    step, state = start()
-    assert step(state, DATA)[1]["large"] == 2**31 - 1
+def test_a_step_reports_an_integer_sum_beyond_32_bits():
+    (step, state), total = start(), DATA["large"].sum(dtype="i8")
+    members = et.ensemble(step, 2)
+    assert step(state, DATA)[1]["large"] == total > 2**32
+    assert [event.metrics["large"] for event in et.train(step, state, [DATA])] == [total]
+    metrics = members(members.init(state.model, key=state.key), DATA)[1]
+    assert (metrics["large/1"], metrics["large"]) == (total, pytest.approx(total))
     small = DATA | {"large": DATA["large"] // 64}
     assert step(state, small)[1]["large"] == small["large"].sum()
 

@@ -128,6 +128,7 @@ def test_the_hint_about_a_longer_run_works_as_printed(tmp_path, capsys):
     def run(*flags):
         shared = (
             "--optimizer.schedule cosine --optimizer.learning-rate 1e-2 --log-every 1 --devices 1"
+            " --optimizer.final-rate 1e-9"
         )
         config = et.parse_config(et.TrainConfig, [*shared.split(), f"--run-dir={tmp_path}", *flags])
         loader = config.make_loader(models.points(128))

@@ -25,11 +25,16 @@ def unfrozen_by_hand():
     is_head = jax.tree.map_with_path(lambda path, _: "[1]" in jax.tree_util.keystr(path), model)
     batches = map(LOADER.batch, range(4))
     model, (head, _) = steered.plain_loop(model, optax.adam(0.05), batches, trainable=is_head)
-    fresh, rest = optax.adam(0.01).init(eqx.filter(model, eqx.is_array))
-    moments = eqx.combine((head.mu, head.nu), (fresh.mu, fresh.nu))
+    # The head goes on with its own Adam, and the rest begins with another.
+    labels = jax.tree.map(lambda x: "head" if x else "body", is_head)
+    labels = eqx.filter(labels, jax.tree.map(eqx.is_array, model))
+    optimizer = optax.partition(dict.fromkeys(("head", "body"), optax.adam(0.01)), lambda _: labels)
+    opt_state = optimizer.init(eqx.filter(model, eqx.is_array))
+    own = opt_state.inner_states["head"]
+    own = jax.tree.unflatten(jax.tree.structure(own), jax.tree.leaves(head))
+    opt_state = opt_state._replace(inner_states=opt_state.inner_states | {"head": own})
     batches = [LOADER.batch(4), LOADER.batch(5), LARGER.batch(6), LARGER.batch(7)]
-    opt_state = type(head)(head.count, *moments), rest
-    return steered.plain_loop(model, optax.adam(0.01), batches, opt_state)[0]
+    return steered.plain_loop(model, optimizer, batches, opt_state)[0]
 
 
 @pytest.mark.parametrize("fuse", [1, 5])
@@ -120,7 +125,9 @@ def test_a_phase_has_the_horizon_of_its_own_schedule():
         models.one_device(optimizer=et.OptimizerConfig(schedule=shape).build(8))
         for shape in ("constant", "cosine")
     )
-    result = steered.fit(step=constant, steps=5, valid=None, phases={2: et.Phase(cosine)})
+    result = steered.fit(
+        step=constant, steps=5, valid=None, phases={2: et.Phase(cosine, restart_schedule=False)}
+    )
     assert result.train["learning_rate"] == pytest.approx(1e-3 / 2)
 
 
@@ -190,7 +197,7 @@ def test_without_data_the_loss_draws_from_its_key(tmp_path, devices, fuse):
 
     expected = 1
     for n in range(8):
-        expected = (expected + jax.random.normal(jax.random.fold_in(models.KEY, n))) / 2
+        expected = (expected + jax.random.normal(jax.random.fold_in(models.RUN_KEY, n))) / 2
     result = steered.assert_pauses_change_nothing(tmp_path, run, [4])
     models.assert_close(result.state.model, expected)
 

@@ -193,7 +193,9 @@ def test_a_state_that_cannot_be_kept_is_named(tmp_path):
     callbacks = [callback, lambda event: callback.state.update(file=open)]
     with pytest.warns(et.EqtrainWarning, match="Average holds a builtin_function"):
         steered.fit(tmp_path, steps=1, callbacks=callbacks)
-    with pytest.warns(et.EqtrainWarning, match="no state for the callback Average"):
+    with pytest.raises(et.InputError, match="lacks the state of the callback Average"):
         steered.fit(tmp_path, steps=2, callbacks=[Average()])
+    with pytest.warns(et.EqtrainWarning, match="no state for the callback Average"):
+        steered.fit(tmp_path, steps=2, callbacks=[Average()], config={"accept_changes": True})
     with pytest.warns(et.EqtrainWarning, match="Average, and goes on without it"):
         steered.fit(tmp_path, steps=3)

@@ -212,7 +212,7 @@ def test_weights_without_checkpoints_are_not_overwritten(paused):
     ("file", "old", "new"),
     [
         ("config.yaml", "eqtrain_run: 1", "eqtrain_run: 3"),
-        ("checkpoints/7/record/metadata", '"format": 2', '"format": 3'),
+        ("checkpoints/7/record/metadata", '"format": 3', '"format": 4'),
     ],
 )
 def test_a_newer_format_is_refused(paused, file, old, new):
@@ -300,12 +300,9 @@ def test_an_iterables_state_comes_back_with_its_types(tmp_path):
     assert (repr(batches.extra), batches.n) == (repr(extra), 4)
 
 
-def test_a_state_that_cannot_be_stored_warns_at_the_first_save(tmp_path):
-    with pytest.warns(
-        et.EqtrainWarning, match=r"\(Awkward\) holds a range, which cannot"
-    ) as caught:
-        small_fit(4, tmp_path, batches=Awkward(range(3)), checkpoint_every=1)
-    assert len(caught) == 1
+def test_an_iterable_whose_state_cannot_be_stored_is_read_again(tmp_path):
+    small_fit(2, tmp_path, batches=Awkward(range(3)))
+    assert_identical(*(small_fit(4, x, batches=Awkward(range(3))).state for x in (tmp_path, None)))
 
 
 def test_pausing_on_the_last_batch_still_ends_the_log(tmp_path):
@@ -350,7 +347,9 @@ def test_unusual_leaves_survive_a_checkpoint(tmp_path):
         "keys": jax.random.split(KEY),
         "complex": np.array([1j], "c8"),
     }
-    step = models.one_device(lambda m, batch, key: models.squared_error(m["linear"], batch, key))
+    step = models.one_device(
+        lambda m, batch, key: models.squared_error(m["linear"], batch, key), freeze=["half"]
+    )
     state = step.init(model, key=KEY)
     result = et.fit(step, state, [points()], et.FitConfig(1, tmp_path, quiet=True))
     assert_identical(et.load_state(tmp_path, state), result.state)

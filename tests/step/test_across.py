@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import eqtrain as et
-from tests.models import KEY, assert_close, one_device
+from tests.models import KEY, RUN_KEY, assert_close, one_device
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(2, 16)).astype("f4")
@@ -80,7 +80,7 @@ MODEL = {"weight": WEIGHT, "scale": np.float32(0.7)}
 
 
 def contrast_by_hand(model):
-    keys = [jax.random.fold_in(jax.random.fold_in(KEY, 0), n) for n in range(16)]
+    keys = [jax.random.fold_in(jax.random.fold_in(RUN_KEY, 0), n) for n in range(16)]
     noise = 0.1 * jnp.stack([jax.random.normal(key, (3,)) for key in keys])
     return contrast(model, (PAIRS["a"] @ model["weight"] + noise, PAIRS["b"] @ model["weight"]))[0]
 
@@ -124,13 +124,16 @@ def test_then_works_in_the_explicit_mode():
     assert loss == pytest.approx(float(by_hand(WEIGHT, PAIRS["a"][:7])), 1e-5)
 
 
-def test_then_passes_the_layer_state_from_one_microbatch_to_the_next():
+@pytest.mark.parametrize(("exact", "calls"), [(True, 1), (False, 4)])
+def test_then_passes_the_layer_state_on_only_between_batches_of_their_own(exact, calls):
     def count(model, x, key, seen):
         return model * x, seen + 1
 
-    step = one_device(et.per_example(count, then=lambda model, y: y.std()), accumulate=4)
+    step = one_device(
+        et.per_example(count, then=lambda model, y: y.std()), accumulate=4, exact=exact
+    )
     state, metrics = step(step.init(jnp.ones(()), key=KEY, model_state=jnp.int32(0)), X)
-    assert (state.model_state, metrics["loss"]) == (4, pytest.approx(X.std(), 1e-5))
+    assert (state.model_state, metrics["loss"]) == (calls, pytest.approx(X.std(), 1e-5))
 
 
 def test_then_holds_the_activations_of_one_microbatch():

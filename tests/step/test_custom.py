@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import eqtrain as et
+from eqtrain.step.state import run_key
 from tests import models
 from tests.models import KEY, assert_close, assert_identical, linear, points
 
@@ -23,7 +24,7 @@ def walk(carry, x, key):
 
 
 def by_hand(steps, key=KEY):
-    at, loader = 0.0, et.Loader(DATA, 8)
+    at, loader, key = 0.0, et.Loader(DATA, 8), run_key(key)
     for n in range(steps):
         at += (loader.batch(n).mean() - at) / 2 + jax.random.normal(jax.random.fold_in(key, n)) / 8
     return float(at)

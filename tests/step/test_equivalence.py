@@ -17,7 +17,7 @@ if __name__ == "__main__":
 
 import eqtrain as et
 from tests import models, processes
-from tests.models import KEY, assert_close
+from tests.models import KEY, RUN_KEY, assert_close
 
 OPTIMIZERS = {"sgd": (optax.sgd(0.1), 1, 1e-5), "adam": (optax.adam(1e-2), 20, 1e-4)}
 CASES = [("conv", 1), ("tokens", 1), ("tokens", 4)]
@@ -62,7 +62,7 @@ def plain_training(name, optimizer_name):
 
     opt_state, losses = optimizer.init(eqx.filter(model, eqx.is_array)), []
     for n in range(steps):
-        inputs = loader.batch(n), jax.random.fold_in(KEY, n)
+        inputs = loader.batch(n), jax.random.fold_in(RUN_KEY, n)
         model, model_state, opt_state, loss = update(model, model_state, opt_state, *inputs)
         losses.append(loss)
     return model, model_state, np.array(losses)

@@ -138,7 +138,7 @@ def test_a_per_example_loss_is_recognised_with_options_bound():
 
 def test_layer_state_passes_through_every_microbatch():
     model, model_state = models.conv_net()
-    step = et.make_step(models.conv_loss, optax.sgd(0.1), accumulate=2)
+    step = et.make_step(models.conv_loss, optax.sgd(0.1), accumulate=2, exact=False)
     state, _ = step(step.init(model, key=KEY, model_state=model_state), models.pictures())
     for first in range(2):
         part = jax.tree.map(lambda x, first=first: x[first::2], models.pictures())

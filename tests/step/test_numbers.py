@@ -94,14 +94,15 @@ def test_each_of_several_learning_rates_is_reported():
     assert rates == {"learning_rate/fast": 0.5, "learning_rate/slow": 0.25}
 
 
-def test_weights_too_coarse_for_their_updates_are_pointed_out():
-    half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), linear())
-    step = one_device(optimizer=optax.adam(1e-5), freeze=["bias"])
-    with warns_once("^weight: bfloat16 is too coarse"):
-        step.adopt(step.init(half, key=KEY))
-    one_device(optimizer=optax.adam(1e-5), precision="bf16").init(half, key=KEY)
-    one_device(optimizer=optax.adam(optax.linear_schedule(0, 0.01, 5000))).init(half, key=KEY)
-    et.for_inference(half)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_trained_weights_have_room_for_small_updates_unless_the_policy_says_otherwise(dtype):
+    half = dict.fromkeys("ab", jnp.ones((), dtype))
+    step = one_device(lambda w, x, key: w["a"] * x.mean(), optax.sgd(2.0**-14), freeze=["b"])
+    model = step(step.init(half, key=KEY), np.ones(4))[0].model
+    assert (model["a"], model["b"].dtype) == (1 - 2.0**-14, dtype)
+    assert one_device().adopt(step.init(half, key=KEY)).model["b"].dtype == "float32"
+    assert one_device(precision=f"p={dtype}").init(half, key=KEY).model["a"].dtype == dtype
+    assert et.for_inference(half)[1].model["a"].dtype == dtype
 
 
 def dropping_loss(model, batch, key):

@@ -14,7 +14,16 @@ from optax import contrib
 
 import eqtrain as et
 from tests import models
-from tests.models import KEY, assert_close, assert_identical, learned, linear, one_device, points
+from tests.models import (
+    KEY,
+    RUN_KEY,
+    assert_close,
+    assert_identical,
+    learned,
+    linear,
+    one_device,
+    points,
+)
 
 slow = pytest.mark.slow
 
@@ -55,7 +64,9 @@ def plain_loop(optimizer, model, keywords=(), *, steps=4, trainable=eqx.is_array
         params = optax.LookaheadParams.init_synced(params)
     opt_state = optimizer.init(params)
     for n in range(steps):
-        params, opt_state = update(params, opt_state, points(seed=n), jax.random.fold_in(KEY, n))
+        params, opt_state = update(
+            params, opt_state, points(seed=n), jax.random.fold_in(RUN_KEY, n)
+        )
     return params, opt_state
 
 
@@ -189,7 +200,7 @@ def test_the_loss_is_run_again_in_its_own_precision(make, precision):
         types.add(model.weight.dtype)
         return models.squared_error(model, context.cast(batch), key)
 
-    options = {"precision": precision, "accumulate": 2, "loss_scale": 8.0}
+    options = {"precision": precision, "accumulate": 2, "loss_scale": 8.0, "exact": False}
     step = et.make_step(loss_fn, make(), layout=et.data_parallel(2), **options)
     state, losses = step.init(linear(), key=KEY), []
     for _ in range(8):

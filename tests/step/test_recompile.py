@@ -59,4 +59,4 @@ def test_a_run_traces_once_despite_weak_types_and_resuming(tmp_path, options):
     state = step.init(Scaled(linear(), jnp.array(1.0)), key=KEY)
     for steps in (4, 8):
         et.fit(step, state, et.Loader(points(), 16), et.FitConfig(steps, tmp_path, quiet=True))
-    assert len(traces) == 1
+    assert len(traces) == (3 if options else 1)  # The test for coupling takes two.

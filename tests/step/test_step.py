@@ -10,7 +10,16 @@ import pytest
 
 import eqtrain as et
 from tests import models
-from tests.models import KEY, assert_close, assert_identical, linear, mlp, one_device, points
+from tests.models import (
+    KEY,
+    RUN_KEY,
+    assert_close,
+    assert_identical,
+    linear,
+    mlp,
+    one_device,
+    points,
+)
 
 
 def test_a_step_is_the_closed_form_update():
@@ -99,7 +108,7 @@ def test_each_step_has_its_own_key_and_context():
     shared = set()
     for n in range(3):
         state, metrics = step(state, points())
-        assert metrics["own"] == jax.random.uniform(jax.random.fold_in(KEY, n))
+        assert metrics["own"] == jax.random.uniform(jax.random.fold_in(RUN_KEY, n))
         assert (metrics["step"], metrics["training"]) == (n, 1)
         shared |= {float(metrics["shared"]), float(metrics["own"])}
     assert len(shared) == 6
@@ -189,7 +198,7 @@ def test_layer_state_may_be_any_pytree(tmp_path, accumulate):
 
 
 def test_an_old_style_key_is_accepted():
-    assert_identical(one_device().init(linear(), key=jax.random.PRNGKey(0)).key, KEY)
+    assert_identical(one_device().init(linear(), key=jax.random.PRNGKey(0)).key, RUN_KEY)
 
 
 def test_layer_norms_are_reported_on_request():

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax._src import distributed
 from jax.core import Tracer, eval_context
 from jax.extend.core import ClosedJaxpr, Literal, Var, find_top_trace, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 
-__all__ = ["ClosedJaxpr", "Literal", "Tracer", "Var", "jaxpr_as_fun"]
+__all__ = ["ClosedJaxpr", "Literal", "Tracer", "Var", "eval_context", "jaxpr_as_fun"]
 
 Jaxpr: TypeAlias = Any
 """A traced function. It may be closed, that is, carry its constants."""
@@ -63,6 +64,14 @@ def convolves(traced: Jaxpr) -> bool:
     return any(op.primitive.name == "conv_general_dilated" for op in operations(traced))
 
 
+def largest_epsilon(traced: Jaxpr) -> float:
+    """That of the narrowest floating-point type among the results of its operations."""
+    types = {getattr(x.aval, "dtype", bool) for op in operations(traced) for x in op.outvars}
+    return max(
+        (float(jnp.finfo(x).eps) for x in types if jnp.issubdtype(x, jnp.floating)), default=0
+    )
+
+
 def scopes_of(operation: Operation) -> str:
     """The names of the `jax.named_scope`s around an operation. Equinox's layers have one each."""
     return str(operation.source_info.name_stack)
@@ -106,13 +115,16 @@ def wrap_callbacks(traced: Jaxpr, wrap: Callable[[Any, Sequence[Any]], Any]) -> 
     return _replacing(traced, _CALLBACKS, wrapped)
 
 
+def reads_the_world(traced: Jaxpr) -> bool:
+    """Whether it takes a result from an `io_callback`."""
+    return any(op.primitive.name == "io_callback" and op.outvars for op in operations(traced))
+
+
 def call_quietly(fn: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls `fn` without its `jax.debug.print`s and `jax.debug.callback`s."""
+    """Calls `fn` without the prints and callbacks that return nothing."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*arguments)
-    results = jaxpr_as_fun(_replacing(traced, _DEBUGGERS, lambda _: []))(
-        *jax.tree.leaves(arguments)
-    )
-    return jax.tree.structure(shapes).unflatten(results)
+    quiet = _replacing(traced, {*_DEBUGGERS, "io_callback"}, lambda x: [x] if x.outvars else [])
+    return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(quiet)(*jax.tree.leaves(arguments)))
 
 
 def _replacing(

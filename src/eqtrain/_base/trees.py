@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -81,6 +81,10 @@ def covers(path: str, pattern: str) -> bool:
     return matches(path, pattern) or matches(path, f"{pattern}.*")
 
 
+def is_below(path: str, parent: str) -> bool:
+    return not parent or path.startswith(f"{parent}.")
+
+
 def require_matches(
     patterns: Iterable[str], model: PyTree, what: str, selects: Callable[[str, str], bool] = matches
 ) -> None:
@@ -116,6 +120,25 @@ def _layer_path(marker: object) -> str:
         return ""
     path = marker.translate(str.maketrans("[", ".", "]'"))
     return path.partition(".")[2]
+
+
+def by_place(tree: PyTree) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each leaf, with its path and the classes along that path.
+
+    The path alone would not do: the `count` of Adam is not that of L-BFGS.
+    """
+    lineages = _lineages(jax.tree.structure(tree))
+    for (path, leaf), lineage in zip(named_leaves(tree), lineages, strict=True):
+        yield (path, *lineage), leaf
+
+
+def _lineages(structure: Any) -> Iterator[tuple[type, ...]]:
+    node = structure.node_data()
+    if node is None:
+        yield ()
+    else:
+        for child in structure.children():
+            yield from ((node[0], *lineage) for lineage in _lineages(child))
 
 
 def named_arrays(tree: PyTree, prefix: str = "") -> list[tuple[str, Any]]:

@@ -20,7 +20,7 @@ from typing import Annotated, Any, Literal, Union
 import tyro
 
 from eqtrain._base.errors import EqtrainError, warn
-from eqtrain.config.values import COLLECTIONS
+from eqtrain.config.values import COLLECTIONS, options_of
 
 REQUIRED: Any = dataclasses.MISSING
 
@@ -76,7 +76,7 @@ def options_of_class(
     """The fields of a dataclass and of its groups. The defaults are those of `default`, if any."""
     hints = typing.get_type_hints(cls, include_extras=True)
     is_plain = not hasattr(cls, "__tyro_markers__")  # `tyro.conf.configure` may change any flag.
-    for field in (field for field in dataclasses.fields(cls) if field.init):
+    for field in options_of(cls):
         value = field.default
         if isinstance(default, cls):
             value = getattr(default, field.name)

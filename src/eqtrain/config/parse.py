@@ -28,7 +28,7 @@ from eqtrain.config.flags import (
     warn_of_repeats,
 )
 from eqtrain.config.help import Outline, asks_for_help, description_of, format_help
-from eqtrain.config.values import conform, field_types
+from eqtrain.config.values import conform, field_types, options_of
 
 T = TypeVar("T")
 
@@ -171,7 +171,7 @@ class _Drafter:
                 )
         draft = object.__new__(cls)
         self.drafts.append(draft)
-        for field in (field for field in dataclasses.fields(cls) if field.init):
+        for field in options_of(cls):
             name, hint = field.name, hints[field.name]
             value = self._default(field) if default is None else getattr(default, name)
             group = _group(hint)

@@ -18,6 +18,9 @@ from eqtrain._base.paths import as_path
 COLLECTIONS = {tuple: tuple, list: list, set: set, frozenset: frozenset, Sequence: tuple}
 _DURATION = re.compile(r"(\d+\.?\d*|\.\d+) *(ep|epochs?)|(\d+) *(steps?)?")
 
+FLAGS = "_flags"
+"""The field in which a configuration remembers which options were given as flags."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Scalar:
@@ -46,13 +49,18 @@ def parsed_values(data: Any) -> Any:
     return data
 
 
+def options_of(config: Any) -> list[dataclasses.Field[Any]]:
+    """The fields of a dataclass that can be set, and that are stored."""
+    return [field for field in dataclasses.fields(config) if field.init and field.name != FLAGS]
+
+
 def to_plain(value: Any) -> Any:
     """`value` as data that YAML and JSON can hold. Paths become absolute."""
     if isinstance(value, enum.Enum):
         return value.name
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         unstored = getattr(value, "launch_only", ())
-        names = [f.name for f in dataclasses.fields(value) if f.init and f.name not in unstored]
+        names = [field.name for field in options_of(value) if field.name not in unstored]
         return {name: to_plain(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {
@@ -76,7 +84,7 @@ def to_plain(value: Any) -> Any:
 @functools.cache
 def field_types(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+    return {field.name: hints[field.name] for field in options_of(cls)}
 
 
 def recipe_of(cls: Any) -> str | None:

@@ -1,5 +1,6 @@
 """A pytree of arrays as a source."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from jaxtyping import Int, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.types import Batch
+from eqtrain.data import contents
 from eqtrain.data.rows import take_rows
 from eqtrain.data.source import Source, digest, evenly_spaced
 
@@ -42,6 +44,10 @@ class Columns(Source):
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> Batch:
         return jax.tree.map(lambda column: take_rows(column, indices), self.arrays)
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        return [contents.of_array(x) for x in jax.tree.leaves(self.arrays)]
 
     @property
     def fingerprint(self) -> str:

@@ -1,6 +1,7 @@
 """Sources that wrap others: any indexable object, a subset of a source, or several joined."""
 
 import bisect
+import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from jaxtyping import Float64, Int, PyTree
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.types import Batch
+from eqtrain.data import contents
 from eqtrain.data.buffers import BufferGuard
 from eqtrain.data.columns import Columns
 from eqtrain.data.source import Source, digest
@@ -68,6 +70,10 @@ class Indexable(Source):
     def example(self, index: int) -> PyTree:
         return self._guard(lambda: self.dataset[index])
 
+    @functools.cached_property
+    def contents(self) -> Any:
+        return contents.of_items(self.dataset) if isinstance(self.dataset, list) else None
+
     @property
     def fingerprint(self) -> str | None:
         # The examples cannot be hashed, because many data sets augment them at random.
@@ -93,6 +99,10 @@ class Subset(Source):
     def name(self, index: int) -> str:
         return self.source.name(int(self.indices[index]))
 
+    @functools.cached_property
+    def contents(self) -> Any:
+        return self.source.contents
+
     @property
     def fingerprint(self) -> str:
         return digest(self.source.fingerprint, self.indices)
@@ -117,6 +127,10 @@ class Concatenation(Source):
         name = self.parts[part].name(index)
         # A file's name is unique, but a bare "example 3" exists in every part.
         return f"{name} of source {part}" if name == super().name(index) else name
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        return [part.contents for part in self.parts]
 
     @property
     def fingerprint(self) -> str:
@@ -146,6 +160,10 @@ class Mixture(Source):
 
     def name(self, index: int) -> str:
         return self.source.name(index)
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        return self.source.contents
 
     @property
     def fingerprint(self) -> str | None:

@@ -266,6 +266,7 @@ def loader_settings(loader: Loader) -> dict[str, Any]:
     return {
         "examples": loader.num_examples,
         "fingerprint": loader.source.fingerprint,
+        "contents": loader.source.contents,
         "batch_size": loader.batch_size,
         "shuffle": loader.shuffle,
         "seed": loader.seed,

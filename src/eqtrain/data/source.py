@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import hashlib
 import operator
 from collections.abc import Callable, Iterator
@@ -39,6 +40,11 @@ class Source(abc.ABC):
         Checkpoints store it, to notice a run that resumes on other data. So what each source
         hashes, and how sources are nested, is stored format and must not change.
         """
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        """Digests of as much of the data as can be hashed quickly, or `None`. See `contents.py`."""
+        return None
 
     def __getitem__(self, index: int | np.integer) -> PyTree:
         try:

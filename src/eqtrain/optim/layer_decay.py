@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
+from eqtrain._base.stored_runs import begun_before_0_3
 
 
 def scale_by_layer(decay: float) -> optax.GradientTransformation:
@@ -30,6 +31,10 @@ def _distances(model: PyTree) -> dict[tuple[Any, ...], int]:
     # Frozen arrays are `None` here, and their blocks count all the same.
     paths = [keys for keys, _ in jax.tree.leaves_with_path(model, is_leaf=lambda x: x is None)]
     body = [keys for keys in paths if trees.dotted(keys[:1]) == "backbone"] or paths
+    # Where its fields mislead, a module lists the paths of its stem and of each block.
+    layers = getattr(getattr(model, "backbone", model), "layers_in_order", None)
+    if layers and not begun_before_0_3.value:
+        return dict.fromkeys(paths, 0) | {keys: _distance(keys, layers) for keys in body}
     # A module names in `runs_last` any fields that come after its blocks, whatever their place.
     last = getattr(getattr(model, "backbone", model), "runs_last", ())
     body.sort(key=lambda keys: trees.dotted(keys).removeprefix("backbone.").split(".")[0] in last)
@@ -47,6 +52,12 @@ def _distances(model: PyTree) -> dict[tuple[Any, ...], int]:
             break
         distances[keys] += 1
     return distances
+
+
+def _distance(keys: Sequence[Any], layers: Sequence[Sequence[str]]) -> int:
+    path = trees.dotted(keys).removeprefix("backbone.") + "."
+    found = (n for n, parts in enumerate(layers) if any(path.startswith(f"{x}.") for x in parts))
+    return len(layers) - next(found, len(layers))
 
 
 def _block_of(keys: Sequence[Any]) -> str | None:

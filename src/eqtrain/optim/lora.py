@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -118,6 +118,29 @@ def merge_lora(model: Model) -> Model:
         return jax.tree.map_with_path(add, module, is_leaf=trees.is_submodule_of(module))
 
     return _map_modules(merge, model)
+
+
+def alphas(model: PyTree, prefix: str = "") -> dict[str, float]:
+    """Each adapter's alpha, by a path beside those of its arrays, such as `layers.0.lora_alpha`."""
+    found = {}
+    own = vars(model) if isinstance(model, Adapted | Adapter) else {}
+    if trees.is_array(own.get("lora_a")):
+        rank = own["lora_a"].shape[-2]
+        found[trees.join(prefix, "lora_alpha")] = round(own["lora_scale"] * rank, 9)
+    for name, child in _children(model):
+        if isinstance(child, eqx.Module):
+            found |= alphas(child, trees.join(prefix, name))
+    return found
+
+
+def require_same_alphas(origin: object, stored: Mapping[str, Any], model: PyTree) -> None:
+    """Refuses to load adapters that would be scaled otherwise than when they were trained."""
+    for path, alpha in alphas(model).items():
+        if stored.get(path, alpha) != alpha:
+            raise InputError(
+                f"The adapters in {origin} were trained with alpha={stored[path]:g}, but {path} is "
+                f"{alpha:g}. Give `lora` the same alpha (--lora-alpha {stored[path]:g})."
+            )
 
 
 def _factors(

@@ -1,19 +1,20 @@
 """A learning rate that warms up and then decays."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 
-class ScheduleState(NamedTuple):
+class ScheduleState(eqx.Module):
     """Checkpoints store these fields by name."""
 
     updates: Int[Array, ""]
     first_steps: Float[Array, ""]
     """The length of the run when it was first launched, if that is the horizon. Otherwise ∞."""
+    ends_at_zero: bool = eqx.field(static=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,7 @@ class RateSchedule:
     """An `optax.StatefulSchedule`: a linear warm-up to `peak`, then a decay until the horizon.
 
     Without a `horizon`, the decay ends after `steps`. That number is kept in the state, and so in
-    each checkpoint, so that a run which is resumed with more steps does not change its past rates.
+    each checkpoint, so that a run which is resumed with more steps stays on the same curve.
     """
 
     shape: Literal["constant", "cosine", "exponential"]
@@ -34,10 +35,11 @@ class RateSchedule:
 
     def init(self) -> ScheduleState:
         ends_with_run = self.shape != "constant" and self.horizon is None and self.steps
-        return ScheduleState(jnp.int32(0), jnp.float32(self.steps if ends_with_run else jnp.inf))
+        first_steps = jnp.float32(self.steps if ends_with_run else jnp.inf)
+        return ScheduleState(jnp.int32(0), first_steps, self.shape == "cosine" and self.final == 0)
 
     def update(self, state: ScheduleState, **_: Any) -> ScheduleState:
-        return state._replace(updates=state.updates + 1)
+        return dataclasses.replace(state, updates=state.updates + 1)
 
     def __call__(self, state: ScheduleState, **_: Any) -> Float[Array, ""]:
         peak, final = self.peak, min(self.final, self.peak)

@@ -13,12 +13,12 @@ from eqtrain._base.paths import as_path
 from eqtrain.config.flags import as_flag
 from eqtrain.config.help import Outline, description_of
 from eqtrain.config.parse import from_values, parse_flags
-from eqtrain.config.values import parsed_values
+from eqtrain.config.values import FLAGS, parsed_values
 from eqtrain.program.groups import WandbConfig
 from eqtrain.program.inheritance import as_flags
 from eqtrain.program.optimizer import OptimizerConfig, idle_options
 from eqtrain.program.train_config import TrainConfig
-from eqtrain.run.config import FitConfig, Provenance, with_provenance
+from eqtrain.run.config import FitConfig
 from eqtrain.store.folder import read_options
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ _SECTIONS = {
         partial_weights stop_at accept_changes""",
     "Fine-tuning": "init_weights init_only freeze unfreeze_at lora lora_rank lora_alpha",
     "Repeating a run": "config seed",
-    "Speed and memory": "precision precision_overrides accumulate fuse",
+    "Speed and memory": "precision precision_overrides accumulate exact fuse",
     "Loss scale": "loss_scale",
     "Devices": "devices layout fsdp_within model_axis_size sharding_rules plan",
     "Processes": "distributed",
@@ -106,7 +106,8 @@ def parse_command(
     if isinstance(config, TrainConfig):
         _warn_of_idle_flags(config, flags)
     # `inherit` must not overrule a flag, even one that happens to give the default.
-    return with_provenance(config, Provenance(flags=tuple(sorted(flags))))
+    object.__setattr__(config, FLAGS, tuple(sorted(flags)))
+    return config
 
 
 def load_config(cls: type[T], path: str | os.PathLike[str], *, as_given: bool = False) -> T:

@@ -26,7 +26,7 @@ def is_open(config: Any, name: str) -> bool:
     if get(config) is None:
         return True
     has_default = hasattr(type(config), name.partition(".")[0])
-    is_flagged = name in config.provenance.flags
+    is_flagged = name in config._flags
     return has_default and not is_flagged and get(config) == get(type(config))
 
 

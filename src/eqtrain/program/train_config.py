@@ -75,6 +75,9 @@ class TrainConfig(FitConfig):
     optimizer: OptimizerConfig = OptimizerConfig()
     accumulate: int = 1
     """Split each batch into this many parts and add up their gradients, to save memory."""
+    exact: bool = True
+    """Refuse a model or a loss whose result --accumulate would change, as BatchNorm's. With
+    --no-exact, each part is a batch of its own."""
     precision: str = "f32"
     """The type to compute in: f32, bf16 or f16. A policy such as p=f32,c=f16,o=f32 sets those of
     the parameters, the computation and the output."""
@@ -110,7 +113,7 @@ class TrainConfig(FitConfig):
     """Instead of training, say what a step needs on this hardware, such as h100x8 or tpu-v5ex16."""
 
     free_on_resume: ClassVar[frozenset[str]] = FitConfig.free_on_resume.union(
-        ("workers", "accumulate", "per_layer_norms", "wandb"),
+        ("workers", "accumulate", "exact", "per_layer_norms", "wandb"),
         ("devices", "layout", "model_axis_size", "sharding_rules", "distributed"),
         ("fsdp_within", "plan"),
     )
@@ -274,7 +277,7 @@ class TrainConfig(FitConfig):
         layout = options.get("layout") or self.make_layout()
         precision = Precision.parse(self.precision)
         precision = dataclasses.replace(precision, overrides=self.precision_overrides)
-        loss_scale = make_loss_scale(self.loss_scale, precision, self.provenance.flags)
+        loss_scale = make_loss_scale(self.loss_scale, precision, self._flags)
         if "optimizer" not in options:
             options["optimizer"] = self.optimizer.build(
                 Timetable.of(self, loader.steps_per_epoch).steps,
@@ -285,6 +288,7 @@ class TrainConfig(FitConfig):
             "freeze": self.freeze,
             "layout": layout,
             "accumulate": self.accumulate,
+            "exact": self.exact,
             "precision": precision,
             "loss_scale": loss_scale or "none",
             "ema": self.ema,
@@ -333,7 +337,7 @@ class TrainConfig(FitConfig):
     @noting_warnings
     def _warn_of_overruled_flags(self) -> None:
         """A program replaces a default that does not suit its data, even if a flag repeated it."""
-        names = [x for x in ("best_metric", "patience") if x in self.provenance.flags]
+        names = [x for x in ("best_metric", "patience") if x in self._flags]
         for name, asked in inheritance.differing(self, self.given, names).items():
             if asked is not None:
                 flag, used = (inheritance.as_flags({name: x}) for x in (asked, getattr(self, name)))

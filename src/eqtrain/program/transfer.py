@@ -180,7 +180,7 @@ class BackboneTrainConfig(ImageTrainConfig):
         # Making the first step has already warned of the optimiser and the layout.
         with warnings.catch_warnings(action="ignore", category=EqtrainWarning):
             unfrozen = self.make_step(loss_fn, loader, freeze=())
-        return step, state, {self.unfreeze_at: Phase(unfrozen)}
+        return step, state, {self.unfreeze_at: Phase(unfrozen, restart_schedule=False)}
 
     def warn_of_result(self, message: str) -> None:
         """Warns after `fit` has ended, from the first process, and adds that to the run's log."""

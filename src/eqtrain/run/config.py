@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import os
 import re
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
-from tyro.conf import arg
+from tyro.conf import Suppress, arg
 
 from eqtrain._base.errors import InputError, require_at_least
 from eqtrain._base.paths import as_path
@@ -50,8 +51,6 @@ class Provenance:
 
     given: Any = None
     """The configuration that `TrainConfig.settle` completed it from. `None` if it is as given."""
-    flags: tuple[str, ...] = ()
-    """The options that the command line set, even if only to their defaults."""
     notes: list[str] = dataclasses.field(default_factory=list)
     """What was said and warned of before the run had a log. `fit` moves it there."""
 
@@ -133,11 +132,9 @@ class FitConfig:
     debug: bool = False
     quiet: bool = False
 
-    # Without `init`, it is no flag and is not stored, and `dataclasses.replace` starts it afresh.
-    # So a copy counts as given in Python, and has no `given` or notes that are another run's.
-    provenance: Provenance = dataclasses.field(
-        default_factory=Provenance, init=False, repr=False, compare=False
-    )
+    # The options that the command line set, even if only to their defaults. It is a field so that
+    # `dataclasses.replace` keeps it, but it is no option.
+    _flags: Suppress[tuple[str, ...]] = dataclasses.field(default=(), repr=False, compare=False)
 
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
@@ -150,6 +147,10 @@ class FitConfig:
         {"stop_at", "accept_changes", "profile", "debug"}
     )
     """The options that are not stored, so that a later command does not inherit them."""
+
+    @functools.cached_property
+    def provenance(self) -> Provenance:
+        return Provenance()  # No field, so a copy has no `given` or notes that are another run's.
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Refuses a new default without an annotation, which `dataclass` would silently ignore."""

@@ -1,6 +1,7 @@
 """What `train` yields, and what a callback of `fit` receives."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -15,6 +16,7 @@ from eqtrain.run.loop import Loop, Taken
 from eqtrain.run.pictures import Image, as_pixels
 from eqtrain.sharding import processes
 from eqtrain.step.state import TrainState
+from eqtrain.step.tally import unwrapped
 
 
 @dataclasses.dataclass
@@ -32,7 +34,6 @@ class Event:
         step: The batches taken so far: 1 after the first update.
         epoch: The batch's epoch, from 0. Always 0 unless the batches come from a `Loader`.
         batch: The batch, on the devices.
-        metrics: The step's metrics. Reading their values waits for the devices.
         valid: The validation metrics, if `fit` validated after this step; otherwise `None`.
         stop_reason: What was passed to `stop`, or `None`.
 
@@ -52,13 +53,17 @@ class Event:
         self.step: int = taken.step
         self.epoch: int = loop.feed.epoch(self.step)
         self.batch: Batch = taken.batch
-        self.metrics: dict[str, Array] = taken.metrics
         self.valid = valid
         self.stop_reason: str | None = None
-        self._loop = loop
+        self._loop, self._taken = loop, taken
         self._notes = notes
         self._validates, self._is_scheduled = validates, is_scheduled
         self._state: TrainState | None = None
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Array]:
+        """The step's metrics. Reading their values waits for the devices."""
+        return unwrapped(self._taken.metrics, self._taken.wraps)
 
     @property
     def state(self) -> TrainState:

@@ -36,6 +36,7 @@ from eqtrain.run.validation import Validation
 from eqtrain.sharding import processes
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
+from eqtrain.step.tally import unwrapped
 
 _SCORED_PARTS = {"model", "model_state", "ema_model", "ema_state", "opt_state"}
 
@@ -320,7 +321,7 @@ def _save(run: Run) -> None:
             loop.state(keep=False),
             run.progress,
             after_batch if unfinished is None else before_batch,
-            unfinished=unfinished and unfinished.metrics,
+            unfinished=unfinished and unwrapped(unfinished.metrics, unfinished.wraps),
             is_replaced=bool(loop.replaced_parts),
         )
 

@@ -44,6 +44,8 @@ class Taken(NamedTuple):
     step: int
     batch: Batch
     metrics: dict[str, Array]
+    wraps: dict[str, Array]
+    """See `Report`."""
 
 
 class _Call(NamedTuple):
@@ -133,7 +135,8 @@ class Loop:
         self.clock.count(len(batches), compiled.examples, compiled.flops)
         self._in_flight.append(_Call(self.steps_taken, batches, output))
         self.wait(leave=_CALLS_IN_FLIGHT)
-        return Taken(self.steps_taken, batches[-1], output.report.metrics), output.report.tally
+        report = output.report
+        return Taken(self.steps_taken, batches[-1], report.metrics, report.wraps), report.tally
 
     def wait(self, leave: int = 0) -> None:
         """Waits for all but the last `leave` calls, and raises if a step halted the run."""
@@ -153,6 +156,11 @@ class Loop:
     def _dispatch(self, batches: list[Batch]) -> Output:
         """One call of the compiled step. It replaces the arrays, which it may have used up."""
         compiled, start = self._compiled_for(batches[0]), time.perf_counter()
+        single = self._program.loops_step(False, self._max_nonfinite)
+        for batch in batches:
+            self.step.compiler.admit(
+                self._program, single, self._arrays, batch, is_next=single is compiled.run
+            )
         if self._is_shared and not compiled.can_fail:
             self._arrays = self._program.copy(self._arrays)
         try:
@@ -199,7 +207,10 @@ class Loop:
         if stage.step is not self.stage.step:
             with self.clock.timing("compiling"):
                 step = self._step_of(stage)
-                state, self._is_shared = step.adopt(state), False
+                state, self._is_shared = (
+                    step.adopt(state, restart_schedule=stage.restart_schedule),
+                    False,
+                )
         self._arrays, self.stage = self._use(step, state), stage
 
     def _use(self, step: Step, state: TrainState) -> Arrays:

@@ -11,11 +11,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
+from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.config.values import in_steps
 from eqtrain.data.loader import Loader
 from eqtrain.run.batches import require_trainable
 from eqtrain.run.retry import Retry
 from eqtrain.step.hyperparams import hyperparams_of
+from eqtrain.step.schedules import counter_paths, must_restart
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, restart
 
@@ -33,6 +35,8 @@ class Phase:
         batches: The data to go on with. A `Loader` gives step `n` its batch `n`, as always, and
             any other iterable is read from its start.
         retry: The `retry` that goes with this phase's `step`, as `fit` describes it.
+        restart_schedule: Whether the step's schedule starts from its beginning, or goes on from
+            the old one's count. It is needed only if the two schedules differ in shape.
 
     >>> def loss_fn(model, x, key):  # The model is to learn y = 3x.
     ...     return ((jax.vmap(model)(x) - 3 * x) ** 2).mean()
@@ -50,6 +54,7 @@ class Phase:
     step: Step | None = None
     batches: Any = None
     retry: Retry | None = dataclasses.field(default=None, kw_only=True)
+    restart_schedule: bool | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.step, Step | None):
@@ -73,6 +78,7 @@ class Stage(NamedTuple):
     batches: Any
     batches_start: int
     """The `start` of the stage that brought these batches."""
+    restart_schedule: bool | None = False
 
     @property
     def has_one_shape(self) -> bool:
@@ -108,7 +114,9 @@ def stages_of(first: Stage, phases: Mapping[int | str, Phase], *, steps: int | N
                     f"`retry` would replace the step of the phase {when!r} by an earlier one. "
                     "Give that Phase a `retry` of its own."
                 )
-            stage = stage._replace(step=phase.step, retry=phase.retry)
+            stage = stage._replace(
+                step=phase.step, retry=phase.retry, restart_schedule=phase.restart_schedule
+            )
         if phase.batches is not None:
             stage = stage._replace(batches=phase.batches, batches_start=stage.start)
         require_trainable(stage.batches, stage.step)
@@ -136,6 +144,34 @@ def first_states(stages: Sequence[Stage], state: TrainState) -> list[TrainState]
     return states
 
 
+def with_schedules_settled(stages: Sequence[Stage], states: Sequence[TrainState]) -> list[Stage]:
+    """`stages`, each of which now says whether its schedule restarts. `states` has one for each."""
+    settled, began = [stages[0]], 0
+    for (previous, before), (stage, after) in itertools.pairwise(zip(stages, states, strict=True)):
+        restarts = stage.restart_schedule
+        if stage.step is previous.step or begun_before_0_3.value:
+            restarts = bool(restarts) and stage.step is not previous.step
+        elif not counter_paths(before.opt_state) & counter_paths(after.opt_state):
+            restarts = True
+        elif restarts is None:
+            new, old = stage.step.definition, previous.step.definition
+            try:
+                restarts = must_restart(new, after, stage.start - began, old=old)
+            except InputError as error:
+                raise InputError(f"A phase starts after step {stage.start:,}. {error}") from None
+        began = stage.start if restarts else began
+        settled.append(stage._replace(restart_schedule=restarts))
+    return settled
+
+
+def adopted(stages: Sequence[Stage], state: TrainState) -> TrainState:
+    """`state`, which is of the first stage's step, as the stage that its count lies in has it."""
+    for previous, stage in itertools.pairwise(stages):
+        if stage.start < int(state.step) and stage.step is not previous.step:
+            state = stage.step.adopt(state, restart_schedule=stage.restart_schedule)
+    return state
+
+
 def _sketch(step: Step, state: TrainState) -> TrainState:
     shapes = trees.outline(state)
 
@@ -146,7 +182,7 @@ def _sketch(step: Step, state: TrainState) -> TrainState:
         )
         return settings_in(restart(step, blank))
 
-    return trees.map_named(settings(state.key).get, restart(step, shapes))
+    return trees.map_named(settings(state.key).get, step.adopt(shapes))
 
 
 def settings_in(state: TrainState) -> dict[str, Array]:

@@ -21,7 +21,7 @@ from eqtrain.run.events import Callback
 from eqtrain.run.logs.hub import Hub
 from eqtrain.run.logs.overview import describe_resumption, describe_start
 from eqtrain.run.loop import Feed, Loop, Taken
-from eqtrain.run.phases import Stage, first_states, stage_at
+from eqtrain.run.phases import Stage, adopted, first_states, stage_at, with_schedules_settled
 from eqtrain.run.profiler import Profiler, warn_if_out_of_reach
 from eqtrain.run.progress import Progress
 from eqtrain.run.resume import agreement
@@ -105,7 +105,10 @@ def start(
             resources.callback(archive.close)
 
     # The state is the newest checkpoint's, or else a first one.
-    resumed = archive and archive.resume(given, validates_the_loss=validation.uses_the_loss)
+    resumed = archive and archive.resume(
+        given, timetable.steps, resources, validates_the_loss=validation.uses_the_loss
+    )
+    stages = with_schedules_settled(stages, states)
     state = resumed.state if resumed else _first_state(stages, given, config)
     step, current = int(state.step), stage_at(stages, int(state.step)).step
     if first.step.donate and state is not given:
@@ -122,7 +125,7 @@ def start(
     if resumed and (finished < step or timetable.steps is None or step < timetable.steps):
         has_position = feed.seek(resumed.positions, accept=config.accept_changes)
         if resumed.unfinished is not None:
-            unfinished = Taken(step, feed.reread(is_possible=has_position), resumed.unfinished)
+            unfinished = Taken(step, feed.reread(is_possible=has_position), resumed.unfinished, {})
     if archive:
         archive.begin(description, resumed, timetable.steps)
     notes = config.provenance.notes
@@ -173,9 +176,7 @@ def _first_state(stages: Sequence[Stage], given: TrainState, config: FitConfig) 
     state, first = given, stages[0].step
     if config.init_weights is not None:
         state = _start_from(config.init_weights, first, state, config)
-    # A state that was trained before may be past the start of a phase.
-    current = stage_at(stages, int(state.step)).step
-    return state if current is first else current.adopt(state)
+    return adopted(stages, state)  # A state that was trained before may be past a phase's start.
 
 
 def _require_metadata(metadata: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
+from eqtrain.data import contents
 from eqtrain.data.loader import Loader
 from eqtrain.run.batches import require_batches
 from eqtrain.run.config import FitConfig
@@ -61,6 +62,9 @@ class Validation:
             if isinstance(source, Loader):
                 facts[f"{path}.examples"] = source.num_examples
                 facts[f"{path}.fingerprint"] = source.source.fingerprint
+                facts[f"{path}.contents"] = source.source.contents
+            elif isinstance(source, list | tuple):
+                facts[f"{path}.contents"] = contents.of_items(source)
             elif hasattr(source, "fingerprint"):
                 facts[f"{path}.fingerprint"] = source.fingerprint
         return facts

@@ -1,27 +1,29 @@
-"""Narrowing a batch's 64-bit arrays to 32 bits, as JAX would, but naming values that do not fit."""
+"""Narrowing a batch's 64-bit arrays to 32 bits, as JAX would, but noting values that do not fit."""
 
-import threading
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Shaped
 
 from eqtrain._base import trees
-from eqtrain._base.errors import warn
 from eqtrain._base.types import Batch
 
-# The leaves that were warned of, each as the structure of its batch and its position in that.
-_warned: set[tuple[Any, int]] = set()
-_warning = threading.Lock()
+T = TypeVar("T")
+
+# What went wrong with an array on the devices, by its `id`, for as long as it lives.
+_PROBLEMS: dict[int, str] = {}
 
 
-def narrow(batch: Batch, *, copy: bool = False) -> Batch:
-    """`batch` with its NumPy arrays in the types that they will have on a device.
+def narrowed(batch: Batch, put: Callable[[Batch], T], *, copy: bool = False) -> T:
+    """Calls `put` with the NumPy arrays of `batch` in the types that they will have on a device.
 
-    With `copy`, none of them shares memory with the original.
+    That returns one or several batches of the same structure, of which `lost_values` then knows.
+    With `copy`, it gets no array that shares memory with the original.
     """
-    leaves, structure = jax.tree.flatten(batch)
+    (leaves, structure), problems = jax.tree.flatten(batch), {}
     for position, leaf in enumerate(leaves):
         if not isinstance(leaf, np.ndarray):
             continue
@@ -30,9 +32,21 @@ def narrow(batch: Batch, *, copy: bool = False) -> Batch:
             leaves[position] = leaf.copy() if copy else leaf
             continue
         leaves[position], lost = _cast(leaf, dtype)
-        if np.count_nonzero(lost) and (structure, position) not in _warned:
-            _warn_once(batch, position, leaf[lost][0], leaves[position][lost][0])
-    return jax.tree.unflatten(structure, leaves)
+        if np.count_nonzero(lost):
+            path, _ = trees.named_leaves(batch, "batch")[position]
+            problems[position] = _describe(path, leaf[lost][0], leaves[position][lost][0])
+    placed = put(structure.unflatten(leaves))
+    for position, problem in problems.items():
+        for array in jax.tree.leaves(placed)[position :: len(leaves)]:
+            _PROBLEMS[id(array)] = problem
+            weakref.finalize(array, _PROBLEMS.pop, id(array))
+    return placed
+
+
+def lost_values(batch: Batch) -> list[tuple[int, str]]:
+    """The leaves of a placed batch that had values which did not fit, and what to tell the user."""
+    leaves = enumerate(jax.tree.leaves(batch)) if _PROBLEMS else ()
+    return [(position, _PROBLEMS[id(x)]) for position, x in leaves if id(x) in _PROBLEMS]
 
 
 def _cast(
@@ -52,16 +66,10 @@ def _cast(
         return narrowed, np.isfinite(wide) & ~np.isfinite(narrowed)
 
 
-def _warn_once(batch: Batch, position: int, wide: np.generic, narrowed: np.generic) -> None:
-    """This is no error, since the model may never read the leaf, as with a column of ids."""
-    leaf = jax.tree.structure(batch), position
-    path, _ = trees.named_leaves(batch, "batch")[position]
+def _describe(path: str, wide: np.generic, narrow: np.generic) -> str:
     remedy = "subtract an offset" if wide.dtype.kind in "iu" else "scale it down"
-    with _warning:  # A loader's threads meet the same leaf at the same time.
-        if leaf not in _warned:
-            warn(
-                f"{path} has {wide.dtype} values that do not fit the {narrowed.dtype} that it "
-                f"becomes on a device: {wide} arrives as {narrowed}. Enable 64 bits with "
-                f"JAX_ENABLE_X64=1, {remedy}, or leave it out of the batch."
-            )
-            _warned.add(leaf)
+    return (
+        f"{path} has {wide.dtype} values that do not fit the {narrow.dtype} that it becomes on a "
+        f"device: {wide} would be read as {narrow}. Enable 64 bits with JAX_ENABLE_X64=1, or "
+        f"{remedy}."
+    )

@@ -16,7 +16,7 @@ from eqtrain._base.jaxprs import Tracer, is_tracing
 from eqtrain._base.types import Batch
 from eqtrain.sharding import processes
 from eqtrain.sharding.layout import Layout, axis_names, trimmed
-from eqtrain.sharding.narrow import narrow
+from eqtrain.sharding.narrow import narrowed
 
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
@@ -95,16 +95,21 @@ def from_local_rows(
     The devices may use the memory of `rows`, so nothing may write to it afterwards.
     """
     require_numbers(rows)
-    local = [narrow(rows)]
-    if count > 1:
-        leaves, structure = jax.tree.flatten(local[0])
-        parts = (x.reshape(count, len(x) // count, *x.shape[1:]) for x in leaves)
-        local = list(map(structure.unflatten, zip(*parts, strict=True)))
-    if sharding.is_fully_addressable:
-        return _put(local, sharding)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])), local
-    )
+
+    def put(rows: Batch) -> list[Batch]:
+        local = [rows]
+        if count > 1:
+            leaves, structure = jax.tree.flatten(rows)
+            parts = (x.reshape(count, len(x) // count, *x.shape[1:]) for x in leaves)
+            local = list(map(structure.unflatten, zip(*parts, strict=True)))
+        if sharding.is_fully_addressable:
+            return _put(local, sharding)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])),
+            local,
+        )
+
+    return narrowed(rows, put)
 
 
 def place_batch(batch: Batch, mesh: Mesh, specs_of: Callable[[Batch], PyTree]) -> Batch:
@@ -116,16 +121,19 @@ def place_batch(batch: Batch, mesh: Mesh, specs_of: Callable[[Batch], PyTree]) -
         return None
     batch = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), batch)
     require_numbers(batch)
+
+    def put(batch: Batch) -> Batch:
+        specs = specs_of(batch)
+        shardings = {spec: NamedSharding(mesh, spec) for spec in set(jax.tree.leaves(specs))}
+        if len(shardings) == 1 and not trees.find(batch, jax.Array):
+            (sharding,) = shardings.values()
+            if sharding.is_fully_addressable:
+                return _put(batch, sharding)
+        return jax.tree.map(lambda x, spec: place(x, shardings[spec]), batch, specs)
+
     # A CPU uses an aligned array's memory as its own, even under `may_alias=False`, and other
     # devices may still be reading it after `device_put` returns.
-    batch = narrow(batch, copy=True)
-    specs = specs_of(batch)
-    shardings = {spec: NamedSharding(mesh, spec) for spec in set(jax.tree.leaves(specs))}
-    if len(shardings) == 1 and not trees.find(batch, jax.Array):
-        (sharding,) = shardings.values()
-        if sharding.is_fully_addressable:
-            return _put(batch, sharding)
-    return jax.tree.map(lambda x, spec: place(x, shardings[spec]), batch, specs)
+    return narrowed(batch, put, copy=True)
 
 
 def _put(batch: Batch, sharding: NamedSharding) -> Batch:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -11,19 +11,23 @@ from jaxtyping import PyTree
 from eqtrain._base import trees
 from eqtrain.step.definition import Definition
 from eqtrain.step.hyperparams import injected, is_hyperparam
-from eqtrain.step.state import TrainState
+from eqtrain.step.schedules import counter_paths
+from eqtrain.step.state import Latecomers, TrainState
 
 
-def carry_over(definition: Definition, old: TrainState) -> TrainState:
+def carry_over(definition: Definition, old: TrainState, *, restart_schedule: bool) -> TrainState:
     """The new step's first state for the model of `old`, with all of `old` that fits it."""
     fresh = definition.restart(old)
+    restarted = counter_paths(fresh.opt_state) if restart_schedule else set()
+    opt_state = _keep_matching(old.opt_state, fresh.opt_state, but=restarted)
     # A static scale is a setting, so it must be the new step's own.
     scales = [x.loss_scale for x in definition.learners.values() if x.loss_scale]
     keep_loss_scale = all(scale.period for scale in scales)
     return dataclasses.replace(
         fresh,
         step=old.step,
-        opt_state=_keep_matching(old.opt_state, fresh.opt_state),
+        opt_state=opt_state,
+        latecomers=_latecomers(old, fresh),
         ema_model=_keep_matching(old.ema_model, fresh.ema_model),
         ema_state=_keep_matching(old.ema_state, fresh.ema_state),
         loss_scale=_keep_matching(old.loss_scale if keep_loss_scale else None, fresh.loss_scale),
@@ -38,8 +42,8 @@ def kept_and_fresh(old: TrainState, new: TrainState) -> tuple[list[str], list[st
 
     The optimiser's parts are named by their classes, such as `ScaleByAdamState`.
     """
-    stored, parts = dict(_by_place(old.opt_state)), collections.defaultdict(list)
-    for place, leaf in _by_place(new.opt_state):
+    stored, parts = dict(trees.by_place(old.opt_state)), collections.defaultdict(list)
+    for place, leaf in trees.by_place(new.opt_state):
         if trees.is_array(leaf) and not _is_setting(place):
             names = [kind.__name__ for kind in place[1:] if kind.__name__.endswith("State")]
             name = names[-1] if names else "other state"
@@ -65,17 +69,41 @@ def kept_and_fresh(old: TrainState, new: TrainState) -> tuple[list[str], list[st
     return those(True), those(False)
 
 
-def _keep_matching(old: PyTree, fresh: PyTree) -> PyTree:
+def _latecomers(old: TrainState, fresh: TrainState) -> tuple[Latecomers, ...]:
+    """The earlier ones, and the weights that now join an optimiser which keeps its count."""
+    stored, weights = dict(trees.by_place(old.opt_state)), dict(trees.named_arrays(fresh.model))
+    kept, new = {}, {}
+    for place, leaf in trees.by_place(fresh.opt_state):
+        if _fits(stored.get(place), leaf):
+            kept[place[0]] = stored[place]
+        elif trees.is_array(leaf):
+            new[place[0]] = trees.owner_of(place[0], leaf, weights)
+    counts, paths = {}, set()
+    for path, count in kept.items():
+        part, _, name = path.rpartition(".")
+        owners = {x for inner, x in new.items() if x is not None and trees.is_below(inner, part)}
+        # A part that holds other parts, such as injected hyperparameters, counts for another
+        # reason.
+        is_innermost = not any(
+            x != path and x.endswith(".count") and trees.is_below(x, part) for x in kept
+        )
+        if name == "count" and owners and is_innermost:
+            counts[path], paths = count, paths | owners
+    earlier = [x for x in old.latecomers if x.counts.keys() <= kept.keys()]
+    return (*earlier, Latecomers(counts, tuple(sorted(paths)))) if counts else tuple(earlier)
+
+
+def _keep_matching(old: PyTree, fresh: PyTree, *, but: Container[str] = ()) -> PyTree:
     """`fresh`, with the arrays of `old` that have the same place and shape."""
-    stored = dict(_by_place(old))
+    stored = dict(trees.by_place(old))
 
     def choose(place: tuple[Any, ...], leaf: Any) -> Any:
         kept: Any = stored.get(place)
-        if _is_setting(place) or not _fits(kept, leaf):
+        if _is_setting(place) or place[0] in but or not _fits(kept, leaf):
             return leaf
         return kept.astype(leaf.dtype) if trees.is_float(leaf) else kept
 
-    return jax.tree.structure(fresh).unflatten(choose(*item) for item in _by_place(fresh))
+    return jax.tree.structure(fresh).unflatten(choose(*item) for item in trees.by_place(fresh))
 
 
 def _is_setting(place: tuple[Any, ...]) -> bool:
@@ -87,22 +115,3 @@ def _fits(old: Any, new: Any) -> bool:
     if not (trees.is_array(old) and trees.is_array(new)) or old.shape != new.shape:
         return False
     return old.dtype == new.dtype or (trees.is_float(old) and trees.is_float(new))
-
-
-def _by_place(tree: PyTree) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each leaf, with its path and the classes along that path.
-
-    The path alone would not do: the `count` of Adam is not that of L-BFGS.
-    """
-    lineages = _lineages(jax.tree.structure(tree))
-    for (path, leaf), lineage in zip(trees.named_leaves(tree), lineages, strict=True):
-        yield (path, *lineage), leaf
-
-
-def _lineages(structure: Any) -> Iterator[tuple[type, ...]]:
-    node = structure.node_data()
-    if node is None:
-        yield ()
-    else:
-        for child in structure.children():
-            yield from ((node[0], *lineage) for lineage in _lineages(child))

@@ -157,9 +157,12 @@ def _over_members(one: Definition, size: int, hyperparams: Mapping[str, np.ndarr
 
     def update(state: TrainState, *arguments: Any) -> tuple[TrainState, Report]:
         states, reports = map_members(lambda own: one.update(own, *arguments), state)
-        means = {name: _mean_of_finite(widen(x), jnp) for name, x in reports.metrics.items()}
+        values = {name: widen(x) for name, x in reports.metrics.items()}
+        values |= {name: values[name] + 2.0**32 * widen(x) for name, x in reports.wraps.items()}
+        means = {name: _mean_of_finite(x, jnp) for name, x in values.items()}
         unmet = {name: needs.max() for name, needs in reports.unmet.items()}
-        report = Report(means | named(reports.metrics), reports.tally.by_member(size), unmet)
+        tally = reports.tally.by_member(size)
+        report = Report(means | named(reports.metrics), tally, unmet, named(reports.wraps))
         return dataclasses.replace(states, step=states.step[0], members=size), report
 
     def infer(task: str, fn: Any, state: TrainState, *arguments: Any) -> PyTree:
@@ -190,7 +193,6 @@ def _over_members(one: Definition, size: int, hyperparams: Mapping[str, np.ndarr
         diagnose=lambda state, *x: one.diagnose(member(state, 0), *x),
         sample_updates=lambda state: map_members(one.sample_updates, state),
         members=size,
-        has_swept_hyperparams=bool(hyperparams),
     )
 
 

@@ -119,7 +119,9 @@ class Program:
 
     @functools.cached_property
     def users_step(self) -> Jitted:
-        def train_step(arrays: Arrays, batch: Batch) -> tuple[Arrays, dict[str, Array]]:
+        def train_step(
+            arrays: Arrays, batch: Batch
+        ) -> tuple[Arrays, dict[str, Array], dict[str, Array]]:
             self._watch.see(state=self.unflatten(arrays), batch=batch)
             # Under the caller's own `jit`, nothing has placed the batch.
             specs = self.definition.rows.specs(batch, self._inner)
@@ -127,12 +129,12 @@ class Program:
             batch = jax.lax.with_sharding_constraint(batch, shardings)
             arrays, (report, _) = self._one_step(None, arrays, batch)
             if not report.unmet:
-                return arrays, report.metrics
+                return arrays, report.metrics, report.wraps
             # A user's own loop learns of overflows from the metrics.
             needs = {f"retry/{name}": need for name, need in report.unmet.items()}
-            return arrays, report.metrics | needs | {"retry": _any_unmet(report)}
+            return arrays, report.metrics | needs | {"retry": _any_unmet(report)}, report.wraps
 
-        specs = (self.specs, None), (self.specs, _WHOLE)
+        specs = (self.specs, None), (self.specs, _WHOLE, _WHOLE)
         return Jitted(train_step, self.layout, *specs, donate=self.definition.donate)
 
     def _loops_step(self, is_fused: bool, limit: int | None) -> Jitted:

@@ -12,15 +12,18 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from eqtrain._base import jaxprs, trees
 from eqtrain._base.types import Batch
-from eqtrain.ops.compiler import Jitted
+from eqtrain.ops.compiler import Jitted, can_compile_ahead
 from eqtrain.sharding.layout import Layout
 from eqtrain.sharding.modes import as_built, in_auto_mode, in_users_mode
 from eqtrain.sharding.placement import for_whole_batches, outside_any_mesh, place
 from eqtrain.step.checks.recompiles import RecompileWatch
+from eqtrain.step.checks.unfit import require_fitting
 from eqtrain.step.compiled import Arrays, ByIdentity, Program, copies, form_of_batch, loop_arguments
+from eqtrain.step.coupling import require_uncoupled, stand_in
 from eqtrain.step.definition import Definition
 from eqtrain.step.given_state import GivenStates, require_undonated
 from eqtrain.step.state import TrainState
+from eqtrain.step.tally import unwrapped
 from eqtrain.step.traps import trapped
 
 T = TypeVar("T")
@@ -39,6 +42,7 @@ class Compiler:
         self._definition, self._layout = definition, definition.layout
         self._programs: dict[Any, Program] = {}
         self._watch = RecompileWatch(definition.lengths)
+        self._is_known_exact = max(definition.microbatches) == 1
         self.accept = GivenStates(definition)
 
     def program_for(self, state: TrainState) -> tuple[Program, Arrays]:
@@ -57,15 +61,46 @@ class Compiler:
             require_undonated(arrays)
         try:
             arguments = self._placed(program, arrays, batch, donate=self._definition.donate)
-            arrays, metrics = program.users_step(*arguments)
+            self.admit(program, program.users_step, *arguments)
+            arrays, metrics, wraps = program.users_step(*arguments)
         except (RuntimeError, ValueError):
             require_undonated(arrays)  # Looking beforehand would slow down a small step.
             raise
-        return program.unflatten(arrays), metrics
+        return program.unflatten(arrays), unwrapped(metrics, wraps)
 
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
         program, arrays = self.program_for(self.accept(state))
-        return program.gradients(*self._placed(program, arrays, batch))
+        arguments = self._placed(program, arrays, batch)
+        self.admit(program, program.gradients, *arguments)
+        return program.gradients(*arguments)
+
+    def admit(
+        self,
+        program: Program,
+        jitted: Jitted,
+        arrays: Arrays,
+        batch: Batch,
+        *,
+        is_next: bool = True,
+    ) -> None:
+        """Refuses a placed batch on which `jitted` would give a wrong result.
+
+        If that `is_next` to run, it may be compiled in the meantime.
+        """
+        require_fitting(batch, jitted, arrays)
+        learners = self._definition.learners.values()
+        if self._is_known_exact or not any(x.needs_coupling_test for x in learners):
+            return
+        is_real = not jaxprs.is_tracing()
+        if is_real and is_next and can_compile_ahead(self._layout.platform):
+            jitted.compile_ahead(arrays, batch)
+        with jaxprs.eval_context(), jax.disable_jit(False), jax.debug_nans(False):
+            if not is_real:
+                arrays = program.place([stand_in(x, is_weight=True) for x in arrays])
+                batch = jax.tree.map(lambda x: stand_in(x, is_weight=False), batch)
+                batch = self._definition.place_batch(batch)
+            require_uncoupled(self._definition, program.layout, program.unflatten(arrays), batch)
+        self._is_known_exact = is_real
 
     def lower(self, state: TrainState, batch: Batch) -> jax.stages.Lowered:
         program, arrays = self.program_for(self.accept(state))
@@ -176,6 +211,7 @@ class Inference:
 
     def __call__(self, batch: Batch, start: int, examples: int) -> PyTree:
         run, relabel, arrays = self._runner(batch)
+        require_fitting(batch, run, arrays, *_ANY_SPAN, relabel=relabel)
         return run(arrays, relabel(batch), np.int32(start), np.float32(examples))
 
     def compile_ahead(self, batch: Batch) -> None:

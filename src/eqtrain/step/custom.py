@@ -23,7 +23,7 @@ from eqtrain.step.forms import in_form_of
 from eqtrain.step.loss import parse_metrics
 from eqtrain.step.metrics import Metric, Sum
 from eqtrain.step.rows import Rows, of_this_step
-from eqtrain.step.state import TrainState, first_state
+from eqtrain.step.state import TrainState, first_state, run_key
 from eqtrain.step.step import Step, step_without_loss
 from eqtrain.step.tally import Report
 from eqtrain.step.update import Flag, counted, with_own_metrics
@@ -73,7 +73,7 @@ def custom_step(
     definition = dataclasses.replace(
         usual,
         update=own,
-        init=lambda build, key: _init(build(key), key),
+        init=lambda build, key: _init(build(key), run_key(key)),
         restart=lambda state: _init((state.model, None), state.key),
         gradients=_no_gradients,
         diagnose=own.diagnose,

@@ -17,7 +17,7 @@ from eqtrain.step.diagnosis import Stage, stages_of
 from eqtrain.step.learner import Learner
 from eqtrain.step.precision.policy import half_types
 from eqtrain.step.rows import Rows
-from eqtrain.step.state import TrainState
+from eqtrain.step.state import TrainState, run_key
 from eqtrain.step.tally import Report
 from eqtrain.step.update import Flag, Update
 
@@ -61,7 +61,6 @@ class Definition:
     order: tuple[str, ...]
     members: int | None = None
     """The size of the ensemble, if the step trains one."""
-    has_swept_hyperparams: bool = False
 
     @staticmethod
     def of(
@@ -74,7 +73,7 @@ class Definition:
         }
         return Definition(
             update=update,
-            init=lambda build, key: update.init(*build(key), key),
+            init=lambda build, key: update.init(*build(key), run_key(key)),
             restart=lambda state: update.init(state.model, state.model_state, state.key),
             infer=update.infer,
             summarize=update.summarize,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -16,9 +16,8 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.promotion import usual_promotion
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout
-from eqtrain.step.loss import Call, Loss, Outcome
+from eqtrain.step.loss import OWN_BATCHES, Call, Loss, Outcome
 from eqtrain.step.metrics import Mean, merge_rows, widen
-from eqtrain.step.per_example import PerExample
 from eqtrain.step.precision.policy import half_types
 from eqtrain.step.precision.wide_gradients import call_with_wide_gradients
 
@@ -26,6 +25,17 @@ _Inputs: TypeAlias = tuple[PyTree, Batch, Call]
 """The layer state's arrays, a microbatch, and its call."""
 _Result: TypeAlias = tuple[PyTree, Outcome]
 """A gradient, and what the loss returned."""
+
+_NOT_PRIVATE = (
+    "A differentially private optimiser needs examples that do not affect each other, but this "
+    "loss mixes them, or stores something of them in the layer state. Use GroupNorm or LayerNorm "
+    "in place of BatchNorm, or put that in inference mode."
+)
+_USES_THE_AXIS = (
+    "The loss computes across the examples of a batch, as BatchNorm does, so accumulation would "
+    "change the result. Use GroupNorm or LayerNorm in its place, or put it in inference mode. A "
+    f"loss that compares examples is exact with per_example(fn, then=...). {OWN_BATCHES}"
+)
 
 
 class Objective:
@@ -40,6 +50,7 @@ class Objective:
         inputs: The layer state, the global batch, and its call.
         scale: The factor by which the loss is multiplied for the backward pass.
         accumulate: The number of microbatches.
+        exact: Whether they must give what the whole batch would.
         each_example: Whether the gradient has a row for each example: that of its own loss.
 
     Attributes:
@@ -56,22 +67,30 @@ class Objective:
         *,
         scale: ArrayLike,
         accumulate: int,
+        exact: bool,
         each_example: bool,
     ) -> None:
         model_state, batch, call = inputs
         self._state, self._fixed_state = eqx.partition(model_state, eqx.is_array)
-        self._loss = loss = _alone(loss, batch) if each_example else loss
-        self._batch, self._call, self._layout = batch, call, call.layout
+        # Such a loss cannot store anything of an example, so every microbatch leaves the same
+        # state.
+        self._starts_alike = exact and accumulate > 1 and loss.is_per_example
+        if each_example:
+            loss = _alone(loss, batch)
+        elif self._starts_alike:
+            loss = loss.kept_apart(_USES_THE_AXIS)
+        self._loss, self._batch, self._call, self._layout = loss, batch, call, call.layout
         self.reached: set[str] = set()
-        run = loss
+        run, microbatch_size = loss, len(call.positions) // accumulate
         if accumulate > 1 and loss.then is not None:
-            run, accumulate = functools.partial(_with_features_in_parts, loss, accumulate), 1
+            run = functools.partial(_with_features_in_parts, loss, accumulate, self._starts_alike)
+            accumulate = 1
         self._scale, self._accumulate, self._each_example = scale, accumulate, each_example
         if accumulate > 1:
-            split = functools.partial(_split, count=accumulate, layout=call.layout)
-            self._parts = call.rows.map(split, batch), split(call.positions)
+            self._parts = _Microbatches.of(batch, call, accumulate)
 
         def forward(params: PyTree, state: PyTree, batch: Batch, call: Call) -> Outcome:
+            state = self._state if self._starts_alike else state
             model, state = eqx.combine((params, state), (frozen, self._fixed_state))
             return run(model, state, batch, call)
 
@@ -80,6 +99,8 @@ class Objective:
         self._of_part = jax.jit(self._by_example if each_example else self._of_mean)
         inputs = self._state, *self._microbatch(0)
         self.traced = None if jaxprs.is_eager() else self._of_part.trace(params, inputs).jaxpr
+        if self._starts_alike and microbatch_size % 2 and self.traced is not None:
+            _require_no_partners(self.traced, microbatch_size)
 
     def gradients(self, params: PyTree) -> _Result:
         """The unscaled gradient of the whole batch's loss, in float32 or wider."""
@@ -165,13 +186,12 @@ class Objective:
     # What they are made of.
 
     def _microbatch(self, index: Int[Array, ""] | int) -> tuple[Batch, Call]:
-        call = self._call
         if self._accumulate == 1:
-            return self._batch, call
-        batch, positions = call.rows.map(lambda x: x[index], self._parts[0]), self._parts[1][index]
+            return self._batch, self._call
+        batch, call = self._parts.at(index)
         # Under `per_example`, keys follow from the positions, and so not from `accumulate`.
         key = call.key if self._loss.is_per_example else jax.random.fold_in(call.key, index)
-        return batch, dataclasses.replace(call, key=key, positions=positions)
+        return batch, dataclasses.replace(call, key=key)
 
     def _of_mean(self, params: PyTree, inputs: _Inputs) -> _Result:
         # Differentiating a mean, not a total, keeps float16 gradients in range.
@@ -207,7 +227,7 @@ class Objective:
         return self._unscaled(total), outcome
 
     def _add_up(self, gradient: Callable[[_Inputs], _Result], params: PyTree) -> _Result:
-        """The sum of the microbatches' gradients. Each gets the layer state that the last left."""
+        """The sum of the microbatches' gradients, and the layer state that the last has left."""
 
         def add(carry: tuple[PyTree, PyTree], index: Int[Array, ""]) -> tuple[Any, Outcome]:
             total, state = carry
@@ -234,21 +254,17 @@ class Objective:
 
         try:
             return jax.vmap(one, (call.rows.axes(batch), 0), (0, None))(batch, call.positions)
-        except (NameError, ValueError) as error:
-            if "unbound axis name" not in str(error) and "out_axes" not in str(error):
+        except ValueError as error:
+            if "out_axes" not in str(error):
                 raise
-            raise InputError(
-                "A differentially private optimiser needs examples that do not affect each other, "
-                "but this loss mixes them, or stores something of them in the layer state. Use "
-                "GroupNorm or LayerNorm in place of BatchNorm, or put that in inference mode."
-            ) from error
+            raise InputError(_NOT_PRIVATE) from error
 
     def _scan(self, body: Callable[[Any, Int[Array, ""]], Any], carry: Any) -> Any:
         return jax.lax.scan(body, carry, jnp.arange(self._accumulate), unroll=self._unrolls)
 
     @functools.cached_property
     def _unrolls(self) -> bool:
-        return self.traced is not None and _unrolls(self.traced, self._call)
+        return self.traced is not None and unrolls(self.traced, self._layout)
 
     def _needs_whole_loss(self, params: PyTree) -> bool:
         """Whether the loss has several counts, or one that depends on the weights."""
@@ -264,43 +280,74 @@ class Objective:
         return eqx.filter_eval_shape(look)
 
 
+class _Microbatches(NamedTuple):
+    """A batch and its call, whose rows and positions have a leading axis of microbatches."""
+
+    batch: Batch
+    call: Call
+
+    @staticmethod
+    def of(batch: Batch, call: Call, count: int) -> "_Microbatches":
+        split = functools.partial(split_rows, count=count, layout=call.layout)
+        call = dataclasses.replace(call, positions=split(call.positions))
+        return _Microbatches(call.rows.map(split, batch), call)
+
+    def at(self, index: Int[Array, ""] | int) -> tuple[Batch, Call]:
+        call = dataclasses.replace(self.call, positions=self.call.positions[index])
+        return call.rows.map(lambda x: jnp.asarray(x)[index], self.batch), call
+
+
 def _with_features_in_parts(
-    loss: Loss, count: int, model: PyTree, model_state: PyTree, batch: Batch, call: Call
+    loss: Loss,
+    count: int,
+    starts_alike: bool,
+    model: PyTree,
+    model_state: PyTree,
+    batch: Batch,
+    call: Call,
 ) -> Outcome:
     """A loss with `then`, whose features are computed in `count` microbatches.
 
     Its gradient keeps only the features, and runs each microbatch again once their cotangent is
     known. That is the gradient cache of Gao et al. (2021).
     """
-    split = functools.partial(_split, count=count, layout=call.layout)
-    parts, positions = call.rows.map(split, batch), split(call.positions)
+    parts = _Microbatches.of(batch, call, count)
     state, fixed_state = eqx.partition(model_state, eqx.is_array)
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def encode(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, PyTree]:
-        part = call.rows.map(lambda x: jnp.asarray(x)[index], parts)
-        own = dataclasses.replace(call, positions=positions[index])
-        return loss.outputs(model, eqx.combine(state, fixed_state), part, own)[::-1]
+        state = model_state if starts_alike else eqx.combine(state, fixed_state)
+        return loss.outputs(model, state, *parts.at(index))[::-1]
 
-    unroll = not jaxprs.is_eager() and _unrolls(jax.make_jaxpr(encode)(state, jnp.int32(0)), call)
+    unroll = not jaxprs.is_eager() and unrolls(
+        jax.make_jaxpr(encode)(state, jnp.int32(0)), call.layout
+    )
     state, features = jax.lax.scan(encode, state, jnp.arange(count), unroll=unroll)
     return loss.outcome(model, jax.tree.map(_unsplit, features), state, call)
 
 
-def _unrolls(traced: jaxprs.Jaxpr, call: Call) -> bool:
+def unrolls(traced: jaxprs.Jaxpr, layout: Layout) -> bool:
     """On CPU, XLA runs a convolution inside a loop up to 50 times slower."""
-    return call.layout.platform == "cpu" and jaxprs.convolves(traced)
+    return layout.platform == "cpu" and jaxprs.convolves(traced)
 
 
 def _alone(loss: Loss, batch: Batch) -> Loss:
-    """`loss` without the name of the batch's axis, so that nothing can mix examples unnoticed."""
-    if not isinstance(loss.fn, PerExample) or loss.then is not None or batch is None:
+    if not loss.is_per_example or loss.then is not None or batch is None:
         raise InputError(
             "A differentially private optimiser clips each example's own gradient, which a loss "
             "on a whole batch does not give. Write the loss for one example of a batch, and wrap "
             "it in eqtrain.per_example, without `then`."
         )
-    return Loss(PerExample(loss.fn.fn, axis_name=None), loss.precision)
+    return loss.kept_apart(_NOT_PRIVATE)
+
+
+def _require_no_partners(traced: jaxprs.Jaxpr, size: int) -> None:
+    """`vision.partner` pairs examples half a batch apart. Only even parts keep those together."""
+    if any("eqtrain.partner" in jaxprs.scopes_of(x) for x in jaxprs.operations(traced)):
+        raise InputError(
+            f"The loss mixes pairs of examples, which microbatches of {size} would tear apart. "
+            f"Choose `accumulate` and the batch size so that they are even. {OWN_BATCHES}"
+        )
 
 
 def _each(fn: Callable[[Array], Array], grads: PyTree) -> PyTree:
@@ -308,7 +355,7 @@ def _each(fn: Callable[[Array], Array], grads: PyTree) -> PyTree:
         return jax.tree.map(fn, grads)
 
 
-def _split(rows: Array, count: int, layout: Layout) -> Array:
+def split_rows(rows: Array, count: int, layout: Layout) -> Array:
     """Adds a leading axis of `count` microbatches. Microbatch `i` has the examples `i::count`.
 
     Taking them in strides, not in blocks, leaves each example on the device that holds it.

@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
+from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.step.ema import Decay
 from eqtrain.step.loss import Loss
 from eqtrain.step.optimizer import Optimizer
@@ -34,6 +35,7 @@ class Learner:
     """Narrows `trainable` to the paths that match, unless it is empty."""
     freeze: tuple[str, ...]
     accumulate: int
+    exact: bool
     loss_scale: LossScale | None
     ema: Decay | None
     skip_nonfinite: bool
@@ -41,6 +43,14 @@ class Learner:
     is_for_inference: bool = False
     """If so, the model need not have anything to train."""
     _warnings: set[str] = dataclasses.field(default_factory=set, compare=False)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.exact and not begun_before_0_3.value
+
+    @property
+    def needs_coupling_test(self) -> bool:
+        return self.is_exact and self.accumulate > 1 and not self.loss.is_per_example
 
     def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
         """The arrays to train, and the rest of the model."""
@@ -75,8 +85,9 @@ class Learner:
         casts.require_applicable(self.loss.precision, model)
 
     def settings(self) -> dict[str, Any]:
-        """The options that affect the result, as checkpoints store them. Accumulation does not."""
+        """The options that affect the result, as checkpoints store them."""
         return {
+            "inexact_microbatches": 1 if self.exact else self.accumulate,
             "precision": str(self.loss.precision),
             "loss_scale": self.loss_scale,
             "ema": "a schedule" if callable(self.ema) else self.ema,

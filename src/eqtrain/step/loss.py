@@ -26,6 +26,8 @@ from eqtrain.step.precision.casts import CASTING, cast_inputs, for_compute
 from eqtrain.step.precision.policy import Precision, half_types
 from eqtrain.step.rows import Rows, of_this_step
 
+OWN_BATCHES = "Or set exact=False (--no-exact), with which each microbatch is a batch of its own."
+
 _HALF_PRECISION_ADVICE = {
     "same dtypes": "The batch is never cast: pass the model's inputs through `context.cast`.",
     "carry input and carry output": "To keep a model's output in the compute type, set `o=`.",
@@ -138,6 +140,11 @@ class Loss:
     @property
     def then(self) -> Callable[[PyTree, PyTree], Any] | None:
         return self.fn.then if isinstance(self.fn, PerExample) else None
+
+    def kept_apart(self, refusal: str) -> "Loss":
+        """This `per_example` loss without a name for its axis, so that no collective mixes it."""
+        assert isinstance(self.fn, PerExample)
+        return Loss(PerExample(self.fn.fn, self.fn.then, refusal), self.precision)
 
     def __call__(self, model: PyTree, model_state: PyTree, batch: Batch, call: Call) -> Outcome:
         """The loss and the metrics, as totals and counts, and the new layer state's arrays."""

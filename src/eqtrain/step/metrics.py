@@ -154,10 +154,8 @@ class IntegerSum(Sum):
     estimate: Float[Array, "..."]
 
     @property
-    def value(self) -> Array:
-        """The sum, or the limit of int32 if it lies beyond that."""
-        wraps, limits = jnp.round((self.estimate - widen(self.total)) / 2.0**32), jnp.iinfo("i4")
-        return jnp.select([wraps > 0, wraps < 0], [limits.max, limits.min], self.total)
+    def wraps(self) -> Int[Array, "..."]:
+        return jnp.round((self.estimate - widen(self.total)) / 2.0**32).astype(int)
 
     def unwrapped(self) -> Sum:
         """The sum in 64 bits. The fields must be NumPy arrays."""
@@ -232,6 +230,8 @@ def as_metric(value: Any, size: ArrayLike, name: str) -> Metric:
         return Demand(value.value, value.capacity)
     if isinstance(value, Terms):
         return Terms.of(*_terms_of(value), size)
+    if isinstance(value, Sum) and value.value.dtype.kind in "bi" and type(value) is Sum:
+        return Sum(value.value.astype(int))  # It fits until it is added to others.
     if isinstance(value, Metric):
         return _with_room(value)
     if not eqx.is_array_like(value) or jnp.ndim(value) != 0:

@@ -23,11 +23,11 @@ class PerExample:
         self,
         fn: Callable[..., Any],
         then: Callable[[PyTree, PyTree], Any] | None = None,
-        axis_name: str | None = "batch",
+        refusal: str | None = None,
     ) -> None:
         self.fn = fn
         self.then = then
-        self.axis_name = axis_name
+        self._refusal = refusal  # If given, the axis has no name, and using one raises this.
         self.__name__ = getattr(fn, "__name__", "loss")
 
     def __call__(
@@ -72,8 +72,13 @@ class PerExample:
             own = model, example, jax.random.fold_in(key, position)
             return call_with_state(self.fn, own, model_state, options)
 
-        axes = rows.axes(batch), 0
-        return jax.vmap(one, axes, (0, None), axis_name=self.axis_name)(batch, positions)
+        axes, name = (rows.axes(batch), 0), None if self._refusal else "batch"
+        try:
+            return jax.vmap(one, axes, (0, None), axis_name=name)(batch, positions)
+        except NameError as error:
+            if self._refusal and "unbound axis name: batch" in str(error):
+                raise InputError(self._refusal) from error
+            raise
 
 
 def _mappable(key: PRNGKeyArray) -> PRNGKeyArray:

@@ -18,6 +18,23 @@ from eqtrain.step.optimizer_weights import with_optimizers_weights
 T = TypeVar("T")
 
 
+class Latecomers(eqx.Module):
+    """Weights that joined an optimiser later. For them, its counts start when they did."""
+
+    counts: dict[str, Int[Array, ""]]
+    """The value that each had then, by its path in the optimiser's state."""
+    paths: tuple[str, ...] = eqx.field(static=True)
+
+    def rewound(self, opt_state: PyTree, prefix: str) -> PyTree:
+        """`opt_state`, which lies at `prefix` in the whole one, with these weights' counts."""
+
+        def since(path: str, array: Array) -> Array:
+            start = self.counts.get(trees.join(prefix, path))
+            return array if start is None else array - start
+
+        return trees.map_named(since, opt_state)
+
+
 class TrainState(eqx.Module, HoldsModel):
     """The state of a training run. `Step.init` makes the first, and each step returns the next.
 
@@ -41,7 +58,7 @@ class TrainState(eqx.Module, HoldsModel):
     loss_scale: PyTree
     """The loss scale, whose `value` is the factor, or `None`; under `alternate`, a tuple."""
     key: PRNGKeyArray
-    """The key of the whole run. A step's key is `fold_in(key, step)`."""
+    """The key of the whole run, derived from that of `init`. A step's is `fold_in(key, step)`."""
     skipped: Int[Array, ""]
     """The steps that updated nothing, because they were non-finite or their count was 0."""
     nonfinite: Int[Array, ""]
@@ -50,6 +67,7 @@ class TrainState(eqx.Module, HoldsModel):
     """The latest non-finite steps in a row, not counting a dynamic loss scale's overflows."""
     members: int | None = eqx.field(static=True, default=None)
     """The size of the `ensemble`, or `None` for a single model."""
+    latecomers: tuple[Latecomers, ...] = ()
 
     def inference_model(self, *, ema: bool = True) -> PyTree:
         """The model to predict with, in inference mode.
@@ -73,11 +91,23 @@ class TrainState(eqx.Module, HoldsModel):
         return self.model_state
 
 
+KEY_MASK = 0x9E3779B9
+"""Its bits are flipped in each word of the user's key."""
+
+
+def run_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """The key of a run, from which neither `split` nor `fold_in` gives what it gives from `key`.
+
+    JAX's `fold_in(key, n)` equals `split(key)[n]`, and models are built from the latter.
+    """
+    key = key if trees.is_key(key) else jax.random.wrap_key_data(key)
+    return trees.from_bits(trees.to_bits(key) ^ jnp.uint32(KEY_MASK), like=key)
+
+
 def first_state(model: PyTree, key: PRNGKeyArray, **parts: PyTree) -> TrainState:
     """The state before any step. The parts that are not given are `None`."""
     names = "model_state", "opt_state", "ema_model", "ema_state", "loss_scale"
     counters = dict.fromkeys(("step", "skipped", "nonfinite", "nonfinite_streak"), jnp.int32(0))
-    key = key if trees.is_key(key) else jax.random.wrap_key_data(key)
     fields: dict[str, Any] = dict.fromkeys(names) | parts | counters
     return trees.map_arrays(strongly_typed, TrainState(model=model, key=key, **fields))
 

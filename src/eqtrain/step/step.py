@@ -6,6 +6,7 @@ layout's shardings, for `compiler.py` to run. They meet in one frozen record, th
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
@@ -23,7 +24,6 @@ from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout, default_layout
 from eqtrain.sharding.placement import place_tree
 from eqtrain.step.adoption import carry_over
-from eqtrain.step.checks.rounding import check_storage
 from eqtrain.step.compiler import Compiler
 from eqtrain.step.definition import Definition
 from eqtrain.step.learner import Learner
@@ -32,6 +32,7 @@ from eqtrain.step.optimizer import Optimizer
 from eqtrain.step.precision.loss_scale import LossScale, as_loss_scale
 from eqtrain.step.precision.policy import Precision
 from eqtrain.step.rows import Rows
+from eqtrain.step.schedules import must_restart, schedule_count
 from eqtrain.step.state import TrainState
 from eqtrain.step.update import Update
 
@@ -90,7 +91,9 @@ class Step:
 
         model = place_tree(model, self.layout)
         model_state, key = place_tree((model_state, key), self.layout, replicate=True)
-        return _create(self, self.layout.keeping_arrays_of(model), create, model, model_state, key)
+        return self.compiler.create(
+            self.layout.keeping_arrays_of(model), create, model, model_state, key
+        )
 
     @typechecked
     def init_from(self, build: Callable[..., PyTree], *, key: PRNGKeyArray) -> TrainState:
@@ -105,16 +108,19 @@ class Step:
             built = build(key)
             return built if self.definition.is_model_and_state(built) else (built, None)
 
-        return _create(self, layout, self.definition.init, build_pair, key)
+        return self.compiler.create(layout, self.definition.init, build_pair, key)
 
     @typechecked
-    def adopt(self, state: TrainState) -> TrainState:
+    def adopt(self, state: TrainState, *, restart_schedule: bool | None = None) -> TrainState:
         """Converts another step's state, to go on with a new optimiser or more trainable arrays.
 
         The model, the layer state, the key and the counters are kept. An array of the optimiser's
         state, of the EMA or of a dynamic loss scale is kept if this step has one with the same path
         and shape. The others start afresh, and injected hyperparameters take this step's values.
         `state` stays valid. `fit` calls this at the start of a `Phase`.
+
+        A schedule goes on from the old one's count, unless it is over by then and would train at
+        the rate 0. `restart_schedule` decides that instead.
 
         >>> def loss_fn(model, x, key):  # The model is to learn y = 3x.
         ...     return ((jax.vmap(model)(x) - 3 * x) ** 2).mean()
@@ -125,7 +131,11 @@ class Step:
         >>> bool(adam.mu.bias.any()), bool(adam.mu.weight.any())  # Only the bias has momentum yet.
         (True, False)
         """
-        return _derive(self, lambda old: carry_over(self.definition, old), state)
+        if restart_schedule is None:
+            count = schedule_count(self.compiler.accept(state))
+            restart_schedule = bool(count) and must_restart(self.definition, state, count)
+        adopted = functools.partial(carry_over, self.definition, restart_schedule=restart_schedule)
+        return _derive(self, adopted, state)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
         """Takes one step. `state` stays valid, unless the step was made with `donate=True`."""
@@ -152,6 +162,7 @@ def make_step(
     trainable: PyTree = eqx.is_inexact_array,
     layout: Layout | None = None,
     accumulate: int = 1,
+    exact: bool = True,
     precision: Precision | DTypeLike = "f32",
     loss_scale: LossScale | float | str | None = None,
     ema: float | Callable[..., Any] | None = None,
@@ -182,6 +193,8 @@ def make_step(
             all devices.
         accumulate: The number of microbatches into which each batch is split. Their gradients are
             added up, so the activations of only one are in memory at a time.
+        exact: Whether to refuse a loss that `accumulate` would change, such as one with BatchNorm.
+            Without it, each microbatch is a batch of its own.
         precision: `"f32"`, `"bf16"`, `"f16"`, a policy like `"p=f32,c=f16,o=f32"`, or a
             `Precision`.
         loss_scale: `"none"`, `"static"`, `"dynamic"`, a static factor, or a `LossScale`.
@@ -233,6 +246,7 @@ def make_step(
         trainable_patterns=patterns,
         freeze=tuple(jax.tree.leaves(freeze)),
         accumulate=accumulate,
+        exact=exact,
         loss_scale=scaling,
         ema=ema,
         skip_nonfinite=skip_nonfinite,
@@ -266,13 +280,4 @@ def restart(step: Step, state: TrainState) -> TrainState:
 def _derive(step: Step, derive: Callable[[TrainState], TrainState], old: TrainState) -> TrainState:
     """Runs `derive` on a state of any step, wherever that lives, to make one of `step`."""
     old = place_tree(step.compiler.accept(old), step.layout)
-    return _create(step, step.layout.keeping(old), derive, old)
-
-
-def _create(
-    step: Step, layout: Layout, create: Callable[..., TrainState], *arguments: Any
-) -> TrainState:
-    state = step.compiler.create(layout, create, *arguments)
-    if not step.definition.has_swept_hyperparams:  # Else the optimiser's own are not those in use.
-        check_storage(step.definition.learners.values(), state, step.layout)
-    return state
+    return step.compiler.create(step.layout.keeping(old), derive, old)

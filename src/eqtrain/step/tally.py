@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, Num
 
-from eqtrain.step.metrics import Mean, Metric, Sum, unmet_needs
+from eqtrain._base import jaxprs
+from eqtrain.step.metrics import IntegerSum, Mean, Metric, Sum, unmet_needs
 
 
 class _Column(NamedTuple):
@@ -84,6 +85,8 @@ class Report(NamedTuple):
     tally: Tally
     unmet: dict[str, Int[Array, ""]]
     """For each `Demand`, its need if that exceeded the capacity, and otherwise 0."""
+    wraps: dict[str, Int[Array, "..."]]
+    """For each sum of integers over parts of the batch, how often its value has wrapped around."""
 
     @staticmethod
     def of(metrics: Mapping[str, Metric], counts: Mapping[str, Bool[Array, ""]]) -> "Report":
@@ -94,7 +97,16 @@ class Report(NamedTuple):
             for name, metric in metrics.items()
             if jnp.ndim(values[name]) == 0 and not jnp.iscomplexobj(values[name])
         }
-        return Report(values, Tally.of(logged), unmet_needs(metrics))
+        wraps = {name: x.wraps for name, x in metrics.items() if isinstance(x, IntegerSum)}
+        return Report(values, Tally.of(logged), unmet_needs(metrics), wraps)
+
+
+def unwrapped(metrics: dict[str, Array], wraps: Mapping[str, Array]) -> dict[str, Any]:
+    """`metrics`, with NumPy's 64 bits for each sum that needs them. Finding out waits for those."""
+    if not wraps or jaxprs.is_tracing():
+        return metrics
+    counts = {name: np.asarray(x, np.int64) for name, x in wraps.items()}
+    return metrics | {k: np.asarray(metrics[k]) + 2**32 * x for k, x in counts.items() if x.any()}
 
 
 def _only_if(counts: Bool[Array, ""], metric: Metric) -> Metric:

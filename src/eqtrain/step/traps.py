@@ -41,7 +41,7 @@ class Trapped:
         run = jaxprs.jaxpr_as_fun(jaxprs.wrap_callbacks(traced.jaxpr, self._noting_errors))
         outputs = traced.out_tree
         self._jitted = original.replaced(lambda *x: outputs.unflatten(run(*jax.tree.leaves(x))))
-        self.compile_ahead = self._jitted.compile_ahead
+        self.compile_ahead, self.trace = self._jitted.compile_ahead, original.trace
 
     def __call__(self, *arguments: Any) -> Any:
         self._errors.clear()
@@ -87,7 +87,7 @@ def as_skipped(state: TrainState, void: Report) -> tuple[TrainState, Report]:
             else np.zeros_like
         )
         logged[name] = jax.tree.map(lambda x, fill=fill: fill(x[0]), rows)
-    return state, Report(metrics, Tally.of(logged), {})
+    return state, Report(metrics, Tally.of(logged), {}, {})
 
 
 def trapped(jitted: Jitted, *arguments: Any) -> Trapped | None:

@@ -54,7 +54,7 @@ from eqtrain.step.precision.casts import for_storage
 from eqtrain.step.precision.loss_scale import LossScaleState
 from eqtrain.step.precision.policy import treats_frozen_apart
 from eqtrain.step.rows import Rows
-from eqtrain.step.state import TrainState, first_state, strongly_typed, typed_ema_model
+from eqtrain.step.state import Latecomers, TrainState, first_state, strongly_typed, typed_ema_model
 from eqtrain.step.tally import Report
 
 Flag: TypeAlias = Bool[Array, ""]
@@ -138,18 +138,12 @@ class Update:
 
     def turns(self, state: TrainState, batch: Batch, halted: Flag, layout: Layout) -> list[Turn]:
         """Runs the learners in order. Each gets the model as the one before has left it."""
-        step_key = jax.random.fold_in(state.key, state.step)
-        call = Call(
-            step=state.step,
-            key=step_key,
-            shared_key=reserved_key(step_key, 0),
+        call = dataclasses.replace(
+            training_call(state, layout, self.rows),
             positions=jnp.arange(self.rows.examples(batch)),
-            training=True,
-            layout=layout,
-            rows=self.rows,
-            ema_model=None if state.ema_model is None else trees.Packed.of(typed_ema_model(state)),
             frozen=self._frozen_paths(state.model),
         )
+        step_key = call.key
         model, model_state, turns = state.model, state.model_state, []
         pairs = zip(self._unpack(state.opt_state), self._unpack(state.loss_scale), strict=True)
         own = dict(zip(self.learners, pairs, strict=True))
@@ -157,11 +151,19 @@ class Update:
             if number:
                 call = dataclasses.replace(call, key=reserved_key(step_key, number))
             before = Variables(model, model_state, *own[name])
-            turns.append(self._turn(name, before, batch, call, halted))
+            turns.append(self._turn(name, before, state.latecomers, batch, call, halted))
             model, model_state, *own[name] = turns[-1].after  # pyright: ignore[reportArgumentType]
         return turns
 
-    def _turn(self, name: str, old: Variables, batch: Batch, call: Call, halted: Flag) -> Turn:
+    def _turn(
+        self,
+        name: str,
+        old: Variables,
+        latecomers: Sequence[Latecomers],
+        batch: Batch,
+        call: Call,
+        halted: Flag,
+    ) -> Turn:
         learner, layout = self.learners[name], call.layout
         params, frozen = learner.partition(old.model)
 
@@ -173,6 +175,7 @@ class Update:
             (old.model_state, batch, call),
             scale=1.0 if old.loss_scale is None else old.loss_scale.value,
             accumulate=learner.accumulate,
+            exact=learner.is_exact,
             each_example=takes_each_example(old.opt_state),
         )
         if objective.traced is not None:
@@ -186,6 +189,9 @@ class Update:
         # that runs the loss costs too much for that.
         opt_arrays, opt_rest = eqx.partition(old.opt_state, eqx.is_array)
         optimize, before = _optimizing(learner, objective, loss, opt_rest), (opt_arrays, params)
+        prefix = str(list(self.learners).index(name)) if len(self.learners) > 1 else ""
+        for late in latecomers:
+            optimize = _counting_apart(optimize, late, prefix)
         proposed, proposal = optimize(before, grads)
 
         # 3. The guard. An idle turn is skipped, but is not non-finite whatever its values are.
@@ -261,7 +267,7 @@ class Update:
         for learner in learners:
             learner.require_suitable(model)
         model = trees.map_arrays(strongly_typed, model)
-        model = for_storage(learners[0].loss.precision, model, self._frozen_paths(model))
+        model = for_storage(learners[0].loss.precision, model, self._untrained_paths(model))
         params = [learner.partition(model)[0] for learner in learners]
         opt_state = pack([x.optimizer.init(own) for x, own in zip(learners, params, strict=True)])
         # A counter that starts as a Python number would be held constant by `jit`.
@@ -340,15 +346,24 @@ class Update:
         return samples
 
     def _frozen_paths(self, model: PyTree) -> frozenset[str]:
-        """The arrays that no learner trains, if a precision has to know them."""
-        learners = self.learners.values()
-        if not any(treats_frozen_apart(learner.loss.precision) for learner in learners):
-            return frozenset()
+        """The arrays that no learner trains, if a precision has to know them to compute."""
+        is_needed = any(treats_frozen_apart(x.loss.precision) for x in self.learners.values())
+        return self._untrained_paths(model) if is_needed else frozenset()
+
+    def _untrained_paths(self, model: PyTree) -> frozenset[str]:
+        learners = [x for x in self.learners.values() if not x.is_for_inference]
         trained = {path for learner in learners for path in learner.trained_paths(model)}
         return frozenset(path for path, _ in trees.named_arrays(model) if path not in trained)
 
     def _unpack(self, packed: PyTree) -> Sequence[PyTree]:
         return packed if len(self.learners) > 1 else [packed]
+
+
+def training_call(state: TrainState, layout: Layout, rows: Rows) -> Call:
+    """What the next step tells its loss, as far as that does not depend on the batch."""
+    key = jax.random.fold_in(state.key, state.step)
+    ema_model = None if state.ema_model is None else trees.Packed.of(typed_ema_model(state))
+    return Call(state.step, key, reserved_key(key, 0), jnp.arange(0), True, layout, rows, ema_model)
 
 
 def pack(items: Sequence[PyTree]) -> PyTree:
@@ -406,29 +421,43 @@ def _optimizing(
         opt_arrays = eqx.filter(trees.map_numbers(jnp.asarray, proposal.opt_state), eqx.is_array)
         with usual_promotion():
             after = opt_arrays, eqx.apply_updates(params, proposal.updates)
-        after = _leaving_alone(
-            objective.reached, jax.tree.map(trees.typed_like, after, before), before
-        )
+        after = jax.tree.map(trees.typed_like, after, before)
+        # Otherwise weight decay would shrink a table that the loss reads through `stop_gradient`.
+        idle = {path for path, _ in trees.named_arrays(params)} - objective.reached
+        after = _with_those_of(before, idle, after)
         return after, dataclasses.replace(proposal, opt_state=None)
 
     return optimize
 
 
-def _leaving_alone(reached: set[str], after: PyTree, before: tuple[PyTree, PyTree]) -> PyTree:
-    """`after`, but with the old values of each weight that can get no gradient, and of its moments.
+def _counting_apart(optimize: Any, late: Latecomers, prefix: str) -> Any:
+    """`optimize`, in which these weights get the correction of bias that their own age calls for.
 
-    Otherwise weight decay would shrink a table that the loss reads through `stop_gradient`.
+    Optax has one count for all weights. So it runs with each, and the compiler drops what is
+    unused.
     """
-    params, old = dict(trees.named_arrays(before[1])), dict(trees.named_arrays(before))
-    idle = params.keys() - reached
+
+    def with_both(before: tuple[PyTree, PyTree], grads: PyTree) -> tuple[PyTree, Proposal]:
+        after, proposal = optimize(before, grads)
+        if proposal.ran_the_loss:  # A line search finds one step for all weights together.
+            return after, proposal
+        own, _ = optimize((late.rewound(before[0], prefix), before[1]), grads)
+        return _with_those_of(own, set(late.paths), after), proposal
+
+    return with_both
+
+
+def _with_those_of(other: tuple[PyTree, PyTree], paths: set[str], tree: PyTree) -> PyTree:
+    """`tree`, an optimiser's arrays and the weights, with some weights and moments of `other`."""
+    params, others = dict(trees.named_arrays(other[1])), dict(trees.named_arrays(other))
 
     def choose(path: str, new: Array) -> Array:
         # The optimiser's count or rate may happen to be named like a scalar weight.
         is_own = eqx.is_inexact_array(new) and not is_hyperparam(path, or_schedule=True)
         owner = trees.owner_of(path.partition(".")[2], new, params)
-        return old[path] if is_own and owner in idle else new
+        return others[path] if is_own and owner in paths else new
 
-    return trees.map_named(choose, after) if idle else after
+    return trees.map_named(choose, tree) if paths else tree
 
 
 def _over_turns(turns: Sequence[Turn]) -> dict[str, Metric]:

@@ -14,10 +14,11 @@ from jaxtyping import Array
 
 from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError, abridge, warn
-from eqtrain._base.matcher import by_path, manifest, require_same_arrays
+from eqtrain._base.matcher import by_path, differences, manifest, require_same_arrays
 from eqtrain._base.paths import as_path
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
+from eqtrain.optim.lora import require_same_alphas
 from eqtrain.sharding import processes
 from eqtrain.sharding.layout import data_parallel
 from eqtrain.sharding.placement import place
@@ -38,7 +39,8 @@ from eqtrain.store.stored_arrays import (
 )
 from eqtrain.store.weights import load_weights, save_weights
 
-FORMAT = 2
+FORMAT = 3
+_LATECOMERS = "latecomers."
 
 
 class Restored(NamedTuple):
@@ -103,7 +105,10 @@ def load_state(
     """
     file = _state_file(run_dir)
     if processes.on_first(lambda: file.is_file() and not files.is_run(as_path(run_dir))):
-        state = load_weights(file, like)
+        only = (
+            None if like.latecomers else lambda k, x: None if k.startswith(_LATECOMERS) else (k, x)
+        )
+        state = load_weights(file, like, rename=only, quiet=True)
         if step not in ("last", int(state.step)):
             raise InputError(f"{file} holds the state of step {state.step}, not of {step!r}.")
         return state
@@ -114,12 +119,24 @@ def load_state(
         raise InputError(
             f"{folder} holds no checkpoints. Give a `run_dir`, or a file from `save_state`."
         )
+
+    def checked_like(_: int, record: Record) -> TrainState:
+        facts = record["identity"]["facts"].items()
+        stored = {
+            k.removeprefix("model."): float(x)
+            for k, x in facts
+            if k.endswith("lora_alpha") and k.startswith("model.")
+        }
+        require_same_alphas(folder, stored, like.model)
+        return like
+
     if step == "last":
-        return restore_newest(folder, steps, lambda *_: like, attachments=False).state
+        return restore_newest(folder, steps, checked_like, attachments=False).state
     number = processes.on_first(lambda: _best_step(folder, steps)) if step == "best" else step
     if number not in steps:
         raise InputError(f"{folder} has no checkpoint for {step!r}, only for {abridge(steps)}.")
-    return _restore(folder, number, _agreed_record(folder, number), like)
+    record = _agreed_record(folder, number)
+    return _restore(folder, number, record, checked_like(number, record))
 
 
 def restore_newest(
@@ -278,17 +295,40 @@ def _shape_from(description: str) -> jax.ShapeDtypeStruct:
 def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> TrainState:
     """The state of `step`, with the structure and the shardings of `like`."""
     path, arrays = folder.checkpoint(step), by_path(trees.named_arrays(like))
-    require_same_arrays(path, record["arrays"], manifest(arrays))
-    own = {name: arrays[name] for name in _own_paths(arrays, record)}
+    stored_as = record["arrays"]
+    if array_differences(record, manifest(arrays)):
+        require_same_arrays(path, stored_as, manifest(arrays))
+
+    def as_stored(name: str) -> Any:
+        if name in arrays and trees.describe(arrays[name]) == stored_as[name]:
+            return arrays[name]
+        return _shape_from(stored_as[name]).update(
+            sharding=sharding_of(arrays.get(name, like.step))
+        )
+
+    likes = {name: as_stored(name) for name in {**arrays, **stored_as} if name in stored_as}
+    own = {name: likes[name] for name in _own_paths(likes, record)}
     stored = _read_checked(path, own, record["checksum"])
-    stored |= read_frozen(folder, references_in(record), arrays)
+    stored |= read_frozen(folder, references_in(record), likes)
 
     def restored(name: str, like: Any) -> Array:
-        if like.size == 0:
+        if like.size == 0 or name not in stored_as:
             return place(np.zeros(like.shape, like.dtype), sharding_of(like))
-        return trees.from_bits(stored[record["aliases"].get(name, name)], like)
+        array = trees.from_bits(stored[record["aliases"].get(name, name)], like)
+        return array if array.dtype == like.dtype else array.astype(like.dtype)
 
     return trees.split(like)[1].fill(restored(name, x) for name, x in arrays.items())
+
+
+def array_differences(record: Record, wanted: Mapping[str, str]) -> dict[str, str]:
+    """Why a checkpoint cannot be loaded as a state with the `wanted` arrays, by path.
+
+    Either may lack `latecomers`, which only a state that was adopted has.
+    """
+    stored = {
+        k: migrate.as_loaded(record, x, wanted.get(k, x)) for k, x in record["arrays"].items()
+    }
+    return {k: x for k, x in differences(stored, wanted).items() if not k.startswith(_LATECOMERS)}
 
 
 def _aliases(arrays: Mapping[str, Array]) -> dict[str, str]:

@@ -1,20 +1,28 @@
 """All that knows an older format. Each function returns what today's eqtrain would have stored."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from eqtrain.step.hyperparams import constant_hyperparams, injected, is_hyperparam
+from eqtrain.step.state import KEY_MASK
 
 Record: TypeAlias = dict[str, Any]
 """JSON data that is saved with a state, in the same atomic write."""
+SEED = "key (the seed)"
+"""The name of the run's first key among a record's facts."""
 
 
 def checkpoint_record(record: Record) -> Record:
     """The record of a checkpoint, as far as that follows from the stored one alone."""
     if record["format"] == 1:
         record = _from_format_1(record)
+    if "begun_in" not in record:
+        record = _from_format_2(record)
     progress = record["progress"]
     return record | {"progress": progress | {"window": _window(progress["window"])}}
 
@@ -64,6 +72,26 @@ def _from_format_1(record: Record) -> Record:
         "callbacks": {},
         "unfinished": None,
     }
+
+
+def _from_format_2(record: Record) -> Record:
+    """The run's key was the user's own. It stays that, but is compared in today's form."""
+    facts = dict(record["identity"]["facts"])
+    if SEED in facts:
+        facts[SEED] = json.dumps((np.array(json.loads(facts[SEED])) ^ KEY_MASK).tolist())
+    return record | {
+        "begun_in": record["format"],
+        "identity": record["identity"] | {"facts": facts},
+    }
+
+
+def as_loaded(record: Record, description: str, wanted: str) -> str:
+    """What a stored array, such as `bfloat16[3]`, can be loaded as.
+
+    Before format 3, trained weights and their moments stayed in 16 bits if they came in those.
+    """
+    widened = re.sub(r"^b?float16", "float32", description)
+    return wanted if record["begun_in"] < 3 and widened == wanted else description
 
 
 def _window(window: Record) -> Record:

@@ -16,6 +16,7 @@ from eqtrain._base.matcher import Rename, is_chosen, match
 from eqtrain._base.paths import as_path
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
+from eqtrain.optim.lora import require_same_alphas
 from eqtrain.sharding import placement, processes
 from eqtrain.store.folder import Weights
 from eqtrain.store.weight_paths import (
@@ -133,6 +134,10 @@ def read_weights(
             cast=not stored.is_hdf5 if cast is None else cast,
             advice=advice,
         )
+    loaded = {
+        x: alpha for x, alpha in stored.numbers.items() if x.replace("_alpha", "_b") in found.loaded
+    }
+    require_same_alphas(stored.path, loaded, parts[0])
     if not quiet and processes.is_first() and (report := found.report(path)):
         print(report, file=sys.stderr)
     numbers = [name for name in number_paths(*parts) if is_chosen(name, only)]

@@ -16,6 +16,7 @@ from eqtrain._base import files, trees
 from eqtrain._base.errors import InputError, StorageError
 from eqtrain._base.matcher import LazyArray, manifest
 from eqtrain.data.formats import hdf5
+from eqtrain.optim.lora import alphas
 from eqtrain.sharding import processes
 from eqtrain.store.folder import RunFolder
 from eqtrain.store.frozen import PackReader, Reference
@@ -58,6 +59,7 @@ class Snapshot(NamedTuple):
         }
         own = processes.to_first_host({k: x for k, x in arrays.items() if k not in frozen})
         numbers = {path: leaves[path] for path in number_paths(model, model_state)}
+        numbers |= alphas(model)
         return Snapshot(own, manifest(arrays), numbers, frozen)
 
     def write(self, path: Path, origin: Origin | None = None) -> None:

@@ -1,6 +1,7 @@
 """`ImageSource`: images with their labels, targets and groups, however the pixels are stored."""
 
 import dataclasses
+import functools
 import statistics
 from typing import Any, NamedTuple
 
@@ -68,6 +69,10 @@ class ImageSource(Source):
 
     def name(self, index: int) -> str:
         return self._pixels.name(index)
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        return self._pixels.contents
 
     @property
     def fingerprint(self) -> str:
@@ -173,6 +178,10 @@ class _Resized(Source):
 
     def name(self, index: int) -> str:
         return self._pixels.name(index)
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        return self._pixels.contents
 
     @property
     def fingerprint(self) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from eqtrain._base.errors import InputError, abridge, suggest, warn
-from eqtrain.data import naming
+from eqtrain.data import contents, naming
 from eqtrain.data.formats import decoding
 from eqtrain.data.images import fingerprints
 from eqtrain.data.images.dataset import ImageSource
@@ -44,6 +44,12 @@ class ImageFiles(Source):
 
     def name(self, index: int) -> str:
         return str(self._root_as_given / self._names[index])
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        return contents.of_files(
+            self._root, self._names, contents.file_sizes(self._root, self._names)
+        )
 
     @property
     def fingerprint(self) -> str:

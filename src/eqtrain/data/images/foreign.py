@@ -43,6 +43,10 @@ class ForeignImages(Source):
             return to_array(image, None, pixel_range=self._pixel_range)
         return self._convention.apply(np.asarray(image)[None], lambda _: self.name(index))[0]
 
+    @functools.cached_property
+    def contents(self) -> Any:
+        return self._source.contents
+
     @property
     def fingerprint(self) -> str | None:
         own = self._source.fingerprint

@@ -1,5 +1,6 @@
 """Images in named arrays: telling from the names which array is what, and of which split."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Int, UInt8
 
 from eqtrain._base.errors import InputError, abridge, suggest
-from eqtrain.data import naming
+from eqtrain.data import contents, naming
 from eqtrain.data.formats.decoding import MAX_PIXELS
 from eqtrain.data.images import conventions, declared, labelling, tags
 from eqtrain.data.images.dataset import ImageSource
@@ -41,6 +42,10 @@ class ImageArray(Source):
 
     def name(self, index: int) -> str:
         return f"image {index} of {self._origin}"
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        return contents.of_array(self._array)
 
     @property
     def fingerprint(self) -> str:

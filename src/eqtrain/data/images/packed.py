@@ -13,7 +13,7 @@ from jaxtyping import Int, UInt8
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError
-from eqtrain.data import prefetch
+from eqtrain.data import contents, prefetch
 from eqtrain.data.arrays import detect_format
 from eqtrain.data.formats import chunks, hdf5
 from eqtrain.data.formats.stored import StoredArray
@@ -60,6 +60,10 @@ class PackedImages(Source):
 
     def name(self, index: int) -> str:
         return self._names[index].item().decode(errors="replace")
+
+    @functools.cached_property
+    def contents(self) -> Any:
+        return contents.of_items([self.example(i) for i in evenly_spaced(len(self), 256)])
 
     @property
     def fingerprint(self) -> str:

@@ -1,5 +1,7 @@
 """The checkpoints and the weights of a run: saving them, and resuming from the newest."""
 
+import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from jaxtyping import Array
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
+from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.run.config import FitConfig
 from eqtrain.run.phases import stage_at
 from eqtrain.run.postmortem import NonFiniteError, StepError
@@ -69,15 +72,24 @@ class Archive:
         self._newest: Origin | None = None
         self._is_newest_unfinished = False
         self._saved_at = time.monotonic()
+        self._begun_in = checkpoints.FORMAT
 
     def identity_at(self, step: int) -> Identity:
         stage = stage_at([identity.stage for identity in self._identities], step)
         return next(identity for identity in self._identities if identity.stage is stage)
 
-    def resume(self, given: TrainState, *, validates_the_loss: bool) -> Resumed | None:
+    def resume(
+        self,
+        given: TrainState,
+        length: int | None,
+        resources: contextlib.ExitStack,
+        *,
+        validates_the_loss: bool,
+    ) -> Resumed | None:
         """The newest checkpoint, if there is one. It writes nothing, but may delete `given`.
 
-        The callbacks get their states back too.
+        The callbacks get their states back too. The run is to have this `length`, and keeps the
+        rules under which it was begun for as long as `resources` last.
         """
         steps = processes.on_first(self._steps_to_resume_from)
         if not steps:
@@ -85,6 +97,9 @@ class Archive:
         folder, accept, changes_at = self._folder, self._config.accept_changes, {}
 
         def like_at(step: int, record: Record) -> TrainState:
+            self._begun_in = record["begun_in"] if step else checkpoints.FORMAT
+            if self._begun_in < 3:
+                resources.enter_context(begun_before_0_3(True))
             changes_at[step] = Changes.since(record, self.identity_at(step))
             changes_at[step].require_resumable(folder, step, accept=accept)
             if self._identities[0].stage.step.donate:  # There need be no room for two states.
@@ -96,16 +111,20 @@ class Archive:
         self._newest = Origin(step, record["checksum"])
         self._is_newest_unfinished = unfinished is not None
         self._frozen.references = checkpoints.references_in(record)
-        self._callbacks.load(record["callbacks"], attachments)
+        identity, progress = self.identity_at(step), Progress.from_json(record["progress"])
+        others = [x.stage for x in self._identities if x.stage.step is not identity.stage.step]
+        ends = [x.start for x in others if x.start >= step] + [length or math.inf]
+        changes = changes_at[step].with_horizons(state, identity.initial, until=min(ends))
+        changes.require_resumable(folder, step, accept=accept)
+        self._callbacks.load(record["callbacks"], attachments, accept=accept)
 
-        changes, progress = changes_at[step], Progress.from_json(record["progress"])
         notes = [f"changed {line}" for line in changes.lines()]
         has_lost_best = changes.apply_to_progress(progress, validates_the_loss=validates_the_loss)
         if has_lost_best:
             self._weights.retire_best()
             notes.append("Earlier validation scores no longer compare, so the best starts anew.")
-        state = changes.apply_to_state(state, self.identity_at(step).initial)
-        unfinished = unfinished and {name: jnp.array(*x) for name, x in unfinished.items()}
+        state = changes.apply_to_state(state, identity.initial)
+        unfinished = unfinished and {name: _from_json(*x) for name, x in unfinished.items()}
         return Resumed(state, progress, record["positions"], unfinished, notes, has_lost_best)
 
     def begin(
@@ -158,16 +177,17 @@ class Archive:
         if position.obstacle and not self._has_warned_of_position:
             self._has_warned_of_position = True
             warn(
-                f"{position.obstacle}, so a resumed run will repeat or miss data. Keep "
+                f"{position.obstacle}, so the run cannot be resumed exactly from here. Keep "
                 "that state to numbers, text, bytes, arrays, and lists, tuples and dicts of them."
             )
         identity = self.identity_at(step)
         before_step = None if unfinished is None else step
         callbacks, attachments = self._callbacks.save(before_step=before_step)
         record = identity.to_json() | {
+            "begun_in": self._begun_in,
             "callbacks": callbacks,
             "progress": progress.to_json(),
-            "positions": processes.gather(position.text),
+            "positions": processes.gather(position.stored()),
             "unfinished": unfinished and {name: _as_json(x) for name, x in unfinished.items()},
         }
         self._writer.wait()
@@ -260,3 +280,7 @@ class Archive:
 
 def _as_json(metric: Any) -> tuple[Any, str]:
     return np.asarray(metric).tolist(), metric.dtype.name
+
+
+def _from_json(value: Any, dtype: str) -> Any:
+    return (np if dtype == "int64" else jnp).array(value, dtype)

@@ -31,7 +31,8 @@ class CallbackStates:
     """
 
     def __init__(self, objects: Iterable[Any], states: Sequence[TrainState]) -> None:
-        self._owners = _with_state(objects)
+        self._objects = list(objects)
+        self._owners = _with_state(self._objects)
         self._before: tuple[int, dict[str, Any]] | None = None
         self._has_warned: set[str] = set()
         # A checkpoint holds no classes. So a module in a callback's state is stored by naming one
@@ -46,6 +47,12 @@ class CallbackStates:
 
     def require_storable(self) -> None:
         """Refuses a state that a checkpoint could not hold, before any work depends on it."""
+        for owner in self._objects:
+            if len(missing := [x for x in _METHODS if not hasattr(owner, x)]) == 1:
+                raise InputError(
+                    f"The callback {type(owner).__name__} lacks {missing[0]}, so a resumed run "
+                    "would not have its state. Add that method."
+                )
         for name, owner in self._owners.items():
             try:
                 self._encode(owner.state_dict(), [])
@@ -57,7 +64,7 @@ class CallbackStates:
         if self._before is None or self._before[0] != step:
             self._before = step, {k: _snapshot(x.state_dict()) for k, x in self._owners.items()}
 
-    def save(self, *, before_step: int | None) -> tuple[dict[str, str], list[Array]]:
+    def save(self, *, before_step: int | None) -> tuple[dict[str, str | None], list[Array]]:
         """Each callback's state as JSON text, and the JAX arrays that the texts refer to.
 
         With `before_step`, the states are as they were before the callbacks of that step.
@@ -71,16 +78,25 @@ class CallbackStates:
             try:
                 texts[name] = json.dumps(self._encode(state, arrays))
             except TypeError as error:
+                texts[name] = None  # The model is still worth saving.
                 if name not in self._has_warned:
                     self._has_warned.add(name)
                     warn(
-                        f"The state of the callback {name} {error}, so a resumed run will lack "
-                        f"it. {_ADVICE}"
+                        f"The state of the callback {name} {error}, so the run cannot be "
+                        f"resumed exactly from here. {_ADVICE}"
                     )
         return texts, arrays
 
-    def load(self, texts: Mapping[str, str], arrays: Sequence[Array]) -> None:
-        """Undoes `save`."""
+    def load(
+        self, texts: Mapping[str, str | None], arrays: Sequence[Array], *, accept: bool
+    ) -> None:
+        """Undoes `save`. A state that could not be saved is refused, unless the user accepts it."""
+        lost = [name for name in self._owners if name in texts and texts[name] is None]
+        if lost and not accept:
+            raise InputError(
+                f"The checkpoint lacks the state of the callback {lost[0]}, which could not be "
+                "stored. To let it start afresh, set accept_changes (--accept-changes)."
+            )
 
         def restore(mapping: dict[str, Any]) -> Any:
             match mapping:
@@ -97,8 +113,8 @@ class CallbackStates:
         for name in texts.keys() - self._owners.keys():
             warn(f"The run was saved with the callback {name}, and goes on without it.")
         for name, owner in self._owners.items():
-            if name in texts:
-                owner.load_state_dict(json.loads(texts[name], object_hook=restore))
+            if (text := texts.get(name)) is not None:
+                owner.load_state_dict(json.loads(text, object_hook=restore))
             else:
                 warn(f"The checkpoint has no state for the callback {name}, which starts afresh.")
 
@@ -135,10 +151,7 @@ def _with_state(objects: Iterable[Any]) -> dict[str, Any]:
     owners, counts = {}, collections.Counter()
     for owner in {id(x): x for x in objects}.values():
         name = type(owner).__name__
-        missing = [method for method in _METHODS if not hasattr(owner, method)]
-        if len(missing) == 1:
-            warn(f"The callback {name} lacks {missing[0]}, so checkpoints do not keep its state.")
-        elif not missing:
+        if all(hasattr(owner, method) for method in _METHODS):
             counts[name] += 1
             owners[name if counts[name] == 1 else f"{name} {counts[name]}"] = owner
     return owners

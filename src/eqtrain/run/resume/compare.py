@@ -14,14 +14,16 @@ import numpy as np
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.matcher import differences, listing
+from eqtrain.optim.schedule import ScheduleState
 from eqtrain.run.logs.window import Window
 from eqtrain.run.progress import Progress
-from eqtrain.run.resume.record import SEED, Identity, is_users_own
+from eqtrain.run.resume.record import Identity, is_users_own
 from eqtrain.sharding import processes
 from eqtrain.sharding.placement import place
 from eqtrain.step.state import TrainState
+from eqtrain.store.checkpoints import array_differences
 from eqtrain.store.folder import RunFolder
-from eqtrain.store.migrate import Record
+from eqtrain.store.migrate import SEED, Record
 
 _LOSS, _OPTIMIZER = "the loss function", "the optimiser"
 
@@ -45,7 +47,7 @@ class Changes:
             {name: identity["facts"][name] for name in shared},
             {name: now.facts[name] for name in shared},
         )
-        arrays, is_same = differences(record["arrays"], now.arrays), {}
+        arrays, is_same = array_differences(record, now.arrays), {}
         # Other libraries trace the same code otherwise. A false alarm would teach users to ignore
         # the true ones.
         if now.has_digests and not arrays and probe["environment"] == now.environment:
@@ -56,6 +58,25 @@ class Changes:
         code = {name: f"{name}: edited" for name, same in is_same.items() if not same}
         code |= differences(probe["hyperparameters"], now.hyperparameters)
         return Changes(arrays, settings, code, is_same.get(_LOSS, False))
+
+    def with_horizons(
+        self, state: TrainState, initial: Mapping[str, np.ndarray], *, until: float
+    ) -> "Changes":
+        """Adds each schedule that would be at the rate 0 before its step has trained `until` then.
+
+        Stretching it gives a run that no unbroken one equals, so that is for the user to accept.
+        """
+        ended = {id(x.first_steps) for x in trees.find(state, ScheduleState) if x.ends_at_zero}
+        code = dict(self.code)
+        for path, array in trees.named_arrays(state):
+            if id(array) in ended and path in initial:
+                old, new = processes.to_host(array).max(), initial[path].max()
+                if old < new and until > max(old, int(state.step)):
+                    code[path] = (
+                        f"the schedule's length: {old:.0f} steps, at the end of which the learning "
+                        f"rate is 0. It would be stretched to {new:.0f}."
+                    )
+        return dataclasses.replace(self, code=code)
 
     def lines(self) -> list[str]:
         return [*self.settings.values(), *self.code.values()]
@@ -71,7 +92,8 @@ class Changes:
                 f"Choose a new run_dir (--run-dir).{'' if own else hint}"
             )
         # Before the first step, the code has had no effect. An imported run has never had any.
-        refused = self.settings or (self.code if step > 0 else {})
+        settings = {k: x for k, x in self.settings.items() if step > 0 or "microbatches" not in k}
+        refused = settings or (self.code if step > 0 else {})
         if refused and not accept:
             raise InputError(
                 f"{folder} holds a run with other settings:{listing(refused.values())}"
@@ -90,8 +112,8 @@ class Changes:
                     name.startswith("step.") and "loss_scale" in name for name in self.settings
                 )
             if path.endswith(".first_steps"):
-                if int(state.step) == 0:  # An imported run, for one, has no past rates to keep.
-                    return True
+                if path in self.code or int(state.step) == 0:
+                    return True  # An imported run, for one, has no past rates to keep.
                 # A longer run keeps its horizon. This is a schedule that gains or loses one.
                 return bool(np.isinf(stored) != np.isinf(initial[path])) and bool(self.lines())
             return path in self.code

@@ -13,7 +13,9 @@ from jax.sharding import Mesh
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
+from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain._base.types import Batch
+from eqtrain.data import contents
 from eqtrain.run.resume.codec import decode, encode
 
 _Sketch = list[tuple[float, float]]
@@ -27,6 +29,13 @@ class Position(NamedTuple):
     """As JSON text, or `None` if there is nothing to store."""
     obstacle: str | None = None
     """Why the state that the iterable gave cannot be stored, if so."""
+    taken: tuple[Sequence[Batch], int] | None = None
+    """A list and how many of its batches were taken. Hashing those can wait for a checkpoint."""
+
+    def stored(self) -> str | None:
+        if self.taken is None:
+            return self.text
+        return json.dumps({"__index__": self.taken[1], "contents": _digest(*self.taken)})
 
 
 class ResumableIterator:
@@ -34,8 +43,9 @@ class ResumableIterator:
 
     An iterator with `get_state` and `set_state` is asked for it, as Grain's are. So is an iterable
     with `state_dict` and `load_state_dict`, as torchdata's and Hugging Face's are. A sequence has
-    an index. Any other is read again up to its position, and must give the same batches on the way.
-    It is read under `mesh`, which the user had set and `fit` has suspended.
+    an index. Any other, and one whose state cannot be stored, is read again up to its position. It
+    must give the same batches on the way. It is read under `mesh`, which the user had set and `fit`
+    has suspended.
     """
 
     def __init__(self, source: Iterable[Batch], mesh: Mesh | None, *, is_stored: bool) -> None:
@@ -43,9 +53,11 @@ class ResumableIterator:
         self._source: Any = source
         self._iterator: Any = iter(source)
         self._count = 0
-        has_state = hasattr(self._iterator, "get_state") or hasattr(source, "state_dict")
-        self._is_sketched = is_stored and not (has_state or isinstance(source, Sequence))
+        self._is_sequence = isinstance(source, Sequence)
+        self._has_state = is_stored and self._own_position().text is not None
+        self._is_sketched = is_stored and not (self._has_state or self._is_sequence)
         self._sketches: list[_Sketch] = []
+        self._sketches_as_json = "[]"
 
     def __iter__(self) -> Self:
         return self
@@ -56,90 +68,93 @@ class ResumableIterator:
         self._count += 1
         # The batches 1, 2, 4, 8 and so on stand for all, which costs a long run nothing.
         if self._is_sketched and self._count.bit_count() == 1:
-            self._sketches.append(_sketch(batch))
+            self._sketches[self._count.bit_length() - 1 :] = [_sketch(batch)]
+            self._sketches_as_json = json.dumps(self._sketches)
         return batch
 
     def position(self) -> Position:
-        if hasattr(self._iterator, "get_state"):
-            position = self._iterator.get_state()
-        elif hasattr(self._source, "state_dict"):
-            position = self._source.state_dict()
-        elif self._is_sketched:
-            return Position(json.dumps({"__read__": self._count, "sketches": self._sketches}))
-        else:
-            return Position(json.dumps(self._count))
-        try:
-            return Position(json.dumps(encode(position)))
-        except TypeError as error:
-            return Position(obstacle=f"The state of the batches ({self._name}) {error}")
+        if self._has_state:
+            return self._own_position()
+        if self._is_sequence:
+            return Position(taken=(self._source, self._count))
+        return Position(f'{{"__read__": {self._count}, "sketches": {self._sketches_as_json}}}')
 
     def seek(self, positions: Sequence[str | None], *, accept: bool) -> bool:
         """Goes to this process's own among the stored positions, and says whether it could.
 
-        Other batches on the way there are refused, unless the user `accept`s changes.
+        If it cannot, or finds other batches on the way, it refuses unless the user `accept`s that.
         """
         if len(positions) == jax.process_count():
-            stored = positions[jax.process_index()]
+            problem = self._restore(positions[jax.process_index()])
+        elif len(set(positions)) == 1:  # They all read the same global batches.
+            problem = self._restore(positions[0])
         else:
-            # If all processes were at one position, they probably all read the same global batches.
-            stored = positions[0] if len(set(positions)) == 1 else None
-            if any(positions):
-                outcome = "start over" if stored is None else "go on from the one position stored"
-                warn(
-                    f"The position of the batches ({self._name}) was stored for {len(positions)} "
-                    f"processes, and there are now {jax.process_count()}. All {outcome}, so the "
-                    "run may repeat or miss data. A Loader resumes exactly on any number."
+            problem = f"each of its {len(positions)} processes had a position of its own"
+        if problem and not accept:
+            message = f"The run cannot find its place in its {self._name}, since {problem}."
+            if not begun_before_0_3.value or any(positions):
+                raise InputError(
+                    f"{message} Give it a new iterable that repeats the same batches, a Loader, or "
+                    "an iterator with get_state and set_state. Or go on with these batches, with "
+                    "accept_changes (--accept-changes)."
                 )
-                return stored is not None and self._restore(stored, accept)
-        return self._restore(stored, accept)
+            warn(f"{message} It starts from the first batch, as it did when it was begun.")
+        return problem is None
 
     @property
     def _name(self) -> str:
         return type(self._source).__name__
 
-    def _restore(self, stored: str | None, accept: bool) -> bool:
-        source = self._source
-        position = None if stored is None else json.loads(stored, object_hook=decode)
-        if isinstance(position, dict) and "__read__" in position:
-            return self._read_again(position["__read__"], position["sketches"], accept)
-        if position is not None and hasattr(self._iterator, "set_state"):
-            self._iterator.set_state(position)
-        elif position is not None and hasattr(source, "load_state_dict"):
-            source.load_state_dict(position)
-            self._iterator = iter(source)
-        elif isinstance(position, int) and isinstance(source, Sequence):
-            self._count = position
-            self._iterator = (source[n] for n in range(position, len(source)))
+    def _own_position(self) -> Position:
+        if hasattr(self._iterator, "get_state"):
+            position = self._iterator.get_state()
+        elif hasattr(self._source, "state_dict"):
+            position = self._source.state_dict()
         else:
-            warn(
-                f"The position of the batches ({self._name}) cannot be restored, so the resumed "
-                "run will repeat or miss data. Use a Loader, or an iterator with get_state and "
-                "set_state."
-            )
-            return False
-        return True
+            return Position()
+        try:
+            return Position(json.dumps(encode(position)))
+        except TypeError as error:
+            return Position(obstacle=f"The state of the batches ({self._name}) {error}")
 
-    def _read_again(self, count: int, sketches: Sequence[_Sketch], accept: bool) -> bool:
+    def _restore(self, stored: str | None) -> str | None:
+        """Goes to a position, or as near as it can. Returns what kept it from getting there."""
+        source = self._source
+        match None if stored is None else json.loads(stored, object_hook=decode):
+            case None:
+                return "none could be stored"
+            case {"__read__": count, "sketches": sketches}:
+                return self._read_again(count, sketches)
+            case position if hasattr(self._iterator, "set_state"):
+                self._iterator.set_state(position)
+            case position if hasattr(source, "load_state_dict"):
+                source.load_state_dict(position)
+                self._iterator = iter(source)
+            case int(count) | {"__index__": count} as position if self._is_sequence:
+                self._count = count
+                self._iterator = (source[n] for n in range(count, len(source)))
+                if isinstance(position, dict) and position["contents"] != _digest(source, count):
+                    return f"the {count:,} batches that it has taken are others now"
+            case _:
+                return "the stored one is of another kind of iterable"
+        return None
+
+    def _read_again(self, count: int, sketches: Sequence[_Sketch]) -> str | None:
+        self._is_sketched = True
         for number, batch in zip(range(1, count + 1), self, strict=False):
             stored = sketches[number.bit_length() - 1]
-            if number.bit_count() == 1 and not _are_alike(_sketch(batch), stored):
-                problem = f"batch {number:,} is another one now"
+            if number.bit_count() == 1 and not _are_alike(self._sketches[-1], stored):
                 # The run would go on with this batch, so it counts as unread.
                 self._iterator, self._count = itertools.chain([batch], self._iterator), number - 1
-                del self._sketches[-1:]
-                break
-        else:
-            if self._count == count:
-                return True
-            problem = f"there are only {self._count:,} now"
-        if not accept:
-            raise InputError(
-                f"The run has taken {count:,} batches from its {self._name}. To resume, it reads "
-                f"past those, but {problem}. Give it a new iterable that repeats the same batches, "
-                "a Loader, or an iterator with get_state and set_state. Or go on with these "
-                "batches, with accept_changes (--accept-changes)."
-            )
-        return False
+                return f"it has taken {count:,} batches, and batch {number:,} is another one now"
+        if self._count < count:
+            return f"it has taken {count:,} batches, and there are only {self._count:,} now"
+        return None
+
+
+def _digest(batches: Sequence[Batch], count: int) -> str | None:
+    """Another kind of sequence may make its batches on demand, and at random."""
+    return contents.of_items(batches[:count]) if isinstance(batches, list | tuple) else None
 
 
 def _sketch(batch: Batch) -> _Sketch:

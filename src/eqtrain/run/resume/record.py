@@ -1,7 +1,7 @@
 """What a run is, as each checkpoint records it: its settings, its arrays, and its code.
 
-`compare.py` tells what has changed since. The layout and accumulation are left out, since they do
-not affect the result.
+`compare.py` tells what has changed since. The layout and exact accumulation are left out, since
+they do not affect the result.
 """
 
 import contextlib
@@ -17,9 +17,10 @@ import jax
 from eqtrain._base import trees
 from eqtrain._base.matcher import manifest
 from eqtrain._base.types import Batch
-from eqtrain.config.values import to_plain
+from eqtrain.config.values import FLAGS, to_plain
 from eqtrain.data.loader import Loader, loader_settings
-from eqtrain.run.config import FitConfig, Provenance, best_mode
+from eqtrain.optim.lora import alphas
+from eqtrain.run.config import FitConfig, best_mode
 from eqtrain.run.phases import Stage, settings_in
 from eqtrain.sharding import processes
 from eqtrain.step.checks.digests import digest, digest_of_outputs
@@ -28,8 +29,7 @@ from eqtrain.step.hyperparams import constant_hyperparams, hyperparams_of
 from eqtrain.step.state import TrainState
 from eqtrain.store.batches import describe_structure, shapes_from
 from eqtrain.store.folder import is_run_file_name, versions
-
-SEED = "key (the seed)"
+from eqtrain.store.migrate import SEED
 
 
 class Identity:
@@ -76,6 +76,7 @@ class Identity:
         if isinstance(batches, Loader):
             facts |= {f"loader.{name}": value for name, value in loader_settings(batches).items()}
         facts |= valid
+        facts |= {f"model.{path}": alpha for path, alpha in alphas(state.model).items()}
         for name, value in step.definition.settings.items():
             facts.update(_settings(value, f"step.{name}"))
         if dataclasses.is_dataclass(metadata):
@@ -170,11 +171,11 @@ def is_users_own(name: str) -> bool:
 
 def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """The leaves of `value`, less the fields that a dataclass lists in `free_on_resume`."""
-    if isinstance(value, Provenance):
-        return
     if dataclasses.is_dataclass(value):
         free = getattr(value, "free_on_resume", ())
-        names = [field.name for field in dataclasses.fields(value) if field.name not in free]
+        names = [
+            field.name for field in dataclasses.fields(value) if field.name not in (*free, FLAGS)
+        ]
         if path:  # The class name shows when a group is added, removed or swapped for another.
             yield path, type(value).__name__
         for name in names:

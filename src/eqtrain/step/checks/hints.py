@@ -67,4 +67,4 @@ def _owner(path: str, arrays: list[str]) -> str:
 
 
 def _has_any_below(parent: str, paths: list[str]) -> bool:
-    return not parent or any(path.startswith(f"{parent}.") for path in paths)
+    return not parent or any(trees.is_below(path, parent) for path in paths)

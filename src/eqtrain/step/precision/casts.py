@@ -19,7 +19,7 @@ CASTING = "Casting"
 
 _NORMS = eqx.nn.BatchNorm, eqx.nn.GroupNorm, eqx.nn.LayerNorm, eqx.nn.RMSNorm, eqx.nn.SpectralNorm
 
-# Plain "f32" casts nothing, so that a model in float64, or of mixed types, runs as it is.
+# Plain "f32" only widens trained weights, so that a model in float64, or of mixed types, runs.
 _UNTOUCHED = Precision()
 
 
@@ -41,7 +41,14 @@ def require_applicable(policy: Precision, model: PyTree) -> None:
 
 def for_storage(policy: Precision, model: PyTree, frozen: Set[str]) -> PyTree:
     """`model` with its weights in the types in which they are stored. `frozen` has paths."""
-    return model if policy == _UNTOUCHED else _convert(policy, model, frozen, "param")
+    if policy != _UNTOUCHED:
+        return _convert(policy, model, frozen, "param")
+
+    def with_room_for_updates(path: str, x: Any) -> Any:
+        is_coarse = trees.is_float(x) and x.dtype.itemsize < 4 and path not in frozen
+        return x.astype(np.float32) if is_coarse else x
+
+    return trees.map_named(with_room_for_updates, model)
 
 
 def for_compute(policy: Precision, model: PyTree, frozen: Set[str] = frozenset()) -> PyTree:

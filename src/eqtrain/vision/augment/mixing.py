@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from eqtrain._base.typecheck import typechecked
 from eqtrain.sharding.modes import in_either_mode
@@ -28,7 +28,14 @@ def partner(example: PyTree) -> PyTree:
 
     See also: `et.vision.mixup`, `et.vision.cutmix`, `et.per_example`.
     """
-    return _partner(example)
+    with jax.named_scope("eqtrain.partner"):  # By this, a step refuses microbatches of an odd size.
+        return _partner(example)
+
+
+@in_either_mode
+def is_in_first_half(example: Array) -> Bool[Array, ""]:
+    """Under `vmap`, whether `example` is in the first half of the batch, or of a microbatch."""
+    return _is_in_first_half(example)
 
 
 @jax.custom_batching.custom_vmap
@@ -44,6 +51,16 @@ def _partner_under_vmap(size: int, batched: list[PyTree], batch: PyTree) -> tupl
         return jnp.roll(x, size // 2, axis=0) if is_batched else x
 
     return jax.tree.map(roll, batched[0], batch), batched[0]
+
+
+@jax.custom_batching.custom_vmap
+def _is_in_first_half(example: Array) -> Bool[Array, ""]:
+    return jnp.array(True)
+
+
+@_is_in_first_half.def_vmap
+def _halves_under_vmap(size: int, *_: Any) -> tuple[Bool[Array, " batch"], bool]:
+    return 2 * jnp.arange(size) < size, True
 
 
 @typechecked

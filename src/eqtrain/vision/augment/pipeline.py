@@ -152,6 +152,6 @@ class Augmentation:
         mixtures += [mixing.cutmix(*pair, key)] if self.cutmix else []
         mixed, share = mixtures[0]
         if len(mixtures) == 2:
-            in_first_half = 2 * jax.lax.axis_index("batch") < jax.lax.axis_size("batch")
+            in_first_half = mixing.is_in_first_half(image)
             mixed, share = jax.tree.map(lambda a, b: jnp.where(in_first_half, a, b), *mixtures)
         return mixed, share * target + (1 - share) * other_target

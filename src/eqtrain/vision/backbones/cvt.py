@@ -108,6 +108,20 @@ class CvT(Backbone):
         self.class_token = jnp.zeros((1, inputs))
         self.norm, self.features = LayerNorm(inputs), inputs
 
+    @property
+    def layers_in_order(self) -> list[list[str]]:
+        """The paths of the stem and of each block, for layer-wise decay of the rate.
+
+        What makes a later stage's tokens goes with that stage's first block.
+        """
+        layers = []
+        for n, stage in enumerate(self.stages):
+            tokens = [f"stages.{n}.conv", f"stages.{n}.norm"]
+            tokens += ["class_token"] if n == len(self.stages) - 1 else []
+            first, *rest = ([f"stages.{n}.blocks.{k}"] for k in range(len(stage.blocks)))
+            layers += [tokens + first, *rest] if n else [tokens, first, *rest]
+        return layers
+
     @typechecked
     @in_either_mode
     def __call__(

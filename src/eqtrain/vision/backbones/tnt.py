@@ -83,6 +83,12 @@ class TNT(Backbone):
         ]
         self.norm, self.features = LayerNorm(width), width
 
+    @property
+    def layers_in_order(self) -> list[list[str]]:
+        """The paths of the stem and of each layer, for layer-wise decay of the rate."""
+        stem = ["pixels", "inner_positions", "summary", "class_token", "positions"]
+        return [stem, *([f"layers.{n}"] for n in range(len(self.layers)))]
+
     @typechecked
     @in_either_mode
     def __call__(

@@ -1,0 +1,31 @@
+eqtrain_run: 1
+config:
+  steps: 6
+  run_dir: /tmp/tmp04xvfbew/paused/unfrozen
+  log_every: 100
+  eval_every: 1000
+  checkpoint_every: null
+  checkpoint_seconds: 300.0
+  keep_checkpoints: 1
+  partial_weights: false
+  eval_at_start: false
+  best_metric: null
+  best_mode: null
+  patience: null
+  use_ema: true
+  max_nonfinite: 10
+  skip_errors: false
+  init_weights: null
+  init_only: []
+  fuse: 1
+  rate_of: null
+  quiet: true
+versions:
+  python: 3.11.7
+  eqtrain: 0.3.0.dev0
+  jax: 0.10.2
+  jaxlib: 0.10.2
+  equinox: 0.13.8
+  optax: 0.2.9
+  orbax-checkpoint: 0.12.13
+  numpy: 2.4.6

@@ -1,0 +1,18 @@
+"""What 0.3.0 stored opens whole."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.promises import releases, stored_3
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    return releases.enter("format_3", tmp_path, monkeypatch)
+
+
+def test_a_run_with_latecomers_terms_and_a_generator_resumes(release):
+    stored_3.unfreeze("paused/unfrozen")
+    assert "Resuming after step 4" in Path("paused/unfrozen/log.txt").read_text()
+    releases.assert_ends_as_unbroken(release, "unfrozen")
