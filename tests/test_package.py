@@ -11,7 +11,7 @@ import pytest
 import eqtrain as et
 from eqtrain._base.errors import import_extra
 from eqtrain.cli import RECIPES, TOOLS, main
-from eqtrain.config.values import to_plain
+from eqtrain.config.values import options_of, to_plain
 from eqtrain.config.yaml import dump_yaml
 from eqtrain.run.resume import record
 from tests import processes
@@ -72,7 +72,7 @@ def test_help_explains_every_option_without_loading_jax(recipe, monkeypatch):
     assert not re.search(r"\| +(jax|bs4|filelock)\n", printed)
 
     def flags(cls, prefix):
-        for field in (field for field in dataclasses.fields(cls) if field.init):
+        for field in options_of(cls):
             name = prefix + field.name.replace("_", "-")
             yield from (
                 flags(field.type, f"{name}.") if dataclasses.is_dataclass(field.type) else [name]

@@ -8,6 +8,7 @@ from typing import Any
 
 from eqtrain._base.errors import abridge
 from eqtrain.config.flags import as_flag
+from eqtrain.run.config import flags_of
 
 
 def expand(config: Any, names: Iterable[str]) -> Iterator[str]:
@@ -26,7 +27,7 @@ def is_open(config: Any, name: str) -> bool:
     if get(config) is None:
         return True
     has_default = hasattr(type(config), name.partition(".")[0])
-    is_flagged = name in config._flags
+    is_flagged = name in flags_of(config)
     return has_default and not is_flagged and get(config) == get(type(config))
 
 

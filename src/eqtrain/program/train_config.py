@@ -16,7 +16,7 @@ from eqtrain.config.values import recipe_of
 from eqtrain.program import inheritance
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig, make_loss_scale
 from eqtrain.program.optimizer import OptimizerConfig
-from eqtrain.run.config import FitConfig, Timetable, with_provenance
+from eqtrain.run.config import FitConfig, Timetable, flags_of, with_provenance
 from eqtrain.run.logs.messages import recording_warnings
 from eqtrain.sharding.hardware import require_known
 from eqtrain.store.folder import RunFolder
@@ -277,7 +277,7 @@ class TrainConfig(FitConfig):
         layout = options.get("layout") or self.make_layout()
         precision = Precision.parse(self.precision)
         precision = dataclasses.replace(precision, overrides=self.precision_overrides)
-        loss_scale = make_loss_scale(self.loss_scale, precision, self._flags)
+        loss_scale = make_loss_scale(self.loss_scale, precision, flags_of(self))
         if "optimizer" not in options:
             options["optimizer"] = self.optimizer.build(
                 Timetable.of(self, loader.steps_per_epoch).steps,
@@ -337,7 +337,7 @@ class TrainConfig(FitConfig):
     @noting_warnings
     def _warn_of_overruled_flags(self) -> None:
         """A program replaces a default that does not suit its data, even if a flag repeated it."""
-        names = [x for x in ("best_metric", "patience") if x in self._flags]
+        names = [x for x in ("best_metric", "patience") if x in flags_of(self)]
         for name, asked in inheritance.differing(self, self.given, names).items():
             if asked is not None:
                 flag, used = (inheritance.as_flags({name: x}) for x in (asked, getattr(self, name)))

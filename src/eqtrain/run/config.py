@@ -197,6 +197,10 @@ class FitConfig:
         """`fit` calls this once it has checked its arguments. A subclass may exit here."""
 
 
+def flags_of(config: FitConfig) -> tuple[str, ...]:
+    return config._flags
+
+
 def with_provenance(config: C, provenance: Provenance) -> C:
     """A copy of `config` with this provenance."""
     config = copy.copy(config)

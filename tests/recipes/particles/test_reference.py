@@ -207,5 +207,7 @@ def test_particles_learning_rate(reference):
     initial = rates[earliest] / preset.decay_factor ** (int(earliest) / preset.horizon)
     decay = preset.schedule, initial, preset.final_rate, preset.decay_factor
     schedule = RateSchedule(*decay, warmup=0, horizon=preset.horizon, steps=None)
-    actual = schedule(schedule.init()._replace(updates=jnp.array(list(map(int, rates)))))
+    actual = schedule(
+        dataclasses.replace(schedule.init(), updates=jnp.array(list(map(int, rates))))
+    )
     np.testing.assert_allclose(actual, list(rates.values()), 1e-5)
