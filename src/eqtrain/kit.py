@@ -11,6 +11,7 @@ from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConf
 from eqtrain.program.images import ImageTrainConfig
 from eqtrain.program.imported_run import write_run
 from eqtrain.program.read_config import ReadConfig
+from eqtrain.program.splits import SplitTrainConfig
 from eqtrain.program.transfer import BackboneTrainConfig
 from eqtrain.store.folder import Weights, output_path
 from eqtrain.store.imported_weights import fill_weights
@@ -23,6 +24,7 @@ __all__ = [
     "ImageTrainConfig",
     "LossScaleConfig",
     "ReadConfig",
+    "SplitTrainConfig",
     "WandbConfig",
     "Weights",
     "exit_on_error",

@@ -42,8 +42,9 @@ def noise():
 
 
 @pytest.fixture
-def sample(tmp_path):
+def sample(tmp_path, monkeypatch):
     """Gives the folder of a data set of six training images, in the format named."""
+    monkeypatch.setattr("eqtrain.data.images.copies.keep_apart", dict)  # Its splits share images.
 
     def sample(kind):
         pytest.importorskip(NEEDS.get(kind, "numpy"))

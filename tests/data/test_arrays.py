@@ -13,7 +13,7 @@ from hypothesis import given, strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
 
-from eqtrain import EqtrainWarning, InputError, Loader
+from eqtrain import InputError, Loader
 from eqtrain.data import digits, open_arrays, open_images
 from tests.data.reading import column
 
@@ -80,7 +80,7 @@ def test_an_idx_folder_as_torchvision_leaves_it(tmp_path, noise):
         (raw / f"{name}-idx{array.ndim}-ubyte").write_bytes(idx_bytes(array))
         (raw / f"{name}-idx{array.ndim}-ubyte.gz").write_bytes(gzip.compress(idx_bytes(array)))
     data = open_images(tmp_path)
-    for source, name in (data.train, "train"), (data.valid, "t10k"):
+    for source, name in (data.train, "train"), (data.test, "t10k"):
         np.testing.assert_array_equal(column(source, "image")[..., 0], arrays[f"{name}-images"])
         np.testing.assert_array_equal(column(source, "label"), arrays[f"{name}-labels"])
 
@@ -151,7 +151,7 @@ def test_a_pickle_is_never_loaded_and_spoils_no_other_array(tmp_path):
 
     np.savez(path := tmp_path / "a.npz", images=np.zeros((1, 5, 5)), extra=np.array([Trap()]))
     assert len(open_images(path).train) == 1
-    with pytest.raises(InputError, match=r"'extra' in .*pickled"):
+    with pytest.raises(InputError, match=r"'extra' in .*not one value"):
         open_images(path, label_column="extra")
     assert not (tmp_path / "sprung").exists()
 
@@ -232,7 +232,7 @@ def test_ambiguous_images_are_refused(array, message, remedy, tmp_path):
 
 def test_binary_images():
     assert np.unique(column(open_images(RAMP > 0.5).train, "image")).tolist() == [0, 255]
-    with pytest.warns(EqtrainWarning, match="only 0 and 1"):
+    with pytest.raises(InputError, match=r"only from 0 to 1.*pixel_range"):
         open_images((RAMP > 0.5).astype(np.uint8))
 
 
@@ -257,7 +257,7 @@ def test_a_stray_value_beyond_the_sample_is_named():
 def test_names_tell_roles_and_splits(file, names, tmp_path, noise):
     arrays = noise(4, 5, 5), np.array([0, 1, 1, 0]), noise(2, 5, 5), np.array([[2], [0]])
     SAVERS[file](tmp_path / file, dict(zip(names.split(), arrays, strict=True)))
-    data = open_images(tmp_path / file)
+    data = open_images(tmp_path / file, validate_on_test=True)
     np.testing.assert_array_equal(column(data.valid, "image")[..., 0], arrays[2])
     assert (data.train.labels.tolist(), data.valid.labels.tolist()) == ([0, 1, 1, 0], [2, 0])
     assert data.train.classes == ("0", "1", "2")
@@ -292,13 +292,13 @@ def test_labels_and_targets(arrays, options, name, expected, tmp_path, noise):
     "arrays, options, message",
     [
         ({"labels": np.arange(4)}, {}, r"\(4,\), but there are 3 images"),
-        ({"labels": np.array([1, -1, 1])}, {}, r"no class number.* 1 \(-1\)"),
-        ({"labels": np.ones((3, 2))}, {}, "not one-hot"),
+        ({"labels": np.array([1, -1, 1])}, {}, "example 1: labels is '-1', which is no class"),
+        ({"labels": np.full((3, 2), 0.5)}, {}, "not one-hot"),
         ({"fine_labels": np.arange(3), "coarse_labels": np.arange(3)}, {}, "label_column"),
-        ({"targets": np.array([1, np.nan, 1])}, {}, r"not finite.* 1 \(nan\)"),
-        ({"targets": np.array([1, 2, 300])}, {"target_range": (0, 100)}, r"outside.* 2 \(300\)"),
+        ({"targets": np.array([1, np.nan, 1])}, {}, "example 1: targets is missing"),
+        ({"targets": np.array([1, 2, 300])}, {"target_range": (0, 100)}, "2: .*300.*outside"),
         ({"ages": np.arange(3)}, {"target_column": "age"}, "Did you mean 'ages'"),
-        ({"more_images": np.zeros((3, 5, 5))}, {}, "image_column"),
+        ({"img": np.zeros((3, 5, 5))}, {}, "image_column"),
     ],
 )
 def test_bad_labels_and_targets(arrays, options, message):

@@ -49,8 +49,7 @@ def test_what_the_real_writers_wrote_is_read_exactly(sample, kind):
 @pytest.mark.parametrize("kind", WRITTEN)
 def test_options_choose_among_the_fields(sample, kind):
     folder = sample(kind)
-    with pytest.warns(EqtrainWarning, match="more than one split"):
-        train = open_images(folder, target_column="age", group_column="number").train
+    train = open_images(folder, target_column="age", group_column="number").train
     assert train.labels is None
     assert train.groups.tolist() == (2 * train.targets).tolist() == numbers(train)
     train = open_images(folder, target_columns=["a*e", "number"]).train
@@ -58,15 +57,16 @@ def test_options_choose_among_the_fields(sample, kind):
     assert open_images(folder, images_only=True).train.labels is None
     with pytest.raises(InputError, match="Did you mean 'age'"):
         open_images(folder, target_column="agee")
-    with pytest.raises(InputError, match="no images 'photo'"):
+    with pytest.raises(InputError, match="no images called 'photo'"):
         open_images(folder, image_column="photo")
-    with pytest.raises(InputError, match=r"outside 0 to 1.*skip_bad_rows"):
+    with pytest.raises(InputError, match=r"(?s)outside 0 to 1.*skip_bad_rows"):
         open_images(folder, target_column="age", target_range=(0, 1))
-    with pytest.warns(EqtrainWarning, match="3 of the examples"):
+    with pytest.warns(EqtrainWarning, match="3 of the 6 examples"):
         data = open_images(folder, target_column="age", target_range=(0, 1), skip_bad_rows=True)
     assert sorted(numbers(data.train)) == [0, 1, 2]
-    with pytest.warns(EqtrainWarning, match="unused: decimal, channels_first"):
-        open_images(folder, decimal=",", channels_first=True)
+    for option in {"decimal": ","}, {"channels_first": True}:
+        with pytest.warns(EqtrainWarning, match=f"unused: {min(option)}"):
+            open_images(folder, **option)
 
 
 @pytest.mark.parametrize("kind", ALL)
@@ -155,10 +155,10 @@ def test_a_missing_extra_is_named(sample, kind, monkeypatch):
 def test_cifar_10_and_100(sample, tmp_path):
     data = open_images(sample("cifar"))
     np.testing.assert_array_equal(data.train[4]["image"], image(4, (32, 32, 3)))
-    assert (data.train.labels.tolist(), data.valid.labels.tolist()) == ([0, 1, 2] * 2, [2])
+    assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([0, 1, 2] * 2, [2])
     assert data.train.classes == CLASSES
     write_cifar(tmp_path / "100/train.bin", [[19, 99], [3, 7]])
-    write_cifar(tmp_path / "100/test.bin", [[0, 1]])
+    write_cifar(tmp_path / "100/test.bin", [[0, 1]], start=2)
     fine = open_images(tmp_path / "100").train
     coarse = open_images(tmp_path / "100", label_column="coarse_label").train
     np.testing.assert_array_equal(fine[1]["image"], image(1, (32, 32, 3)))
@@ -222,7 +222,7 @@ def test_images_tables_and_arrays_come_before_a_container_beside_them(tmp_path):
         (tmp_path / name).mkdir()
         write_tar(tmp_path / name / "a.tar", {"0.png": png(image(0))})
     write(tmp_path / "files/no_suffix", png(image(1)))
-    np.save(tmp_path / "arrays/x.npy", image(2)[None])
+    np.save(tmp_path / "arrays/x.npy", np.stack([image(2)]))
     assert numbers(open_images(tmp_path / "files").train) == [1]
     assert numbers(open_images(tmp_path / "arrays").train) == [2]
     write(tmp_path / "elsewhere/a.png", png(image(3)))

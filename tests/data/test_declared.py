@@ -12,7 +12,7 @@ from PIL import Image
 from eqtrain import EqtrainWarning, InputError
 from eqtrain.data import concatenate, open_images, split
 from eqtrain.data.commands import pack
-from eqtrain.data.images import file_lookup
+from eqtrain.data.images.readers import file_lookup
 from eqtrain.recipes.superres import config as superres_config, data as superres_data
 from tests.data.reading import shades
 
@@ -47,13 +47,14 @@ def load(make_images):
         ("Usage", "Training Training Training PublicTest", {}),
         ("origin", "train2017 train2017 train2017 val2017", {}),
         ("split", "train_set train_set train_set holdout", {}),
+        ("set", "trainval train_val restval test", {}),
         ("partition", "0 0 0 1", {"split_column": "partition"}),
         ("valid", "0 0 0 1", {"split_column": "valid"}),
         ("a,b", "train,val train,train train,train val,train", {"split_column": "a"}),
     ],
 )
 def test_a_column_declares_the_splits(name, cells, options, load):
-    assert parts(load(name, cells, **options)) == [[0, 1, 2], [3], None]
+    assert parts(load(name, cells, validate_on_test=True, **options)) == [[0, 1, 2], [3], None]
 
 
 @pytest.mark.parametrize(
@@ -66,15 +67,13 @@ def test_a_column_declares_the_splits(name, cells, options, load):
         ("is_valid", "1 1 1 0"),
         ("stage", "train train extra val"),
         ("set", "train val NA train"),
-        ("set", "trainval trainval trainval test"),
-        ("set", "train_val train_val train_val test"),
         ("dataset", "train train train val_seen"),
         ("a,b", "train,val train,train train,train val,train"),
     ],
 )
 def test_an_unclear_column_is_named(name, cells, load):
-    with pytest.warns(EqtrainWarning, match=f"'{name.split(',')[0]}'.*split_column"):
-        assert parts(load(name, cells)) == [[0, 1, 2, 3], None, None]
+    with pytest.raises(InputError, match=f"'{name.split(',')[0]}'.*split_column"):
+        load(name, cells)
     assert len(load(name, cells, split_column="").train) == 4
 
 
@@ -93,7 +92,9 @@ def test_paths_and_lists_declare_splits(make_images):
     for data, listing in (table, root), (root / "all/train", root / "all/train/meta"):
         listing.mkdir(exist_ok=True)
         (listing / "test_list.txt").write_text("1.png\n")
-        with pytest.warns(EqtrainWarning, match=r"test_list\.txt may declare"):
+        assert parts(open_images(data)) == [[0], None, [1]]
+        (listing / "train_test_split.txt").write_text("1 0\n2 1\n")
+        with pytest.raises(InputError, match=r"train_test_split\.txt may declare"):
             open_images(data)
 
 
@@ -115,7 +116,7 @@ def test_a_table_for_each_split(make_images):
     assert parts(data) == [[0, 1], [2], [3]] and data.valid.labels.tolist() == [1]
     paths = {"train": root / "train.csv", "val": root / "valid.csv"}
     assert open_images(paths, label_column="kind").valid.labels.tolist() == [1]
-    with pytest.warns(EqtrainWarning, match="2 of the valid images are also train images"):
+    with pytest.warns(EqtrainWarning, match="2 of the 2 train images are also in valid"):
         open_images(paths | {"val": paths["train"]})
 
 
@@ -137,8 +138,8 @@ def test_metadata_beside_the_images(suffix, make_images):
     with pytest.warns(EqtrainWarning, match="Left out 1 images"):
         assert names(open_images(root / "train").train) == ["dog"]
     write("train", "label", {"lost.png": "dog"})
-    with pytest.warns(EqtrainWarning, match="metadata.* is not used"):
-        assert open_images(root / "train").train.fingerprint == plain
+    with pytest.raises(InputError, match="no image 'lost"), pytest.warns(EqtrainWarning):
+        open_images(root / "train")
     write("train", "label", {"a/0.png": "dog", "b/1.png": "cat"})
     write("validation", "label", {"c/2.png": "dog"})
     data = open_images(root)
@@ -149,7 +150,10 @@ class Folder(list):
     """Numbers its own classes, as torchvision's ImageFolder does."""
 
     def __init__(self, *classes):
-        super().__init__((Image.new("L", (5, 5)), n) for n in range(len(classes)))
+        super().__init__(
+            (Image.new("L", (5, 5), sum("".join(classes).encode()) % 200 + n), n)
+            for n in range(len(classes))
+        )
         self.classes = classes
 
 
@@ -167,8 +171,8 @@ def test_splits_that_number_their_classes_differently(wrap):
 def test_validation_data_that_is_also_trained_on(make_images):
     root = make_images("all/0.png", "all/held/1.png")
     config = superres_config.Config(data=root / "all", valid_data=root / "all/held")
-    with pytest.warns(EqtrainWarning, match="1 of the valid images are also train images"):
-        assert parts(superres_data.open_data(config)) == [[0, 1], [1]]
+    with pytest.warns(EqtrainWarning, match="1 of the 2 train images .* left out of train"):
+        assert parts(superres_data.open_data(config)) == [[0], [1], None]
 
 
 @pytest.mark.filterwarnings("ignore:.*more than once")
@@ -219,15 +223,19 @@ def test_metadata_keeps_the_split_folders(prefix, make_images):
         assert [part and part.fingerprint for part in open_images(root)] == plain
 
 
-@pytest.mark.parametrize("folders", ["train val extra", "cat/train cat/val dog/train"])
-def test_split_folders_that_cannot_be_followed_are_named(folders, make_images):
-    files = [f"{folder}/{n}.png" for n, folder in enumerate(folders.split())]
+def test_split_folders_are_followed_at_any_depth_or_refused(make_images):
+    files = ["cat/train/0.png", "cat/val/1.png", "dog/train/2.png", "dog/extra/3.png"]
     root = make_images(*files)
-    table = write_table(root / "labels.csv", "file", *files)
-    for data in [table, root] if "cat" in folders else [table]:
-        with pytest.warns(EqtrainWarning, match="in the folders train, val"):
-            assert len(open_images(data).train) == 3
-        assert len(open_images(data, split_column="").train) == 3
+    for data in write_table(root / "labels.csv", "file", *files), root:
+        with pytest.raises(InputError, match="in the folders extra, train, val"):
+            open_images(data)
+        assert len(open_images(data, split_column="").train) == 4
+    (root / files[3]).unlink()
+    data = open_images(root)
+    assert (parts(data), names(data.train)) == (
+        [[0, 2], [1], None],
+        ["cat", "dog"],
+    )
 
 
 def test_metadata_without_labels_keeps_the_class_folders(make_images):
@@ -250,8 +258,8 @@ def test_a_split_column_in_the_training_table(column, held_out, make_images):
     options = {"label_column": "kind", "split_column": column}
     assert parts(open_images(root, **options)) == [[0], [1], [2]]
     write_table(root / "valid.csv", "file,kind", "3.png,a")
-    with pytest.warns(EqtrainWarning, match=r"train\.csv declares the splits"):
-        assert parts(open_images(root, **options)) == [[0, 1], [3], [2]]
+    with pytest.raises(InputError, match=r"train\.csv declares the splits"):
+        open_images(root, **options)
     assert parts(open_images(root, label_column="kind", split_column="")) == [[0, 1], [3], [2]]
 
 
@@ -266,26 +274,14 @@ def test_a_test_folder_needs_no_metadata(options, make_images):
     assert parts(open_images(root, **options)) == [[0], [1], [2]]
 
 
-@pytest.mark.parametrize(
-    "name, column, order",
-    [("set", None, [0, 1, 2]), ("split", None, [0, 2, 1]), ("split", "", [0, 1, 2])],
-)
-def test_the_order_of_a_list_of_tables(name, column, order, make_images):
-    root = make_images("0.png", "1.png", "2.png")
-    table = write_table(root / "a.csv", f"file,{name}", "0.png,train", "1.png,val", "2.png,train")
-    assert shades(open_images([table], split_column=column).train) == order
-
-
-@pytest.mark.parametrize("other", ["restval", ""])
+@pytest.mark.parametrize("other", ["extra", ""])
 @pytest.mark.parametrize("as_examples", [False, True])
-def test_an_unclear_field_is_refused_only_if_chosen(as_examples, other):
+def test_an_unclear_field_is_refused(as_examples, other):
     data = {"image": np.zeros((2, 6, 6), np.uint8), "split": np.array(["train", other])}
     if as_examples:
         data = [{key: x[n] for key, x in data.items()} for n in range(2)]
-    with pytest.warns(EqtrainWarning, match="seems to declare splits in 'split'"):
-        assert len(open_images(data).train) == 2
-    with pytest.raises(InputError, match="Row 1"):
-        open_images(data, split_column="split")
+    with pytest.raises(InputError, match=r"(?i)example 1"):
+        open_images(data)
 
 
 def test_a_column_of_dicom_files_gives_way(make_images):
@@ -321,14 +317,13 @@ def test_a_split_field_in_the_training_shard(name, make_images):
     write("test", {2: "test"})
     assert parts(open_images(folder)) == [[0], [1], [2]]
     write("valid", {3: "val"})
-    with pytest.warns(EqtrainWarning, match=r"train\.parquet declares the splits"):
-        assert parts(open_images(folder)) == [[0, 1], [3], [2]]
+    with pytest.raises(InputError, match="shards declares the splits"):
+        open_images(folder)
 
 
 def test_a_list_of_paths_says_that_it_follows_no_column(make_images):
-    with pytest.warns(EqtrainWarning, match="split_column cannot be followed"):
-        data = open_images([make_images("0.png", "1.png")], split_column="origin")
-    assert parts(data) == [[0, 1], None, None]
+    with pytest.raises(InputError, match="split_column cannot be followed"):
+        open_images([make_images("0.png", "1.png")], split_column="origin")
 
 
 @pytest.mark.parametrize("name", ["split", "origin"])
@@ -367,5 +362,5 @@ def test_a_class_label_declares_the_splits_of_another_librarys_data_set():
 @pytest.mark.parametrize("convert", [np.array, list])
 def test_data_with_splits_says_that_it_follows_no_column(convert):
     images = convert(np.zeros((2, 5, 5), np.uint8))
-    with pytest.warns(EqtrainWarning, match="split_column 'origin' is not followed"):
+    with pytest.raises(InputError, match=r"has no .* 'origin'"):
         open_images({"train": images, "test": images.copy()}, split_column="origin")

@@ -36,7 +36,7 @@ def assert_shows(data, name, picture):
     tolerance = 3 if "assocalpha" in name else 2
     image = decoding.decode_bytes(data, name, None)
     assert image.shape == picture.shape and abs(image - 255 * picture).max() < tolerance, name
-    assert decoding.is_grey_bytes(data, name) == (picture.shape[-1] == 1), name
+    assert decoding.is_grey(name, data) == (picture.shape[-1] == 1), name
 
 
 def test_every_layout_gives_its_picture(grid):
@@ -236,10 +236,10 @@ def test_the_fingerprint_changes_only_with_the_pixels(tmp_path):
         return open_images(tmp_path, **options).train.fingerprint == digest(files, 1, None, None)
 
     tifffile.imwrite(tmp_path / "a.tif", RAMP)
-    assert is_as_released() and is_as_released(pixel_range=(0, 65535))
+    assert is_as_released(pixel_range=(0, 65535))
     assert not is_as_released(pixel_range=(0, 1023))
     tifffile.imwrite(tmp_path / "b.tif", RAMP, photometric="miniswhite")
-    assert not is_as_released()
+    assert not is_as_released(pixel_range=(0, 65535))
 
 
 def problems(path, capsys, **options):
@@ -256,7 +256,9 @@ def test_inspect_notices_unused_bits(bits, tmp_path, capsys, noise):
     np.save(tmp_path / "x.npy", np.stack([stored] * 5))
     for path in folder, tmp_path / "x.npy":
         (problem,) = problems(path, capsys)
-        assert f"{bits} bits" in problem and f"pixel_range to (0, {2**bits - 1})" in problem
+        assert f"pixel_range to black and white, such as (0, {2**bits - 1})" in problem
+        with pytest.raises(InputError, match="nearly one shade"):
+            open_images(path)
     (folder / "b.png").unlink()
     assert not problems(folder, capsys, pixel_range=(0, 2**bits - 1))
     Image.fromarray(RAMP << 6).save(folder / "c.png")

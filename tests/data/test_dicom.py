@@ -1,3 +1,4 @@
+import io
 import json
 import sys
 from pathlib import Path
@@ -213,3 +214,50 @@ def test_inspect_notices_a_scan_without_a_window(tmp_path, capsys):
     commands.inspect(tmp_path, json=True)
     (problem,) = json.loads(capsys.readouterr().out)["problems"]
     assert "-896 to 1167" in problem and "pixel_range" in problem
+
+
+def dataset(pixels, colours, bits, syntax):
+    data = pydicom.Dataset()
+    data.SOPClassUID, data.SOPInstanceUID = pydicom.uid.CTImageStorage, "1.2.3"
+    data.set_pixel_data(pixels, colours, bits)
+    data.file_meta.TransferSyntaxUID = syntax
+    return data
+
+
+@pytest.mark.parametrize("syntax", ["1.2.840.10008.1.2", "1.2.840.10008.1.2.1"])
+def test_a_table_starts_below_zero_if_the_rescaled_values_can(syntax, tmp_path):
+    stored = np.arange(0, 2048, 128, np.uint16).reshape(4, 4)
+    data, table = dataset(stored, "MONOCHROME2", 12, syntax), pydicom.Dataset()
+    table.add_new("LUTDescriptor", "SS", [2048, -1024, 16])
+    table.add_new("LUTData", "OW", (32 * np.arange(2048)).astype("<u2").tobytes())
+    data.RescaleSlope, data.RescaleIntercept, data.VOILUTSequence = 1, -1024, [table]
+    data.save_as(tmp_path / "a.dcm", enforce_file_format=True)
+    np.testing.assert_allclose(read_image(tmp_path / "a.dcm", 1)[..., 0], stored / 8, atol=1)
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("starts_with_syntax", [False, True])
+def test_a_file_without_a_preamble_is_read_in_either_byte_order(
+    order, starts_with_syntax, tmp_path
+):
+    stored = np.arange(0, 4096, 256, np.uint16).reshape(4, 4)
+    data, file = dataset(stored, "MONOCHROME2", 12, "1.2.840.10008.1.2.1"), io.BytesIO()
+    data.PixelData = stored.astype(f"{order}u2").tobytes()
+    del data.file_meta
+    data.save_as(file, implicit_vr=False, little_endian=order == "<")
+    syntax = b"\2\0\x10\0UI\x14\0" + b"1.2.840.10008.1.2.%d\0" % (1 if order == "<" else 2)
+    (tmp_path / "a.dcm").write_bytes(syntax * starts_with_syntax + file.getvalue())
+    np.testing.assert_allclose(read_image(tmp_path / "a.dcm", 1)[..., 0], stored / 16, atol=1)
+
+
+@pytest.mark.parametrize("header", ["RGB", "YBR_FULL_422"])
+@pytest.mark.parametrize("keep_rgb", [False, True])
+def test_a_jpeg_stream_says_what_its_colours_are(header, keep_rgb, tmp_path):
+    picture = np.full((16, 16, 3), (200, 30, 30), np.uint8)
+    Image.fromarray(picture).save(stream := io.BytesIO(), "JPEG", quality=95, keep_rgb=keep_rgb)
+    data = dataset(picture, "RGB", 8, pydicom.uid.JPEGBaseline8Bit)
+    data.PhotometricInterpretation = header
+    data.PixelData = pydicom.encaps.encapsulate([stream.getvalue()])
+    data["PixelData"].VR = "OB"
+    data.save_as(tmp_path / "a.dcm", enforce_file_format=True)
+    np.testing.assert_allclose(read_image(tmp_path / "a.dcm"), picture.astype(int), atol=4)

@@ -72,7 +72,10 @@ def test_links_are_followed_but_not_in_circles(make_images):
     ],
 )
 def test_splits_share_the_classes_of_training(train, valid, make_images):
-    data = open_images(make_images(f"{train}/a/0.png", f"{train}/b/1.png", f"{valid}/b/2.png"))
+    data = open_images(
+        make_images(f"{train}/a/0.png", f"{train}/b/1.png", f"{valid}/b/2.png"),
+        validate_on_test=True,
+    )
     assert (shades(data.train), shades(data.valid), data.test) == ([0, 1], [2], None)
     assert (data.valid[0]["label"], data.valid.classes) == (1, ("a", "b"))
 
@@ -98,7 +101,10 @@ def test_class_names(classes, make_images):
 @pytest.mark.parametrize(
     "names, message",
     [
-        (["train/cat/a.png", "train/dog/a.png", "val/Cat/a.png"], "lack: Cat.*Did you mean 'cat'"),
+        (
+            ["train/cat/a.png", "train/dog/a.png", "val/cats/a.png"],
+            "lack: cats.*Did you mean 'cat'",
+        ),
         (["train/a.png", "val/a.png", "extra/a.png"], "also images in extra"),
         (["test/a.png", "val/a.png"], "no folder to train on"),
         ([".hidden.png"], "empty"),
@@ -146,11 +152,12 @@ def test_one_colour_image_makes_the_data_set_rgb(make_images):
 
 
 def test_colour_that_the_sample_missed_is_reported(make_images, monkeypatch):
-    monkeypatch.setattr("eqtrain.data.images.folders.CHANNEL_SAMPLE", 2)
+    monkeypatch.setattr("eqtrain.data.images.readers.folders.ImageFiles.sample_size", 2)
     root = make_images("a.png", "c.png")
     Image.new("RGB", (6, 5), (255, 0, 0)).save(root / "b.png")
-    with pytest.warns(EqtrainWarning, match=r"b\.png is in colour"):
-        assert Loader(open_images(root).train, 3).batch(0)["image"].shape == (3, 5, 6, 1)
+    with pytest.raises(InputError, match=r"b\.png is in colour.*channels"):
+        Loader(open_images(root).train, 3).batch(0)
+    assert Loader(open_images(root, channels=1).train, 3).batch(0)["image"].shape == (3, 5, 6, 1)
 
 
 def test_mixed_sizes_name_both_files(make_images):

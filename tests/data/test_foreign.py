@@ -47,7 +47,9 @@ def test_listed_targets_spare_a_pass_unless_they_disagree(noise):
 
 def test_splits_targets_and_mixed_modes():
     grey, red = Image.new("L", (5, 5), 9), Image.new("RGB", (5, 5), "red")
-    data = open_images({"train": [(grey, 0.5), (red, 2.0)], "validation": [(grey, 1.0)]})
+    data = open_images(
+        {"train": [(grey, 0.5), (red, 2.0)], "validation": [(Image.new("L", (5, 5)), 1.0)]}
+    )
     batch = Loader(data.train, 2, shuffle=False).batch(0)
     assert batch["image"][:, 0, 0].tolist() == [[9, 9, 9], [255, 0, 0]]
     assert (batch["target"].tolist(), data.valid.targets.tolist()) == ([0.5, 2], [1])
@@ -63,8 +65,8 @@ def test_our_own_sources_pass_through():
     "data, options, message",
     [
         ([(np.linspace(-2, 2, 75).reshape(3, 5, 5), 0)], {}, "from -2 to 2"),
-        ([{"text": "a"}], {}, "0 fields that look like an image"),
-        ([{"image": np.zeros((5, 5)), "age": 3}], {"target_column": "Age"}, "Did you mean 'age'"),
+        ([{"text": "a"}], {}, "no field that holds images"),
+        ([{"image": np.zeros((5, 5)), "age": 3}], {"target_column": "agee"}, "Did you mean 'age'"),
         ({"train": [np.zeros((5, 5))], "extra": [np.zeros((5, 5))]}, {}, "train, extra"),
         ([], {}, "empty"),
         (iter([]), {}, "is no source"),
@@ -79,4 +81,4 @@ def test_pixel_range_applies_to_pillow_images():
     examples = [(Image.fromarray(np.full((8, 8), x, np.uint16)), 0) for x in (0, 819, 4095)]
     source = open_images(examples, pixel_range=(0, 4095)).train
     assert [int(example["image"].max()) for example in source] == [0, 51, 255]
-    assert source.fingerprint != open_images(examples).train.fingerprint
+    assert source.fingerprint != open_images(examples, pixel_range=(0, 65535)).train.fingerprint

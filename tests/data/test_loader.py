@@ -113,10 +113,9 @@ def test_a_transform_in_place_spares_the_source():
 
 
 def test_lists_of_numbers_and_pillow_images_become_arrays():
-    red = Image.new("RGB", (3, 2), "red").convert("P")
+    red = Image.new("RGB", (3, 2), "red")
     examples = [{"grid": [[i, 1, 2], [3, 4, 5]], "image": red} for i in range(4)]
-    with pytest.warns(et.EqtrainWarning, match="palette"):
-        batch = et.Loader(examples, 4, shuffle=False).batch(0)
+    batch = et.Loader(examples, 4, shuffle=False).batch(0)
     np.testing.assert_array_equal(batch["grid"], [example["grid"] for example in examples])
     np.testing.assert_array_equal(batch["image"], np.tile([255, 0, 0], (4, 2, 3, 1)))
 

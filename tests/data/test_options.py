@@ -27,12 +27,11 @@ def advised(data, **options):
     [
         (np.zeros((2, 3, 5, 3)), {}, ("channels_first",)),
         (IMAGES + 16.0, {}, ("pixel_range",)),
-        (IMAGES + 16.0, {"pixel_range": (0, 1)}, ("pixel_range",)),
         (IMAGES, {"pixel_range": (1, 0)}, ("pixel_range",)),
         (IMAGES, {"decimal": ";"}, ("decimal",)),
         ({"a": IMAGES, "b": IMAGES}, {}, ("image_column",)),
         ([{"a": IMAGES[0], "b": IMAGES[0]}], {}, ("image_column",)),
-        ({"x": IMAGES, "y": np.array([-1, 0])}, {}, ("target_column",)),
+        ({"x": IMAGES, "y": np.array([-1, 0])}, {}, ("skip_bad_rows",)),
     ],
 )
 def test_arrays(data, options, expected):
@@ -77,7 +76,7 @@ def test_options_that_a_kind_of_data_cannot_use_are_named(make_images, tmp_path)
     for data, option in [
         (folder, {"image_column": "file"}),
         (folder, {"channels_first": True}),
-        (arrays, {"skip_bad_rows": True}),
+        (arrays, {"decimal": ","}),
         ([(x, 0) for x in arrays], {"decimal": ","}),
         (store, {"pixel_range": (0, 1)}),
         (open_images(folder).train, {"group_column": "patient"}),

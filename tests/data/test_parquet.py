@@ -32,16 +32,16 @@ def test_shards_that_number_their_classes_differently_agree_by_name(tmp_path):
     write_parquet(tmp_path / "train-0.parquet", [0, 1, 2], ["b", "a", "a"], label=[0, 1, 2])
     write_parquet(tmp_path / "test-0.parquet", [3, 4], ["a", "b"], label=[0, 1])
     data = open_images(tmp_path)
-    assert data.valid.classes == ("b", "a", "a (2)")
-    assert (data.train.labels.tolist(), data.valid.labels.tolist()) == ([0, 1, 2], [1, 0])
+    assert data.test.classes == ("b", "a", "a (2)")
+    assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([0, 1, 2], [1, 0])
 
 
 @pytest.mark.parametrize("gap", [-1, None, 2])
 def test_unlabelled_examples_are_left_out_only_on_request(tmp_path, gap):
     write_parquet(tmp_path / "a.parquet", [0, 1, 2], ["a", "b"], label=[1, gap, 0])
-    with pytest.raises(InputError, match=r"record 1 of.*skip_bad_rows"):
+    with pytest.raises(InputError, match=r"(?s)record 1 of.*skip_bad_rows"):
         open_images(tmp_path)
-    with pytest.warns(EqtrainWarning, match="left out"):
+    with pytest.warns(EqtrainWarning, match="Left out 1"):
         train = open_images(tmp_path, skip_bad_rows=True).train
     assert (numbers(train), train.labels.tolist()) == ([0, 2], [1, 0])
 
@@ -56,9 +56,8 @@ def test_fields_give_splits_tags_and_targets(tmp_path):
     assert data.train.classes == data.valid.classes == ("a", "b")
     assert (data.train.tags.tolist(), data.valid.tags.tolist()) == ([[1, 1], [0, 0]], [[0, 1]])
     assert data.train.targets.tolist() == [[1, 2], [5, 6]]
-    with pytest.warns(EqtrainWarning, match="tag_columns"):
-        assert len(open_images(tmp_path, split_column="").train) == 3
-        assert numbers(open_images(tmp_path, split_column="Usage").valid) == [1]
+    whole = open_images(tmp_path, split_column="").train  # Lists of one class each are labels.
+    assert (whole.classes, whole.labels.tolist()) == (("x",), [0, 0, 0])
 
 
 def test_several_data_sets_in_one_folder_are_not_merged(tmp_path):

@@ -232,13 +232,12 @@ def test_masks_and_depth_maps_keep_their_numbers(dtype):
     assert (batch[0, ..., 0].tolist(), batch.dtype) == (values.tolist(), np.dtype(dtype[-2:]))
 
 
-def test_a_palette_image_keeps_its_colours_and_warns_once():
+def test_a_palette_image_is_refused_as_ambiguous():
     mask = Image.fromarray(np.array([[0, 1]], "u1"))
     mask.putpalette([0, 0, 0, 128, 64, 0])
     loader = et.Loader([mask], 1)
-    with pytest.warns(et.EqtrainWarning, match=r"np\.asarray\(image\)"):
+    with pytest.raises(et.InputError, match=r"np\.asarray\(image\)"):
         loader.batch(0)
-    assert loader.batch(1)[0, 0].tolist() == [[0, 0, 0], [128, 64, 0]]
     assert et.Loader([mask], 1, transform=lambda x, _: np.asarray(x)).batch(0).tolist() == [
         [[0, 1]]
     ]

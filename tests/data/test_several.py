@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from eqtrain import EqtrainWarning, InputError, Loader
+from eqtrain import InputError, Loader
 from eqtrain.data import concatenate, open_images, split
 from eqtrain.data.commands import inspect, pack
 from eqtrain.data.options import Options
@@ -86,10 +86,17 @@ def test_what_is_unclear_is_refused(lines, options, message, table):
         open_images(table(*lines), **options)
 
 
-def test_tags_read_as_classes_get_a_warning(table):
-    for cells in ["Mass", "Mass|Edema"], ["haze", "road", "haze road"], ["a", "b", "a;b"]:
-        with pytest.warns(EqtrainWarning, match="'label'.* seems to list tags.*tag_columns"):
+def test_labels_that_list_tags_are_read_as_tags_or_refused(table):
+    for both in "Mass|Edema", "\"{'choices': ['Mass', 'Edema']}\"":
+        assert open_images(table("label", "Mass", both)).train.tags.tolist() == [[0, 1], [1, 1]]
+        with pytest.raises(InputError, match=r"2 classes, not one\. For several, set tag_columns"):
+            open_images(table("label", "Mass", both), label_column="label")
+    with pytest.raises(InputError, match="JSON that is no list of classes"):
+        open_images(table("label", "Mass", "[{'x': 1}]"))
+    for cells in ["haze", "road", "haze road"], ["a", "b", "a;b"]:
+        with pytest.raises(InputError, match=r"'label'.* seems to list tags.*tag_columns"):
             open_images(table("label", *cells))
+        assert len(open_images(table("label", *cells), label_column="label").train.classes) == 3
     open_images(table("label", "shark", "white shark", '"tench, Tinca tinca"', "No Finding"))
 
 

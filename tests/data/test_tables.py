@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from eqtrain import EqtrainWarning, InputError
 from eqtrain.data import open_images, split, write_csv
 from eqtrain.data.formats import delimited
-from eqtrain.data.images.tables import read_listing
+from eqtrain.data.images.interpreting import read_parts
+from eqtrain.data.images.readers.tables import Table
 from eqtrain.data.options import Options
 from tests.data.reading import column, shades
 
@@ -193,10 +194,15 @@ def test_labels_groups_and_splits(load):
 def test_doubts_are_reported(load):
     with pytest.warns(EqtrainWarning, match=r"a\.png \(rows 2 and 5\)"):
         load(CLEAN + "a.png,7\n")
-    with pytest.warns(EqtrainWarning, match=r"almost alike.*Cat\., cat"):
-        load("file,label\na.png,cat\nb.png,Cat.", target_column=None)
-    with pytest.warns(EqtrainWarning, match="more than one split: ann"):
+    with pytest.raises(InputError, match="or of its groups"):
         load("file,age,who,split\na,1,ann,train\nb,2,Ann,test", group_column="who")
+
+
+def test_spellings_of_one_class_are_one_but_symbols_keep_their_case(load):
+    for cells, classes in [("cat", "Cat."), ("cat",)], [("a", "A"), ("A", "a")]:
+        table = "file,label\na.png,{}\nb.png,{}".format(*cells)
+        found = load(table, target_column=None)
+        assert getattr(found, "train", found).classes == classes
 
 
 def test_other_refusals(load, tmp_path, monkeypatch):
@@ -234,8 +240,8 @@ def test_the_early_nih_layout(make_images):
 )
 def test_the_real_nih_table(tmp_path):
     options = Options(target_column="Patient Age", group_column="Patient ID", image_folder=tmp_path)
-    listing = read_listing(Path(os.environ["EQTRAIN_NIH_TABLE"]), options)
-    ages, patients = listing.targets, np.array(listing.text["group"])
+    (read,) = read_parts({"train": Table(Path(os.environ["EQTRAIN_NIH_TABLE"]), options)}, options)
+    ages, patients = read.annotations.found["targets"], read.annotations.found["groups"]
     assert (len(ages), ages.min(), ages.max(), len(set(patients))) == (112_120, 0, 95, 30_805)
     assert (ages.mean(), ages.std()) == pytest.approx((46.63, 16.60), abs=0.01)
     rest, held_out = (set(patients[part.indices]) for part in split(ages, 0.1, groups=patients))
@@ -251,7 +257,7 @@ def test_written_text_stays_text_and_comes_back(tmp_path):
         header, *rows = csv.reader(file)
     assert rows == [[text, "-1.5"] for text in [f"'{x}" for x in risky] + plain]
     table = delimited.read_table(path, header, lambda *_: False)
-    assert table.columns({"text": 0})[1]["text"] == risky + plain
+    assert [delimited.clean(cells[0]) for _, cells in table.rows()] == risky + plain
 
 
 def test_write_csv_keeps_numbers_and_spoils_nothing(tmp_path):

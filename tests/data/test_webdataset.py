@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from eqtrain import EqtrainWarning, InputError
+from eqtrain import InputError
 from eqtrain.data import open_images
 from tests.data.container_files import (
     Trap,
@@ -24,7 +24,6 @@ from tests.data.container_files import (
         (["test-0", "test-1"], [[0, 1]], None),
         (["train-0", "extra-0", "test-0", "test_hard-0"], [[0], [2]], "extra, test_hard"),
         (["photos-0", "sketches-0"], [[0, 1]], "all are training data"),
-        (["train-00000-of-00003"], [[0]], "Only 1 of the 3"),
     ],
 )
 def test_the_names_of_shards_give_their_splits(tmp_path, names, expected, warning, recwarn):
@@ -35,13 +34,18 @@ def test_the_names_of_shards_give_their_splits(tmp_path, names, expected, warnin
     assert [warning in str(x.message) for x in recwarn] == [True] * bool(warning)
 
 
+def test_missing_shards_are_refused(tmp_path):
+    write_tar(tmp_path / "train-00000-of-00003.tar", {"a.png": png(image(0))})
+    with pytest.raises(InputError, match="Only 1 of the 3"):
+        open_images(tmp_path)
+
+
 def test_a_tar_may_be_unsorted_and_mixed_and_its_pickles_stay_shut(tmp_path):
     members = {"a.PNG": png(image(0)), "b.npy": npz(image(1), np.save), "._a.PNG": b"x"}
     members |= {"b.json": b'{"label": "cat"}', "a.json": b'{"label": "dog"}', "README": b""}
     members |= {"a.pyd": pickle.dumps(Trap()), "c.npy": npz(np.array([Trap()]), np.save)}
     members |= {"c.json": b'{"label": "dog"}', "notes.txt": b""}
-    with pytest.warns(EqtrainWarning, match=r"notes\.txt"):
-        train = open_images(write_tar(tmp_path / "a.tar", members)).train
+    train = open_images(write_tar(tmp_path / "a.tar", members)).train
     assert (numbers([train[0], train[1]]), train.labels.tolist()) == ([0, 1], [1, 0, 1])
     with pytest.raises(InputError, match=r"c\.npy.*object"):
         train[2]

@@ -147,7 +147,7 @@ def members(path, cls):
         with contextlib.suppress(ValueError):  # A plain exception has no signature.
             facts += signature(cls)
     yield path, facts
-    for name in vars(cls):
+    for name in sorted(names):
         method = getattr(cls, name, None)
         is_public = name == "__call__" or (name[0] != "_" and is_shown(cls, name))
         if is_public and (inspect.isfunction(method) or inspect.ismethod(method)):

@@ -348,7 +348,7 @@ def test_of_many_classes_the_commonest_and_the_rarest_are_introduced(capsys):
 def test_the_folds_partition_the_data_by_group_whatever_the_seed(groups):
     data = {"x": np.zeros((60, 8, 8), "u1"), "y": np.arange(60) // 54, "who": groups}
     read = kit.ReadConfig(group_column="who")
-    folds = [open_data(Config(fold=f"{k}/3", seed=k, read=read), data) for k in (1, 2, 3)]
+    folds = [open_data(Config(fold=f"{k}/3", seed=k, read=read), data)[:2] for k in (1, 2, 3)]
     names = [valid.name(n) for _, valid in folds for n in range(len(valid))]
     assert len(names) == len(set(names)) == 60
     for rest, valid in folds:

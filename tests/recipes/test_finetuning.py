@@ -112,7 +112,9 @@ def test_a_new_class_gives_a_new_head_even_if_only_validation_has_it(tmp_path):
     data = {"x_train": images[:2], "y_train": np.array(["a", "b"])}
     data |= {"x_valid": images[2:], "y_valid": np.array(["a", "c"])}
     config = parse(Config, "--init-weights", tmp_path).inherit()
-    config = classify_data.complete_config(config, classify_data.open_data(config, data)[0])
+    with pytest.warns(et.EqtrainWarning, match="have no class 'c'"):
+        train = classify_data.open_data(config, data).train
+    config = classify_data.complete_config(config, train)
     assert (config.classes, config.init_only) == (("a", "b", "c"), ("backbone",))
 
 
@@ -255,22 +257,10 @@ def test_outputs_that_the_data_lacks_are_announced(tmp_path, capsys):
     data = {"image": np.full((4, 8, 8), 99, "u1"), "label": np.array([0, 1, 0, 1])}
     for flags, outputs in ("", 3), ("--init-only backbone", 2):
         config = parse(Config, "--valid-fraction 0 --init-weights", source, flags)
-        train, _ = classify_data.open_data(config, data)
+        train = classify_data.open_data(config, data).train
         config.introduce(train, None)
         assert len(train.classes) == outputs
         assert ("keeps all 3 outputs" in capsys.readouterr().err) == (outputs == 3)
-
-
-@pytest.mark.parametrize("start", ["--init-weights", "--model.pretrained"])
-def test_starting_from_a_run_that_trained_on_this_fold_warns(tmp_path, start):
-    flags = "--data", tmp_path / "data.npz", "--fold"
-    np.savez(flags[1], image=np.full((4, 8, 8), 99, "u1"), label=[0, 1, 0, 1])
-    source = describe_run(
-        tmp_path / "source", parse(Config, *flags, "1/2 --image-size 8 --channels 1")
-    )
-    classify_data.open_data(parse(Config, *flags, "1/2", start, source))
-    with pytest.warns(et.EqtrainWarning, match="trained on images that --fold 2/2 validates on"):
-        classify_data.open_data(parse(Config, *flags, "2/2", start, source))
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_metrics_are_in_years_and_are_those_of_the_predictions(run_dir, table):
     command("regress predict", run_dir, table.parent, "--weights last")
     with (run_dir / "predictions.csv").open() as file:
         guesses = {row["image"]: float(row["prediction"]) for row in csv.DictReader(file)}
-    train, valid = open_data(Config.of_run(run_dir))
+    train, valid, _ = open_data(Config.of_run(run_dir))
     assert not set(train.groups) & set(valid.groups)
     errors = [guesses[valid.name(n)] - valid.targets[n] for n in range(len(valid))]
     measured = json.loads((run_dir / "summary.json").read_text())["valid"]
@@ -121,7 +121,7 @@ def test_evaluate_and_export_use_the_best_weights(run_dir, capsys):
     assert json.loads(capsys.readouterr().out)["rmse"] == pytest.approx(best, 1e-4)
     command("export", run_dir)
     exported = jax.export.deserialize(bytearray((run_dir / "model.jaxexport").read_bytes()))
-    _, valid = open_data(config := load(run_dir)[2])
+    _, valid, _ = open_data(config := load(run_dir)[2])
     images = np.stack([config.model.preprocessing((8, 8, 3)).cut(x["image"]) for x in valid])
     assert np.sqrt(np.mean((exported.call(images) - valid.targets) ** 2)) == pytest.approx(
         best, 1e-3
@@ -130,7 +130,7 @@ def test_evaluate_and_export_use_the_best_weights(run_dir, capsys):
 
 def test_predict_and_the_review_know_the_truth(run_dir):
     rows, sections = predictions(run_dir), review(run_dir)
-    _, valid = open_data(config := Config.of_run(run_dir))
+    _, valid, _ = open_data(config := Config.of_run(run_dir))
     assert list(rows[0]) == ["image", "prediction", "truth", "loss"]
     guesses, truths, losses = (np.array([float(x[k]) for x in rows]) for k in list(rows[0])[1:])
     np.testing.assert_array_equal(truths, valid.targets)
@@ -224,7 +224,7 @@ def test_validation_stops_a_run_that_no_longer_improves(table, tmp_path):
 
 
 def test_the_demonstration_keeps_a_digits_copies_on_one_side():
-    train, valid = open_data(Config())
+    train, valid, _ = open_data(Config())
     assert not set(train.groups) & set(valid.groups)
     assert len(train) + len(valid) == len(turned_digits()) == 6 * 1797
     assert complete_config(Config(), train).target_std == pytest.approx(120 / 12**0.5, 0.02)

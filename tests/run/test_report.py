@@ -155,7 +155,7 @@ def test_the_overview_reads_what_a_real_run_said_before_during_and_after_trainin
     page = report("run")
     assert rows(page)["run"][3:5] == ["4 trainable", "1 × cpu, Layout(data 1)"]
     said = text(page.find(".//p[@class='warning']"))
-    assert re.search(r"(?s)warned: After\.\nDuring\.\n.*warm-?up.*one split: Ada", said)
+    assert re.search(r"(?s)warned: After\.\nDuring\.\n.*warm-?up.*also in valid", said)
     assert Path("run/log.txt").read_text().count("\n4 images in 2 groups for training") == 1
 
 

@@ -13,18 +13,23 @@ from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 
 
-def stack(
-    examples: Sequence[PyTree], name: Callable[[int], str], on_palette: Callable[[], None]
-) -> Batch:
+def stack(examples: Sequence[PyTree], name: Callable[[int], str]) -> Batch:
     """Stacks `examples` leaf by leaf. Error messages call the example in a row `name(row)`."""
 
     def stack_leaves(*rows: Any) -> np.ndarray:
-        if is_pillow_image(rows[0]) and any(getattr(row, "mode", "") == "P" for row in rows):
-            on_palette()
+        modes = [getattr(row, "mode", "") for row in rows] if is_pillow_image(rows[0]) else []
+        if "P" in modes:
+            raise InputError(
+                f"{name(modes.index('P'))} has a palette image, which may be a mask or a picture. "
+                "In the Loader's transform, take np.asarray(image) for a mask's indices, or "
+                'image.convert("RGB") for the colours.'
+            )
         return _stack_leaves(*rows)
 
     try:
         return jax.tree.map(stack_leaves, *examples, is_leaf=is_list_of_numbers)
+    except InputError:
+        raise
     except ValueError:
         shapes = [_shapes(example) for example in examples]
         for row, shape in enumerate(shapes):

@@ -4,7 +4,7 @@ import dataclasses
 import json as json_module
 import sys
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, TypeAlias
 
 import numpy as np
 import tyro
@@ -13,8 +13,9 @@ from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.paths import local_path
 from eqtrain.data import arrays, pixels
 from eqtrain.data.formats.decoding import UnreadableImage
-from eqtrain.data.images import opening, packed, several, survey
+from eqtrain.data.images import opening, survey
 from eqtrain.data.images.dataset import ImageSource
+from eqtrain.data.images.readers import packed
 from eqtrain.data.images.sheet import draw_sheet
 from eqtrain.data.options import Options
 
@@ -48,8 +49,7 @@ def inspect(
     if sheet is not None and sheet.suffix.lower() != ".png":
         raise InputError(f"The sheet is a PNG file, so {sheet} must end in .png.")
     report, sources = survey.survey(arrays.require_path(path), reading, sample)
-    report = several.describe(report, sources)
-    text = json_module.dumps(report, indent=2) if json else _to_text(report)
+    text = json_module.dumps(report, indent=2) if json else survey.to_text(report)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     # File names may hold characters that the terminal cannot show, so those are escaped.
     print(text.encode(encoding, "backslashreplace").decode(encoding))
@@ -110,14 +110,8 @@ def pack(
             return pixels.resize_and_crop(image, size)
         return pixels.shrink(image, shorter_side) if shorter_side else image
 
-    count = packed.write_packed(out, opening.open_path(source, reading), prepare)
+    count = packed.write_packed(out, opening.read_images(source, reading), prepare)
     print(f"Packed {count:,} images into {out} ({out.stat().st_size / 1e6:,.1f} MB).")
-
-
-def _to_text(report: dict[str, Any]) -> str:
-    facts, heading, problems = survey.to_text(report).partition("\n  problems")
-    more = "".join(f"\n  {name:10}{line}" for name, line in several.to_lines(report).items())
-    return facts + more + heading + problems
 
 
 def _refuse_overwriting_an_image(path: Path, sources: dict[str, ImageSource]) -> None:

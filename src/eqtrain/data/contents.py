@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -46,13 +46,16 @@ def of_files(root: Path, names: Sequence[str], sizes: np.ndarray) -> str:
     return hashed.hexdigest()[:16]
 
 
-def file_sizes(root: Path, names: Sequence[str]) -> np.ndarray:
+def file_sizes(paths: Iterable[str]) -> np.ndarray:
     """0 for a file that is missing, which is reported when its turn comes."""
-    sizes, prefix = np.zeros(len(names), np.int64), os.path.join(root, "")  # noqa: PTH118 (faster)
-    for index, name in enumerate(names):
-        with contextlib.suppress(OSError):
-            sizes[index] = os.stat(os.path.join(prefix, name)).st_size  # noqa: PTH116, PTH118
-    return sizes
+
+    def size(path: str) -> int:
+        try:
+            return os.stat(path).st_size  # noqa: PTH116 (faster)
+        except OSError:
+            return 0
+
+    return np.fromiter(map(size, paths), np.int64)
 
 
 def _spaced(count: int, bytes_each: int, most: int) -> range:

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from eqtrain._base.errors import InputError, abridge, warn
@@ -24,6 +24,7 @@ _SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"
 _IMAGE_SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  ", re.DOTALL
 )
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl")
 _DICOM_SUFFIXES = (".dcm", ".dicom")
 _DICOM_SIGNATURE = re.compile(rb".{128}DICM", re.DOTALL)
 
@@ -123,3 +124,16 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
             yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
         elif entry.is_file():
             yield prefix + entry.name
+
+
+def files_below(folder: Path) -> Iterator[Path]:
+    return map(folder.joinpath, _walk(os.fspath(folder), "", frozenset()))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(x) for x in list_folder(folder) if x.is_dir() and not is_run(Path(x))]
+
+
+def text_files(folders: Iterable[Path]) -> list[Path]:
+    entries = (entry for folder in folders for entry in list_folder(folder))
+    return [Path(x) for x in entries if x.name.lower().endswith(_TEXT_SUFFIXES) and x.is_file()]

@@ -5,16 +5,20 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-from jaxtyping import Int32
-
-from eqtrain._base.errors import abridge, warn
+from eqtrain._base.stored_runs import begun_before_0_3
 
 IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "x", "data", "pixel", "pixels"})
-LABEL_WORDS = frozenset({"label", "labels", "y", "class", "classes"})
+LABEL_WORDS = frozenset({"label", "labels", "y", "class", "classes", "cls"})
 TARGET_WORDS = frozenset({"target", "targets"})
 MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
 
+# A person has several studies or lesions, so the first kind that data has counts.
+OWNERS = (
+    r"(patient|subject|person|participant|individual)s?",
+    r"groups|(group|case|study|lesion|slide|video) \w+",
+)
+
+_IDENTIFIERS = frozenset({"id", "ids", "uid", "no", "nr", "num", "number", "code", "name"})
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "valid"),
@@ -60,18 +64,42 @@ def separate_split(name: str) -> tuple[str | None, list[str]]:
     return (splits[0] if splits else None), [word for word in words(name) if word not in _SPLITS]
 
 
-def class_name(cell: str) -> str:
-    """The class that a table's cell names."""
-    # One empty cell makes pandas write a whole column of integers as 1.0, 2.0, ...
-    return re.sub(r"^(-?\d+)\.0$", r"\1", normalized(cell))
+def split_family(names: Sequence[str]) -> dict[str, str]:
+    """The name of each split, such as `train` and `val`, or `seg_train` and `seg_test`.
+
+    Names that differ only in the split's word and a trailing number form a family, and the largest
+    family is chosen.
+    """
+    families: dict[tuple[str, ...], dict[str, str]] = {(): {}}
+    for name in names:
+        split, others = separate_split(re.sub(r"\d+$", "", name))
+        if split:
+            families.setdefault(tuple(others), {})[split] = name
+    return max(families.values(), key=len)
 
 
-def warn_of_alike(origin: object, classes: Iterable[str]) -> None:
-    """Warns of classes whose names differ only in case or spacing."""
-    names = set(classes)
-    spellings = collections.Counter(map(simplified, names))
-    if alike := sorted(name for name in names if spellings[simplified(name)] > 1):
-        warn(f"These classes of {origin} are spelt almost alike, and stay apart: {abridge(alike)}.")
+def names_owner(name: str, kind: str = OWNERS[0]) -> bool:
+    """Whether a field says whose an image is, as `Patient ID` does and `Patient Age` does not."""
+    spaced = re.sub(r"(?i)(?<=[a-z]{4})(id)$", r"_\1", name.rpartition("/")[2])
+    first, *others = separate_split(spaced)[1] or [""]
+    phrases = first, " ".join([first, *others[:1]])
+    return set(others) <= _IDENTIFIERS and any(re.fullmatch(kind, x) for x in phrases)
+
+
+def class_key(name: str) -> str:
+    """What the spellings of one class share. In a symbol, such as `a` or `Co`, case counts."""
+    key = re.sub(r"[\s_]+", " ", name.casefold()).strip(" .")
+    return key if len(key) > 2 and not begun_before_0_3.value else name
+
+
+def spellings(cells: Iterable[str]) -> dict[str, str]:
+    """The class that each distinct cell names. Of `Cat` and `cat`, that is the commoner one."""
+    counts, usual, found = collections.Counter(cells), {}, {}
+    for cell in sorted(counts, key=lambda cell: (-counts[cell], cell.swapcase())):
+        # One empty cell makes pandas write a whole column of integers as 1.0, 2.0, ...
+        name = re.sub(r"^(-?\d+)\.0$", r"\1", normalized(cell))
+        found[cell] = usual.setdefault(class_key(name), name)
+    return found
 
 
 def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
@@ -83,9 +111,3 @@ def sort_classes(names: Iterable[str]) -> tuple[str, ...]:
     if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in distinct):
         distinct.sort(key=int)
     return tuple(distinct)
-
-
-def to_labels(names: Iterable[str], classes: Sequence[str]) -> Int32[np.ndarray, " size"]:
-    """The index of each of `names` in `classes`."""
-    label_of = {name: label for label, name in enumerate(classes)}
-    return np.fromiter((label_of[name] for name in names), np.int32)

@@ -7,7 +7,7 @@ import dataclasses
 import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal
 
 from tyro.conf import arg
 
@@ -31,36 +31,44 @@ class UnusedOptions(EqtrainWarning):
     """Options are set that this kind of data has no use for."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """Options for data that is ambiguous."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The options that hold whatever a program is to learn from the images."""
 
-    channels: int | None = None
-    """1 for grey or 3 for RGB. By default, whichever the images are."""
     image_column: Annotated[str | None, arg(metavar="COLUMN")] = None
-    """The column of a table that names the image files, or the array that holds the images."""
-    label_column: Annotated[str | None, arg(metavar="COLUMN")] = None
-    """The column or array that gives each image's class."""
-    target_column: Annotated[str | None, arg(metavar="COLUMN")] = None
-    """The column or array that gives each image's number."""
-    group_column: Annotated[str | None, arg(metavar="COLUMN")] = None
-    """The column or array whose equal values a split keeps together, such as a patient's id."""
-    images_only: bool = False
-    """Look for no labels or targets beyond the columns named."""
+    """The column that names the image files, or the array that holds the images."""
     image_folder: Path | None = None
-    """Where a table's images are, at any depth. By default, the table's folder."""
-    target_range: Annotated[tuple[float, float] | None, arg(metavar="LOW HIGH")] = None
-    """The lowest and highest valid target."""
-    decimal: str | None = None
-    """A table's decimal mark, "." or ",". Needed only if all its numbers look like 1,234."""
-    skip_bad_rows: bool = False
-    """Leave out, with a warning, rows whose image, label, target or group is missing or invalid."""
+    """Where a table's images are, at any depth. By default the table's folder."""
+    group_column: Annotated[str | None, arg(metavar="COLUMN")] = None
+    """The column whose equal values stay on one side of a split. By default one that names the
+    patient or subject, unless this is ""."""
+    split_column: Annotated[str | None, arg(metavar="COLUMN")] = None
+    """The column that gives each image's split. By default one is looked for, unless it is ""."""
     pixel_range: Annotated[tuple[float, float] | None, arg(metavar="LOW HIGH")] = None
     """The values of black and white in an array or in image files."""
     channels_first: bool | None = None
     """Whether an array's channels come before its height and width."""
-    split_column: Annotated[str | None, arg(metavar="COLUMN")] = None
-    """The column or array that gives each image's split. "" reads a table as one split."""
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark. Needed only if all its numbers look like 1,234."""
+    skip_bad_rows: bool = False
+    """Leave out, with a warning, examples whose image, label, target or group is missing or
+    invalid."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Reading):
+    """Options for data that is ambiguous."""
+
+    channels: int | None = None
+    """1 for grey or 3 for RGB. By default, whichever the images are."""
+    label_column: Annotated[str | None, arg(metavar="COLUMN")] = None
+    """The column or array that gives each image's class."""
+    target_column: Annotated[str | None, arg(metavar="COLUMN")] = None
+    """The column or array that gives each image's number."""
+    images_only: bool = False
+    """Look for no labels or targets beyond the columns named."""
+    target_range: Annotated[tuple[float, float] | None, arg(metavar="LOW HIGH")] = None
+    """The lowest and highest valid target."""
     label_columns: Annotated[tuple[str, ...], arg(metavar="COLUMN ...")] = ()
     """One-hot columns, of which one marks each image's class. * stands for any text."""
     tag_columns: Annotated[tuple[str, ...], arg(metavar="COLUMN ...")] = ()
@@ -101,7 +109,7 @@ class Options:
             "target": self.target_column,
             "group": self.group_column,
         }
-        return {role: name for role, name in names.items() if name is not None}
+        return {role: name for role, name in names.items() if name}
 
     @property
     def column_sets(self) -> dict[str, tuple[str, ...]]:
@@ -122,14 +130,8 @@ class Options:
         """Whether labels and targets are recognised by their names, since no option gives any."""
         return not (self.images_only or self.label_column or self.target_column or self.column_sets)
 
-    def without_annotations(self) -> Self:
-        """These options, for reading only the images."""
-        single = dict.fromkeys(["label_column", "target_column", "group_column", "tag_separator"])
-        sets = dict.fromkeys(["label_columns", "tag_columns", "target_columns", "true_values"], ())
-        return dataclasses.replace(self, images_only=True, **single, **sets)
 
-
-TABLE_OPTIONS = "image_folder", "decimal", "skip_bad_rows"
+TABLE_OPTIONS = "image_folder", "decimal"
 """The options that serve only to read a table."""
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, PyTree
 
-from eqtrain._base.errors import EqtrainError, InputError, warn
+from eqtrain._base.errors import EqtrainError, InputError
 from eqtrain._base.types import Batch
 from eqtrain.data.collating import stack
 
@@ -90,16 +90,7 @@ def read_examples(
 def stack_examples(
     source: Source, indices: Int[np.ndarray, " batch"], examples: list[PyTree]
 ) -> Batch:
-    def warn_of_palette() -> None:
-        # `setdefault` is atomic, so of two threads only one warns.
-        if vars(source).setdefault("_palette_warning", own := object()) is own:
-            warn(
-                "The source has palette images, which become their colours. If they are masks, "
-                "get the indices with np.asarray(image) in the Loader's transform. For pictures, "
-                'image.convert("RGB") there avoids this warning.'
-            )
-
-    return stack(examples, lambda row: source.name(int(indices[row])), warn_of_palette)
+    return stack(examples, lambda row: source.name(int(indices[row])))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
 from eqtrain._base.errors import InputError, abridge, require_at_least
+from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain._base.typecheck import typechecked
 from eqtrain.data import naming
 from eqtrain.data.combining import (
@@ -20,7 +21,7 @@ from eqtrain.data.combining import (
     relative_weights,
     unweighted,
 )
-from eqtrain.data.images import classes, identity
+from eqtrain.data.images import classes, copies
 from eqtrain.data.images.dataset import ImageSource
 
 
@@ -31,12 +32,13 @@ def split(
     *,
     seed: int | np.integer = 0,
     groups: Shaped[np.ndarray | jax.Array, " size"] | Sequence[Any] | None = None,
+    find_copies: bool = True,
 ) -> tuple[Any, Any]:
     """Holds out a random part of `source`, and returns `(rest, held_out)`.
 
     Use it to make a validation set. Both parts are sources with at least one example, in the
-    original order. The parts of an `ImageSource` are `ImageSource`s, and an image that it lists
-    several times stays on one side.
+    original order. The parts of an `ImageSource` are `ImageSource`s, in which identical images
+    stay on one side.
 
     Args:
         source: Anything that a `Loader` takes.
@@ -44,6 +46,8 @@ def split(
         seed: Determines which examples are held out.
         groups: One value per example, such as its patient. Equal values stay on one side, so
             the share is met as nearly as whole groups allow. By default an `ImageSource`'s own.
+        find_copies: Whether to compare what images hold. Otherwise only a file that is listed
+            twice counts as the same.
 
     >>> patients = ["a", "a", "b", "b", "c", "c"]
     >>> train, valid = et.data.split(np.arange(6), 1 / 3, groups=patients)
@@ -57,7 +61,9 @@ def split(
     require_at_least(0, seed=int(seed))
     if not 0 < fraction < 1:
         raise InputError(f"The fraction to hold out lies between 0 and 1, but is {fraction}.")
-    held = _hold_out(_groups_of(source, groups), fraction, np.random.default_rng(seed))
+    held = _hold_out(
+        _groups_of(source, groups, find_copies=find_copies), fraction, np.random.default_rng(seed)
+    )
 
     def part(indices: Int[np.ndarray, " part"]) -> Any:
         own = source.select(indices) if isinstance(source, ImageSource) else Subset(source, indices)
@@ -89,7 +95,7 @@ def assign_folds(images: ImageSource, count: int) -> Int[np.ndarray, " size"]:
     return folds[group_of]
 
 
-def _groups_of(source: Any, groups: Any) -> Int[np.ndarray, " size"]:
+def _groups_of(source: Any, groups: Any, *, find_copies: bool = True) -> Int[np.ndarray, " size"]:
     """A number for each example, equal for those that must stay on one side."""
     if groups is None and isinstance(source, ImageSource):
         groups = source.groups
@@ -101,7 +107,11 @@ def _groups_of(source: Any, groups: Any) -> Int[np.ndarray, " size"]:
         )
     groups = _numbered(groups)
     if isinstance(source, ImageSource):
-        groups = identity.join_groups(groups, identity.image_keys(source))
+        by_content = find_copies and not begun_before_0_3.value
+        joined = copies.join_groups(groups, *copies.image_keys([source], by_content=by_content))
+        if by_content and not joined.any():  # Of images that are all the same, none can be new.
+            return _groups_of(source, groups, find_copies=False)
+        return joined
     return groups
 
 

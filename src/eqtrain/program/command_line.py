@@ -14,6 +14,7 @@ from eqtrain.config.flags import as_flag
 from eqtrain.config.help import Outline, description_of
 from eqtrain.config.parse import from_values, parse_flags
 from eqtrain.config.values import FLAGS, parsed_values
+from eqtrain.data.options import Reading
 from eqtrain.program.groups import WandbConfig
 from eqtrain.program.inheritance import as_flags
 from eqtrain.program.optimizer import OptimizerConfig, idle_options
@@ -90,6 +91,7 @@ def parse_command(
 ) -> T:
     """`parse_config` for a command whose help has its own description and `main` options."""
     sections = {title: names.split() for title, names in _SECTIONS.items()}
+    args = _with_reading_prefixed(cls, sys.argv[1:] if args is None else args)
     config = parse_flags(
         cls,
         args,
@@ -102,7 +104,7 @@ def parse_command(
     )
     if not isinstance(config, FitConfig):
         return config
-    flags = _flag_names(sys.argv[1:] if args is None else args)
+    flags = _flag_names(args)
     if isinstance(config, TrainConfig):
         _warn_of_idle_flags(config, flags)
     # `inherit` must not overrule a flag, even one that happens to give the default.
@@ -157,3 +159,15 @@ def _read(cls: type, path: Path, *, as_given: bool) -> Mapping[str, Any]:
         cls.translate(parsed_values(values), path) if issubclass(cls, TrainConfig) else None
     )
     return values if translated is None else translated
+
+
+def _with_reading_prefixed(cls: Any, args: Sequence[str]) -> list[str]:
+    """Lets `--group-column` stand for `--read.group-column`, as `inspect` and `pack` spell it."""
+    group = getattr(cls, "read", None)
+    names = {x for x in vars(group) if not hasattr(cls, x)} if isinstance(group, Reading) else ()
+
+    def prefixed(word: str) -> str:
+        name = word.removeprefix("--").removeprefix("no-").partition("=")[0].replace("-", "_")
+        return f"--read.{word[2:]}" if word.startswith("--") and name in names else word
+
+    return list(map(prefixed, args))

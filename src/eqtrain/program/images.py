@@ -2,25 +2,27 @@
 
 import collections
 import dataclasses
+import functools
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tyro.conf import arg
 
 from eqtrain._base.errors import EqtrainWarning, InputError
 from eqtrain.data.options import NeedsOption, allowing_unused
+from eqtrain.program.holding_out import HoldOut
 from eqtrain.program.read_config import ReadConfig
-from eqtrain.program.train_config import TrainConfig, noting_warnings
+from eqtrain.program.splits import SplitTrainConfig
 
 if TYPE_CHECKING:
     from eqtrain.data import ImageSource, ImageSplits
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ImageTrainConfig(TrainConfig):
+class ImageTrainConfig(SplitTrainConfig):
     """A `TrainConfig` that also says where the images are, and in what shape they are used.
 
     Extend it for a program that trains on images, and the program gets the recipes' data flags.
@@ -33,19 +35,10 @@ class ImageTrainConfig(TrainConfig):
     See also: `et.TrainConfig`, `et.kit.ReadConfig`, `et.kit.BackboneTrainConfig`.
     """
 
-    data: Path | None = None
-    """The images: a folder, a table that lists them, or a data set in files such as .h5, .npz or
-    IDX. By default the built-in demonstration."""
-    read: ReadConfig = ReadConfig()
-    valid_fraction: float = 0.1
-    """The share held out for validation, if the data comes without such a split."""
     image_size: Annotated[int | tuple[int, int] | None, arg(metavar="SIDE|HEIGHT WIDTH")] = None
     """The side, or the height and width, of the model's images. By default it suits the data."""
     channels: Literal[1, 3] | None = None
     """Grey or RGB. By default the data's own."""
-
-    # The data may move between launches, because its fingerprint is compared instead of its path.
-    free_on_resume: ClassVar[frozenset[str]] = TrainConfig.free_on_resume | {"data"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,8 +46,6 @@ class ImageTrainConfig(TrainConfig):
             object.__setattr__(self, "image_size", (self.image_size, self.image_size))
         if self.size is not None and min(self.size) < 1:
             raise InputError(f"image_size must be positive, but is {self.image_size}.")
-        if not 0 <= self.valid_fraction < 1:
-            raise InputError(f"valid_fraction must lie in [0, 1), but is {self.valid_fraction}.")
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -67,15 +58,9 @@ class ImageTrainConfig(TrainConfig):
             raise InputError("The image shape is known only once image_size and channels are.")
         return *self.size, self.channels
 
-    @noting_warnings
-    def open_data(self, data: Any, **options: Any) -> "tuple[ImageSource, ImageSource | None]":
-        """The training and validation images of `data`. `options` go to `open_images`."""
-        from eqtrain.data import split
-
-        train, valid, _ = self.read.open(data, channels=self.channels, **options)
-        if valid is None and self.valid_fraction:
-            return split(train, self.valid_fraction, seed=self.seed)
-        return train, valid
+    def open_splits(self, data: Any, **options: Any) -> "ImageSplits":
+        options.setdefault("channels", self.channels)
+        return super().open_splits(data, **options)
 
     def open_test_data(self, data: Path, **options: Any) -> "ImageSource":
         """Opens other data with the run's options, and returns its last split that has labels.
@@ -84,7 +69,7 @@ class ImageTrainConfig(TrainConfig):
         """
         with allowing_unused():
             train, *others = self._open_to_score(self._read_config_for([data]), data, **options)
-        return [train, *(x for x in others if x and x.columns.keys() >= train.columns.keys())][-1]
+        return [train, *(x for x in others if x.columns.keys() >= train.columns.keys())][-1]
 
     def open_unlabelled(self, paths: Sequence[Path]) -> "ImageSource":
         """All images in these files, folders and data sets, read like the run's own."""
@@ -102,9 +87,11 @@ class ImageTrainConfig(TrainConfig):
         `"target"`: a number, or a dict of numbers by name. `options` go to `open_images`.
         """
         from eqtrain.data.directories import is_image_name
-        from eqtrain.data.images.truth import truths_by_name
+        from eqtrain.program.truth import truths_by_name
 
-        reading = dataclasses.replace(self._read_config_for(paths), skip_bad_rows=True)
+        reading = dataclasses.replace(
+            self._read_config_for(paths), skip_bad_rows=True, split_column=""
+        )
         found = collections.defaultdict(collections.deque)
         for path in paths:
             if path.is_file() and is_image_name(path.name):
@@ -117,7 +104,7 @@ class ImageTrainConfig(TrainConfig):
                 if path.is_file():  # A folder of new images is not expected to have any.
                     print(f"No truth is taken from {path}. {error}", file=sys.stderr)
                 continue
-            for split in filter(None, splits):
+            for split in splits:
                 for name, truth in truths_by_name(split):
                     found[name].append(truth)
         names = [images.name(index) for index in range(len(images))]
@@ -125,15 +112,23 @@ class ImageTrainConfig(TrainConfig):
         clear = {name for name, n in collections.Counter(names).items() if len(found[name]) == n}
         return [found[name].popleft() if name in clear else {} for name in names]
 
-    def _open_to_score(self, reading: ReadConfig, path: Path, **options: Any) -> "ImageSplits":
-        try:
-            return reading.open(path, channels=self.channels, **options)
-        except NeedsOption as error:
-            if "tag_separator" not in error.options or options.get("tag_separator"):
-                raise
-        # A short table may list one tag an image, such as "No Finding", and so show no separator.
-        # A wrong guess does not go unnoticed, since it gives tags that the model lacks.
-        return reading.open(path, channels=self.channels, **options | {"tag_separator": "|"})
+    def _open_to_score(
+        self, reading: ReadConfig, path: Path, **options: Any
+    ) -> "list[ImageSource]":
+        """Every split, with all its images."""
+        from eqtrain._base.stored_runs import begun_before_0_3
+
+        own = HoldOut.of_run(self.run_dir)
+        read = functools.partial(reading._read_all, path, channels=self.channels)
+        with begun_before_0_3(own is not None and own.is_before_0_3):
+            try:
+                return read(**options)
+            except NeedsOption as error:
+                if "tag_separator" not in error.options or options.get("tag_separator"):
+                    raise
+            # A short table may list one tag an image, such as "No Finding", and so show no
+            # separator. A wrong guess does not go unnoticed: it gives tags that the model lacks.
+            return read(**options | {"tag_separator": "|"})
 
     def _read_config_for(self, paths: Sequence[Path]) -> ReadConfig:
         """The options for reading `paths` in order to score or predict, not to train.
@@ -143,6 +138,6 @@ class ImageTrainConfig(TrainConfig):
         """
         is_own = any(path.absolute() == self.data for path in paths)
         folder = self.read.image_folder if is_own else None
-        changes = {"image_folder": folder, "group_column": None, "replace_unreadable": False}
+        changes = {"image_folder": folder, "group_column": "", "replace_unreadable": False}
         split_column = self.read.split_column if is_own else None
         return dataclasses.replace(self.read, split_column=split_column, **changes)

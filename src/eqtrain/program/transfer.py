@@ -18,13 +18,14 @@ from eqtrain._base.paths import as_path
 from eqtrain.config.values import in_steps
 from eqtrain.program import inheritance
 from eqtrain.program.backbone import TRAINING_OPTIONS, AddHead, BackboneConfig, with_adapters
+from eqtrain.program.holding_out import HoldOut
 from eqtrain.program.images import ImageTrainConfig
 from eqtrain.program.train_config import noting_warnings
 from eqtrain.run.logs.messages import WARNING_PREFIX
 from eqtrain.store.folder import RunFolder, Weights
 
 if TYPE_CHECKING:
-    from eqtrain.data import ImageSource
+    from eqtrain.data import ImageSource, ImageSplits
     from eqtrain.data.loader import Loader
     from eqtrain.run.phases import Phase
     from eqtrain.step.state import TrainState
@@ -39,7 +40,7 @@ class BackboneTrainConfig(ImageTrainConfig):
     """An `ImageTrainConfig` for a model with the fields `backbone` and `head`.
 
     Extend it for a program like `classify`, and the program gets pretrained weights, LoRA and
-    cross-validation. The program calls `inherit`, `open_data`, `settle_model`, `start`,
+    cross-validation. The program calls `inherit`, `open_splits`, `settle_model`, `start`,
     `introduce` and `fit`, in that order. `load_model` reads what it has trained.
 
     >>> config = et.kit.BackboneTrainConfig(1000, model=et.kit.BackboneConfig(name="resnet4"))
@@ -102,31 +103,21 @@ class BackboneTrainConfig(ImageTrainConfig):
         return config.settle(**inheritance.changes(config, found))
 
     @noting_warnings
-    def open_data(self, data: Any, **options: Any) -> "tuple[ImageSource, ImageSource | None]":
-        """The training and validation images. By default their channels suit pretrained weights.
+    def open_splits(self, data: Any, **options: Any) -> "ImageSplits":
+        """By default, the images' channels suit pretrained weights.
 
-        With `fold`, both parts come from the training split.
+        With `fold`, the validation images come from the training split.
         """
-        from eqtrain.data.splitting import assign_folds
-
         if self.channels is None and (channels := self.model._pretrained_channels()):
-            return self.settle(channels=channels).open_data(data, **options)
-        if self.fold is None:
-            return super().open_data(data, **options)
-        number, count = _parse_fold(self.fold)
-        images, unused, _ = self.read.open(data, channels=self.channels, **options)
-        if unused is not None:
-            self._say(f"With --fold, the data's own {len(unused):,} validation images are unused.")
-        self._warn_if_fold_was_trained_on()
-        is_held = assign_folds(images, count) == number - 1
-        return images.select((~is_held).nonzero()[0]), images.select(is_held.nonzero()[0])
+            return self.settle(channels=channels).open_splits(data, **options)
+        return super().open_splits(data, **options)
 
     def introduce(self, train: "ImageSource", valid: "ImageSource | None") -> None:
         """Prints the sizes of the splits, and their classes with counts or their targets."""
         import jax
 
         from eqtrain.data.images.classes import shown_classes
-        from eqtrain.data.images.overview import describe_splits
+        from eqtrain.program.overview import describe_splits
 
         if jax.process_index() != 0:
             return
@@ -230,17 +221,12 @@ class BackboneTrainConfig(ImageTrainConfig):
             )
         return config.settle(init_only=config.init_only or ("backbone",))
 
-    def _warn_if_fold_was_trained_on(self) -> None:
-        # Once this run has begun, the source is the run itself, with the same fold.
-        source = self.init_config or self._backbone()._pretrained_run()
-        if source is None or self.data is None or source.fold == self.fold:
-            return
-        if source.data == self.data.absolute():
-            name = self.init_weights if self.init_config else self.model.pretrained
-            warn(
-                f"{name} was trained on images that --fold {self.fold} validates on, so the scores "
-                "will be too good. Start from a run of that fold, or of other data."
-            )
+    def _hold_out(self) -> HoldOut:
+        return HoldOut.asking(self.seed, self.valid_fraction, self.fold)
+
+    def _starting_run(self) -> Path | None:
+        pretrained = self.model.pretrained
+        return self.init_weights or (None if pretrained is None else as_path(pretrained))
 
     def _require_run_dir(self) -> Path:
         if self.run_dir is None:

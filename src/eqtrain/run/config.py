@@ -51,6 +51,8 @@ class Provenance:
 
     given: Any = None
     """The configuration that `TrainConfig.settle` completed it from. `None` if it is as given."""
+    split: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """How the data was divided, for `config.yaml`."""
     notes: list[str] = dataclasses.field(default_factory=list)
     """What was said and warned of before the run had a log. `fit` moves it there."""
 

@@ -50,6 +50,7 @@ def fit(
     *,
     valid: Any = None,
     valid_fn: Callable[..., Any] | None = None,
+    test: Any = None,
     callbacks: Iterable[Callback] = (),
     loggers: Iterable[Any] = (),
     metadata: Any = None,
@@ -77,6 +78,7 @@ def fit(
             the stored one. A dict of several, such as `{"a": ..., "b": ...}`, gives metrics such as
             `a/loss` and `b/loss`.
         valid_fn: The function that `evaluate` runs on `valid`. By default it is the loss.
+        test: Like `valid`, but scored only once the run has ended, and with its best weights.
         callbacks: Functions of an `Event`. They run after each step on every process, after
             validation and before the checkpoint. If a callback has `state_dict` and
             `load_state_dict`, the checkpoint stores its state too.
@@ -101,7 +103,7 @@ def fit(
 
     See also: `et.FitConfig`, `et.Result`, `et.train`, `et.evaluate`, `et.load_weights`.
     """
-    validation = Validation(valid, valid_fn, config)
+    validation = Validation(valid, valid_fn, config, test)
     require_trainable(batches, step)
     state = step.compiler.accept(state)
     timetable = Timetable.of(config, getattr(batches, "steps_per_epoch", None))
@@ -311,7 +313,8 @@ def _save(run: Run) -> None:
     loop.wait()
     if run.archive is None:
         # Holding on to a state costs its memory, so that happens only if the user asked for a best.
-        is_wanted = config.best_metric is not None or config.patience is not None
+        is_asked = config.best_metric is not None or config.patience is not None
+        is_wanted = is_asked or run.validation.has_test
         if is_wanted and run.progress.best_step == loop.steps_taken:
             run.best_state = loop.state()
         return
@@ -372,6 +375,8 @@ def _finish(run: Run, stopped: str) -> Result:
     }
     best_state = run.best_state
     load_best = run.archive.state_loader(progress.best_step) if run.archive else lambda: best_state
+    if run.validation.has_test and stopped != "stop_at" and not is_in_a_hurry:
+        summary["test"] = _test(run, load_best)
     if run.archive:
         with loop.clock.timing("saving"):
             run.archive.finish(summary)
@@ -381,3 +386,14 @@ def _finish(run: Run, stopped: str) -> Result:
         raise run.read_error
     rest = {"run_dir": run.config.run_dir, "history": run.hub.history.arrays()}
     return Result(loop.state(), **summary, **rest, _load_best=load_best)
+
+
+def _test(run: Run, load_best: Callable[[], TrainState | None]) -> dict[str, Any]:
+    step = run.progress.best_step
+    if run.archive:
+        run.archive.wait()
+    best = None if step == run.loop.steps_taken else load_best()
+    scores = run.validation.test(run.loop, best)
+    shown = "  ".join(f"{name} {x:.4g}" for name, x in scores.items() if isinstance(x, float))
+    run.hub.say(f"Test scores of step {run.loop.steps_taken if best is None else step}: {shown}")
+    return scores

@@ -40,6 +40,8 @@ class Result:
     After resuming, it has the earlier rows too. Where a row lacks a metric, that is NaN.
     """
     _load_best: Callable[[], TrainState | None] = dataclasses.field(repr=False)
+    test: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The scores of the best state on `test`; empty without that, or until the run has ended."""
 
     @functools.cached_property
     def best_state(self) -> TrainState | None:

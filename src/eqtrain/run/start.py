@@ -202,6 +202,7 @@ def _describe(config: FitConfig, metadata: Any, batches: Any) -> dict[str, Any]:
         "config": config,
         "given": config.provenance.given,
         "metadata": metadata,
+        "split": config.provenance.split or None,
         "data": batches.source.fingerprint if isinstance(batches, Loader) else None,
     }
     return {name: to_plain(value) for name, value in sections.items() if value is not None}

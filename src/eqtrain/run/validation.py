@@ -19,15 +19,20 @@ from eqtrain.run.loop import Loop
 from eqtrain.run.retry import CapacityError
 from eqtrain.sharding import processes
 from eqtrain.step.metrics import Metric
+from eqtrain.step.state import TrainState
 
 
 class Validation:
     """`valid` and `valid_fn` as `fit` takes them. It is false if there is nothing to validate."""
 
-    def __init__(self, valid: Any, fn: Callable[..., Any] | None, config: FitConfig) -> None:
-        self._fn, self._ema = fn, config.use_ema
+    def __init__(
+        self, valid: Any, fn: Callable[..., Any] | None, config: FitConfig, test: Any
+    ) -> None:
+        self._fn, self._ema, self._test, self.has_test = fn, config.use_ema, test, test is not None
         if valid is None:
-            _require_no_options(fn, config)
+            _require_no_options(None if self.has_test else fn, config)
+        if not (test is None or callable(test) or isinstance(test, Loader)):
+            require_batches(test, "'test' of fit")
         self._sets: dict[str, Any] = {} if valid is None else {"": valid}
         if isinstance(valid, Mapping) and not any(map(trees.is_array, valid.values())):
             if not valid:
@@ -84,14 +89,19 @@ class Validation:
                 for metric, value in _on_host(self._measure_one(loop, source)).items()
             }
 
-    def _measure_one(self, loop: Loop, source: Any) -> Any:
+    def test(self, loop: Loop, best: TrainState | None) -> dict[str, Any]:
+        """The test scores of the `best` state, or else of the loop's."""
+        with loop.clock.timing("validating"):
+            return _on_host(self._measure_one(loop, self._test, best))
+
+    def _measure_one(self, loop: Loop, source: Any, state: TrainState | None = None) -> Any:
         if callable(source):
             with jax.set_mesh(loop.step.layout.mesh):
-                return source(loop.state())
+                return source(state or loop.state())
         run = functools.partial(evaluate, loader=source, fn=self._fn, ema=self._ema)
         while True:
             try:
-                return run(loop.step, loop.state(keep=False))
+                return run(loop.step, state or loop.state(keep=False))
             except CapacityError as overflow:
                 loop.enlarge(overflow)
 

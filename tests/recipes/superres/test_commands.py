@@ -91,7 +91,7 @@ def test_an_image_below_a_patch_is_passed_over_by_name(tmp_path):
 
 
 def test_the_demonstration_holds_photographs_out():
-    names = [{x.name(n) for n in range(len(x))} for x in open_data(Config())]
+    names = [{x.name(n) for n in range(len(x))} for x in open_data(Config())[:2]]
     assert (len(names[0]), len(names[1]), names[0] & names[1]) == (9, 3, set())
 
 

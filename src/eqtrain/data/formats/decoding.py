@@ -47,7 +47,7 @@ def read_image(
 
     Use it to give a trained model a single image. The content decides the format, not the suffix.
     Palette, 1-bit and CMYK images are converted, and those with more bits are scaled to `dtype`. Of
-    an animation or a stack, the first frame is read.
+    an animation, the first frame is read. A stack of pages is refused.
 
     Args:
         path: A JPEG, PNG, WebP, TIFF, BMP, GIF, Netpbm, JPEG 2000, AVIF or DICOM file. DICOM needs
@@ -122,13 +122,8 @@ def decode_bytes(
         return _decode(file, channels, np.uint8, pixel_range)
 
 
-def is_grey_file(path: PathLike) -> bool:
-    with _opened(path) as file:
-        return _reader(file).is_grey(file)
-
-
-def is_grey_bytes(data: bytes, name: str) -> bool:
-    with _opened(name, data) as file:
+def is_grey(path: PathLike, data: bytes | None = None) -> bool:
+    with _opened(path, data) as file:
         return _reader(file).is_grey(file)
 
 
@@ -138,9 +133,9 @@ def is_unusual(path: PathLike) -> bool:
         return _reader(file) is not pillow or pillow.misses_key(pillow.open_image(file))
 
 
-def read_deep(path: PathLike) -> Samples | None:
+def read_deep(path: PathLike, data: bytes | None = None) -> Samples | None:
     """The samples of a file, or `None` if its header shows an ordinary one of 8 bits."""
-    with _opened(path) as file:
+    with _opened(path, data) as file:
         reader = _reader(file, exact=True, own_units=True)
         is_shallow = reader is pillow and not pillow.is_deep(pillow.open_image(file))
         return None if is_shallow else reader.read(file)
@@ -178,6 +173,9 @@ def _decode(
 ) -> UInt[np.ndarray, "height width channels"]:
     exact = pixel_range is not None or dtype == np.uint16
     reader = _reader(file, exact=exact, own_units=pixel_range is not None)
+    file.seek(0)
+    if reader is not dicom and file.read(4).startswith(tiff.SIGNATURES):
+        pillow.require_one_page(file)
     if reader is pillow and pixel_range is None:
         image = pillow.open_image(file)
         if not pillow.needs_samples(image, exact):
@@ -189,6 +187,7 @@ def _decode(
 
 def _reader(file: IO[bytes], *, exact: bool = False, own_units: bool = False) -> ModuleType:
     """The module that reads `file`. Each has `is_grey`, `read` and `read_profile` for it."""
+    file.seek(0)
     header = file.read(dicom.HEADER_BYTES)
     if dicom.is_dicom(header):
         return dicom

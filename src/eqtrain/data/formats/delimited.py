@@ -6,10 +6,11 @@ import dataclasses
 import functools
 import io
 import itertools
+import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 from eqtrain._base.errors import InputError, abridge, suggest
 from eqtrain._base.text import decode
@@ -27,7 +28,6 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 # Byte order marks, zero-width spaces, direction marks, and the end-of-file character of DOS.
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\x1a"
 
-K = TypeVar("K")
 HeaderTest: TypeAlias = Callable[[list[str], list[str]], bool]
 
 
@@ -114,19 +114,10 @@ class Table:
         rows = _first_rows(self.text, self.delimiter, self.header_row + 20)
         return [cells for number, cells in rows if number >= self.header_row]
 
-    def columns(self, positions: Mapping[K, int]) -> tuple[list[int], dict[K, list[str]]]:
-        """The row numbers, and the cleaned cells of the columns at `positions`."""
-        numbers, columns = [], {role: [] for role in positions}
-        for number, cells in self.rows():
-            numbers.append(number)
-            for role, position in positions.items():
-                columns[role].append(clean(cells[position]))
-        return numbers, columns
-
     def _repeats_header(self, cells: Sequence[str]) -> bool:
         """Whether a row is the header again, as in files that were joined end to end."""
         header = self.header[self.has_unnamed_first :]
-        return all(clean(cell) == name for cell, name in zip(cells, header, strict=False))
+        return all(map(operator.eq, map(clean, cells), header))
 
 
 class _Header(NamedTuple):

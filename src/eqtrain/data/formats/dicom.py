@@ -17,14 +17,15 @@ from eqtrain.data.formats import samples
 from eqtrain.data.formats.samples import Samples, UnreadableImage
 
 HEADER_BYTES = 132
+_FIRST_GROUPS = b"\x02\0", b"\x08\0", b"\0\x08"
 _GREY = ("MONOCHROME1", "MONOCHROME2")
 _COLOUR = ("RGB", "PALETTE COLOR", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT")
 _MAX_INFLATED_BYTES = 4 * samples.MAX_PIXELS
 
 
 def is_dicom(header: bytes) -> bool:
-    """Old files lack the signature, and begin with an element of group 2 or 8."""
-    return header[128:HEADER_BYTES] == b"DICM" or header.startswith((b"\x02\0\0\0", b"\x08\0"))
+    """Old files lack the signature, and begin with an element of group 2 or 8, in either order."""
+    return header[128:HEADER_BYTES] == b"DICM" or header.startswith(_FIRST_GROUPS)
 
 
 def is_grey(file: IO[bytes]) -> bool:
@@ -51,7 +52,11 @@ def read(file: IO[bytes]) -> Samples:
         return Samples(values, low, high)
     modality = _functional_group(data, "PixelValueTransformationSequence")
     if tables := modality.get("ModalityLUTSequence"):
-        values, low, high = _look_up(tables[0], values), 0, 2 ** tables[0].LUTDescriptor[2] - 1
+        values, low, high = (
+            _look_up(tables[0], values, low < 0),
+            0,
+            2 ** tables[0].LUTDescriptor[2] - 1,
+        )
     else:
         slope, offset = _number(modality, "RescaleSlope", 1), _number(modality, "RescaleIntercept")
         if (slope, offset) != (1, 0):
@@ -60,7 +65,7 @@ def read(file: IO[bytes]) -> Samples:
     # A MONOCHROME1 file may also say INVERSE, which describes the same inversion.
     inverted = data.PhotometricInterpretation == "MONOCHROME1"
     inverted |= data.get("PresentationLUTShape") == "INVERSE"
-    window = _window(_functional_group(data, "FrameVOILUTSequence"))
+    window = _window(_functional_group(data, "FrameVOILUTSequence"), is_signed=low < 0)
     return Samples(values, low, high, inverted, window=window, clips=True)
 
 
@@ -90,8 +95,9 @@ def _parse(file: IO[bytes], *, stop_before_pixels: bool) -> Any:
             f"{data.SamplesPerPixel} bands, which is not read. Save it as grey or RGB."
         )
     if not data.file_meta.get("TransferSyntaxUID"):
-        syntax = pydicom.uid.UID("1.2.840.10008.1.2" + ("" if data.original_encoding[0] else ".1"))
-        data.file_meta.TransferSyntaxUID = syntax
+        is_implicit, is_little_endian = data.original_encoding
+        variant = "" if is_implicit else ".1" if is_little_endian else ".2"
+        data.file_meta.TransferSyntaxUID = pydicom.uid.UID(f"1.2.840.10008.1.2{variant}")
     return data
 
 
@@ -116,12 +122,16 @@ def _stored_values(data: Any) -> Real[np.ndarray, "height width channels"]:
     pydicom, syntax = _pydicom(), data.file_meta.TransferSyntaxUID
     uid = pydicom.uid
     if syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless):
-        return np.atleast_3d(pydicom.pixels.pixel_array(data, index=0))
+        values = np.atleast_3d(pydicom.pixels.pixel_array(data, index=0))
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
     imagecodecs = samples.import_decoder("imagecodecs", extra="dicom")
+    frame = next(pydicom.encaps.generate_frames(data.PixelData, number_of_frames=1))
+    is_ybr = data.PhotometricInterpretation.startswith("YBR_FULL")
     if syntax in uid.JPEGTransferSyntaxes:
         # Naming one colour space twice keeps the decoder from guessing, and from converting.
         space = "RGB" if data.SamplesPerPixel == 3 else None
         decode = functools.partial(imagecodecs.jpeg8_decode, colorspace=space, outcolorspace=space)
+        is_ybr = space is not None and _is_ycbcr(frame, default=is_ybr)
     elif syntax in uid.JPEGLSTransferSyntaxes:
         decode = imagecodecs.jpegls_decode
     elif syntax in uid.JPEG2000TransferSyntaxes:
@@ -130,7 +140,6 @@ def _stored_values(data: Any) -> Real[np.ndarray, "height width channels"]:
         raise UnreadableImage(
             f"its transfer syntax, {syntax.name}, is not read. Save it uncompressed."
         )
-    frame = next(pydicom.encaps.generate_frames(data.PixelData, number_of_frames=1))
     # libjpeg would fill in what is missing. One byte of padding may follow the end marker.
     if b"\xff\xd9" not in frame[-16:]:
         raise ValueError("its pixels are truncated")
@@ -138,9 +147,26 @@ def _stored_values(data: Any) -> Real[np.ndarray, "height width channels"]:
     unused = max(8 * values.itemsize - data.BitsStored, 0)
     values = values.view(f"{'i' if data.PixelRepresentation else 'u'}{values.itemsize}")
     values = values << unused >> unused
-    if data.PhotometricInterpretation.startswith("YBR_FULL"):
+    if is_ybr:
         return pydicom.pixels.convert_color_space(values, "YBR_FULL", "RGB")
     return values
+
+
+def _is_ycbcr(frame: bytes, *, default: bool) -> bool:
+    """What a lossy JPEG stream says of its own colours, which counts for more than the header."""
+    position, found = 2, default
+    while frame[position : position + 1] == b"\xff" and (marker := frame[position + 1]) != 0xDA:
+        segment = frame[position + 4 : position + 2 + int.from_bytes(frame[position + 2 :][:2])]
+        if marker == 0xE0 and segment.startswith(b"JFIF"):
+            found = True
+        elif marker == 0xEE and segment.startswith(b"Adobe"):
+            found = segment[11:12] == b"\1"
+        elif marker == 0xC3:  # Lossless encoders write JFIF whatever they hold.
+            return default
+        elif marker in (0xC0, 0xC1, 0xC2) and segment[6::3].upper() == b"RGB":
+            return False
+        position += 4 + len(segment)
+    return found
 
 
 def _decode_frame(decode: Callable, frame: bytes, shape: tuple[int, int, int]) -> np.ndarray:
@@ -168,10 +194,13 @@ def _number(data: Any, name: str, default: float = 0) -> float:
     return default if value in (None, "") else float(np.ravel(value)[0])
 
 
-def _window(data: Any) -> Callable[[np.ndarray], Float[np.ndarray, "..."]] | None:
+def _window(
+    data: Any, *, is_signed: bool
+) -> Callable[[np.ndarray], Float[np.ndarray, "..."]] | None:
     """The file's first VOI table, or else its first window, as a function to 0 to 1."""
     if (tables := data.get("VOILUTSequence")) and tables[0].get("LUTData"):
-        return lambda values: _look_up(tables[0], values) / (2 ** tables[0].LUTDescriptor[2] - 1)
+        white = 2 ** tables[0].LUTDescriptor[2] - 1
+        return lambda values: _look_up(tables[0], values, is_signed) / white
     centre, width = _number(data, "WindowCenter"), _number(data, "WindowWidth")
     if width <= 0:
         return None
@@ -183,9 +212,13 @@ def _window(data: Any) -> Callable[[np.ndarray], Float[np.ndarray, "..."]] | Non
     return lambda values: 0.5 + (values - centre) / width if width > 0 else 1.0 * (values > centre)
 
 
-def _look_up(table: Any, values: Real[np.ndarray, "*shape"]) -> Real[np.ndarray, "*shape"]:
+def _look_up(
+    table: Any, values: Real[np.ndarray, "*shape"], is_signed: bool
+) -> Real[np.ndarray, "*shape"]:
     """Applies a table. pydicom's functions wrap the index around in one that has 8-bit entries."""
     count, first, _ = table.LUTDescriptor
+    # The first value is signed if the inputs can be (PS3.3 C.11.2.1.1), which implicit VR hides.
+    count, first = count % 2**16, first - 2**16 if is_signed and first >= 2**15 else first
     entries = table.LUTData
     if isinstance(entries, bytes):
         size = 2 if len(entries) >= 2 * (count or 2**16) else 1

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from eqtrain.data import pixels
 from eqtrain.data.formats import deep_colour
-from eqtrain.data.formats.samples import MAX_PIXELS, Samples, too_large
+from eqtrain.data.formats.samples import MAX_PIXELS, Samples, UnreadableImage, too_large
 
 # Pillow knows more formats, but runs other programs for some of them (Ghostscript for EPS).
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
@@ -45,6 +45,23 @@ def open_image(file: IO[bytes]) -> Image.Image:
     return image
 
 
+def require_one_page(file: IO[bytes]) -> None:
+    """Refuses a TIFF stack. A smaller page is a preview, and one that is marked so is a mask."""
+    try:
+        image = open_image(file)
+        size = image.size
+        image.seek(1)
+        is_stack = (
+            image.size == size and not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 5
+        )
+    except Exception:  # It has one page, or its reader will say what is wrong.
+        return
+    if is_stack:
+        raise UnreadableImage(
+            "it is a TIFF stack. Save each page that you need as a file of its own."
+        )
+
+
 def misses_key(image: Image.Image) -> bool:
     """Whether Pillow by itself would miss the colour that stands for transparent."""
     layout = deep_colour.raw_mode(image)
@@ -52,7 +69,7 @@ def misses_key(image: Image.Image) -> bool:
 
 
 def is_grey(file: IO[bytes]) -> bool:
-    return _is_grey(open_image(file))
+    return is_grey_image(open_image(file))
 
 
 def read_profile(file: IO[bytes]) -> bytes | None:
@@ -105,7 +122,7 @@ def to_array(
     """A Pillow image of any mode, as `read_image` returns it."""
     if pixel_range is not None:
         return to_samples(image).to_pixels(channels, dtype, pixel_range)
-    channels = channels or (1 if _is_grey(image) else 3)
+    channels = channels or (1 if is_grey_image(image) else 3)
     image = _upright(image)
     if image.mode in _DEEP_GREY_MODES:
         return _deep_grey(image).to_pixels(channels, dtype)
@@ -118,7 +135,7 @@ def with_alpha(
     image: Image.Image, channels: int | None, dtype: Any
 ) -> UInt[np.ndarray, "height width channels"]:
     """An image of 8 bits, with its transparency as the last channel."""
-    mode = "LA" if (_is_grey(image) if channels is None else channels == 1) else "RGBA"
+    mode = "LA" if (is_grey_image(image) if channels is None else channels == 1) else "RGBA"
     return _from_8_bits(np.array(_upright(image).convert("RGBA").convert(mode)), dtype)
 
 
@@ -138,7 +155,7 @@ def _from_8_bits(array: UInt[np.ndarray, "*shape"], dtype: Any) -> UInt[np.ndarr
     return array if dtype == np.uint8 else array * np.uint16(257)
 
 
-def _is_grey(image: Image.Image) -> bool:
+def is_grey_image(image: Image.Image) -> bool:
     """Whether the header says grey. No pixel is read."""
     if image.mode in ("P", "PA"):
         palette = image.getpalette() or []

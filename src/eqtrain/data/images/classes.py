@@ -14,8 +14,10 @@ def renumbered(source: ImageSource, classes: Sequence[str]) -> ImageSource:
     """`source` with labels or tags that index `classes`, which has all that its images show."""
     if source.classes is None or source.classes == tuple(classes):
         return source
-    position = {name: i for i, name in enumerate(classes)}
-    new = np.array([position.get(name, -1) for name in source.classes], np.int32)
+    position = {naming.class_key(name): i for i, name in enumerate(classes)}
+    position |= {name: i for i, name in enumerate(classes)}
+    keys = (name if name in position else naming.class_key(name) for name in source.classes)
+    new = np.array([position.get(key, -1) for key in keys], np.int32)
     if source.tags is None:
         return dataclasses.replace(source, labels=new[source.labels], classes=tuple(classes))
     tags = np.zeros((len(source), len(classes)), bool)
@@ -28,19 +30,15 @@ def share_classes(sources: Mapping[str, ImageSource]) -> dict[str, ImageSource]:
     own = sources["train"].classes
     if own is None:
         return dict(sources)
-    classes = with_unseen(own, [name for x in sources.values() for name in shown_classes(x)])
-    return {split: renumbered(source, classes) for split, source in sources.items()}
-
-
-def with_unseen(classes: Sequence[str], shown: Sequence[str]) -> tuple[str, ...]:
-    """The training `classes`, and after them, with a warning, those of `shown` that they lack."""
-    unseen = naming.sort_classes(set(shown) - set(classes))
+    known = set(map(naming.class_key, own))
+    shown = (name for source in sources.values() for name in shown_classes(source))
+    unseen = naming.sort_classes(name for name in shown if naming.class_key(name) not in known)
     if unseen:
         warn(
             f"The training images have no class {abridge(map(repr, unseen))}, which other splits "
-            f"have. Classes are matched by name, and theirs are {abridge(map(repr, classes))}."
+            f"have. Classes are matched by name, and theirs are {abridge(map(repr, own))}."
         )
-    return *classes, *unseen
+    return {split: renumbered(source, (*own, *unseen)) for split, source in sources.items()}
 
 
 def shown_classes(source: ImageSource) -> list[str]:

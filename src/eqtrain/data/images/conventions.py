@@ -6,9 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Shaped, UInt8
 
-from eqtrain._base.errors import InputError, warn
+from eqtrain._base.errors import InputError
 from eqtrain.data import pixels
-from eqtrain.data.images import depth
 from eqtrain.data.options import NeedsOption
 
 
@@ -75,15 +74,8 @@ def has_channels_first(origin: str, shape: tuple[int, ...], stated: bool | None)
 
 def infer_range(origin: str, sample: Shaped[np.ndarray, "..."]) -> tuple[float, float]:
     """The values of black and white, if `sample` leaves no doubt about them."""
-    if sample.dtype.kind not in "buif":
-        raise InputError(f"{origin} holds {sample.dtype}, but pixels are numbers.")
     low, high = float(sample.min()), float(sample.max())
     if sample.dtype == np.uint8:
-        if high == 1:
-            warn(
-                f"{origin} seems to hold only 0 and 1, and white in uint8 is 255. "
-                "If the images are binary, save them as bool, or set pixel_range to (0, 1)."
-            )
         return 0, 255
     # The first range that holds the values is chosen, provided that they use enough of it.
     # Otherwise standardised images, or ones from 0 to 16, would be read as very dark ones.
@@ -95,8 +87,6 @@ def infer_range(origin: str, sample: Shaped[np.ndarray, "..."]) -> tuple[float, 
     }
     for (black, white), is_evident in evidence.items():
         if is_evident and Convention(False, black, white).fits(sample):
-            if white == 65535 and high < white / 4:
-                warn(f"The values sampled from {origin} reach only {high:g}. {depth.advice(high)}")
             return black, white
     raise NeedsOption(
         f"The values of {origin} run from {low:g} to {high:g}, so black and white are unknown. "

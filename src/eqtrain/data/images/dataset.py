@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float32, Int, Int32, Shaped, UInt8
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain.data.combining import Subset
 from eqtrain.data.formats.decoding import UnreadableImage
+from eqtrain.data.options import NeedsOption
 from eqtrain.data.pixels import resize_and_crop_unchecked, to_channels
 from eqtrain.data.source import Source, digest, evenly_spaced
 
@@ -45,7 +46,7 @@ class ImageSource(Source):
     groups: Shaped[np.ndarray, " size"] | None = None
     replace_unreadable: bool = False
     _assumed_grey: bool = False
-    """Whether `channels` is 1 only because a sample was grey. If so, colour gets a warning."""
+    """Whether `channels` is 1 only because a sample was grey. If so, colour is refused."""
     replaced: dict[str, str] = dataclasses.field(default_factory=dict)
     tags: Bool[np.ndarray, "size classes"] | None = None
     target_names: tuple[str, ...] | None = None
@@ -115,9 +116,10 @@ class ImageSource(Source):
         """
         image = self._pixels.example(index)
         if self._assumed_grey and image.shape[-1] == 3 and (image != image[..., :1]).any():
-            warn(
-                f"{self.name(index)} is in colour, and is turned grey like the other images. "
-                "Set channels to 3 to keep its colour, or to 1 to confirm."
+            raise NeedsOption(
+                f"{self.name(index)} is in colour, but the images that were sampled are grey. Set "
+                "channels to 3 to keep its colour, or to 1 to turn it grey.",
+                "channels",
             )
         return to_channels(image, self.channels)
 
@@ -151,6 +153,11 @@ class ImageSource(Source):
         """Those of the fields `labels`, `tags`, `targets` and `groups` that are not `None`."""
         fields = {name: getattr(self, name) for name in ("labels", "tags", "targets", "groups")}
         return {name: values for name, values in fields.items() if values is not None}
+
+
+def pixels_fingerprint(images: ImageSource) -> str | None:
+    """Tells which images they are, whatever is known about them."""
+    return images._pixels.fingerprint
 
 
 class _Resized(Source):
@@ -197,6 +204,6 @@ class ImageSplits(NamedTuple):
     train: ImageSource
     """The training images, or all images if the data has no splits."""
     valid: ImageSource | None = None
-    """The validation images. In data such as MNIST, which has none, these are the test images."""
+    """The validation images, if the data declares any."""
     test: ImageSource | None = None
-    """The test images, unless they serve as `valid`. They may lack labels."""
+    """The test images, which may lack labels."""

@@ -13,7 +13,6 @@ import numpy as np
 
 from eqtrain.data import naming
 from eqtrain.data.formats import decoding
-from eqtrain.data.formats.delimited import Table
 from eqtrain.data.options import NeedsOption
 from eqtrain.data.source import digest, evenly_spaced
 
@@ -43,17 +42,6 @@ def departures(
     if pixel_range and any(_is_changed_by(pixel_range, path) for path in sample):
         found.append(tuple(map(float, pixel_range)))
     return found
-
-
-def ordering_column(table: Table) -> str:
-    """The column whose splits are read one after the other when all become one, or else "".
-
-    Stored runs rely on the order, in which only a table's `split` has ever had a say.
-    """
-    if len(positions := table.positions("split")) != 1:
-        return ""
-    cells = table.columns({0: positions[0]})[1][0]
-    return "split" if "train" in map(naming.canonical_split, set(cells)) else ""
 
 
 def _sample(root: Path, names: Sequence[str], count: int) -> list[Path]:

@@ -3,8 +3,9 @@
 import collections
 import functools
 import hashlib
+import itertools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +14,9 @@ from jaxtyping import Float, Int
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.data import prefetch
-from eqtrain.data.images import depth, opening, tables
+from eqtrain.data.images import finding, interpreting, likeness
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.options import Options
+from eqtrain.data.options import NeedsOption, Options
 from eqtrain.data.source import evenly_spaced
 
 VERSION = 1
@@ -25,6 +26,7 @@ class _ImageSummary(NamedTuple):
     size: tuple[int, ...]
     histogram: Int[np.ndarray, " 256"]
     checksum: bytes
+    thumbnail: bytes
 
 
 def survey(
@@ -37,18 +39,17 @@ def survey(
     """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        if table := opening.find_table(path, options):
-            # Not through `open_path`, which would stop at bad rows.
-            listing = tables.read_listing(table, options)
-            sources = tables.to_sources(listing, options.channels)
-            examples, targets = len(listing.rows), listing.targets
-            problems = [f"{table}, {fault}" for fault in listing.faults]
-        else:
-            sources = opening.open_path(path, options)
-            examples, problems = sum(map(len, sources.values())), []
-            targets = _concatenate_present(source.targets for source in sources.values())
-        opening.warn_of_shared_groups(sources)
-        pixels, unreadable, faults = _read_images(sources, sample, options)
+        found = interpreting.read_parts(finding.find_parts(path, options), options)
+        problems = [f"{x.part.origin}, {fault}" for x in found for fault in x.describe_faults()]
+        try:
+            sources = interpreting.to_sources(found, options)
+        except NeedsOption as error:  # Images without contrast can still be counted.
+            sources = interpreting.to_sources(found, options, needs_contrast=False)
+            problems.append(str(error))
+        examples = sum(len(x.images) for x in found)
+        targets = _concatenate_present(x.annotations.found.get("targets") for x in found)
+        pixels, unreadable, faults = _read_images(sources, sample)
+        faults += _shared_groups(sources)
     problems += unreadable + faults + list(dict.fromkeys(str(x.message) for x in caught))
     report = {
         "format_version": VERSION,
@@ -58,7 +59,7 @@ def survey(
         "splits": {split: len(source) for split, source in sources.items()},
         **pixels,
         **_describe_classes(sources),
-        **_describe_targets(targets),
+        **_describe_targets(targets, found[0].annotations.target_names),
     }
     groups = _concatenate_present(source.groups for source in sources.values())
     if groups is not None:
@@ -66,13 +67,18 @@ def survey(
     return report | {"problems": problems}, sources
 
 
+def _shared_groups(sources: Mapping[str, ImageSource]) -> list[str]:
+    parts = [set(x.groups.tolist()) for x in sources.values() if x.groups is not None]
+    shared = {group for a, b in itertools.combinations(parts, 2) for group in a & b}
+    return [f"These groups are in more than one split: {abridge(sorted(shared))}."] * bool(shared)
+
+
 def _read_images(
-    sources: Mapping[str, ImageSource], sample: int | None, options: Options
+    sources: Mapping[str, ImageSource], sample: int | None
 ) -> tuple[dict[str, Any], list[str], list[str]]:
     """The statistics of the pixels, the unreadable images, and the problems of the others."""
     sizes, histogram = collections.Counter(), np.zeros(256, np.int64)
-    first_seen: dict[bytes, tuple[str, int]] = {}
-    unreadable, repeats, flat, contrasty = [], [], [], []
+    unreadable, seen = [], []
     for split, source in sources.items():
         indices = evenly_spaced(len(source), sample or len(source))
         summarize = functools.partial(_summarize, source.select(np.array(indices)))
@@ -83,13 +89,8 @@ def _read_images(
                 continue
             sizes[summary.size] += 1
             histogram += summary.histogram
-            is_flat = np.ptp(summary.histogram.nonzero()[0]) <= depth.MAX_FLAT_CONTRAST
-            (flat if is_flat else contrasty).append(source.name(index))
-            other, other_index = first_seen.setdefault(summary.checksum, (split, index))
-            if other != split:
-                repeats.append(
-                    f"{source.name(index)} is the same as {sources[other].name(other_index)}."
-                )
+            seen.append(likeness.Seen(split, index, summary.checksum, summary.thumbnail))
+    repeats = likeness.describe_repeats(sources, seen)
     if not sizes:
         return {"images_read": 0}, unreadable, repeats
     levels = np.arange(256) / 255
@@ -102,8 +103,7 @@ def _read_images(
         "pixel_mean": float(mean),
         "pixel_std": float(np.average((levels - mean) ** 2, weights=histogram) ** 0.5),
     }
-    dark = [] if options.pixel_range else depth.describe_unused_bits(flat, contrasty)
-    return statistics, unreadable, dark + repeats
+    return statistics, unreadable, repeats
 
 
 def _summarize(source: ImageSource, index: int) -> _ImageSummary | str:
@@ -114,7 +114,8 @@ def _summarize(source: ImageSource, index: int) -> _ImageSummary | str:
         return str(error)
     # The height is hashed too, so that the same bytes in another shape are another image.
     checksum = hashlib.blake2b(image.tobytes(), digest_size=16, person=b"%d" % len(image)).digest()
-    return _ImageSummary(image.shape[:2], np.bincount(image.ravel(), minlength=256), checksum)
+    histogram = np.bincount(image.ravel(), minlength=256)
+    return _ImageSummary(image.shape[:2], histogram, checksum, likeness.thumbnail(image))
 
 
 def _concatenate_present(columns: Iterable[np.ndarray | None]) -> np.ndarray | None:
@@ -123,24 +124,26 @@ def _concatenate_present(columns: Iterable[np.ndarray | None]) -> np.ndarray | N
 
 
 def _describe_classes(sources: Mapping[str, ImageSource]) -> dict[str, Any]:
-    labels = _concatenate_present(source.labels for source in sources.values())
-    if labels is None:
+    classes = next((source.classes for source in sources.values() if source.classes), ())
+    if (tags := _concatenate_present(source.tags for source in sources.values())) is not None:
+        counts = dict(zip(classes, tags.sum(0).tolist(), strict=True))
+        return {"tags": counts, "untagged": int((~tags.any(1)).sum())}
+    if (labels := _concatenate_present(source.labels for source in sources.values())) is None:
         return {}
-    classes = next(source.classes for source in sources.values() if source.classes)
     counts = np.bincount(labels, minlength=len(classes)).tolist()
     return {"classes": dict(zip(classes, counts, strict=True))}
 
 
-def _describe_targets(targets: Float[np.ndarray, " size"] | None) -> dict[str, float]:
-    if targets is None or np.isnan(targets).all():
+def _describe_targets(targets: np.ndarray | None, names: Sequence[str] | None) -> dict[str, Any]:
+    def statistics(values: Float[np.ndarray, " size"]) -> dict[str, float]:
+        valid = values[~np.isnan(values)].astype(np.float64)
+        return {x: float(getattr(valid, x)()) for x in ("mean", "std", "min", "max")}
+
+    if targets is None or np.isnan(targets).all(0).any():
         return {}
-    valid = targets[~np.isnan(targets)].astype(np.float64)
-    return {
-        "target_mean": float(valid.mean()),
-        "target_std": float(valid.std()),
-        "target_min": float(valid.min()),
-        "target_max": float(valid.max()),
-    }
+    if names:
+        return {"targets": dict(zip(names, map(statistics, targets.T), strict=True))}
+    return {f"target_{name}": x for name, x in statistics(targets).items()}
 
 
 def to_text(report: Mapping[str, Any]) -> str:
@@ -164,11 +167,15 @@ def to_text(report: Mapping[str, Any]) -> str:
         ).format(**report)
     if "classes" in report:
         lines["classes"] = f"{len(report['classes']):,}: {counts('classes')}"
+    if "tags" in report:
+        untagged = f"{report['untagged']:,} images have none"
+        lines["tags"] = f"{len(report['tags']):,}: {counts('tags')}; {untagged}"
+    spread = "mean {mean:.6g}, deviation {std:.6g}, from {min:.6g} to {max:.6g}"
     if "target_mean" in report:
-        lines["targets"] = (
-            "mean {target_mean:.6g}, deviation {target_std:.6g}, "
-            "from {target_min:.6g} to {target_max:.6g}"
-        ).format(**report)
+        lines["targets"] = spread.replace("{", "{target_").format(**report)
+    if "targets" in report:
+        each = (f"{name}: {spread.format(**x)}" for name, x in report["targets"].items())
+        lines["targets"] = abridge(each, limit=20, separator="\n" + " " * 12)
     if "groups" in report:
         lines["groups"] = f"{report['groups']:,}"
     problems = [f"{len(report['problems']):,}", *report["problems"]]

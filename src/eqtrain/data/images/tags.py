@@ -1,12 +1,14 @@
 """Tags: any number of classes for one image, listed in a cell or marked in a column each."""
 
 import ast
+import contextlib
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int8, Shaped
+from jaxtyping import Bool, Int8
 
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.text import decode_value
@@ -23,15 +25,29 @@ _TRUTHS = {
 }
 
 
-def to_text(values: Shaped[np.ndarray, " size"]) -> list[str]:
-    """The values of an array, as the cells of a table would have them."""
+def to_text(values: Sequence[Any] | np.ndarray) -> list[str]:
+    """The values of a field, as the cells of a table would have them."""
 
-    def spell(value: object) -> str:
+    def spell(value: Any) -> str:
         if isinstance(value, bytes):
             return decode_value(value)
         return json.dumps(value) if isinstance(value, list) else "" if value is None else str(value)
 
-    return list(map(spell, values.tolist()))
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    return [x if type(x) is str else spell(x) for x in values]
+
+
+def require_room(texts: Iterable[str], count: int) -> None:
+    """NumPy pads every text to the longest, with four bytes for a character."""
+    if 4 * (longest := max(map(len, texts))) * count > 2**32:
+        raise InputError(f"The groups have names of {longest:,} characters. Choose another field.")
+
+
+def is_matrix(rows: Sequence[Any] | np.ndarray) -> bool:
+    """Whether lists of one length say yes or no to each class, as opposed to listing tags."""
+    if isinstance(rows, np.ndarray):
+        return rows.dtype.kind in "buif"
+    return all(row is not None and set(row) <= {0, 1} for row in rows) and len(rows[0]) > 1
 
 
 def _spelling(cell: str) -> str:
@@ -78,11 +94,12 @@ def read_lists(
 ) -> tuple[tuple[str, ...], Bool[np.ndarray, "size classes"]]:
     """The classes that cells like `a|b` or `["a", "b"]` list, and which each image has."""
     distinct = {cell: row for row, cell in enumerate(dict.fromkeys(cells))}
-    lists = {cell: _parse_list(cell) for cell in distinct}
+    lists = {cell: _parse_list(origin, cell) for cell in distinct}
     plain = [cell for cell, names in lists.items() if names is None]
     separator = separator or _infer_separator(origin, plain)
     lists |= {cell: re.split(rf"{re.escape(separator)}|[\r\n]", cell) for cell in plain}
-    names = [{naming.class_name(x.strip()) for x in lists[cell] or ()} - {""} for cell in distinct]
+    spelling = naming.spellings(x.strip() for cell in cells for x in lists[cell] or ())
+    names = [{spelling[x.strip()] for x in lists[cell] or ()} - {""} for cell in distinct]
     classes = naming.sort_classes(name for some in names for name in some)
     if not classes:
         raise InputError(f"{origin} lists no tags. Name another column.")
@@ -91,7 +108,6 @@ def read_lists(
             f"{origin} has {len(classes):,} tags for {len(cells):,} images, which is over the "
             f"limit of {MAX_TAG_CELLS:,} pairs. Leave out the rare tags."
         )
-    naming.warn_of_alike(origin, classes)
     position = {name: i for i, name in enumerate(classes)}
     marks = np.zeros((len(distinct), len(classes)), bool)
     for row, some in enumerate(names):
@@ -99,17 +115,37 @@ def read_lists(
     return classes, marks[[distinct[cell] for cell in cells]]
 
 
-def _parse_list(cell: str) -> list[str] | None:
-    """The items of a list as JSON or pandas writes it, or `None` if `cell` is no such list."""
-    if cell in naming.MISSING:
-        return []
-    if cell.startswith("[") and cell.endswith("]"):
+def is_list(cell: str) -> bool:
+    """Whether a cell lists several things beyond doubt, or is a piece of JSON."""
+    return "|" in cell or isinstance(_literal(cell), list | dict)
+
+
+def _literal(cell: str) -> Any:
+    """What JSON, Python or NumPy wrote as `cell`, if it is in brackets."""
+    if cell[:1] + cell[-1:] in ("[]", "{}"):
         # NumPy prints no commas between the items, and Python would join such strings into one.
         text = re.sub(r"""(?<=['"\d])\s+(?=['"\d])""", ",", cell) if "," not in cell else cell
-        try:
-            return [str(item) for item in ast.literal_eval(text)]
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return None
+        for parse, source in (json.loads, cell), (ast.literal_eval, text):
+            with contextlib.suppress(
+                ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+            ):
+                return parse(source)
+    return None
+
+
+def _parse_list(origin: str, cell: str) -> list[str] | None:
+    """The items of a list, also of one inside `{"choices": ...}`, or `None` for plain text."""
+    found = [] if cell in naming.MISSING else _literal(cell)
+    if isinstance(found, dict) and len(found) == 1:
+        (found,) = found.values()
+        found = [found] if isinstance(found, str) else found if isinstance(found, list) else {}
+    if isinstance(found, list) and not any(isinstance(x, dict | list) for x in found):
+        return list(map(str, found))
+    if isinstance(found, list | dict):
+        raise InputError(
+            f"{origin} has JSON that is no list of classes: {cell[:80]!r}. Export the classes "
+            "alone, or name another column."
+        )
     return None
 
 
@@ -127,25 +163,18 @@ def _infer_separator(origin: str, cells: Sequence[str]) -> str:
     return "|"
 
 
-def warn_if_tags(origin: str, classes: Collection[str]) -> None:
-    """Warns if some of `classes` look like lists of the others."""
-    known = set(classes)
+def likely_lists(classes: set[str]) -> list[str]:
+    """Those of `classes` that look like lists of the others, between commas or spaces."""
 
-    def is_list(name: str) -> bool:
-        if "|" in name or _parse_list(name):
-            return True
+    def joins_others(name: str) -> bool:
         # "tench, Tinca tinca" and "great white shark" are names, since their parts are no classes.
         parts = ([x.strip() for x in name.split(mark)] for mark in ";, " if mark in name)
-        return any(set(some) <= known for some in parts)
+        return any(set(some) <= classes for some in parts)
 
-    lists = sorted(filter(is_list, known))
+    lists = sorted(filter(joins_others, classes))
     # Where no tag ever stands alone, the same ones still recur in few and short combinations.
     for mark in ";, ":
-        parts = [x.strip() for name in known if mark in name for x in name.split(mark)]
-        if not lists and len(known) > len(set(parts)) > 0 and len(parts) > 4 * len(set(parts)):
-            lists = sorted(name for name in known if mark in name)
-    if lists:
-        warn(
-            f"{origin} seems to list tags, as in {abridge(map(repr, lists), limit=3)}, but each "
-            "combination is read as a class of its own. To read tags, set tag_columns."
-        )
+        parts = [x.strip() for name in classes if mark in name for x in name.split(mark)]
+        if not lists and len(classes) > len(set(parts)) > 0 and len(parts) > 4 * len(set(parts)):
+            lists = sorted(name for name in classes if mark in name)
+    return lists

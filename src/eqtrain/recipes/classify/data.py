@@ -1,39 +1,40 @@
 """Labelled images, in the shapes that training and evaluation take."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import eqtrain as et
-from eqtrain.data import ImageSource, digits, resize
+from eqtrain.data import ImageSource, ImageSplits, digits, resize
 from eqtrain.recipes.classify.config import Config
 
 
-def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
-    """The training and validation images, with labels or tags that index the same classes.
+def open_data(config: Config, data: Any = None) -> ImageSplits:
+    """The training, validation and test images, with labels or tags that index the same classes.
 
     They come from `data` if that is given, else from `config.data`, else from the built-in digits.
     """
     if data is None:
         data = config.data or digits()
-    train, valid = config.open_data(data, **config.label_options)
+    train, valid, test = config.open_splits(data, **config.label_options)
     multilabel = config.multilabel or train.tags is not None
-    classes = config.classes or _inherited_classes(config, train, valid, multilabel)
+    classes = config.classes or _inherited_classes(config, train, [valid, test], multilabel)
     train = with_classes(train, classes, config.data or "the data", multilabel=multilabel)
-    return train, valid and with_classes(
-        valid, train.classes, "the validation split", multilabel=multilabel
-    )
+    alike = functools.partial(with_classes, classes=train.classes, multilabel=multilabel)
+    valid = valid and alike(valid, origin="the validation split")
+    return ImageSplits(train, valid, test and alike(test, origin="the test split"))
 
 
 def validation_images(config: Config) -> ImageSource:
     """The images that the run of `config` was validated on."""
-    return config.own_validation(*open_data(config))
+    return config.own_validation(*open_data(config)[:2])
 
 
 def _inherited_classes(
-    config: Config, train: ImageSource, valid: ImageSource | None, multilabel: bool
+    config: Config, train: ImageSource, others: list[ImageSource | None], multilabel: bool
 ) -> tuple[str, ...] | None:
     """The classes of the run that this one starts from, if they include all of this data's."""
     source = config.init_config
@@ -41,7 +42,7 @@ def _inherited_classes(
         return None
     if config.init_only == ("backbone",) and source.run_dir != config.run_dir:
         return None  # The head is new, so it needs no outputs but this data's.
-    shown = {name for x in (train, valid) if x for name in _shown_classes(x)}
+    shown = {name for x in (train, *others) if x for name in _shown_classes(x)}
     return source.classes if shown <= set(source.classes or ()) else None
 
 

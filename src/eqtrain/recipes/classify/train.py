@@ -26,18 +26,19 @@ def train(config: Config, data: Any = None) -> et.Result:
     `data` replaces `config.data`, and may be anything that `open_images` takes.
     """
     config = config.inherit()
-    train_images, valid_images = open_data(config, data)
+    train_images, valid_images, test_images = open_data(config, data)
     config = complete_config(config, train_images)
     loader = training_loader(config, train_images)
     step, state, phases = config.start(make_loss(config), loader, make_head(config))
     config.introduce(train_images, valid_images)
-    valid: dict[str, Any] = {}
-    if valid_images and config.multilabel:
-        valid = {"valid": TagValidation(config, step, valid_images)}
-        if config.best_metric == "top1":  # The default, which tags do not have.
+    others = {"valid": valid_images, "test": test_images}
+    if config.multilabel:
+        valid: dict[str, Any] = {k: TagValidation(config, step, x) for k, x in others.items() if x}
+        if valid_images and config.best_metric == "top1":  # The default, which tags do not have.
             config = config.settle(best_metric="map")
-    elif valid_images:
-        valid = {"valid": evaluation_loader(config, valid_images), "valid_fn": make_measure(config)}
+    else:
+        valid = {name: evaluation_loader(config, x) for name, x in others.items() if x}
+        valid |= {"valid_fn": make_measure(config)} if valid else {}
     pictures = log_pictures(config, loader)
     result = config.fit(step, state, loader, **valid, phases=phases, pictures=pictures)
     if valid_images and result.valid and result.step:

@@ -8,27 +8,30 @@ import numpy as np
 from PIL import Image
 
 import eqtrain as et
-from eqtrain.data import ImageSource, digits, open_images, resize
+from eqtrain.data import ImageSource, ImageSplits, digits, open_images, resize
 from eqtrain.recipes.regress.config import Config
 
 _TURNS_PER_DIGIT, _LARGEST_ANGLE = 6, 60
 
 
-def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
-    """The training and validation images, which must have targets.
+def open_data(config: Config, data: Any = None) -> ImageSplits:
+    """The training, validation and test images, which must have targets.
 
     They come from `data` if that is given, else from `config.data`, else from `turned_digits`.
     """
     if data is None:
         data = config.data or turned_digits()
-    train, valid = config.open_data(data, **config.target_options)
+    train, valid, test = config.open_splits(data, **config.target_options)
     train = with_targets(train, config.target_names, config.data or "the data")
-    return train, valid and with_targets(valid, train.target_names, "the validation split")
+    valid = valid and with_targets(valid, train.target_names, "the validation split")
+    return ImageSplits(
+        train, valid, test and with_targets(test, train.target_names, "the test split")
+    )
 
 
 def validation_images(config: Config) -> ImageSource:
     """The images that the run of `config` was validated on."""
-    return config.own_validation(*open_data(config))
+    return config.own_validation(*open_data(config)[:2])
 
 
 def with_targets(images: ImageSource, names: Sequence[str] | None, origin: Any) -> ImageSource:

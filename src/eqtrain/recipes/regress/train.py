@@ -21,7 +21,7 @@ def train(config: Config, data: Any = None) -> et.Result:
     `data` replaces `config.data`, and may be anything that `open_images` takes.
     """
     config = config.inherit("head_width")
-    train_images, valid_images = open_data(config, data)
+    train_images, valid_images, test_images = open_data(config, data)
     config = complete_config(config, train_images)
     loader = make_loader(config, train_images)
     step, state, phases = config.start(make_loss(config), loader, make_head(config))
@@ -30,7 +30,10 @@ def train(config: Config, data: Any = None) -> et.Result:
         config = config.settle(best_metric="loss")  # Targets in different units share no rmse.
     valid = Validation(config, step, train_images, valid_images) if valid_images else None
     pictures = valid and valid.log_pictures
-    result = config.fit(step, state, loader, valid=valid, pictures=pictures, phases=phases)
+    test = Validation(config, step, train_images, test_images) if test_images else None
+    result = config.fit(
+        step, state, loader, valid=valid, test=test, pictures=pictures, phases=phases
+    )
     announce_predict(config, "regress", has_images=bool(valid_images) and data is None)
     return result
 

@@ -107,7 +107,7 @@ class PatchConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(et.TrainConfig):
+class Config(kit.SplitTrainConfig):
     """Trains a model that enlarges images by any factor.
 
     Repeating the command resumes the run.
@@ -127,9 +127,6 @@ class Config(et.TrainConfig):
     """A folder of images, or a packed store. By default scikit-image's photographs."""
     valid_data: Path | None = None
     """The validation images. By default the data's own, or a part of it."""
-    read: kit.ReadConfig = kit.ReadConfig()
-    valid_fraction: float = 0.1
-    """The share held out for validation, if there are no other validation images."""
     valid_patches: int = 256
     """The number of validation patches, which are the same each time."""
     cache_megabytes: int = 1024
@@ -154,8 +151,6 @@ class Config(et.TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.valid_fraction < 1:
-            raise et.InputError(f"valid_fraction must lie in [0, 1), but is {self.valid_fraction}.")
         kit.require_at_least(1, valid_patches=self.valid_patches)
         kit.require_at_least(0, cache_megabytes=self.cache_megabytes, tv_weight=self.tv_weight)
 

@@ -12,7 +12,7 @@ from jaxtyping import UInt8
 
 import eqtrain as et
 from eqtrain import kit
-from eqtrain.data import ImageSource, open_images, resize, split
+from eqtrain.data import ImageSource, ImageSplits, open_images, resize
 from eqtrain.recipes.superres.config import Config, PatchConfig
 from eqtrain.recipes.superres.model import locate
 
@@ -25,22 +25,17 @@ _HELD_OUT = "camera.png chelsea.png rocket.jpg"
 _MIN_BATCHES_PER_EPOCH = 16
 
 
-def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
-    """The training and validation images.
+def open_data(config: Config, data: Any = None) -> ImageSplits:
+    """The training, validation and test images.
 
     They come from `data` if that is given, else from `config.data`, else from scikit-image.
     """
     if data is None:
         data = config.data or {"train": photographs(_TRAINING), "valid": photographs(_HELD_OUT)}
-    train, valid, _ = config.read.open(data, channels=3, images_only=True)
-    if config.valid_data is not None:
-        # These columns are those of the training data.
-        read = dataclasses.replace(config.read, split_column=None, group_column=None)
-        valid = read.open([config.valid_data], channels=3).train
-        return open_images({"train": train, "valid": valid})[:2]  # This warns of shared images.
-    if valid is None and config.valid_fraction:
-        return split(train, config.valid_fraction, seed=config.seed)
-    return train, valid
+    # The columns are those of the training data.
+    read = dataclasses.replace(config.read, split_column=None, group_column=None)
+    valid = config.valid_data and read.open([config.valid_data], channels=3).train
+    return config.open_splits(data, valid=valid, channels=3, images_only=True)
 
 
 def photographs(names: str) -> ImageSource:

@@ -20,7 +20,7 @@ def train(config: Config, data: Any = None) -> et.Result:
     `data` replaces `config.data`, and may be anything that `open_images` takes.
     """
     config = config.inherit("model", but=("model.drop_path",))
-    train_images, valid_images = open_data(config, data)
+    train_images, valid_images, test_images = open_data(config, data)
     loader = training_loader(config, train_images)
     step = make_step(config, loader)
     state = step.init_from(
@@ -31,6 +31,7 @@ def train(config: Config, data: Any = None) -> et.Result:
         state,
         loader,
         valid=valid_images and evaluation_loader(config, valid_images),
+        test=test_images and evaluation_loader(config, test_images),
         pictures=log_pictures(config, step, valid_images) if valid_images else None,
     )
     # The images of a packed store or an array are no files, and cannot serve as the example.

@@ -113,7 +113,7 @@ def evaluate(
     if pictures and source and pictures.resolve().is_relative_to(source.resolve()):
         raise et.InputError(f"--pictures {pictures} would join the data. Choose another folder.")
     if data is None:
-        images = config.own_validation(*open_data(config))
+        images = config.own_validation(*open_data(config)[:2])
     else:
         images = open_images([data], channels=3, pixel_range=config.read.pixel_range).train
     upscaler = Upscaler(model, megabytes=megabytes, ensemble=ensemble)

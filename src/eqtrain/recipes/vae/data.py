@@ -7,20 +7,20 @@ import numpy as np
 from jaxtyping import Array, Float, UInt8
 
 import eqtrain as et
-from eqtrain.data import ImageSource, digits
+from eqtrain.data import ImageSource, ImageSplits, digits
 from eqtrain.recipes.vae.config import Config
 
 _LARGEST_DEFAULT_SIDE = 64
 
 
-def open_data(config: Config, data: Any = None) -> tuple[ImageSource, ImageSource | None]:
-    """The training and validation images.
+def open_data(config: Config, data: Any = None) -> ImageSplits:
+    """The training, validation and test images.
 
     They come from `data` if that is given, else from `config.data`, else from the built-in digits.
     """
     if data is None:
         data = config.data or digits()
-    return config.open_data(data, images_only=True)
+    return config.open_splits(data, images_only=True)
 
 
 def complete_config(config: Config, images: ImageSource) -> Config:

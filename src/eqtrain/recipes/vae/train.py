@@ -19,7 +19,7 @@ def train(config: Config, data: Any = None) -> et.Result:
     `data` replaces `config.data`, and may be anything that `open_images` takes.
     """
     config = config.inherit("image_size", "channels", "model", but=("model.dropout",))
-    train_images, valid_images = open_data(config, data)
+    train_images, valid_images, test_images = open_data(config, data)
     config = complete_config(config, train_images)
     loader = make_loader(config, train_images)
     step = config.make_step(make_loss(config), loader)
@@ -31,6 +31,7 @@ def train(config: Config, data: Any = None) -> et.Result:
         state,
         loader,
         valid=valid_images and make_loader(config, valid_images),
+        test=test_images and make_loader(config, test_images),
         pictures=log_pictures(config, step, valid_images or train_images),
     )
     config.announce(f"Draw more with: eqtrain vae generate {shlex.quote(str(config.run_dir))}")

@@ -268,7 +268,7 @@ def _open_images(config: Config, paths: Sequence[Path]) -> ImageSource:
         raise et.InputError(
             f"The run's data is not at {config.data}. Name images or a data set after the run."
         )
-    train, valid = open_data(config)
+    train, valid, _ = open_data(config)
     return config.own_validation(train.resized(config.image_shape[:2]), valid or train)
 
 

@@ -221,6 +221,9 @@ class Archive:
         self._writer.wait()
         processes.on_first(lambda: self._folder.write_summary(summary))
 
+    def wait(self) -> None:
+        self._writer.wait()
+
     def state_loader(self, step: int | None) -> Callable[[], TrainState | None]:
         """A function that reads the checkpoint of `step`, also after the run has ended."""
         path, like = self._folder.path, self.identity_at(step or 0).like

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain.data import naming
+from eqtrain.data.images.fields import refuse
+from eqtrain.data.images.readers.shards import partitions_of
 
 T = TypeVar("T")
 
@@ -18,12 +20,21 @@ def group_files(root: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
     """The shards `files` below `root` by split, each in the order of their numbers."""
     families: dict[str, list[Path]] = {}
     for path in sorted(files, key=_in_natural_order):
-        folders = [part for part in path.relative_to(root).parts[:-1] if not part.isdigit()]
-        stem = _NUMBERING.sub("", path.stem) or "*"
+        folders = [
+            part
+            for part in path.relative_to(root).parts[:-1]
+            if not part.isdigit() and "=" not in part
+        ]
+        # Writers of partitioned data give their files random names.
+        stem = (
+            "*" if partitions_of(path.relative_to(root)) else _NUMBERING.sub("", path.stem) or "*"
+        )
         families.setdefault("/".join([*folders, stem]), []).append(path)
     splits = choose(root, families)
-    for paths in families.values():
-        _warn_of_missing_shards(paths)
+    for paths in (
+        paths for paths in families.values() if any(paths[0] in x for x in splits.values())
+    ):
+        _require_all_shards(paths)
     return splits
 
 
@@ -63,7 +74,7 @@ def _in_natural_order(path: Path) -> list[str | int]:
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
 
 
-def _warn_of_missing_shards(paths: Sequence[Path]) -> None:
+def _require_all_shards(paths: Sequence[Path]) -> None:
     matches = [_NUMBERING.search(path.stem) for path in paths]
     totals = {int(match[2]) for match in matches if match and match[2]}
     if len(totals) > 1:
@@ -72,7 +83,7 @@ def _warn_of_missing_shards(paths: Sequence[Path]) -> None:
             f"{abridge(path.name for path in paths)}. Remove the older ones."
         )
     if totals and len(paths) < max(totals):
-        warn(
+        refuse(
             f"Only {len(paths):,} of the {max(totals):,} shards that go with {paths[0]} are there. "
-            "Download the others to use all examples."
+            "Download the others. To use only these, take the -of- out of their names."
         )

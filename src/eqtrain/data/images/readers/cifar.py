@@ -1,6 +1,5 @@
 """The binary form of CIFAR-10 and CIFAR-100: rows of one or two labels, and 3 × 32 × 32 bytes."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +8,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from eqtrain._base.errors import InputError, abridge, warn
+from eqtrain._base.errors import InputError, abridge
 from eqtrain.data.formats import contents, stored
-from eqtrain.data.images.containers import assembling
-from eqtrain.data.images.containers.shard import Fields, Records, Shard
-from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.options import NeedsOption, Options
+from eqtrain.data.images.fields import Field, refuse
+from eqtrain.data.images.readers.shards import Records, Shard
 
 _IMAGE_BYTES = 3 * 32 * 32
 _CIFAR_10 = re.compile(r"(?:data_batch_(\d+)|test_batch)\.bin")
@@ -34,35 +31,34 @@ def is_batch(path: Path) -> bool:
     return has_names or path.stat().st_size % (2 + _IMAGE_BYTES) == 0
 
 
-def open_splits(root: Path, files: Sequence[Path], options: Options) -> dict[str, ImageSource]:
+def read_shards(root: Path, files: Sequence[Path]) -> dict[str, list[Shard]]:
     kinds = {(path.parent, _CIFAR_10.fullmatch(path.name) is None) for path in files}
     if len(kinds) > 1:
         found = abridge(path.relative_to(root) for path in files)
         raise InputError(f"{root} holds several data sets: {found}. Open the folder of one.")
-    if options.channels_first is not None:
-        message = f"The layout of CIFAR in {root} is known. Leave out channels_first."
-        raise NeedsOption(message, "channels_first")
-    _, has_two_labels = kinds.pop()
-    if has_two_labels and options.infers_annotations:
-        options = dataclasses.replace(options, label_column="fine_label")
     shards: dict[str, list[Shard]] = {}
     for path in sorted(files, key=lambda path: (len(path.name), path.name)):
         shards.setdefault("test" if "test" in path.name else "train", []).append(_Batch(path))
     numbers = [int(x[1]) for path in files if (x := _CIFAR_10.fullmatch(path.name)) and x[1]]
     if root.is_dir() and len(numbers) < max(numbers, default=0):
-        warn(f"{root} has only the batches {abridge(sorted(numbers))}. Unpack the others too.")
+        refuse(f"{root} has only the batches {abridge(sorted(numbers))}. Unpack the others too.")
     train = shards.pop("train", None) or shards.pop("test")
-    return assembling.open_shards(root, {"train": train} | shards, options)
+    return {"train": train} | shards
 
 
 class _Batch(Shard):
-    def fields(self) -> Fields:
+    channels_first = False
+
+    def fields(self) -> dict[str, Field]:
         classes = {}
         for name, (file, count) in self._labels.items():
             path = self.path.with_name(file)
             classes[name] = contents.read_text(path).split() if path.is_file() else []
             classes[name] = classes[name] or list(map(str, range(count)))
-        return Fields(["image"], list(classes), classes=classes)
+        roles = {name: None if name == "coarse_label" else "label" for name in classes}
+        return {"image": Field("image")} | {
+            k: Field("number", x, roles[k]) for k, x in classes.items()
+        }
 
     def open(self, image: str, names: Sequence[str]) -> tuple[Records, dict[str, list[Any]]]:
         width = len(self._labels) + _IMAGE_BYTES

@@ -1,22 +1,24 @@
 """WebDataset's tar files, in which the files of one example share a name: `7.jpg` and `7.cls`."""
 
+import collections
 import dataclasses
-import itertools
+import functools
 import re
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from eqtrain._base.errors import InputError, abridge, warn
+from eqtrain._base.errors import InputError
+from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain._base.text import decode_value
 from eqtrain.data import directories
 from eqtrain.data.formats import contents, stored
-from eqtrain.data.images.containers.shard import Fields, Records, Shard
+from eqtrain.data.images.fields import Field, kind_of
+from eqtrain.data.images.readers.shards import Records, Shard
 
-_MEMBERS_TO_SAMPLE = 64
 _WHOLE_NUMBERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 _TEXTS = ("txt", "text")
 
@@ -27,45 +29,45 @@ _Example: TypeAlias = dict[str, tarfile.TarInfo]
 class TarShard(Shard):
     """The fields are the suffixes of the files, and the keys of those that are JSON."""
 
-    def fields(self) -> Fields:
-        examples, found = self._first_examples()
-        images = list(dict.fromkeys(name for x in examples for name in _image_fields(x)))
-        if all(len(_image_fields(example)) < 2 for example in examples):
+    def fields(self) -> dict[str, Field]:
+        files, values = self._examples
+        images = list(dict.fromkeys(name for example in files for name in _image_fields(example)))
+        if all(len(_image_fields(example)) < 2 for example in files):
             images = images[:1]  # Images in several formats are still one field.
-        values = list(dict.fromkeys(k for x in found for k, v in x.items() if _is_value(v)))
-        lists = list(dict.fromkeys(k for x in found for k, v in x.items() if _is_list(v)))
-        names = dict.fromkeys(name for x in examples + found for name in x)
-        return Fields(images, values, lists, [x for x in names if x not in images + values + lists])
+        kinds: dict[str, set[Any]] = {}
+        for name, value in (item for found in values for item in found.items()):
+            kinds.setdefault(name, set()).update([] if value is None else [kind_of(value)])
+        order = "other", "list", "text", "number"
+        fields = {k: Field(min(own, key=order.index, default="other")) for k, own in kinds.items()}
+        return dict.fromkeys(images, Field("image")) | fields
 
     def open(self, image: str, names: Sequence[str]) -> tuple[Records, dict[str, list[Any]]]:
-        members, without, values = [], [], {name: [] for name in names}
-        fields = self.fields()
-        has_one_image = len(fields.images) == 1 and "." not in image
-        with stored.reading(self.path), self.path.open("rb") as file:
-            examples = _group(self._members(file))
-            for example in examples:
-                choices = [image, *(_image_fields(example) if has_one_image else ())]
-                member = next((example[name] for name in choices if name in example), None)
-                if member is None or not member.isreg() or member.issparse():
-                    without.append(next(iter(example.values())).name)
+        files, values = self._examples
+        self._refuse_plain_archive([example for example in files if _image_fields(example)])
+        usual = {name for example in files if _image_fields(example) for name in example}
+        members, faults, kept = [], {}, []
+        has_one_image = "." not in image and all(len(_image_fields(x)) < 2 for x in files)
+        for example, found in zip(files, values, strict=True):
+            choices = [image, *(_image_fields(example) if has_one_image else ())]
+            member = next((example[name] for name in choices if name in example), None)
+            if member is None or not member.isreg() or member.issparse():
+                if begun_before_0_3.value or not usual & example.keys():  # It may be a README.
                     continue
-                members.append(member)
-                found = self._read_values(file, example) if names else {}
-                for name in names:
-                    fits = _is_value if name in fields.values else _is_list
-                    values[name].append(found[name] if fits(found.get(name)) else None)
-        self._refuse_plain_archive([x for x in examples if _image_fields(x)])
-        if without:
-            warn(f"Left out what has no {image!r} file in {self.path}: {abridge(without)}.")
-        return _Members(self.path, members), values
+                member, faults[len(kept)] = (
+                    next(iter(example.values())),
+                    f"it has no {image!r} file",
+                )
+            members.append(member)
+            kept.append(found)
+        records = _Members(self.path, members)
+        records.faults = faults
+        return records, {name: [found.get(name) for found in kept] for name in names}
 
-    def sample(self, name: str) -> list[Any]:
-        return [values.get(name) for values in self._first_examples()[1]]
-
-    def _first_examples(self) -> tuple[list[_Example], list[dict[str, Any]]]:
+    @functools.cached_property
+    def _examples(self) -> tuple[list[_Example], list[dict[str, Any]]]:
         with stored.reading(self.path), self.path.open("rb") as file:
-            examples = _group(itertools.islice(self._members(file), _MEMBERS_TO_SAMPLE))
-            return examples, [self._read_values(file, example) for example in examples]
+            files = _group(list(self._members(file)))
+            return files, [self._read_values(file, example) for example in files]
 
     def _members(self, file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
         """The files in the archive. Nothing is extracted, so their names cannot do harm."""
@@ -117,6 +119,7 @@ class _Members(Records):
         super().__init__(path, len(members))
         self.paths = [member.name for member in members]
         self._places = np.array([(member.offset_data, member.size) for member in members])
+        self.sizes = np.array([member.size for member in members], np.int64)
 
     def example(self, index: int) -> bytes | np.ndarray:
         name, (offset, size) = self.name(index), self._places[index].tolist()
@@ -128,15 +131,24 @@ class _Members(Records):
         return f"{self.paths[index]} in {self._path_as_given}"
 
 
-def _group(members: Iterable[tarfile.TarInfo]) -> list[_Example]:
-    """The files of each example by their field, which is all that follows the first full stop."""
+def _group(members: Sequence[tarfile.TarInfo]) -> list[_Example]:
+    """The files of each example by their field, in whatever order they come.
+
+    The key ends at the first full stop, so that `7.depth.png` goes with `7.jpg`. But a field such
+    as `05.png` that few examples have is the rest of a key, as in `22.05.png`.
+    """
+    # A file without a key or a field is hidden, such as the `._7.jpg` of macOS, or a README.
+    named = [(x, *x.name.rpartition("/")[::2]) for x in members]
+    named = [(x, folder, name) for x, folder, name in named if "." in name[1:] and name[0] != "."]
+    keys = {(folder, name.partition(".")[0]) for _, folder, name in named}
+    counts = collections.Counter(name.partition(".")[2].lower() for *_, name in named)
     examples: list[_Example] = []
     latest: dict[tuple[str, str], _Example] = {}
-    for member in members:
-        folder, _, name = member.name.rpartition("/")
+    for member, folder, name in named:
         key, _, field = name.partition(".")
-        if not key or not field:  # A hidden file, such as the `._7.jpg` of macOS, or a README.
-            continue
+        is_rare = 2 * counts[field.lower()] <= len(keys) or re.search(r"(^|\.)\d+\.", field)
+        if "." in field and is_rare:
+            key, _, field = name.rpartition(".")
         if (folder, key) not in latest or field.lower() in latest[folder, key]:
             examples.append({})
             latest[folder, key] = examples[-1]
@@ -146,14 +158,6 @@ def _group(members: Iterable[tarfile.TarInfo]) -> list[_Example]:
 
 def _image_fields(example: _Example) -> list[str]:
     return [x for x in example if directories.is_image_name(f".{x}") or f".{x}".endswith(".npy")]
-
-
-def _is_value(value: Any) -> bool:
-    return isinstance(value, int | float | str)
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list) and all(map(_is_value, value))
 
 
 def _to_number(text: str) -> int | float | str:

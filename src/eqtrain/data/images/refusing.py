@@ -2,11 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from eqtrain._base.errors import InputError, abridge
-from eqtrain._base.files import is_run
 from eqtrain.data import directories
 from eqtrain.data.formats import delimited
 
@@ -37,7 +36,7 @@ _FORMATS = (
 def refusal(path: Path) -> InputError:
     """The error for a file or folder that nothing reads, which names the files that are there."""
     if path.is_dir():
-        found = itertools.islice(walk(path), _MAX_FILES_LISTED)
+        found = itertools.islice(directories.files_below(path), _MAX_FILES_LISTED)
         names = [file.relative_to(path).as_posix() for file in found]
         if not names:
             if inner := [entry.name for entry in directories.list_folder(path)]:
@@ -65,14 +64,3 @@ def _advise(names: Sequence[str]) -> str | None:
         if any(re.fullmatch(f"(.*/)?{pattern}", name, re.IGNORECASE) for name in names):
             return advice
     return None
-
-
-def walk(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The files below `folder`, without those of runs. Each folder is listed only when reached."""
-    if (real := folder.resolve()) in ancestors:  # A link back to a folder that is being read.
-        return
-    entries = directories.list_folder(folder)
-    yield from (folder / entry.name for entry in entries if not entry.is_dir())
-    for entry in entries:
-        if entry.is_dir() and not is_run(folder / entry.name):
-            yield from walk(folder / entry.name, ancestors | {real})

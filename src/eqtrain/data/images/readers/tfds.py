@@ -16,11 +16,10 @@ from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.text import decode_value
 from eqtrain.data.formats import contents, tfrecord
 from eqtrain.data.formats.decoding import UnreadableImage
-from eqtrain.data.images import labelling
-from eqtrain.data.images.containers import assembling, splits
-from eqtrain.data.images.containers.shard import Fields, Records, Shard
-from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.options import Options
+from eqtrain.data.images.annotating import MAX_CLASSES
+from eqtrain.data.images.fields import Field
+from eqtrain.data.images.readers import shard_names
+from eqtrain.data.images.readers.shards import Records, Shard
 
 _READERS = {"tfrecord": tfrecord.TFRecordFile, "array_record": tfrecord.ArrayRecordFile}
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -30,7 +29,7 @@ def is_description(path: Path) -> bool:
     return path.name == "dataset_info.json" and path.with_name("features.json").is_file()
 
 
-def open_splits(root: Path, files: Sequence[Path], options: Options) -> dict[str, ImageSource]:
+def read_shards(root: Path, files: Sequence[Path]) -> dict[str, list["_File"]]:
     if len(files) > 1:
         found = abridge(path.parent.relative_to(root) for path in files)
         raise InputError(f"{root} holds several TFDS data sets: {found}. Open the folder of one.")
@@ -61,7 +60,7 @@ def open_splits(root: Path, files: Sequence[Path], options: Options) -> dict[str
         raise InputError(f"{folder} is prepared as {kind}. Prepare it as {' or '.join(_READERS)}.")
     if not (parts := {name: shards for name, shards in parts.items() if shards}):
         raise InputError(f"{files[0]} lists no shards. Run download_and_prepare.")
-    return assembling.open_shards(folder, splits.choose(folder, parts), options)
+    return shard_names.choose(folder, parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +90,10 @@ class _Tensor:
 class _File(Shard):
     kind: str
     size: int
-    described: Fields
+    described: Mapping[str, Field]
     tensors: Mapping[str, _Tensor]
 
-    def fields(self) -> Fields:
+    def fields(self) -> Mapping[str, Field]:
         return self.described
 
     def open(self, image: str, names: Sequence[str]) -> tuple[Records, dict[str, list[Any]]]:
@@ -115,19 +114,9 @@ class _File(Shard):
                 warn(f"{error} Its other values are lost too.")
             for name in names:
                 found = [_to_text(value) for value in features.get(name, ())]
-                is_list = name in self.described.lists and name in features
+                is_list = self.described[name].kind == "list" and name in features
                 values[name].append(found if is_list else next(iter(found), None))
         return examples, values
-
-    def sample(self, name: str) -> list[Any]:
-        file, where = _READERS[self.kind](self.path), f"record 0 of {self.path}"
-        if len(file) == 0:
-            return []
-        try:
-            features = tfrecord.parse_example(file.read(0, where, verify=False), where)
-        except UnreadableImage:  # This is reported when the record's turn comes.
-            return []
-        return [_to_text(value) for value in features.get(name, ())]
 
 
 class _Examples(Records):
@@ -147,41 +136,44 @@ def _to_text(value: Any) -> Any:
     return decode_value(value) if isinstance(value, bytes) else value
 
 
-def _flatten(group: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each feature by the name under which records store it, such as `attributes/Smiling`."""
+def _flatten(
+    group: Mapping[str, Any], path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each feature by its path. Records store it under a name such as `attributes/Smiling`."""
     for name, feature in group["features"].items():
         if "featuresDict" in feature:
-            yield from _flatten(feature["featuresDict"], f"{prefix}{name}/")
+            yield from _flatten(feature["featuresDict"], (*path, name))
         else:
-            yield prefix + name, feature
+            yield (*path, name), feature
 
 
-def _to_fields(folder: Path, features: Mapping[str, Any]) -> tuple[Fields, dict[str, _Tensor]]:
-    images, values, lists, others, classes, tensors = [], [], [], [], {}, {}
-    for name, feature in features.items():
-        item = feature.get("sequence", {}).get("feature", {})
+def _to_fields(
+    folder: Path, features: Mapping[tuple[str, ...], Any]
+) -> tuple[dict[str, Field], dict[str, _Tensor]]:
+    fields, tensors = {}, {}
+    for path, feature in features.items():
+        name, item = "/".join(path), feature.get("sequence", {}).get("feature", {})
         tensor = feature.get("tensor")
         shape = tuple(map(int, tensor.get("shape", {}).get("dimensions", ()))) if tensor else ()
         encoding = tensor.get("encoding", "none").lower() if tensor else "none"
         # TFDS disguises an image of floats as a PNG with four channels.
         if "image" in feature and not feature["image"].get("dtype", "").startswith("float"):
-            images.append(name)
+            fields[name] = Field("image")
         elif "classLabel" in feature:
-            values.append(name)
-            classes[name] = _read_classes(folder, name, feature["classLabel"])
+            fields[name] = Field("number", _read_classes(folder, path, feature["classLabel"]))
         elif "text" in feature or (tensor and not shape and encoding == "none"):
-            values.append(name)
+            is_text = "text" in feature or tensor["dtype"] in ("string", "str", "object")
+            fields[name] = Field("text" if is_text else "number")
         elif "classLabel" in item:
-            lists.append(name)
-            classes[name] = _read_classes(folder, name, item["classLabel"])
+            fields[name] = Field("list", _read_classes(folder, path, item["classLabel"]))
         elif "text" in item or (len(shape) == 1 and encoding == "none"):
-            lists.append(name)
+            fields[name] = Field("list")
         elif len(shape) in (2, 3) and min(shape) > 0 and _is_readable(tensor["dtype"], encoding):
-            images.append(name)
+            fields[name] = Field("image")
             tensors[name] = _Tensor(shape, np.dtype(tensor["dtype"]), encoding)
         else:
-            others.append(name)
-    return Fields(images, values, lists, others, classes), tensors
+            fields[name] = Field("other")
+    return fields, tensors
 
 
 def _is_readable(dtype: str, encoding: str) -> bool:
@@ -189,11 +181,12 @@ def _is_readable(dtype: str, encoding: str) -> bool:
     return is_number and encoding in ("none", "bytes", "zlib")
 
 
-def _read_classes(folder: Path, name: str, label: Mapping[str, Any]) -> list[str]:
-    path = folder / f"{name.replace('/', '-')}.labels.txt"
+def _read_classes(folder: Path, names: Sequence[str], label: Mapping[str, Any]) -> list[str]:
+    # Nesting becomes a hyphen, and a slash within a name a full stop.
+    path = folder / f"{'-'.join(name.replace('/', '.') for name in names)}.labels.txt"
     if path.is_file():
         return [line.strip() for line in contents.read_text(path).split("\n") if line.strip()]
-    return list(map(str, range(min(int(label.get("numClasses", 0)), labelling.MAX_CLASSES))))
+    return list(map(str, range(min(int(label.get("numClasses", 0)), MAX_CLASSES))))
 
 
 def _list_shards(dataset: str, kind: str, split: Mapping[str, Any]) -> Iterator[tuple[str, int]]:

@@ -3,7 +3,7 @@
 import array
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,21 @@ from eqtrain.data import contents, prefetch
 from eqtrain.data.arrays import detect_format
 from eqtrain.data.formats import chunks, hdf5
 from eqtrain.data.formats.stored import StoredArray
-from eqtrain.data.images import labelling
 from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.options import TABLE_OPTIONS, NeedsOption, Options, warn_of_unused
-from eqtrain.data.source import Source, digest, evenly_spaced
+from eqtrain.data.images.fields import Field, Part, Values
+from eqtrain.data.images.stored import StoredImages
+from eqtrain.data.options import TABLE_OPTIONS, NeedsOption, Options
+from eqtrain.data.source import digest, evenly_spaced
 
 FORMAT = "eqtrain.images"
 
 _CHUNK_BYTES = 2**20
 
 
-class PackedImages(Source):
+class PackedImages(StoredImages):
     """The pixels of one split of a store. `shapes` has each image's height, width and channels."""
+
+    channels_first, is_decoded = False, True
 
     def __init__(
         self,
@@ -48,11 +51,13 @@ class PackedImages(Source):
         self._read_into(image, index)
         return image
 
-    def take(
-        self, indices: Int[np.ndarray, " batch"]
-    ) -> UInt8[np.ndarray, "batch height width channels"]:
-        if not self._reads_batches:
-            return super().take(indices)
+    def stored(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
+        return self.example(index)
+
+    def places(self) -> Iterable[Hashable]:
+        return ((id(self._names), name) for name in self._names[:].tolist())
+
+    def stored_batch(self, indices: Int[np.ndarray, " batch"]) -> np.ndarray:
         batch = np.empty((len(indices), *self._shapes[0]), np.uint8)
         for row, index in enumerate(indices.tolist()):
             self._read_into(batch[row], index)
@@ -82,16 +87,46 @@ def is_packed(path: Path) -> bool:
     return detect_format(path) == "hdf5" and hdf5.read_attributes(path, "format") == [FORMAT]
 
 
-def open_packed(
-    path: Path, arrays: Mapping[str, StoredArray], options: Options
-) -> dict[str, ImageSource]:
+class _Split(Part):
+    noun = "array"
+    unused_options = *TABLE_OPTIONS, "image_column", "pixel_range", "channels_first"
+
+    def __init__(
+        self, path: Path, arrays: Mapping[str, StoredArray], split: str, options: Options
+    ) -> None:
+        (channels,) = hdf5.read_attributes(path, "channels")
+        self.origin, self._pixels = path, _open_pixels(path, arrays, split, channels)
+        classes, names = (
+            [x.decode() for x in arrays[name][:]] if name in arrays else None
+            for name in ("classes", "target_names")
+        )
+        known = {
+            "labels": Field("number", classes, "label"),
+            "tags": Field("list", classes, "tags"),
+            "targets": Field("list", names, "targets") if names else Field("number", role="target"),
+            "groups": Field("number", role="group"),
+        }
+        self._arrays = {x: arrays[f"{split}/{x}"] for x in known if f"{split}/{x}" in arrays}
+        if "groups" in self._arrays and self._arrays["groups"].dtype.kind not in "buif":
+            known["groups"] = Field("text", role="group")
+        self.fields = {"pixels": Field("image")} | {name: known[name] for name in self._arrays}
+        self._options = options
+
+    def find(self, name: str) -> list[str]:
+        single, several = self._options.columns, self._options.column_sets
+        return [x for x in self.fields if name in (single.get(x[:-1]), *several.get(x, ()))]
+
+    def read(self, image: str, names: Sequence[str]) -> tuple[StoredImages, dict[str, Values]]:
+        return self._pixels, {name: np.asarray(self._arrays[name][:]) for name in names}
+
+
+def read_store(path: Path, arrays: Mapping[str, StoredArray], options: Options) -> dict[str, Part]:
     """The splits of a store.
 
     A store has at most one array each of labels, targets and groups, and does not keep the names of
     the columns they came from. So `label_column` and its like select that array by any name.
     Tags and several targets are read without an option.
     """
-    (channels,) = hdf5.read_attributes(path, "channels")
     wanted = {f"{role}_column": f"{role}s" for role in options.columns}
     wanted |= {f"{role[:-1]}_columns": role for role in options.column_sets}
     for option, name in wanted.items():
@@ -104,32 +139,8 @@ def open_packed(
             f"{path} has its splits already. Leave out split_column, or pack the data with it.",
             "split_column",
         )
-    warn_of_unused(path, options, *TABLE_OPTIONS, "image_column", "pixel_range", "channels_first")
     splits = [x for x in ("train", "valid", "test") if x == "train" or f"{x}/pixels" in arrays]
-    pixels = {split: _open_pixels(path, arrays, split, channels) for split in splits}
-    classes, target_names = (
-        [x.decode() for x in arrays[name][:]] if name in arrays else None
-        for name in ("classes", "target_names")
-    )
-    roles = {
-        "labels": ("label", classes),
-        "tags": ("tags", classes),
-        "targets": ("targets" if target_names else "target", target_names),
-        "groups": ("group", None),
-    }
-    columns = {
-        split: {
-            role: labelling.Column(column.origin, column[:], names)
-            for name, (role, names) in roles.items()
-            if (column := arrays.get(f"{split}/{name}")) is not None
-            and (not options.images_only or name in wanted.values())
-        }
-        for split in splits
-    }
-    annotations = labelling.to_annotations(columns, options)
-    return {
-        x: ImageSource(pixels[x], options.channels or channels, **annotations[x]) for x in splits
-    }
+    return {split: _Split(path, arrays, split, options) for split in splits}
 
 
 def _open_pixels(

@@ -11,7 +11,8 @@ import numpy as np
 
 from eqtrain._base.errors import InputError, abridge, import_extra
 from eqtrain.data.formats import contents, stored
-from eqtrain.data.images.containers.shard import Fields, Records, Shard
+from eqtrain.data.images.fields import Field
+from eqtrain.data.images.readers.shards import Records, Shard
 
 # LMDB allows a process to open a store only once, so all its readers share one environment.
 _environments: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
@@ -21,8 +22,8 @@ _opening = threading.Lock()
 class Store(Shard):
     channels_first = False
 
-    def fields(self) -> Fields:
-        return Fields(["arr_0"], [])
+    def fields(self) -> dict[str, Field]:
+        return {"arr_0": Field("image")}
 
     def open(self, image: str, names: Sequence[str]) -> tuple[Records, dict[str, list[Any]]]:
         environment = _connect(self.path)

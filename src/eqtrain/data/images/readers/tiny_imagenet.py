@@ -1,14 +1,12 @@
 """Tiny-ImageNet as it ships: class folders for training, and a list of the validation classes."""
 
-import dataclasses
 from pathlib import Path
 
 from eqtrain._base.errors import InputError, abridge
-from eqtrain.data import directories, naming
+from eqtrain.data import directories
 from eqtrain.data.formats import contents
-from eqtrain.data.images import folders
-from eqtrain.data.images.dataset import ImageSource
-from eqtrain.data.options import TABLE_OPTIONS, Options, warn_of_unused
+from eqtrain.data.images.readers import folders
+from eqtrain.data.options import Options
 
 _ANNOTATIONS = "val/val_annotations.txt"
 
@@ -22,36 +20,29 @@ def is_root(folder: Path) -> bool:
     )
 
 
-def open_splits(root: Path, options: Options) -> dict[str, ImageSource]:
+def read_splits(root: Path, options: Options) -> dict[str, folders.Folder]:
     if options.names_columns:
         raise InputError(
             f"{root} is Tiny-ImageNet, which has labels but no columns. "
             "Leave out the options that name one."
         )
-    warn_of_unused(root, options, *TABLE_OPTIONS, "target_range", "channels_first")
-    unlabelled = dataclasses.replace(options, images_only=True)
-    sources = folders.open_folder(root, directories.find_images(root), unlabelled)
+    parts = folders.read_folder(root, directories.find_images(root), wants_classes=False)
     if options.images_only:
-        return sources
-    if "valid" not in sources:
+        return parts
+    if "valid" not in parts:
         raise InputError(f"{root} lacks the images of train or of {_ANNOTATIONS}. Unpack it again.")
-    paths = {
-        split: [Path(sources[split].name(index)) for index in range(len(sources[split]))]
-        for split in ("train", "valid")
-    }
-    depth = len(root.parts) + 1
-    if loose := [path for path in paths["train"] if len(path.parts) == depth + 1]:
+    train, valid = parts["train"], parts["valid"]
+    if loose := [train.root / path for path in train.paths if "/" not in path]:
         raise InputError(f"These images are in no class's folder: {abridge(loose)}. Move them.")
-    names = {"train": [naming.normalized(path.parts[depth]) for path in paths["train"]]}
-    classes = naming.sort_classes(names["train"])
-    names["valid"] = _look_up(root / _ANNOTATIONS, paths["valid"], classes)
-    for split, found in names.items():
-        labels = naming.to_labels(found, classes)
-        sources[split] = dataclasses.replace(sources[split], labels=labels, classes=classes)
-    return sources
+    classes = folders.class_of_each(train.root, train.paths) or []
+    listed = _look_up(root / _ANNOTATIONS, list(map(Path, valid.paths)), set(classes))
+    return parts | {
+        "train": folders.Folder(train.root, train.paths, classes),
+        "valid": folders.Folder(valid.root, valid.paths, listed),
+    }
 
 
-def _look_up(annotations: Path, images: list[Path], classes: tuple[str, ...]) -> list[str]:
+def _look_up(annotations: Path, images: list[Path], classes: set[str]) -> list[str]:
     """The class of each image. A line gives a file's name, its class, and a box."""
     rows = [line.split() for line in contents.read_text(annotations).splitlines()]
     class_of = {row[0]: row[1] for row in rows if len(row) > 1}

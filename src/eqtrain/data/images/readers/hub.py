@@ -4,12 +4,11 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from eqtrain._base.errors import InputError
 from eqtrain.data.formats import contents, parquet
-from eqtrain.data.images.containers.choosing import choose_image
-from eqtrain.data.images.containers.shard import Fields, Records, Shard
+from eqtrain.data.images.fields import Field
+from eqtrain.data.images.readers.shards import Records, Shard
 
 _BINARY = ("binary", "large_binary", "binary_view")
 _LISTS = ("list<", "large_list<", "fixed_size_list<")
@@ -18,37 +17,16 @@ _TEXT = ("string", "large_string", "string_view")
 
 @dataclasses.dataclass(frozen=True)
 class ParquetShard(Shard):
-    def fields(self) -> Fields:
-        types, images, values, lists, others = parquet.arrow().types, [], [], [], []
-        for name, kind in zip(self._schema.names, self._schema.types, strict=True):
-            is_file = types.is_struct(kind) and kind.get_field_index("bytes") >= 0
-            is_list = str(kind).startswith(_LISTS)
-            if is_file or str(kind) in _BINARY:
-                images.append(name)
-            elif _is_value(kind.value_type if is_list else kind):
-                (lists if is_list else values).append(name)
-            else:
-                others.append(name)
-        return Fields(images, values, lists, others, self._classes())
+    def fields(self) -> dict[str, Field]:
+        classes, schema = self._classes(), self._schema
+        return {x.name: Field(_kind(x.type), classes.get(x.name)) for x in schema}
 
     def open(self, image: str, names: Sequence[str]) -> tuple[Records, dict[str, list[Any]]]:
-        choose_image(self.path, self.fields(), image)  # Refuses a shard that lacks the field.
         column = f"{image}.bytes" if self._schema.field(image).type.num_fields else image
         metadata, _ = self._footer
         parquet.require_sizes(self.path, metadata, [column, *names])
         values = {name: parquet.read_values(self.path, metadata, name) for name in names}
         return _Rows(self.path, metadata, column), values
-
-    def sample(self, name: str) -> list[Any]:
-        kind = self._schema.field(name).type
-        if str(getattr(kind, "value_type", kind)) not in _TEXT:
-            return []
-        metadata, _ = self._footer
-        try:
-            parquet.require_sizes(self.path, metadata, [name])
-            return parquet.read_values(self.path, metadata, name)[:100]
-        except InputError:  # Nobody has asked for this column, so it must not stop the others.
-            return []
 
     @functools.cached_property
     def _footer(self) -> tuple[Any, Any]:
@@ -76,11 +54,16 @@ class ParquetShard(Shard):
         return classes
 
 
-def _is_value(kind: Any) -> bool:
+def _kind(stored: Any) -> Literal["image", "text", "number", "list", "other"]:
     types = parquet.arrow().types
-    kind = kind.value_type if types.is_dictionary(kind) else kind
-    is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    return is_number or str(kind) in _TEXT
+    if str(stored) in _BINARY or (types.is_struct(stored) and stored.get_field_index("bytes") >= 0):
+        return "image"
+    if str(stored).startswith(_LISTS):
+        return "list" if _kind(stored.value_type) in ("text", "number") else "other"
+    stored = stored.value_type if types.is_dictionary(stored) else stored
+    if types.is_integer(stored) or types.is_floating(stored) or types.is_boolean(stored):
+        return "number"
+    return "text" if str(stored) in _TEXT else "other"
 
 
 class _Rows(Records):
