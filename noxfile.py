@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -143,6 +144,19 @@ def newest(session: nox.Session) -> None:
         session.run(*PYTEST, "-m", "slow", *tests)
 
 
+@nox.session(venv_backend="uv", reuse_venv=False)
+def lowest(session: nox.Session) -> None:
+    """Runs the quick tests on the lowest version that is declared for each dependency."""
+    project = nox.project.load_toml()["project"]
+    extras = project["optional-dependencies"]
+    names = re.findall(r"\w+", extras["all"][0])[1:]
+    declared = [*project["dependencies"], *(x for name in names for x in extras[name])]
+    pins = [x.replace(">=", "==") for x in declared]
+    # The tests' later tensorboard needs a later protobuf than it declares.
+    install(session, "-e", ".[all,dev]", "tensorboard<2.21", *pins)
+    session.run(*PYTEST, "-m", "not slow and not download", *session.posargs)
+
+
 @nox.session(venv_backend=WITH_PIP)
 def peers(session: nox.Session) -> None:
     """Tests with the data of PyTorch, Hugging Face, TFDS and Grain, and with Flax NNX modules."""
@@ -197,11 +211,11 @@ def plan(session: nox.Session) -> None:
 
 @nox.session
 def soak(session: nox.Session) -> None:
-    """Kills runs 200 times, and compares their ends with those of unbroken runs."""
+    """Kills runs 500 times, damages their files, and compares them with unbroken runs."""
     install(session, "-e", ".[gcs,s3]", "pytest-xdist", "psutil", "tensorboard", *EMULATORS)
     tests = "tests/run/test_signals.py", "tests/buckets", "-m", "endurance", "-rP"
     command = *PYTEST, "--dist=worksteal", *tests, *session.posargs
-    run_on_loopback(session, *command, env={"EQTRAIN_KILLS": "200"})
+    run_on_loopback(session, *command, env={"EQTRAIN_KILLS": "500"})
 
 
 @nox.session(venv_backend=WITH_PIP)

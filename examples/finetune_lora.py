@@ -169,7 +169,8 @@ def encode(config: Config) -> Int[np.ndarray, "examples length+1"]:
     except ModuleNotFoundError as error:
         raise et.EqtrainError("This example needs a package: pip install tokenizers") from error
     tokenizer = Tokenizer.from_str(fetch(config.model, "tokenizer.json"))
-    tokens = np.array(tokenizer.encode(read_text(config.text)).ids, np.int32)
+    encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # Since 1.0.
+    tokens = np.array(encoder.encode(read_text(config.text)).ids, np.int32)
     if len(tokens) <= (needed := 2 * config.batch_size * config.length):
         raise et.InputError(
             f"The text has {len(tokens)} tokens, but needs over {needed}. "

@@ -27,6 +27,7 @@ jobs:
           - { python: "3.11", sessions: tests -- -m slow }
           - { python: "3.13", sessions: tests -- -m slow }
           - { python: "3.11", sessions: docs buckets peers pretrained }
+          - { python: "3.11", sessions: lowest }
           - { python: "3.11", sessions: plan }
           - { python: "3.11", sessions: install }
           - { python: "3.11", sessions: buckets -- -m endurance }
@@ -42,7 +43,7 @@ jobs:
           path: .cache/jax
           key: jax-${{ matrix.python }}-${{ matrix.sessions }}-${{ github.sha }}
           restore-keys: jax-${{ matrix.python }}-${{ matrix.sessions }}-
-      - run: pip install nox
+      - run: pip install nox uv
       - run: nox --sessions ${{ matrix.sessions }}
         env:
           EQTRAIN_REQUIRE_TPU: "1"

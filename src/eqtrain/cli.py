@@ -165,6 +165,7 @@ def export(
     *,
     output: Path | None = None,
     weights: kit.Weights = "best",
+    overwrite: bool = False,
 ) -> None:
     """Writes a recipe's trained model, and beside it its classes and preprocessing.
 
@@ -174,6 +175,7 @@ def export(
             classifier that PyTorch is to load, .safetensors. By default model.jaxexport in the run
             folder.
         weights: The best weights by validation, the last, or the last without their EMA.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     from eqtrain.exports import export_files, pytorch
     from eqtrain.exports.export import format_of, import_writer
@@ -190,7 +192,7 @@ def export(
             "The search for neighbours cannot be written as ONNX. Export the run as .jaxexport."
         )
     import_writer(format)
-    export_files.require_replaceable(output, [output.name])
+    export_files.require_replaceable(output, [] if overwrite else [output.name])
     verbs, config = _module(recipe, "verbs"), _module(recipe, "config").Config.of_run(run_dir)
     metadata = {"recipe": recipe, "weights": weights, **verbs.describe(config)}
     if format == "safetensors":
@@ -204,17 +206,25 @@ def export(
     print(f"Wrote {output} ({format}), which {description.name} describes.", *advice, sep="\n")
 
 
-def report(runs: tuple[Path, ...], /, *, output: Path | None = None, review: bool = True) -> None:
+def report(
+    runs: tuple[Path, ...],
+    /,
+    *,
+    output: Path | None = None,
+    review: bool = True,
+    overwrite: bool = False,
+) -> None:
     """Writes one HTML page with the settings, scores, curves, pictures and speed of runs.
 
     Args:
         runs: The run folders.
         output: The file to write. By default report.html in the first run's folder.
         review: For classify and regress, score the best weights in detail, and show mistakes.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     from eqtrain.report.page import write_report
 
-    write_report(runs, output, _review if review else lambda run_dir: {})
+    write_report(runs, output, _review if review else lambda run_dir: {}, overwrite=overwrite)
 
 
 def _review(run_dir: Path) -> Mapping[str, Any]:

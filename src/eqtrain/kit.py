@@ -13,8 +13,9 @@ from eqtrain.program.imported_run import write_run
 from eqtrain.program.read_config import ReadConfig
 from eqtrain.program.splits import SplitTrainConfig
 from eqtrain.program.transfer import BackboneTrainConfig
-from eqtrain.store.folder import Weights, output_path
+from eqtrain.store.folder import Weights
 from eqtrain.store.imported_weights import fill_weights
+from eqtrain.store.outputs import Output, output_path
 from eqtrain.store.pickles import unpickle_arrays
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "DistributedConfig",
     "ImageTrainConfig",
     "LossScaleConfig",
+    "Output",
     "ReadConfig",
     "SplitTrainConfig",
     "WandbConfig",

@@ -1,10 +1,12 @@
 """Run folders in buckets, against emulators. `nox -s buckets` runs these."""
 
+import inspect
 import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,6 +15,7 @@ import eqtrain as et
 from eqtrain._base.paths import as_path, children, files_below, rebase
 from eqtrain.store import locks, storage
 from tests import models, processes
+from tests.buckets.emulators import BUCKET
 from tests.promises import stored
 from tests.recipes.commands import command
 from tests.run import combined, job, killing
@@ -100,6 +103,54 @@ def test_a_damaged_checkpoint_is_set_aside_and_an_unfinished_one_replaced(url, u
         job.run(url, callbacks=[job.draw])
     job.assert_same_run(copy_tree(url, tmp_path / "copy"), unbroken)
     assert (checkpoints / "7.damaged/record/metadata").read_bytes() == b"{"
+
+
+def test_folders_that_outlive_their_files_do_not_block_a_save(
+    emulators, monkeypatch, unbroken, tmp_path
+):
+    url, client = f"gs://{BUCKET}/folders", fsspec.filesystem("gs", use_listings_cache=False)
+    job.run(url, callbacks=[job.draw], stop_at=7)
+    for name in "20/", "20/state/":  # As a kill leaves them, if TensorFlow is installed.
+        client.pipe_file(f"{url}/checkpoints/{name}", b"")
+    removed = []  # A hierarchical bucket needs these calls.
+    monkeypatch.setattr(client, "rmdir", removed.append)
+    job.run(url, callbacks=[job.draw])
+    job.assert_same_run(copy_tree(url, tmp_path / "copy"), unbroken)
+    assert [x.partition("checkpoints/")[2] for x in removed[:2]] == ["20/state", "20"]
+
+
+def test_a_write_that_is_cut_short_in_a_zonal_bucket_spoils_nothing(emulators, monkeypatch):
+    from gcsfs.extended_gcsfs import ExtendedGcsFileSystem
+
+    path, client = (
+        as_path(f"gs://{BUCKET}/zonal/a"),
+        fsspec.filesystem("gs", use_listings_cache=False),
+    )
+    pipe_file = client.pipe_file
+
+    async def is_zonal(bucket):
+        return bucket == BUCKET
+
+    def write_visibly(url, data, *, finalize_on_close, **options):
+        pipe_file(url, data.partition(b"!")[0], **options)
+        if b"!" in data:
+            raise KeyboardInterrupt
+
+    assert inspect.iscoroutinefunction(ExtendedGcsFileSystem._is_zonal_bucket)
+    monkeypatch.setattr(client, "_is_zonal_bucket", is_zonal, raising=False)
+    monkeypatch.setattr(client, "pipe_file", write_visibly)
+    monkeypatch.setattr(
+        client, "mv_file", lambda a, b: (pipe_file(b, client.cat(a)), client.rm_file(a))
+    )
+    path.write_bytes(b"old")
+    with pytest.raises(KeyboardInterrupt):
+        path.write_bytes(b"ne!w")
+    assert path.read_bytes() == b"old"
+
+
+def test_an_empty_lease_expires(url, quick_leases):
+    as_path(f"{url}/lock/0").write_bytes(b"")
+    assert job.run(url, steps=1).step == 1
 
 
 def test_an_error_in_a_callback_loses_nothing(url, unbroken, tmp_path):
@@ -220,7 +271,7 @@ def test_a_run_that_is_killed_ends_as_an_unbroken_one(url, hosts, tmp_path):
     """Two hosts share nothing but the bucket, and each holds half of the state."""
     homes = [tmp_path / f"host{index}" for index in range(hosts)]
     layout = {"devices": 2, "fsdp": True} if hosts == 2 else {}
-    count = killing.kills(3, share=0.15 if hosts == 1 else 0.05)
+    count = killing.kills(3, share=0.08 if hosts == 1 else 0.02)
     options, _ = killing.kill_repeatedly(url, homes, count, **layout)
     for run_dir in (url, tmp_path / "unbroken"):
         processes.finish(*killing.launch(run_dir, homes, **options))

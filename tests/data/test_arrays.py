@@ -134,7 +134,7 @@ def test_stored_arrays_equal_those_in_memory_and_pickle_without_them(name, tmp_p
 
 @pytest.mark.parametrize("name", SAVERS)
 def test_stored_arrays_stay_on_disk(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("eqtrain.data.formats.stored._INFLATE_IN_MEMORY", 0)
+    monkeypatch.setattr("eqtrain.data.formats.stored._IN_MEMORY", 0)
     SAVERS[name](tmp_path / name, {"x": np.arange(2_000_000).reshape(2000, -1)})
     tracemalloc.start()
     try:

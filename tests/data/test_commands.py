@@ -110,7 +110,7 @@ def test_the_contact_sheet_shows_the_images_in_order(make_images):
     with Image.open(root / "sheet.png") as sheet:
         centres = [(sheet.width * x // 6, sheet.height // 2) for x in (1, 3, 5)]
         assert [sheet.getpixel(centre)[0] for centre in centres] == [0, 1, 2]
-    with pytest.raises(InputError, match="one of the data set's images"):
+    with pytest.raises(InputError, match="not as eqtrain wrote it"):
         run(inspect, root / "data", "--sheet", root / "data/b.png")
     assert shades(open_images(root / "data").train) == [0, 1, 2]
 

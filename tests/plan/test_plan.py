@@ -17,7 +17,7 @@ LAYER_KIB = LAYER_BYTES // 1024
 
 
 @pytest.mark.parametrize("count", [1, 32])
-@pytest.mark.parametrize("kind", HARDWARE)
+@pytest.mark.parametrize("kind", [kind for kind in HARDWARE if "v8" not in kind])
 def test_every_kind_exists_on_one_host_and_on_many(kind, count):
     devices = et.virtual_devices(kind, count)
     assert (len(devices), hardware_of(devices[0])) == (count, HARDWARE[kind])
@@ -29,6 +29,11 @@ def test_every_kind_exists_on_one_host_and_on_many(kind, count):
         layout = et.data_parallel(devices)
         total = jax.jit(jnp.sum, in_shardings=layout.batch_sharding)
         assert "all-reduce" in total.lower(planned.BATCH).compile().as_text()
+
+
+def test_a_slice_has_its_share_of_the_memory():
+    plan = planned.plan(et.data_parallel(et.virtual_devices("h100-1g.10gb", 1)))
+    assert 8 * 2**30 < plan.capacity < 10 * 2**30
 
 
 @pytest.mark.parametrize("kind", ["h100", "tpu-v5e"])

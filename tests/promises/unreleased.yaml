@@ -1,8 +1,12 @@
+eqtrain classify evaluate: [--overwrite, --no-overwrite, overwrite=False]
+eqtrain classify predict: [--overwrite, --no-overwrite, overwrite=False]
 eqtrain classify train: [--read.validate-on-test, --read.no-validate-on-test, --exact, --no-exact,
   --skip-errors, --no-skip-errors, skip_errors=False, exact=True, read.validate_on_test=False]
 eqtrain classify train --preset finetune: [skip_errors=False, exact=True, read.validate_on_test=False]
 eqtrain classify train --preset original: [skip_errors=False, exact=True, read.validate_on_test=False]
-eqtrain inspect: [reading.decimal takes ., 'reading.decimal takes ,']
+eqtrain export: [--overwrite, --no-overwrite, overwrite=False]
+eqtrain inspect: [--overwrite, --no-overwrite, overwrite=False, reading.decimal takes ., 'reading.decimal
+    takes ,']
 eqtrain pack: [reading.decimal takes ., 'reading.decimal takes ,']
 eqtrain particles train: [--exact, --no-exact, --skip-errors, --no-skip-errors, skip_errors=False,
   exact=True]
@@ -10,12 +14,20 @@ eqtrain particles train --preset egnn: [skip_errors=False, exact=True]
 eqtrain particles train --preset original: [skip_errors=False, exact=True]
 eqtrain particles train --preset painn: [skip_errors=False, exact=True]
 eqtrain particles train --preset segnn: [skip_errors=False, exact=True]
+eqtrain plot: [--overwrite, --no-overwrite, overwrite=False]
+eqtrain regress evaluate: [--overwrite, --no-overwrite, overwrite=False]
+eqtrain regress predict: [--overwrite, --no-overwrite, overwrite=False]
 eqtrain regress train: [--read.validate-on-test, --read.no-validate-on-test, --exact, --no-exact,
   --skip-errors, --no-skip-errors, skip_errors=False, exact=True, read.validate_on_test=False]
 eqtrain regress train --preset original: [skip_errors=False, exact=True, read.validate_on_test=False]
+eqtrain report: [--overwrite, --no-overwrite, overwrite=False]
+eqtrain superres evaluate: [--overwrite, --no-overwrite, overwrite=False]
 eqtrain superres train: [--read.validate-on-test, --read.no-validate-on-test, --exact, --no-exact,
   --skip-errors, --no-skip-errors, skip_errors=False, exact=True, read.validate_on_test=False]
 eqtrain superres train --preset original: [skip_errors=False, exact=True, read.validate_on_test=False]
+eqtrain vae generate: [--overwrite, --no-overwrite, overwrite=False]
+eqtrain vae interpolate: [--overwrite, --no-overwrite, overwrite=False]
+eqtrain vae reconstruct: [--overwrite, --no-overwrite, overwrite=False]
 eqtrain vae train: [--read.validate-on-test, --read.no-validate-on-test, --exact, --no-exact, --skip-errors,
   --no-skip-errors, skip_errors=False, exact=True, read.validate_on_test=False]
 eqtrain vae train --preset original: [skip_errors=False, exact=True, read.validate_on_test=False]
@@ -69,6 +81,7 @@ eqtrain.kit.ImageTrainConfig.open_splits: [needs self data, 0.self, 1.data, '**o
 eqtrain.kit.ImageTrainConfig.own_validation: [needs self train valid, 0.self, 1.train, 2.valid]
 eqtrain.kit.ImageTrainConfig.settle: [needs self, 0.self, '**found']
 eqtrain.kit.ImageTrainConfig.translate: [needs values path, 0.values, 1.path]
+eqtrain.kit.Output: [has path, needs path, 0.path, inputs=(), overwrite=False]
 eqtrain.kit.ReadConfig: [has validate_on_test, validate_on_test=False]
 eqtrain.kit.SplitTrainConfig: [has accept_changes, has accumulate, has announce, has batch_size, has
     best_metric, has best_mode, has checkpoint_every, has checkpoint_seconds, has data, has debug,

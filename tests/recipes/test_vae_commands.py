@@ -167,7 +167,7 @@ def test_plot_draws_and_compares_runs(run_dir, tmp_path):
     other = shutil.copytree(run_dir, tmp_path / "other")
     command("plot", run_dir, other, "--metrics", "loss", "kl_loss", "--output", tmp_path / "a.svg")
     drawing = (tmp_path / "a.svg").read_text()
-    assert all(text in drawing for text in ("kl_loss", f"{run_dir} train", f"{other} valid"))
+    assert all(text in drawing for text in ("kl_loss", f"{run_dir.name} train", "other valid"))
     assert "rec_loss" not in drawing
 
 

@@ -16,6 +16,7 @@ if __name__ == "__main__" and len(sys.argv) > 2:
 
 import functools
 
+import equinox as eqx
 import jax
 import numpy as np
 import optax
@@ -33,10 +34,17 @@ def jitter(example, rng):
 
 
 @functools.cache
-def make_step(devices=1, fsdp=False):
+def make_step(devices=1, fsdp=False, trainable=eqx.is_inexact_array):
     layout = et.fsdp(devices, min_size=16) if fsdp else et.data_parallel(devices)
     optimizer = optax.inject_hyperparams(optax.adamw)(optax.cosine_decay_schedule(0.01, 100, 0.1))
-    return et.make_step(models.conv_loss, optimizer, layout=layout, ema=0.9, loss_scale="dynamic")
+    return et.make_step(
+        models.conv_loss,
+        optimizer,
+        layout=layout,
+        ema=0.9,
+        loss_scale="dynamic",
+        trainable=trainable,
+    )
 
 
 @functools.cache
@@ -133,6 +141,8 @@ def main(options):
     """Says when it is past its first step. `signals` are sent by process `sender`, to itself."""
     signals, sender = options.pop("signals", {}), options.pop("sender", 0)
     step = make_step(options.pop("devices", 1), options.pop("fsdp", False))
+    if options.pop("frozen", False):  # A small model gets a pack only with partial weights.
+        step, options["partial_weights"] = make_step(trainable=("*bias",)), True
     pause, started = options.pop("pause", 0), []
 
     has_worker = options.pop("worker", False)

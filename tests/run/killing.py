@@ -4,6 +4,7 @@ import collections
 import json
 import os
 import random
+import re
 import signal
 import time
 
@@ -26,6 +27,30 @@ WAYS = [
     ("group", signal.SIGHUP),
     ("one", signal.SIGUSR1),
 ]
+
+
+HARMS = "delete", "flip", "cut"
+
+
+def files_of(run_dir):
+    """Those that a later launch might read."""
+    return sorted(x for x in run_dir.rglob("*") if x.is_file() and "replaced" not in x.parts)
+
+
+def harm(file, how, rng):
+    data = bytearray(file.read_bytes())
+    file.unlink()
+    if how == "flip" and data:
+        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+    if how != "delete":
+        file.write_bytes(data if how == "flip" else data[: len(data) // 2])
+
+
+def follow_advice(message, file):
+    """Only a file that people edit may stop a run, and then removing it must be the way on."""
+    assert file.suffix in (".yaml", ".csv") and file.name in str(message), message
+    assert re.search(r"(?i)remove|delete", str(message)), message
+    file.unlink()
 
 
 def kills(usual, share):
@@ -61,17 +86,28 @@ def launch(run_dir, homes, **options):
     return launched
 
 
-def kill_repeatedly(run_dir, homes, count, **options):
-    """Returns the options with which the run ends a little later, and a tally of the kills."""
+def kill_repeatedly(run_dir, homes, count, *, harms=False, **options):
+    """Returns the options with which the run ends a little later, and a tally of the kills.
+
+    With `harms`, one file of the run is damaged or deleted before each launch but the first few.
+    """
     options |= {"steps": None, "checkpoint_every": 7, "eval_every": 10}
     rng, tally = random.Random(0), collections.Counter()
     for number in range(count):
         whom, how = WAYS[number % len(WAYS)]
-        launched = launch(run_dir, homes, pause=0.06, worker=True, **options)
-        output = ""
-        while not output.endswith("started\n"):
-            output += (line := launched[0].stdout.readline())
-            assert line, f"The run ended by itself: {output}"
+        if harms and len(saved_steps(run_dir)) > 2:
+            harm(file := rng.choice(files_of(run_dir)), rng.choice(HARMS), rng)
+            tally["files harmed"] += 1
+        while True:
+            launched, output = launch(run_dir, homes, pause=0.06, worker=True, **options), ""
+            while not output.endswith("started\n") and (line := launched[0].stdout.readline()):
+                output += line
+            if output.endswith("started\n"):
+                break
+            assert harms, f"The run ended by itself: {output}"
+            processes.finish(*launched, expect="failure")
+            follow_advice(output, file)
+            tally["refusals"] += 1
         time.sleep(rng.uniform(0, 1))
         deadline = time.monotonic() + 1
         while whom == "saving" and not is_saving(run_dir) and time.monotonic() < deadline:

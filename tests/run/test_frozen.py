@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from unittest import mock
 
 import equinox as eqx
 import h5py
@@ -12,7 +13,7 @@ import optax
 import pytest
 
 import eqtrain as et
-from eqtrain.store import checksum
+from eqtrain.store import checksum, run_weights
 from tests import models
 from tests.models import KEY
 from tests.run import steered
@@ -105,28 +106,61 @@ def test_partial_weights_need_their_run_folder(tmp_path):
         et.load_weights(alone, MODEL)
 
 
-def test_a_missing_pack_is_named(tmp_path):
-    fit(tmp_path, steps=2)
-    shutil.rmtree(tmp_path / "frozen")
-    with pytest.raises(et.InputError, match="Copy the folder `frozen` along"):
-        fit(tmp_path)
+def flip_a_bit(run_dir):
+    largest = max(
+        max(run_dir.glob("frozen/*")).glob("**/d/*"), key=lambda path: path.stat().st_size
+    )
+    data = bytearray(largest.read_bytes())
+    data[len(data) // 2] ^= 1
+    largest.write_bytes(data)
+
+
+def remove_packs(run_dir):
+    shutil.rmtree(run_dir / "frozen")
+
+
+@pytest.mark.parametrize("harm", [flip_a_bit, remove_packs])
+@pytest.mark.parametrize("copy", ["given", "donated", "weights", "live"])
+def test_a_pack_is_written_again_from_any_sound_copy(tmp_path, harm, copy):
+    step = make_step("head", donate=True) if copy == "donated" else HEAD
+    config = {"partial_weights": copy != "weights"}
+    # Then only the weights files have the table that the run goes on with.
+    own = [negate_table] if copy == "weights" else []
+    expected = fit(None, step=step, callbacks=own).state
+    fit(tmp_path, config | {"stop_at": 4}, step=step, callbacks=own)
+    if copy == "live":
+        own = [lambda event: event.step == 5 and harm(tmp_path)]
+    else:
+        harm(tmp_path)
+    with pytest.warns(et.EqtrainWarning, match="damaged or missing, and is written again"):
+        models.assert_identical(fit(tmp_path, config, step=step, callbacks=own).state, expected)
+    for file in tmp_path.glob("*.h5"):
+        file.unlink()
+    like = jax.eval_shape(lambda: expected)
+    models.assert_identical(et.load_state(tmp_path, like), expected)
+
+
+@pytest.mark.parametrize(("harm", "cause"), [(flip_a_bit, "is damaged"), (remove_packs, "frozen")])
+def test_without_a_sound_copy_the_pack_is_named(tmp_path, harm, cause):
+    fit(tmp_path, {"partial_weights": True}, steps=4, callbacks=[negate_table], valid=None)
+    harm(tmp_path)
+    for read in (lambda: fit(tmp_path, valid=None), lambda: et.load_weights(tmp_path, MODEL)):
+        with pytest.raises(et.EqtrainError, match=cause):
+            read()
+
+
+def test_a_save_reads_no_old_record_and_the_best_weights_take_no_room_twice(tmp_path, monkeypatch):
+    read = mock.Mock(wraps=run_weights.read_record)
+    monkeypatch.setattr(run_weights, "read_record", read)
+    fit(tmp_path, {"keep_checkpoints": 99}, valid=lambda state: {"loss": -state.step})
+    assert read.call_count <= 2 * 8
+    assert (tmp_path / "best.h5").samefile(tmp_path / "model.h5")
 
 
 def test_a_run_shares_them_even_if_its_first_state_does_not():
     state = jax.tree.map(jnp.copy, HEAD.init(MODEL, key=KEY))
     trained = steered.fit(step=HEAD, state=state, steps=1).state
     assert trained.ema_model["table"] is trained.model["table"]
-
-
-def test_a_damaged_pack_is_noticed(tmp_path):
-    fit(tmp_path, {"partial_weights": True}, steps=2)
-    largest = max(tmp_path.glob("frozen/**/d/*"), key=lambda path: path.stat().st_size)
-    data = bytearray(largest.read_bytes())
-    data[len(data) // 2] ^= 1
-    largest.write_bytes(data)
-    for read in (lambda: fit(tmp_path), lambda: et.load_weights(tmp_path, MODEL)):
-        with pytest.raises(et.EqtrainError, match=r"frozen.step1-\w+ is damaged"):
-            read()
 
 
 @pytest.mark.parametrize("dtype", ["f4", "bfloat16", "i1", "?", "c8"])

@@ -159,7 +159,14 @@ def test_a_missing_compiler_names_its_extra(monkeypatch):
 @pytest.mark.parametrize(
     ("device_kind", "kind"),
     [
-        ("NVIDIA A100-SXM4-40GB", "a100"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA A100 80GB PCIe", "a100"),
+        ("NVIDIA H200", "h200"),
+        ("NVIDIA L40S", "l40s"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("TPU7", "tpu-v7"),
+        ("TPU8t", "tpu-v8t"),
         ("NVIDIA H100 PCIe", None),
         ("TPU v5", "tpu-v5p"),
         ("TPU v5 lite", "tpu-v5e"),
@@ -169,6 +176,18 @@ def test_a_missing_compiler_names_its_extra(monkeypatch):
 def test_real_devices_are_recognised(device_kind, kind):
     device = dataclasses.make_dataclass("Device", ["device_kind"])(device_kind)
     assert hardware.hardware_of(device) is hardware.HARDWARE.get(kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "cores", "memory", "bandwidth"),  # As XLA has recorded them from the devices.
+    [("H100 80GB HBM3 MIG 1g.10gb", 16, 10.2e9, 419e9), ("B200 MIG 1g.23gb", 18, 22.0e9, 917e9)],
+)
+def test_a_mig_slice_has_its_share_of_the_card(name, cores, memory, bandwidth):
+    device = dataclasses.make_dataclass("Device", ["device_kind"])(f"NVIDIA {name}")
+    found, card = hardware.hardware_of(device), hardware.HARDWARE[name[:4].lower()]
+    assert found.peak_flops == card.peak_flops * cores / card.cores
+    assert (found.memory, found.memory_bandwidth) == pytest.approx((memory, bandwidth), 0.05)
+    assert et.TrainConfig(1, plan="rtx4090x2").plan
 
 
 def test_the_flag_is_checked_at_once_and_never_ignored(tmp_path):

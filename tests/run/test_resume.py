@@ -211,13 +211,13 @@ def test_weights_without_checkpoints_are_not_overwritten(paused):
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
-        ("config.yaml", "eqtrain_run: 1", "eqtrain_run: 3"),
+        ("config.yaml", "eqtrain_run: 1", "eqtrain_run: 4"),
         ("checkpoints/7/record/metadata", '"format": 3', '"format": 4'),
     ],
 )
 def test_a_newer_format_is_refused(paused, file, old, new):
     replace_in(paused / file, old, new)
-    with pytest.raises(et.InputError, match=r"format version 3.*Upgrade eqtrain"):
+    with pytest.raises(et.InputError, match=r"format version 4.*Upgrade eqtrain"):
         job.run(paused)
 
 

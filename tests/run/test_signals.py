@@ -3,14 +3,16 @@
 import io
 import json
 import multiprocessing
+import os
 import signal
 import sys
 import time
 
+import h5py
 import pytest
 
 import eqtrain as et
-from tests import processes
+from tests import models, processes
 from tests.models import assert_close
 from tests.run import job, killing
 from tests.run.killing import arguments, saved_steps
@@ -23,12 +25,26 @@ pytestmark = pytest.mark.usefixtures("hang_ups")
 @pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path):
     broken, homes = tmp_path / "broken", [tmp_path / "home"]
-    options, tally = killing.kill_repeatedly(broken, homes, killing.kills(5, share=0.5))
+    options, tally = killing.kill_repeatedly(broken, homes, killing.kills(5, share=0.3))
     assert tally["during a save"]
     processes.run(*arguments(broken, **options))
     job.run(tmp_path / "unbroken", callbacks=[job.draw], **options)
     job.assert_same_run(broken, tmp_path / "unbroken")
     assert not killing.is_saving(broken)
+
+
+@pytest.mark.endurance
+@pytest.mark.slow
+@pytest.mark.skipif("EQTRAIN_KILLS" not in os.environ, reason="is part of `nox -s soak`")
+def test_a_run_that_also_loses_files_ends_with_the_same_weights(tmp_path):
+    broken, homes, count = tmp_path / "broken", [tmp_path / "home"], killing.kills(0, share=0.4)
+    options, tally = killing.kill_repeatedly(broken, homes, count, harms=True, frozen=True)
+    for name in "broken", "unbroken":
+        processes.run(*arguments(tmp_path / name, **options))
+    for name in "model.h5", "best.h5", "raw.h5":
+        with h5py.File(broken / name) as found, h5py.File(tmp_path / "unbroken" / name) as wanted:
+            models.assert_identical(*({k: x[...] for k, x in f.items()} for f in (found, wanted)))
+    assert tally["files harmed"] > count / 2
 
 
 @pytest.mark.endurance

@@ -66,6 +66,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.unlink(missing_ok=True)  # One that a kill has left may be a link.
             yield scratch
             # Otherwise a power cut could keep the new name, and lose the content.
             with scratch.open("rb+") as file:

@@ -112,7 +112,8 @@ class UrlPath(PosixPath):
         if self.scheme == "gs" and data[-1:] == b"\r":
             # gcsfs sends anything below `chunksize` as a MIME part, which loses this last byte.
             options["chunksize"] = len(data)
-        self._request("pipe_file", data, **options)
+        with self._client() as client, self._staged(client, is_new=exclusive) as (url, finishing):
+            client.pipe_file(url, data, **options, **finishing)
         return len(data)
 
     def unlink(self, missing_ok: bool = False) -> None:
@@ -124,12 +125,38 @@ class UrlPath(PosixPath):
         if source.stat().st_size <= _LARGEST_IN_MEMORY:
             self.write_bytes(source.read_bytes())
             return
+        with self._client() as client, self._staged(client) as (url, finishing):
+            client.put_file(str(source), url, **finishing)
+
+    def remove_empty_folders(self) -> None:
+        """On GCS, folders can outlive their files, and Orbax would refuse to write there again."""
+        if self.scheme != "gs":
+            return
         with self._client() as client:
-            client.put_file(str(source), str(self))
+            inner = [key.rstrip("/") for key in client.find(str(self), withdirs=True)]
+            for folder in sorted({*inner, "/".join(self.parts[1:])}, reverse=True):
+                # It is an empty object in a flat bucket, and a resource in a hierarchical one.
+                for remove, key in (client.rm_file, f"{folder}/"), (client.rmdir, folder):
+                    with contextlib.suppress(FileNotFoundError):
+                        remove(key)
 
     def download(self, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         self._request("get_file", str(target))
+
+    @contextlib.contextmanager
+    def _staged(self, client: Any, *, is_new: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Where to write, and how. In a zonal bucket, an object shows while it is being written."""
+        from fsspec.asyn import sync
+
+        is_zonal = getattr(client, "_is_zonal_bucket", None)
+        if not (is_zonal and sync(client.loop, is_zonal, self.parts[1])):
+            yield str(self), {}
+            return
+        staged = self if is_new else self.with_name(f".{self.name}.partial")
+        yield str(staged), {"finalize_on_close": True}
+        if staged != self:
+            client.mv_file(str(staged), str(self))
 
     def _type(self) -> str | None:
         try:

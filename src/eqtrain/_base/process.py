@@ -35,13 +35,18 @@ def exit_within(seconds: float) -> None:
     faulthandler.dump_traceback_later(seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))
 
 
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eqtrain"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
 def cache_compilations() -> None:
     """Makes a repeated command reuse compiled programs. Call it before JAX is imported."""
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     with contextlib.suppress(OSError, RuntimeError):  # There may be no home to write to.
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eqtrain"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = cache_folder()
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
         _trim_cache(folder)

@@ -14,11 +14,13 @@ from typing import Any
 
 from eqtrain._base import files
 from eqtrain._base.errors import EqtrainError, InputError, require_at_least
+from eqtrain._base.sharing import shareable
 from eqtrain._base.units import in_seconds, with_prefix
 
 _PACKAGES = r"eqtrain|equinox|jax.*|libtpu|numpy|nvidia-.*|optax|orbax-checkpoint"
 # The report is meant to be sent to others, so it has no variable that might hold a path or a key.
-_VARIABLES = "JAX_DEFAULT_MATMUL_PRECISION", "JAX_PLATFORMS", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_VARIABLES = "JAX_DEFAULT_MATMUL_PRECISION", "JAX_PLATFORMS"
+_VARIABLES += "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 def check(
@@ -123,4 +125,4 @@ def _describe_machine() -> dict[str, Any]:
 
 
 def _write(output: Path, report: dict[str, Any]) -> None:
-    files.replace_text(output, json.dumps(report, indent=2) + "\n")
+    files.replace_text(output, json.dumps(shareable(report), indent=2) + "\n")

@@ -9,6 +9,7 @@ from typing import Annotated, TypeAlias
 import numpy as np
 import tyro
 
+from eqtrain._base import authorship
 from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.paths import local_path
 from eqtrain.data import arrays, pixels
@@ -32,6 +33,7 @@ def inspect(
     sheet: Path | None = None,
     sample: int | None = None,
     strict: bool = False,
+    overwrite: bool = False,
     reading: _Reading = _DEFAULT_READING,
 ) -> None:
     """Says what a data set of images holds, and what is wrong with it.
@@ -44,10 +46,13 @@ def inspect(
         sample: Read only this many images of each split, evenly spaced, instead of all.
         strict: Fail if there is any problem.
         reading: Options for data that is ambiguous.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     require_at_least(1, sample=sample)
     if sheet is not None and sheet.suffix.lower() != ".png":
         raise InputError(f"The sheet is a PNG file, so {sheet} must end in .png.")
+    if sheet is not None and not overwrite:
+        authorship.require_own(sheet)
     report, sources = survey.survey(arrays.require_path(path), reading, sample)
     text = json_module.dumps(report, indent=2) if json else survey.to_text(report)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
@@ -56,10 +61,10 @@ def inspect(
     if sheet is not None:
         if "train" not in sources:
             raise InputError(f"{path} has no usable image to draw. Mend the problems first.")
-        _refuse_overwriting_an_image(sheet, sources)
         train = sources["train"]
         # A row of targets does not fit below a picture.
         draw_sheet(dataclasses.replace(train, targets=None) if train.target_names else train, sheet)
+        authorship.record(sheet)
     if strict and report["problems"]:
         raise InputError(f"{path} has problems: {len(report['problems']):,} were found.")
 
@@ -112,10 +117,3 @@ def pack(
 
     count = packed.write_packed(out, opening.read_images(source, reading), prepare)
     print(f"Packed {count:,} images into {out} ({out.stat().st_size / 1e6:,.1f} MB).")
-
-
-def _refuse_overwriting_an_image(path: Path, sources: dict[str, ImageSource]) -> None:
-    images = (Path(source.name(i)) for source in sources.values() for i in range(len(source)))
-    # Resolving a path is slow, so the names are compared first.
-    if path.exists() and any(x.name == path.name and x.resolve() == path.resolve() for x in images):
-        raise InputError(f"{path} is one of the data set's images. Choose another name.")

@@ -1,7 +1,8 @@
 """A trained function as a file that runs without eqtrain."""
 
+import contextlib
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -82,8 +83,21 @@ def export(
         content = to_onnx(lambda batch: fn(batch), spec, properties)
     else:
         jitted, platforms = jax.jit(lambda batch: fn(batch)), ("cpu", "cuda", "tpu")
-        content = bytes(jax.export.export(jitted, platforms=platforms)(spec).serialize())
+        with _without_source_locations():
+            content = bytes(jax.export.export(jitted, platforms=platforms)(spec).serialize())
     export_files.write(path, content, metadata, format=format)
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """JAX would record the absolute path of each operation's source file."""
+    option = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _of_any_size(batch: PyTree) -> PyTree:

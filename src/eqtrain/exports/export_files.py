@@ -42,7 +42,8 @@ def require_replaceable(path: Path, names: Iterable[str]) -> None:
     if foreign:
         raise InputError(
             f"{foreign[0]} exists, and is not as an earlier export to {path.name} left it. "
-            "Remove it, or export to another folder."
+            + ("Add --overwrite" if foreign[0] == path else "Remove it")
+            + ", or export to another folder."
         )
 
 

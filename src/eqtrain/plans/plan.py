@@ -208,7 +208,7 @@ def _advice_on_gpu_share(share: float) -> list[str]:
     return [
         f"This is {math.ceil(100 * share)}% of the card, and JAX takes only "
         f"{hardware.DEFAULT_GPU_SHARE:.0%} unless told: "
-        f"set XLA_PYTHON_CLIENT_MEM_FRACTION={hardware.USABLE_GPU_SHARE}."
+        f"set XLA_CLIENT_MEM_FRACTION={hardware.USABLE_GPU_SHARE}."
     ]
 
 

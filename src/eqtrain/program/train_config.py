@@ -18,7 +18,7 @@ from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConf
 from eqtrain.program.optimizer import OptimizerConfig
 from eqtrain.run.config import FitConfig, Timetable, flags_of, with_provenance
 from eqtrain.run.logs.messages import recording_warnings
-from eqtrain.sharding.hardware import require_known
+from eqtrain.sharding.hardware import named
 from eqtrain.store.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -402,7 +402,7 @@ def _hardware(plan: str) -> tuple[str, int]:
     found = re.fullmatch(r"(.+)x(\d+)", plan.lower())
     if found is None:
         raise InputError(f"plan is {plan!r}, but must be a kind and a count, such as h100x8.")
-    require_known(found[1])
+    named(found[1])
     return found[1], int(found[2])
 
 

@@ -21,12 +21,14 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _SEAL = b"<!-- eqtrain report "
 
 
-def write_report(paths: Sequence[Path], output: Path | None, review: Review) -> None:
+def write_report(
+    paths: Sequence[Path], output: Path | None, review: Review, *, overwrite: bool
+) -> None:
     if not paths:
         raise InputError("Name at least one run folder.")
     runs = read_runs(paths)
     output = as_path(output or runs[0].folder.report_file)
-    _require_replaceable(output)
+    _require_replaceable(output, overwrite=overwrite)
     text = f"<!DOCTYPE html>\n{tostring(_page(runs, review), 'unicode', method='html')}\n"
     verb = "Replaced" if output.exists() else "Wrote"
     with files.replacing(output) as scratch:
@@ -35,16 +37,16 @@ def write_report(paths: Sequence[Path], output: Path | None, review: Review) -> 
     print(f"{verb} {output}")
 
 
-def _require_replaceable(output: Path) -> None:
+def _require_replaceable(output: Path, *, overwrite: bool) -> None:
     if output.is_dir():
         raise InputError(f"{output} is a folder. Give the name of a file to write.")
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"A report is a web page, so {output} is no name for it. End it in .html.")
-    content = output.read_bytes() if output.exists() else b""
+    content = output.read_bytes() if output.exists() and not overwrite else b""
     if content and content != _sealed(content.rpartition(_SEAL)[0]):
         raise InputError(
             f"{output} exists, and is not a report as eqtrain left it. "
-            "Remove it, or choose another --output."
+            "Choose another --output, or add --overwrite."
         )
 
 

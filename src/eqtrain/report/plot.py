@@ -8,8 +8,10 @@ from tyro.conf import arg
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, import_extra
+from eqtrain._base.sharing import shareable
 from eqtrain.report.curves import Line, panels_of, read_curves
 from eqtrain.store.folder import RunFolder
+from eqtrain.store.outputs import Output
 
 _STYLES = {"train": "-", "valid": "o--"}
 
@@ -20,6 +22,7 @@ def plot(
     *,
     metrics: Annotated[tuple[str, ...], arg(metavar="NAME ...")] = (),
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Draws the training and validation curves of one or more runs.
 
@@ -30,6 +33,7 @@ def plot(
         metrics: The columns to draw. By default all, except the norms of single layers and what is
             always zero.
         output: The picture to write. By default curves.png in the first run's folder.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     figures = import_extra("matplotlib.figure", extra="plot")
     if not runs:
@@ -45,6 +49,7 @@ def plot(
     if not metrics:
         panels = [panel for panel in panels if not panel.is_zero()] or panels
 
+    names = [shareable(str(folder)) for folder in folders]
     across = min(3, len(panels))
     down = math.ceil(len(panels) / across)
     figure = figures.Figure(figsize=(4.5 * across, 3.2 * down), layout="constrained")
@@ -52,7 +57,7 @@ def plot(
         axes = figure.add_subplot(down, across, position, xlabel="step")
         axes.set_title(panel.name, parse_math=False)
         for line in panel.lines:
-            _draw(axes, line, label=f"{folders[line.run]} {line.split}")
+            _draw(axes, line, label=f"{names[line.run]} {line.split}")
         if panel.is_logarithmic():
             axes.set_yscale("log")
         axes.grid(alpha=0.3)
@@ -65,7 +70,7 @@ def plot(
         raise InputError(
             f"The name {output} gives no picture format. End it in .png, .svg or .pdf."
         )
-    with files.replacing(output) as scratch:
+    with Output(output, overwrite=overwrite), files.replacing(output) as scratch:
         figure.savefig(scratch, format=format)
     print(f"Wrote {output}")
 

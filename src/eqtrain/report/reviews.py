@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element
 from PIL import Image
 
 from eqtrain._base.errors import EqtrainError, warn
+from eqtrain._base.sharing import shareable
 from eqtrain.report.curves import is_score
 from eqtrain.report.markup import breakable, format_value, note, section, table, tag
 from eqtrain.report.pictures import embed
@@ -31,7 +32,11 @@ def reviews(runs: Sequence[Run], review: Review) -> list[Element]:
             found = {title: _show(rows) for title, rows in review(run.folder.path).items()}
         except EqtrainError as error:
             warn(f"The report lacks the detailed scores and the mistakes of {run.folder}. {error}")
-            found = {"Detailed scores and mistakes": tag("p", f"Missing. {error}", kind="warning")}
+            found = {
+                "Detailed scores and mistakes": tag(
+                    "p", shareable(f"Missing. {error}"), kind="warning"
+                )
+            }
         for title, content in found.items():
             heading = tag("h3", run.label()) if len(runs) > 1 else None
             cards.setdefault(title, []).append(tag("div", heading, content))
@@ -63,6 +68,8 @@ def _figure(row: Row) -> Element:
         if title not in ("image", "file") and value is not None
     )
     caption = tag(
-        "figcaption", *facts, tag("small", *breakable(str(row.get("file") or "")), kind="file")
+        "figcaption",
+        *facts,
+        tag("small", *breakable(shareable(str(row.get("file") or ""))), kind="file"),
     )
     return tag("figure", embed(image, "", longest_side=_LONGEST_SIDE), caption)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from eqtrain._base.sharing import shareable
 from eqtrain.report.curves import Curve, read_curves
 from eqtrain.report.markup import breakable, colour_of, tag
 from eqtrain.store.checkpoints import read_record
@@ -40,7 +41,7 @@ class Run:
 
     def said(self, pattern: str) -> list[str]:
         """The group in `pattern`, from each of the run's messages that starts with it."""
-        return re.findall(f"(?m)^{pattern}", self.messages)
+        return shareable(re.findall(f"(?m)^{pattern}", self.messages))
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
@@ -67,7 +68,7 @@ def short_name(path: Path, among: Sequence[Path]) -> str:
 
 
 def _read(number: int, name: str, folder: RunFolder) -> Run:
-    settings = _settings(folder.read_config())
+    settings = _settings(shareable(folder.read_config()))
     curves = {split: read_curves(folder.tables[split]) for split in SPLITS}
     summary = folder.read_summary()
     best_step = summary["best_step"] if "best_step" in summary else _best_step_so_far(folder)

@@ -7,6 +7,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from eqtrain._base.errors import abridge
+from eqtrain._base.sharing import shareable
 from eqtrain._base.units import in_bytes, with_prefix
 from eqtrain.report.curves import is_of_a_layer, without_targets
 from eqtrain.report.markup import ABSENT, breakable, format_value, note, section, table, tag
@@ -97,7 +98,7 @@ def _facts(run: Run) -> dict[str, str]:
     for name in ("Parameters", "Devices"):
         if said := run.said(f"{name}: (.*)"):
             facts[name.lower()] = said[-1].replace(", 0 frozen", "")
-    return facts | {"folder": str(run.folder)}
+    return shareable(facts | {"folder": str(run.folder)})
 
 
 def _scores_at(runs: Sequence[Run], split: str, steps: Sequence[int | None]) -> Element:

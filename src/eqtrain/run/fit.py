@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 
-from eqtrain._base.errors import warn
+from eqtrain._base.errors import InputError, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.run.batches import require_trainable
 from eqtrain.run.config import FitConfig, Timetable
@@ -37,6 +37,7 @@ from eqtrain.sharding import processes
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
 from eqtrain.step.tally import unwrapped
+from eqtrain.store.stored_arrays import DamagedCheckpointError
 
 _SCORED_PARTS = {"model", "model_state", "ema_model", "ema_state", "opt_state"}
 
@@ -392,7 +393,11 @@ def _test(run: Run, load_best: Callable[[], TrainState | None]) -> dict[str, Any
     step = run.progress.best_step
     if run.archive:
         run.archive.wait()
-    best = None if step == run.loop.steps_taken else load_best()
+    try:
+        best = None if step == run.loop.steps_taken else load_best()
+    except (InputError, DamagedCheckpointError) as error:
+        warn(f"There are no test scores, since the best state cannot be read. {error}")
+        return {}
     scores = run.validation.test(run.loop, best)
     shown = "  ".join(f"{name} {x:.4g}" for name, x in scores.items() if isinstance(x, float))
     run.hub.say(f"Test scores of step {run.loop.steps_taken if best is None else step}: {shown}")

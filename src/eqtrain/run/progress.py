@@ -3,9 +3,11 @@
 Checkpoints store the fields of `Progress` by name.
 """
 
+import base64
 import dataclasses
 import math
 import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +17,8 @@ from eqtrain._base.errors import InputError, suggest
 from eqtrain.run.config import FitConfig, best_mode
 from eqtrain.run.logs.columns import numbered_parts
 from eqtrain.run.logs.window import Window
+
+_LARGEST_AS_LIST = 1000
 
 
 @dataclasses.dataclass
@@ -70,7 +74,7 @@ class Progress:
         mode = best_mode(config)
         criterion = f"{mode} {name}"
         if self.criterion != criterion:
-            self._forget_best()
+            self.forget_best()
             self.criterion = criterion
         score, sign = valid[name], 1 if mode == "min" else -1
         if is_ensemble and config.best_metric is None and name in (parts := numbered_parts(valid)):
@@ -87,23 +91,38 @@ class Progress:
     def forget_validations(self) -> None:
         """Drops the scores so far, and with them a stop for lack of progress."""
         self.valid, self.valid_step = {}, None
-        self._forget_best()
+        self.forget_best()
         if self.ended == "early stopping":
             self.ended = None
 
     def to_json(self) -> dict[str, Any]:
-        valid = {name: np.asarray(value).tolist() for name, value in self.valid.items()}
-        fields = dataclasses.asdict(dataclasses.replace(self, window=None))
+        valid = {name: _pack(np.asarray(value)) for name, value in self.valid.items()}
+        fields = dataclasses.asdict(dataclasses.replace(self, window=None, valid=None))
         return fields | {"window": self.window.to_json(), "valid": valid}
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Progress":
-        valid = {k: np.array(v) if isinstance(v, list) else v for k, v in data["valid"].items()}
+        valid = {name: _unpack(value) for name, value in data["valid"].items()}
         return Progress(**{**data, "window": Window.from_json(data["window"]), "valid": valid})
 
-    def _forget_best(self) -> None:
+    def forget_best(self) -> None:
         self.criterion, self.best_step, self.best_score = None, None, None
         self.best_loss, self.stale = math.inf, 0
+
+
+def _pack(value: np.ndarray) -> Any:
+    """A large array, such as a confusion matrix, is mostly zeros."""
+    if value.size <= _LARGEST_AS_LIST or value.dtype.kind not in "biuf":
+        return value.tolist()
+    data = base64.b64encode(zlib.compress(value.tobytes(), 1)).decode()
+    return {"type": value.dtype.name, "shape": value.shape, "zlib": data}
+
+
+def _unpack(value: Any) -> Any:
+    if isinstance(value, dict):
+        data = bytearray(zlib.decompress(base64.b64decode(value["zlib"])))
+        return np.frombuffer(data, value["type"]).reshape(value["shape"])
+    return np.array(value) if isinstance(value, list) else value
 
 
 def _loss_beside(metric: str, valid: Mapping[str, Any]) -> float:

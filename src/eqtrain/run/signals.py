@@ -27,8 +27,9 @@ _WARNINGS = tuple(getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if has
 # signal within this time is taken for such an echo.
 _ECHO_SECONDS = 0.4
 
-# How often several processes compare notes. Each time, they wait for their devices.
-_POLL_SECONDS = 1.0
+# How often several processes compare notes. Each time, they wait for their devices. `mpirun` leaves
+# only a second between SIGTERM and SIGKILL.
+_POLL_SECONDS, _POLL_SECONDS_UNDER_MPIRUN = 1.0, 0.1
 
 
 class Interrupted(KeyboardInterrupt):
@@ -145,6 +146,7 @@ class Poll:
     def __init__(self) -> None:
         self.signal = 0
         self._alone = jax.process_count() == 1
+        self._seconds = _POLL_SECONDS_UNDER_MPIRUN if processes.is_under_mpirun() else _POLL_SECONDS
         self._interval = self._countdown = 1
         self._polled = time.monotonic()
 
@@ -158,7 +160,7 @@ class Poll:
             return False
         wait()
         seconds_per_step = (time.monotonic() - self._polled) / self._interval
-        proposal = min(2 * self._interval, int(_POLL_SECONDS / max(seconds_per_step, 1e-6)))
+        proposal = min(2 * self._interval, int(self._seconds / max(seconds_per_step, 1e-6)))
         own = [signal, wants_to_save, proposal]
         signals, saves, proposals = zip(*processes.gather(own), strict=True)
         self._interval = self._countdown = max(1, min(proposals))

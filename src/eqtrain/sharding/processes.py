@@ -2,7 +2,10 @@
 
 import atexit
 import hashlib
+import importlib.util
 import json
+import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,6 +23,7 @@ from eqtrain._base.typecheck import typechecked
 
 T = TypeVar("T")
 
+_MPI_RANKS = [f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_RANK")]
 _SECONDS_TO_LEAVE = 5.0
 _BARRIER_MILLISECONDS = 3_600_000
 
@@ -45,7 +49,8 @@ def init_distributed(
 
     A process that is silent for `heartbeat_timeout_seconds` counts as dead, which ends the others.
     A process that fails with an error exits without waiting for the others. For several processes
-    on CPU, this also turns JAX's compilation cache off, because a repeated job can hang with it.
+    on CPU or GPUs, this also turns JAX's compilation cache off, because a repeated job can hang
+    with it.
 
     >>> et.init_distributed("localhost:12345", num_processes=2, process_id=0)  # doctest: +SKIP
     >>> jax.process_count()  # doctest: +SKIP
@@ -53,6 +58,17 @@ def init_distributed(
 
     See also: `et.data_parallel`, `et.fsdp`, `et.kit.DistributedConfig`.
     """
+    if cluster_detection_method is None and process_id is None and _is_open_mpi_5():
+        if coordinator_address := coordinator_address or _address_on_one_machine():
+            num_processes, process_id, local_id = (int(os.environ[x]) for x in _MPI_RANKS)
+            local_device_ids = local_id if local_device_ids is None else local_device_ids
+        elif importlib.util.find_spec("mpi4py"):
+            cluster_detection_method = "mpi4py"
+        else:
+            raise InputError(
+                "Open MPI 5 does not say where process 0 runs. Give its address "
+                "(--distributed.coordinator HOST:PORT), or install mpi4py."
+            )
     if coordinator_address is not None and num_processes is not None and process_id is not None:
         if not 0 <= process_id < num_processes:
             raise InputError(f"process_id must be 0 to {num_processes - 1}, but is {process_id}.")
@@ -89,9 +105,25 @@ def init_distributed(
             "key, model or layout, also in the modules that you import."
         ) from error
     atexit.register(_leave_promptly_after_an_error)
-    # With jax 0.12, CPU processes hang in a collective once the cache is warm.
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+    # With jax 0.12, CPU processes hang in a collective once the cache is warm. GPU processes share
+    # the tuning of kernels, and wait a day for one that has found its program in the cache.
+    if jax.process_count() > 1 and jax.default_backend() != "tpu":
         jax.config.update("jax_enable_compilation_cache", False)
+
+
+def is_under_mpirun() -> bool:
+    return all(name in os.environ for name in _MPI_RANKS)
+
+
+def _is_open_mpi_5() -> bool:
+    return is_under_mpirun() and "OMPI_MCA_orte_hnp_uri" not in os.environ
+
+
+def _address_on_one_machine() -> str | None:
+    if os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") != os.environ[_MPI_RANKS[0]]:
+        return None
+    job = zlib.crc32(os.environb.get(b"PMIX_NAMESPACE", b""))
+    return f"127.0.0.1:{61_000 + job % 4000}"  # Above the ports that Linux hands out.
 
 
 def is_first() -> bool:

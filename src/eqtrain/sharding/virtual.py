@@ -15,7 +15,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from eqtrain._base import machine
 from eqtrain._base.errors import EqtrainError, InputError, require_at_least
 from eqtrain._base.typecheck import typechecked
-from eqtrain.sharding.hardware import HARDWARE, Gpu, Tpu, require_known
+from eqtrain.sharding.hardware import Gpu, Tpu, named
 
 _GPUS_PER_NODE = 8
 _CHIPS_PER_HOST = 4
@@ -40,8 +40,8 @@ def virtual_devices(kind: str, count: int) -> list[Any]:
     GPUs, and `plan-tpu` for TPUs.
 
     Args:
-        kind: `"a100"` or `"h100"`, each the SXM card with 80 GB, or `"tpu-v4"`, `"tpu-v5e"`,
-            `"tpu-v5p"`, `"tpu-v6e"` or `"tpu-v7"`.
+        kind: A GPU such as `"a100"`, `"h100"`, `"b200"` or `"rtx4090"`, a MIG slice such as
+            `"h100-1g.10gb"`, or a TPU such as `"tpu-v5e"`. The manual lists all.
         count: How many. GPUs come in nodes of eight, so take up to 8 or a multiple of 8. TPUs
             form one slice, so take a power of two. A chip of `"tpu-v7"` is two devices.
 
@@ -50,9 +50,8 @@ def virtual_devices(kind: str, count: int) -> list[Any]:
 
     See also: `et.plan`, `et.fsdp`.
     """
-    require_known(kind)
     require_at_least(1, count=count)
-    hardware = HARDWARE[kind]
+    hardware = named(kind)
     if isinstance(hardware, Gpu):
         if count > _GPUS_PER_NODE and count % _GPUS_PER_NODE:
             raise InputError(
@@ -125,7 +124,10 @@ def _tpus(tpu: Tpu, chips: int) -> list[Any]:
     options = {"chip_config_name": "megacore"} if tpu.generation == "v4" else {}
     name = f"{tpu.generation}:{'x'.join(map(str, sides))}"
     with _offline_libtpu():
-        return topologies.get_topology_desc(name, "tpu", **options).devices
+        try:
+            return topologies.get_topology_desc(name, "tpu", **options).devices
+        except jax.errors.JaxRuntimeError as error:
+            raise EqtrainError(f"This libtpu cannot compile for {name}: {error}") from error
 
 
 def _start_real_devices() -> None:
@@ -167,12 +169,13 @@ def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
 
 def _target_config(gpu: Gpu) -> str:
     """The card as XLA's `GpuTargetConfigProto`, in the text format of protocol buffers."""
+    major, minor = gpu.compute_capability
     return f"""
         platform_name: "CUDA"
         device_description_str: "{gpu.name}"
         dnn_version_info {{ major: 9 minor: 10 }}
         gpu_device_info {{
-            cuda_compute_capability {{ major: {gpu.compute_capability} }}
+            cuda_compute_capability {{ major: {major} minor: {minor} }}
             core_count: {gpu.cores}
             fpus_per_core: {gpu.units_per_core}
             clock_rate_ghz: {gpu.clock_ghz}
@@ -184,7 +187,7 @@ def _target_config(gpu: Gpu) -> str:
             shared_memory_per_block: 49152
             threads_per_warp: 32
             threads_per_block_limit: 1024
-            threads_per_core_limit: 2048
+            threads_per_core_limit: {gpu.threads_per_core}
             registers_per_block_limit: 65536
             registers_per_core_limit: 65536
             block_dim_limit_x: 2147483647

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -38,6 +38,7 @@ from eqtrain.store.stored_arrays import (
     sharding_of,
 )
 from eqtrain.store.weights import load_weights, save_weights
+from eqtrain.store.weights_hdf5 import read_one
 
 FORMAT = 3
 _LATECOMERS = "latecomers."
@@ -48,6 +49,8 @@ class Restored(NamedTuple):
     record: Record
     attachments: list[Array]
     """Arrays that are saved beside the state, such as those of callbacks."""
+    damaged_packs: set[str]
+    """Those whose arrays had to be taken from elsewhere."""
 
 
 @typechecked
@@ -131,40 +134,45 @@ def load_state(
         return like
 
     if step == "last":
-        return restore_newest(folder, steps, checked_like, attachments=False).state
+        return restore_newest(folder, steps, checked_like, like, attachments=False).state
     number = processes.on_first(lambda: _best_step(folder, steps)) if step == "best" else step
     if number not in steps:
         raise InputError(f"{folder} has no checkpoint for {step!r}, only for {abridge(steps)}.")
     record = _agreed_record(folder, number)
-    return _restore(folder, number, record, checked_like(number, record))
+    return _restore(folder, number, record, checked_like(number, record), like)[0]
 
 
 def restore_newest(
     folder: RunFolder,
     steps: Sequence[int],
     like_at: Callable[[int, Record], TrainState],
+    given: TrainState,
     *,
     attachments: bool = True,
+    donate: bool = False,
 ) -> Restored:
     """The newest of these checkpoints that every process can read.
 
     `like_at` gets its step and its record before any array is read, and says what to read.
+    `given` may have copies of its frozen arrays. With `donate`, it is freed to make room.
     """
     problems = []
     for step in reversed(steps):
         try:
             record = _agreed_record(folder, step)
             like = like_at(step, record)
-            state = _restore(folder, step, record, like)
+            state, packs = _restore(folder, step, record, like, given, donate=donate)
             attached = _restore_attachments(folder, step, record, like) if attachments else []
         except DamagedCheckpointError as error:
             problems += [] if str(error) in problems else [str(error)]
             continue
         if problems:
             warn(f"{' '.join(problems)} Falling back to step {step}.")
-        return Restored(state, record, attached)
+        return Restored(state, record, attached, packs)
     raise InputError(
-        f"{folder.checkpoints} holds no checkpoint that can be read. {' '.join(problems)}"
+        f"{folder.checkpoints} holds no checkpoint that can be read. {' '.join(problems)} "
+        "Put back a copy of it. Or choose a new run_dir (--run-dir), which init_weights "
+        "(--init-weights) can start from this run's weights."
     )
 
 
@@ -212,12 +220,12 @@ class CheckpointWriter:
         attachments: Sequence[Array] = (),
         *,
         frozen: Mapping[str, Reference],
-        then: Callable[[int], None],
-    ) -> int:
-        """Starts to save, and returns the checksum of the state's arrays that it holds.
+        then: Callable[[], None],
+    ) -> None:
+        """Starts to save.
 
         `frozen` says by path which arrays are stored already. Once the checkpoint is complete, the
-        first process calls `then` with that checksum.
+        first process calls `then`.
         """
         self.wait()
         name = self._folder.checkpoint(int(state.step)).name
@@ -225,7 +233,7 @@ class CheckpointWriter:
         own = {"format": FORMAT, "arrays": manifest(arrays), "frozen": dict(frozen)}
         own["aliases"] = _aliases(arrays)
         stored = {path: trees.to_bits(arrays[path]) for path in _own_paths(arrays, own)}
-        own["checksum"] = total = checksum.of_arrays(stored.values())
+        own["checksum"] = checksum.of_arrays(stored.values())
         if attachments:
             # An array that each process made for itself is stored as a replicated one.
             replicated = sharding_of(state.step)
@@ -240,10 +248,9 @@ class CheckpointWriter:
         def finish() -> None:
             self._orbax.finish(name)
             if processes.is_first():
-                then(total)
+                then()
 
         self._saving = self._thread.submit(finish)
-        return total
 
     def raise_if_failed(self) -> None:
         if self._saving is not None and self._saving.done():
@@ -292,8 +299,16 @@ def _shape_from(description: str) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=data_parallel().replicated)
 
 
-def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> TrainState:
-    """The state of `step`, with the structure and the shardings of `like`."""
+def _restore(
+    folder: RunFolder,
+    step: int,
+    record: Record,
+    like: TrainState,
+    given: TrainState,
+    *,
+    donate: bool = False,
+) -> tuple[TrainState, set[str]]:
+    """The state of `step` in the structure and the shardings of `like`, and its damaged packs."""
     path, arrays = folder.checkpoint(step), by_path(trees.named_arrays(like))
     stored_as = record["arrays"]
     if array_differences(record, manifest(arrays)):
@@ -308,8 +323,25 @@ def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> 
 
     likes = {name: as_stored(name) for name in {**arrays, **stored_as} if name in stored_as}
     own = {name: likes[name] for name in _own_paths(likes, record)}
+    references, at_hand = references_in(record), dict(trees.named_arrays(given))
+
+    def spares(name: str) -> Iterator[Any]:
+        if isinstance(own := at_hand.get(name), jax.Array) and not own.is_deleted():
+            yield own
+        for file in folder.weights.values():
+            array = read_one(file, name.removeprefix("model").removeprefix("."))
+            if all(processes.gather(array is not None)):
+                yield array
+
+    def free(name: str) -> None:
+        trees.delete_arrays(at_hand.get(name) if donate else None)
+
+    frozen = {id(at_hand.get(name)) for name in references}
+    for name in [name for name, array in at_hand.items() if id(array) not in frozen]:
+        free(name)
     stored = _read_checked(path, own, record["checksum"])
-    stored |= read_frozen(folder, references_in(record), likes)
+    shared, damaged_packs = read_frozen(folder, references, likes, spares, replaced=free)
+    stored |= shared
 
     def restored(name: str, like: Any) -> Array:
         if like.size == 0 or name not in stored_as:
@@ -317,7 +349,7 @@ def _restore(folder: RunFolder, step: int, record: Record, like: TrainState) -> 
         array = trees.from_bits(stored[record["aliases"].get(name, name)], like)
         return array if array.dtype == like.dtype else array.astype(like.dtype)
 
-    return trees.split(like)[1].fill(restored(name, x) for name, x in arrays.items())
+    return trees.split(like)[1].fill(restored(k, x) for k, x in arrays.items()), damaged_packs
 
 
 def array_differences(record: Record, wanted: Mapping[str, str]) -> dict[str, str]:

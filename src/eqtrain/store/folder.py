@@ -6,6 +6,7 @@ module imports no JAX, because parsing `--config RUN_DIR` uses it.
 
 import contextlib
 import datetime
+import hashlib
 import importlib.metadata
 import itertools
 import json
@@ -29,6 +30,7 @@ from eqtrain.store.storage import BucketStorage, DiskStorage, copy_file, scratch
 FORMAT = 1
 SPLITS = ("train", "valid", "speed")
 
+_LARGEST_IN_SUMMARY = 100 * 100
 _LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|deleted)")
 _SAMPLE = re.compile(r"(?P<name>.*)_step(?P<step>\d{7,})\.png")
 _PACK = re.compile(r"step\d+-[0-9a-f]{8}($|\.orbax)")
@@ -84,7 +86,7 @@ class RunFolder:
             raise InputError(
                 f"The run folder {self} is a file. Choose another run_dir (--run-dir)."
             )
-        else:
+        elif not any(self.checkpoint_record(x).exists() for x in self.checkpoint_steps()):
             contents = [path.name for path in children(self.path) if not self._is_litter(path)]
             if contents:
                 raise InputError(
@@ -133,7 +135,10 @@ class RunFolder:
             raise InputError(
                 f"{self} is no run folder: it has no {self.config_file.name} that eqtrain wrote."
             )
-        stored = read_yaml(self.config_file)
+        try:
+            stored = read_yaml(self.config_file)
+        except InputError as error:
+            raise InputError(f"{error} Or remove it, and repeat the run's command.") from error
         files.require_format(self.config_file, stored[files.RUN_FORMAT_KEY], FORMAT)
         return stored
 
@@ -202,15 +207,18 @@ class RunFolder:
                         self._storage.remove_tree(successor)
                     self._storage.move(outdated, successor)
 
-    def prune_checkpoints(self, *, keep_last: int, best_step: int | None) -> None:
-        self.settle_rewrites()
-        for step in self.checkpoint_steps()[:-keep_last]:
-            if step != best_step:
-                self._storage.remove_tree(self.checkpoint(step))
+    def remove_checkpoint(self, step: int) -> None:
+        self._storage.remove_tree(self.checkpoint(step))
 
     def packs(self) -> list[str]:
         """The names of the packs of frozen arrays, and of any whose writing was cut short."""
         return [path.name for path in children(self.frozen) if _PACK.match(path.name)]
+
+    def describe_pack(self, name: str) -> str:
+        """Text that changes when a file of the pack does, as far as shows without reading it."""
+        stats = {str(path): path.stat() for path in files_below(self.frozen / name)}
+        facts = {path: (x.st_size, x.st_mtime_ns) for path, x in stats.items()}
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def remove_pack(self, name: str) -> None:
         self._storage.remove_tree(self.frozen / name)
@@ -226,6 +234,9 @@ class RunFolder:
                 is_unfinished = _is_numbered(path) and int(path.name) not in steps
                 if path.is_dir() and (is_unfinished or _LEFTOVER.fullmatch(path.name)):
                     self._storage.remove_tree(path)  # A run died while it wrote or pruned this.
+            for name in self.packs():
+                if "." in name or not self._storage.is_complete(self.frozen / name):
+                    self.remove_pack(name)
             for step in steps:
                 if step > (resumed_step or 0):  # Resuming passed over it, so it is damaged.
                     damaged = self.checkpoints / f"{step}.damaged"
@@ -328,28 +339,6 @@ def is_run_file_name(path: Path) -> bool:
     return path.name in [file.name for file in (*own, *run.weights.values())]
 
 
-def output_path(path: Path, *, inputs: Iterable[Path | None]) -> Path:
-    """Returns `path`, or raises an error if writing to it would destroy an input or a run's file.
-
-    Call it on a command's output path before the work begins.
-
-    >>> from pathlib import Path
-    >>> Path("labels.csv").touch()
-    >>> et.kit.output_path(Path("labels.csv"), inputs=[Path("labels.csv")])
-    Traceback (most recent call last):
-    eqtrain...InputError: The output labels.csv is also an input. Choose another.
-
-    See also: `et.kit.replacing`, `et.data.write_csv`.
-    """
-    path = as_path(path)
-    sources = (as_path(x) for x in inputs if x)
-    if path.exists() and any(x.exists() and _is_same_file(path, x) for x in sources):
-        raise InputError(f"The output {path} is also an input. Choose another.")
-    if is_run_file_name(path) and files.is_run(path.parent):
-        raise InputError(f"The output {path} is one of the run's own files. Choose another.")
-    return path
-
-
 def read_options(
     path: Path, cls: type, section: Literal["config", "given", "metadata"]
 ) -> Mapping[str, Any]:
@@ -384,19 +373,16 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _is_same_file(one: Path, other: Path) -> bool:
-    return type(one) is type(other) and one.samefile(other)
-
-
 def _is_numbered(path: Path) -> bool:
     """Whether a checkpoint has this name. A user's copy, such as `100 (1)` or `0100`, is none."""
     return re.fullmatch(r"0|[1-9][0-9]*", path.name) is not None
 
 
 def _strict_json(value: Any) -> Any:
-    """`value` with lists for its arrays, and `None` for NaN and infinity, which JSON lacks."""
+    """`value` without large arrays, and with `None` for NaN and infinity, which JSON lacks."""
     if isinstance(value, Mapping):
-        return {key: _strict_json(item) for key, item in value.items()}
+        small = {k: x for k, x in value.items() if getattr(x, "size", 1) <= _LARGEST_IN_SUMMARY}
+        return {key: _strict_json(item) for key, item in small.items()}
     if hasattr(value, "tolist"):
         return _strict_json(value.tolist())
     if isinstance(value, list):

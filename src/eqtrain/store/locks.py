@@ -109,7 +109,8 @@ class Lease:
     def _is_live(self, lease: Path) -> bool:
         try:
             content = lease.read_bytes()
-            holder = json.loads(content)
+            # In a zonal bucket, a new lease is empty for a moment, or for good after a kill.
+            holder = json.loads(content or b'{"host": "another machine"}')
             if holder["host"] == self._holder["host"] and Path(holder["witness"]).is_file():
                 with Path(holder["witness"]).open("rb") as witness:
                     is_free = _try_to_lock(witness)

@@ -66,6 +66,8 @@ class BucketStorage:
         self._root = root
         self._copies: dict[Path, Path] = {}
         self._changed: set[Path] = set()
+        self._complete: set[Path] = set()
+        self._is_claimed = False
         self._changing, self._publishing = threading.RLock(), threading.Lock()
 
     @contextlib.contextmanager
@@ -77,6 +79,7 @@ class BucketStorage:
             except FileNotFoundError:
                 raise StorageError(f"The bucket of {self._root} does not exist.") from None
             stack.callback(self._lease.close)
+            self._is_claimed = True
             remove_stale_scratch(self._scratch)
             stack.callback(self.publish)
             closing = threading.Event()
@@ -119,13 +122,19 @@ class BucketStorage:
                     raise
 
     def is_complete(self, checkpoint: Path) -> bool:
-        return (checkpoint / COMMIT_MARKER).exists()
+        if checkpoint not in self._complete and not (checkpoint / COMMIT_MARKER).exists():
+            return False
+        if self._is_claimed:  # Then nobody else removes it, and it need not be asked for again.
+            self._complete.add(checkpoint)
+        return True
 
     def remove_tree(self, folder: Path) -> None:
+        self._complete.discard(folder)
         # Without its marker, a checkpoint that is half deleted is not taken for a complete one.
         (folder / COMMIT_MARKER).unlink(missing_ok=True)
         for path in files_below(folder):
             path.unlink(missing_ok=True)
+        UrlPath(folder).remove_empty_folders()
 
     def move(self, source: Path, target: Path) -> None:
         if source.is_file():

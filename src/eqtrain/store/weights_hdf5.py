@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from eqtrain._base import files, trees
-from eqtrain._base.errors import InputError, StorageError
+from eqtrain._base.errors import EqtrainError, InputError
 from eqtrain._base.matcher import LazyArray, manifest
 from eqtrain.data.formats import hdf5
 from eqtrain.optim.lora import alphas
@@ -75,7 +76,7 @@ class Snapshot(NamedTuple):
                 # HDF5 has no bfloat16, so such types are stored as their bits.
                 native = array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1
                 file[name] = array if native else array.view(f"u{array.itemsize}")
-                file[name].attrs["type"] = self.descriptions[name]
+                file[name].attrs.update(type=self.descriptions[name], crc32=_crc32(array))
 
 
 @contextlib.contextmanager
@@ -97,16 +98,36 @@ def open_hdf5(path: Path) -> Iterator[tuple[dict[str, LazyArray], dict[str, Any]
 
 
 def packs_of(path: Path) -> set[str]:
-    """The packs that complete a partial file. A file that cannot be read raises an `OSError`."""
-    with _opened(path) as file:
+    """The packs that complete a partial file. A damaged file raises an `InputError`."""
+    with _reading(path), _opened(path) as file:
         return {pack for _, pack, _ in json.loads(str(file.attrs.get("frozen", "{}"))).values()}
 
 
 def read_origin(path: Path) -> Origin | None:
     """Which checkpoint a weights file was made from, or `None` if it does not say."""
-    with contextlib.suppress(OSError, KeyError), _opened(path) as file:
+    with contextlib.suppress(InputError), _reading(path), _opened(path) as file:
         return Origin(*(int(file.attrs[name]) for name in Origin._fields))
     return None
+
+
+def read_one(path: Path, name: str) -> np.ndarray | None:
+    """An array that the file itself holds, or `None` if it lacks it or is damaged."""
+    with contextlib.suppress(InputError), _reading(path), _opened(path) as file:
+        return _lazy(path, name, file[name]).read()
+    return None
+
+
+def is_sound(path: Path) -> bool:
+    """Whether all arrays that the file itself holds can be read."""
+    with contextlib.suppress(InputError), _reading(path), _opened(path) as file:
+        for name, data in _data_sets(file).items():
+            _lazy(path, name, data).read()
+        return json.loads(str(file.attrs["numbers"])) is not None
+    return False
+
+
+def _crc32(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 @contextlib.contextmanager
@@ -120,9 +141,9 @@ def _opened(path: Path) -> Iterator[Any]:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except StorageError:
+    except EqtrainError:
         raise
-    except (OSError, KeyError) as error:
+    except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
         raise InputError(
             f"{path} is damaged, or is no weights file in HDF5 or safetensors: {error}"
         ) from error
@@ -140,7 +161,12 @@ def _lazy(path: Path, name: str, data: Any) -> LazyArray:
 
     def read() -> np.ndarray:
         with _reading(path):
-            bits = data[...]
+            bits, expected = data[...], data.attrs.get("crc32")
+        if expected not in (None, _crc32(bits)):
+            raise InputError(
+                f"{path} is damaged: {name!r} has the wrong checksum. In a run folder, repeating "
+                "the run's command writes it again. If you edited it, delete its attribute crc32."
+            )
         return bits if dtype.startswith("key") else bits.view(jnp.dtype(dtype))
 
     return LazyArray(shape, dtype, read)

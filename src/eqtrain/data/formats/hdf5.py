@@ -107,7 +107,7 @@ def require_contained(dataset: Any, origin: str) -> None:
 
 
 def _open_dataset(path: Path, name: str, dataset: Any) -> stored.StoredArray:
-    """Wraps an HDF5 data set without reading it. Contiguous numbers are mapped into memory."""
+    """Wraps an HDF5 data set without reading it."""
     origin = f"{name!r} in {path}"
     require_contained(dataset, origin)
     dtype = dataset.dtype
@@ -121,8 +121,8 @@ def _open_dataset(path: Path, name: str, dataset: Any) -> stored.StoredArray:
         return stored.refused(origin, dataset.shape, dtype, message)
     offset = dataset.id.get_offset() if is_plain else None  # Also `None` for chunked data.
     if offset and not dataset.file.userblock_size:
-        # h5py serves one thread at a time and one row a call. A memory map has neither limit.
-        return stored.mapped(origin, path, stored.Header(offset, dataset.shape, dtype))
+        # h5py is slow for single rows, and serves one thread at a time for all files.
+        return stored.uncompressed(origin, path, stored.Header(offset, dataset.shape, dtype))
     # With a chunk cache, HDF5 reads a whole chunk to get one row. That pays off only for compressed
     # chunks, which have to be read whole anyway.
     cache_bytes = 2**26 if dataset.compression else 0

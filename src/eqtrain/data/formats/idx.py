@@ -35,7 +35,7 @@ def open_idx(path: Path) -> stored.StoredArray:
         header.require_room(str(path), size * stored.MAX_INFLATION)
         return stored.compressed(str(path), opener, header)
     header.require_exact_size(str(path), size)
-    return stored.mapped(str(path), path, header)
+    return stored.uncompressed(str(path), path, header)
 
 
 def _read_header(path: Path, file: IO[bytes]) -> stored.Header:

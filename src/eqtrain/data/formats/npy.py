@@ -7,7 +7,6 @@ import zipfile
 from pathlib import Path
 from typing import IO
 
-import numpy as np
 from numpy.lib import format as npy_format
 
 from eqtrain._base.errors import InputError
@@ -17,7 +16,7 @@ _PICKLED = "holds pickled objects, which could run code. Save arrays of numbers 
 
 
 def open_npy(path: Path) -> stored.StoredArray:
-    """The array in a `.npy` file, which NumPy maps into memory on first use."""
+    """The array in a `.npy` file."""
     # `np.load` raises the same `ValueError` for pickles as for truncated files, and ignores surplus
     # data. So the header is checked here, where each fault can get its own advice.
     with path.open("rb") as file:
@@ -25,8 +24,9 @@ def open_npy(path: Path) -> stored.StoredArray:
     if header.dtype.hasobject:
         raise InputError(f"{path} {_PICKLED}")
     header.require_exact_size(str(path), path.stat().st_size)
-    connect = functools.partial(np.load, path.absolute(), mmap_mode="r", allow_pickle=False)
-    return stored.StoredArray(str(path), header.shape, header.dtype, connect)
+    if header.order == "F":  # Its rows are scattered, so it is copied.
+        return stored.compressed(str(path), functools.partial(path.absolute().open, "rb"), header)
+    return stored.uncompressed(str(path), path, header)
 
 
 def open_npz(path: Path) -> dict[str, stored.StoredArray]:
@@ -47,15 +47,15 @@ def _open_member(
     if header.dtype.hasobject:
         return stored.refused(origin, header.shape, header.dtype, f"{origin} {_PICKLED}")
     header.require_room(origin, member.file_size)
-    if member.compress_type != zipfile.ZIP_STORED:
+    if member.compress_type != zipfile.ZIP_STORED or header.order == "F":
         opener = functools.partial(_open_stream, path.absolute(), member.filename)
         return stored.compressed(origin, opener, header)
     with path.open("rb") as file:
-        # An uncompressed member is a `.npy` file inside the archive, so it can be mapped in place.
+        # An uncompressed member is a `.npy` file inside the archive, so it can be read in place.
         # A member's local header has 30 fixed bytes, and ends with the lengths of two more fields.
         file.seek(member.header_offset + 26)
         start = member.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
-    return stored.mapped(origin, path, header._replace(offset=start + header.offset))
+    return stored.uncompressed(origin, path, header._replace(offset=start + header.offset))
 
 
 def _open_stream(path: Path, name: str) -> IO[bytes]:

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import gzip
 import math
+import os
 import tempfile
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +24,7 @@ from eqtrain.data.rows import take_rows
 MAX_INFLATION = 1032
 """Deflate cannot shrink data by more than this factor."""
 
-_INFLATE_IN_MEMORY = 2**26
+_IN_MEMORY = 2**26
 _BLOCK_BYTES = 2**20
 
 Opener: TypeAlias = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
@@ -96,12 +98,11 @@ class Header(NamedTuple):
             )
 
 
-def mapped(origin: str, path: Path, header: Header) -> StoredArray:
-    """An uncompressed array in `path`, which is mapped into memory on first use."""
-    header.require_room(origin, path.stat().st_size)
-    return StoredArray(
-        origin, header.shape, header.dtype, functools.partial(_map, path.absolute(), header)
-    )
+def uncompressed(origin: str, path: Path, header: Header) -> StoredArray:
+    """An array whose rows lie in `path` one after the other."""
+    header.require_room(origin, (status := path.stat()).st_size)
+    connect = functools.partial(_Rows, origin, path.absolute(), header, _version(status))
+    return StoredArray(origin, header.shape, header.dtype, connect)
 
 
 def compressed(origin: str, opener: Opener, header: Header) -> StoredArray:
@@ -147,10 +148,45 @@ def _refuse(message: str) -> None:
     raise InputError(message)
 
 
-def _map(file: Path | IO[bytes], header: Header) -> np.ndarray:
-    if header.nbytes == 0:
-        return np.empty(header.shape, header.dtype)
-    return np.asarray(np.memmap(file, header.dtype, "r", header.offset, header.shape, header.order))
+class _Rows:
+    """Reads rows from a file. A memory map would kill the process if the file were saved again."""
+
+    _takes_index_arrays = True
+
+    def __init__(self, origin: str, path: Path, header: Header, version: tuple[int, int]) -> None:
+        self._origin, self._header, self._version = origin, header, version
+        self._file, self._lock = path.open("rb", buffering=0), threading.Lock()
+        weakref.finalize(self, self._file.close)
+        is_small = header.nbytes <= _IN_MEMORY or not header.shape
+        self._whole = self._read([0], [header.nbytes], header.shape) if is_small else None
+
+    def __getitem__(self, rows: int | slice | Int[np.ndarray, " batch"]) -> np.ndarray:
+        if self._whole is not None:
+            return np.array(self._whole[rows], copy=None if isinstance(rows, np.ndarray) else True)
+        count, *shape = self._header.shape
+        size, every = self._header.nbytes // count, range(count)
+        if isinstance(rows, slice) and every[rows].step == 1:
+            run = every[rows]
+            return self._read([run.start * size], [len(run) * size], (len(run), *shape))
+        rows = np.asarray(every[rows] if isinstance(rows, slice) else rows)
+        starts = [every[row] * size for row in rows.ravel().tolist()]
+        return self._read(starts, [size] * len(starts), (*rows.shape, *shape))
+
+    def _read(self, starts: list[int], sizes: list[int], shape: tuple[int, ...]) -> np.ndarray:
+        found = np.empty(shape, self._header.dtype)
+        rest = found.reshape(-1).view(np.uint8).data
+        with self._lock:
+            for start, size in zip(starts, sizes, strict=True):
+                self._file.seek(self._header.offset + start)
+                while size and (count := self._file.readinto(rest[:size])):
+                    rest, size = rest[count:], size - count
+        if _version(os.fstat(self._file.fileno())) != self._version:
+            raise InputError(f"{self._origin} was changed while it was in use. Open it again.")
+        return found
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 def _inflate(origin: str, opener: Opener, header: Header) -> np.ndarray:
@@ -159,7 +195,7 @@ def _inflate(origin: str, opener: Opener, header: Header) -> np.ndarray:
     # the end of the stream, where it verifies the checksum.
     size = header.offset + header.nbytes
     with opener() as stream:
-        if size <= _INFLATE_IN_MEMORY:
+        if size <= _IN_MEMORY:
             data = stream.read(size + 1)
             header.require_exact_size(origin, len(data))
             return np.ndarray(header.shape, header.dtype, data, header.offset, order=header.order)
@@ -169,4 +205,6 @@ def _inflate(origin: str, opener: Opener, header: Header) -> np.ndarray:
                     scratch.write(block)
                     scratch.flush()
             header.require_exact_size(origin, scratch.tell())
-            return _map(scratch, header)
+            return np.asarray(
+                np.memmap(scratch, header.dtype, "r", header.offset, header.shape, header.order)
+            )

@@ -13,7 +13,6 @@ from eqtrain._base.jaxprs import CALLS, Literal, opened
 from eqtrain.exports.to_onnx.graph import Graph, Tensor, Unsupported, Value, is_static
 from eqtrain.exports.to_onnx.rules import RULES
 
-# The primitives that only call another function, and the parameter that holds that function.
 _MOST_ITERATIONS = 1024
 
 

@@ -18,6 +18,12 @@ _MOST_BYTES = 2**31 - 2**24
 """A protocol buffer holds 2 GiB, of which some is left for the graph."""
 
 
+_MOVES = {"Cast", "Concat", "Expand", "Gather", "Reshape", "Shape", "Slice", "Transpose"}
+_LOGIC = {"And", "Or", "Xor", "Not"}
+_TESTS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"}
+_ONLY_FLOAT32 = {"AveragePool", "Conv", "ConvTranspose", "Erf", "MaxPool"}
+
+
 class Unsupported(Exception):
     """ONNX cannot express this use of an operation. The message completes "it uses NAME"."""
 
@@ -55,13 +61,26 @@ class Graph:
     def add(
         self, operator: str, *inputs: Value, shape: Shape, dtype: Any = None, **attributes: Any
     ) -> Tensor:
-        """Adds a node, and returns its result. That has the first input's type by default."""
-        result = Tensor(next(self._names), tuple(shape), dtype or inputs[0].dtype)
-        for value in (*inputs, result):
-            if not (isinstance(value.dtype, np.dtype) and value.dtype.kind in "biuf"):
-                raise Unsupported(f" in {value.dtype}")
+        """Adds a node, and returns its result. That has the first input's type by default.
+
+        Runtimes compute in only a few types. Others are widened, and the result is narrowed again.
+        """
+        dtype = dtype or inputs[0].dtype
+        for own in (*(x.dtype for x in inputs), dtype):
+            if not (isinstance(own, np.dtype) and own.kind in "biuf"):
+                raise Unsupported(f" in {own}")
+        is_logic = operator in _LOGIC or operator in _MOVES
+        wide = dtype
+        if not is_logic:
+            kept = 1 if operator == "Where" else 0
+            inputs = *inputs[:kept], *(self.cast(x, _widened(x.dtype)) for x in inputs[kept:])
+            wide = dtype if operator in _TESTS else _widened(dtype)
+            own = inputs[kept].dtype
+            if own == np.uint64 or (own != np.float32 and operator in _ONLY_FLOAT32):
+                raise Unsupported(f" in {own}")
+        result = Tensor(next(self._names), tuple(shape), wide)
         self._nodes.append(_Node(operator, inputs, result.name, attributes))
-        return result
+        return self.cast(result, dtype)
 
     def sizes(self, sizes: Shape) -> Value:
         """`sizes` as a vector, which is computed from the input's shape where they depend on it."""
@@ -95,7 +114,7 @@ class Graph:
 
     def cast(self, x: Value, dtype: Any) -> Value:
         if not isinstance(x, Tensor):
-            return np.asarray(x, dtype)
+            return x if x.dtype == dtype else np.asarray(x, dtype)
         if x.dtype == dtype:
             return x
         return self.add("Cast", x, shape=x.shape, dtype=np.dtype(dtype), to=self._type(dtype))
@@ -167,7 +186,15 @@ class Graph:
         return self._onnx.helper.make_tensor_value_info(name, self._type(value.dtype), shape)
 
     def _type(self, dtype: Any) -> int:
+        if np.dtype(dtype).kind == "V":
+            raise Unsupported(f" in {np.dtype(dtype)}")
         return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _widened(dtype: np.dtype) -> np.dtype:
+    if dtype.itemsize < 4:
+        return np.dtype(np.float32 if dtype.kind == "f" else np.int32)
+    return np.dtype(np.int64) if dtype == np.uint32 else dtype
 
 
 def is_static(shape: Shape) -> bool:

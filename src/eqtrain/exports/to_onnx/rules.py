@@ -12,76 +12,58 @@ from typing import Any
 import jax
 import numpy as np
 
-from eqtrain.exports.to_onnx import windows
+from eqtrain.exports.to_onnx import arithmetic, windows
 from eqtrain.exports.to_onnx.graph import Graph, Shape, Tensor, Unsupported, Value, is_static
 
 Rule = Callable[..., Any]
 
-_ELEMENTWISE = {
-    **{name: name.title() for name in ("abs", "neg", "sign", "floor", "ceil", "sqrt", "erf")},
-    **{name: name.title() for name in ("add", "sub", "mul", "div", "pow", "max", "min")},
-    **{name: name.title() for name in ("exp", "log", "sin", "cos", "tanh")},
-    "add_any": "Add",
-    "logistic": "Sigmoid",
-    "eq": "Equal",
-    "lt": "Less",
-    "le": "LessOrEqual",
-    "gt": "Greater",
-    "ge": "GreaterOrEqual",
-}
-
-
-def _apply(operator: str, graph: Graph, out: Any, *operands: Value, **_: Any) -> Value:
-    """An operator that takes the same operands as the primitive, and no attributes."""
-    return graph.add(operator, *operands, shape=out.shape, dtype=out.dtype)
-
-
-def _logical(operator: str, graph: Graph, out: Any, *operands: Value) -> Value:
-    return _apply(operator if out.dtype == bool else f"Bitwise{operator}", graph, out, *operands)
-
-
-def _formula(fn: Callable[..., Value]) -> Rule:
-    """The rule for `fn(op, *operands)`, in which `op` applies an operator to values or numbers."""
-
-    def rule(graph: Graph, out: Any, *operands: Value, **_: Any) -> Value:
-        def op(operator: str, *values: Any) -> Value:
-            values = tuple(np.array(x, out.dtype) if isinstance(x, int) else x for x in values)
-            return _apply(operator, graph, out, *values)
-
-        return fn(op, *operands)
-
-    return rule
-
-
-def _integer_pow(graph: Graph, out: Any, x: Value, *, y: int) -> Value:
-    if y == 2:
-        return _apply("Mul", graph, out, x, x)
-    return _apply("Pow", graph, out, x, np.array(y, out.dtype))
-
-
-def _round(graph: Graph, out: Any, x: Value, *, rounding_method: Any) -> Value:
-    if rounding_method != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
-        raise Unsupported(" with halves away from zero")
-    return _apply("Round", graph, out, x)
-
-
-def _select(graph: Graph, out: Any, which: Value, *cases: Value) -> Value:
-    if which.dtype != bool:
-        raise Unsupported(" with an integer index")
-    # ONNX Runtime has no `Where` for booleans.
-    dtype = np.dtype(np.int32) if out.dtype == bool else out.dtype
-    no, yes = (graph.cast(case, dtype) for case in cases)
-    return graph.cast(graph.add("Where", which, yes, no, shape=out.shape, dtype=dtype), out.dtype)
+_FILL = jax.lax.GatherScatterMode.FILL_OR_DROP
 
 
 def _reduce(operator: str, graph: Graph, out: Any, x: Value, *, axes: Shape, **_: Any) -> Value:
     return graph.add(operator, x, graph.sizes(axes), shape=out.shape, keepdims=0) if axes else x
 
 
+def _sum(graph: Graph, out: Any, x: Value, *, axes: Shape, **_: Any) -> Value:
+    # ONNX Runtime adds integers up as floats, and would not let them wrap around.
+    if x.dtype.kind in "iu" and x.dtype.itemsize > 4:
+        raise Unsupported(f" in {x.dtype}")
+    wide = x if x.dtype.kind == "f" else graph.cast(x, np.int64)
+    return graph.cast(_reduce("ReduceSum", graph, out, wide, axes=axes), out.dtype)
+
+
+def _product(graph: Graph, out: Any, x: Value, *, axes: Shape, **_: Any) -> Value:
+    if x.dtype.kind != "f":
+        raise Unsupported(f" in {x.dtype}")
+    return _reduce("ReduceProd", graph, out, x, axes=axes)
+
+
+def _max(graph: Graph, out: Any, x: Value, *, axes: Shape, **_: Any) -> Value:
+    return arithmetic.keeping_nan(
+        graph, x, lambda x: _reduce("ReduceMax", graph, out, x, axes=axes)
+    )
+
+
+def _min(graph: Graph, out: Any, x: Value, *, axes: Shape, **_: Any) -> Value:
+    if x.dtype.kind != "f":
+        return _reduce("ReduceMin", graph, out, x, axes=axes)
+    highest = _max(graph, out, graph.add("Neg", x, shape=x.shape), axes=axes)
+    return graph.add("Neg", highest, shape=out.shape)
+
+
 def _arg(operator: str, graph: Graph, out: Any, x: Value, *, axes: Shape, **_: Any) -> Value:
-    dtype = np.dtype(np.int64)
-    index = graph.add(operator, x, shape=out.shape, dtype=dtype, axis=int(axes[0]), keepdims=0)
-    return graph.cast(index, out.dtype)
+    def find(operator: str, x: Value) -> Value:
+        dtype = np.dtype(np.int64)
+        index = graph.add(operator, x, shape=out.shape, dtype=dtype, axis=int(axes[0]), keepdims=0)
+        return graph.cast(index, out.dtype)
+
+    if x.dtype.kind != "f":
+        return find(operator, x)
+    # In JAX, the first NaN is both the highest and the lowest.
+    is_nan = graph.add("IsNaN", x, shape=x.shape, dtype=np.dtype(bool))
+    has_nan = _reduce("ReduceMax", graph, out, is_nan, axes=axes)
+    choices = find("ArgMax", is_nan), find(operator, x)
+    return graph.add("Where", has_nan, *choices, shape=out.shape, dtype=out.dtype)
 
 
 def _reshape(graph: Graph, out: Any, x: Value, *, dimensions: Shape | None, **_: Any) -> Value:
@@ -168,14 +150,20 @@ def _gather(
     mode: Any,
     **_: Any,
 ) -> Value:
-    """Indexing one axis with an array, as an embedding does."""
+    """Indexing one axis with an array, as an embedding does, or taking one slice."""
+    if len(indices.shape) == 1 and len(x.shape) == out.ndim and mode != _FILL:
+        starts = {
+            int(x): graph.row(indices, n) for n, x in enumerate(dimension_numbers.start_index_map)
+        }
+        zero = np.zeros((), np.int64)
+        return _dynamic_slice(graph, out, x, *(starts.get(axis, zero) for axis in range(out.ndim)))
     axis, *others = map(int, dimension_numbers.start_index_map)
     if (
         others
         or dimension_numbers.operand_batching_dims
         or tuple(dimension_numbers.collapsed_slice_dims) != (axis,)
         or tuple(slice_sizes) != (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        or mode == jax.lax.GatherScatterMode.FILL_OR_DROP
+        or mode == _FILL
     ):
         raise Unsupported(" for more than plain indexing of one axis")
     indices = _within(graph, graph.reshape(indices, indices.shape[:-1]), x.shape[axis] - 1)
@@ -209,7 +197,7 @@ def _scatter_add(
         raise Unsupported(" for a slice that may be out of range")
     widths = graph.sizes(before + after)
     padded = graph.add("Pad", graph.reshape(update, shape), widths, shape=out.shape)
-    return _apply("Add", graph, out, x, padded)
+    return graph.add("Add", x, padded, shape=out.shape)
 
 
 def _dot(graph: Graph, out: Any, a: Value, b: Value, *, dimension_numbers: Any, **_: Any) -> Value:
@@ -234,27 +222,15 @@ def _same(graph: Graph, out: Any, x: Value, **_: Any) -> Value:
 
 
 RULES: dict[str, Rule] = {
-    **{name: functools.partial(_apply, operator) for name, operator in _ELEMENTWISE.items()},
-    **{name: functools.partial(_logical, name.title()) for name in ("and", "or", "xor", "not")},
+    **arithmetic.RULES,
     **dict.fromkeys(("copy", "name", "sharding_constraint", "stop_gradient"), _same),
-    "ne": _formula(lambda op, x, y: op("Not", op("Equal", x, y))),
-    "square": _formula(lambda op, x: op("Mul", x, x)),
-    "rsqrt": _formula(lambda op, x: op("Reciprocal", op("Sqrt", x))),
-    "erfc": _formula(lambda op, x: op("Sub", 1, op("Erf", x))),
-    "log1p": _formula(lambda op, x: op("Log", op("Add", x, 1))),
-    "expm1": _formula(lambda op, x: op("Sub", op("Exp", x), 1)),
-    "clamp": _formula(lambda op, low, x, high: op("Min", op("Max", x, low), high)),
-    "integer_pow": _integer_pow,
-    "round": _round,
-    "select_n": _select,
-    "convert_element_type": lambda graph, out, x, **_: graph.cast(x, out.dtype),
     "dim_as_value": lambda graph, out, *, dim: graph.cast(
         graph.reshape(graph.sizes([dim]), ()), out.dtype
     ),
-    "reduce_sum": functools.partial(_reduce, "ReduceSum"),
-    "reduce_prod": functools.partial(_reduce, "ReduceProd"),
-    "reduce_max": functools.partial(_reduce, "ReduceMax"),
-    "reduce_min": functools.partial(_reduce, "ReduceMin"),
+    "reduce_sum": _sum,
+    "reduce_prod": _product,
+    "reduce_max": _max,
+    "reduce_min": _min,
     "argmax": functools.partial(_arg, "ArgMax"),
     "argmin": functools.partial(_arg, "ArgMin"),
     "reshape": _reshape,

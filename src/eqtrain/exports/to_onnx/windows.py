@@ -43,9 +43,13 @@ def convolution(
         reach = (np.array(kernel.shape[2:]) - 1) * rhs_dilation
         kernel = np.flip(kernel, tuple(range(2, kernel.ndim))).swapaxes(0, 1)
         removed = reach[:, None] - np.array(padding)
-        options |= {"strides": lhs_dilation, "output_padding": (-removed[:, 1]).clip(0).tolist()}
-        removed[:, 1] = removed[:, 1].clip(0)
-        y = graph.add("ConvTranspose", x, kernel, pads=_pads(removed.tolist()), **options)
+        added, removed = (-removed).clip(0), removed.clip(0)
+        options["shape"][2:] = (options["shape"][2:] - added.sum(1)).tolist()
+        options |= {"strides": lhs_dilation, "pads": _pads(removed.tolist())}
+        y = graph.add("ConvTranspose", x, kernel, **options)
+        if added.any():  # Beyond the kernel's reach, the result is zero.
+            widths = graph.sizes(_pads([(0, 0), (0, 0), *added.tolist()]))
+            y = graph.add("Pad", y, widths, shape=[out.shape[axis] for axis in out_axes])
     return graph.transpose(y, np.argsort(out_axes).tolist())
 
 
@@ -96,5 +100,5 @@ def _pads(padding: Padding) -> list[int]:
     """All the starts, and then all the ends."""
     pads = [int(pair[end]) for end in (0, 1) for pair in padding]
     if min(pads) < 0:
-        raise Unsupported(" with a padding that is negative, or wider than a transposed kernel")
+        raise Unsupported(" with a padding that is negative")
     return pads

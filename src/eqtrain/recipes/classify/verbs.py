@@ -40,6 +40,7 @@ def predict(
     flip: bool = False,
     weights: kit.Weights = "best",
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Writes a table of each image's likeliest classes or tags, and any known truth and loss.
 
@@ -51,10 +52,12 @@ def predict(
         flip: Average the answers for each image and for its mirror image.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The CSV file to write. By default predictions.csv in the run folder.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     kit.require_at_least(1, **{"--top": top})
     model, state, config = load(run_dir, weights)
-    output = kit.output_path(output or run_dir / "predictions.csv", inputs=[*images, config.data])
+    output = output or run_dir / "predictions.csv"
+    table = kit.Output(output, inputs=[*images, config.data], overwrite=overwrite)
     classes, truth = config.classes or (), None
     if config.multilabel and top != _USUAL_TOP:
         raise et.InputError("For a model of tags, the table has every tag. Leave out --top.")
@@ -77,7 +80,8 @@ def predict(
     if any(names is not None for names in truth.names):
         columns["truth"] = ["|".join(names or ()) for names in truth.names]
         columns["loss"] = np.where(truth.has_loss, _rounded(answers.losses), np.array(None))
-    write_csv(output, list(columns), zip(*columns.values(), strict=True))
+    with table as path:
+        write_csv(path, list(columns), zip(*columns.values(), strict=True))
     print(f"Wrote {output}: {len(source):,} images, with {config.describe_weights(weights)}.")
 
 
@@ -110,6 +114,7 @@ def evaluate(
     flip: bool = False,
     weights: kit.Weights = "best",
     confusion: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Prints the validation metrics on labelled images, as JSON.
 
@@ -120,6 +125,7 @@ def evaluate(
         flip: Average the answers for each image and for its mirror image.
         weights: The best weights by validation, the last, or the last without their EMA.
         confusion: A CSV file to write the confusion matrix to.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     model, model_state, config = load(run_dir, weights)
     classes = config.classes or ()
@@ -128,6 +134,7 @@ def evaluate(
             f"Tags have no confusion matrix, nor do over {MAX_CONFUSION_CLASSES:,} classes. "
             "Leave out --confusion; `eqtrain report` says what is mistaken for what."
         )
+    table = confusion and kit.Output(confusion, inputs=[data, config.data], overwrite=overwrite)
     if data is None:
         images = validation_images(config)
     else:
@@ -141,8 +148,9 @@ def evaluate(
         loader = evaluation_loader(config, images)
         measured = et.evaluate(step, state, loader, make_measure(config, flip=flip))
     counts = measured.pop("confusion", None)
-    if counts is not None and confusion is not None:
-        write_confusion(kit.output_path(confusion, inputs=[data, config.data]), counts, classes)
+    if counts is not None and table:
+        with table as path:
+            write_confusion(path, counts, classes)
     print_scores(images, measured)
 
 

@@ -29,6 +29,7 @@ def predict(
     flip: bool = False,
     weights: kit.Weights = "best",
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Writes a table of the numbers that the model sees in images, and any known truth and loss.
 
@@ -39,9 +40,11 @@ def predict(
         flip: Average the answers for each image and for its mirror image.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The CSV file to write. By default predictions.csv in the run folder.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     model, state, config = load(run_dir, weights)
-    output = kit.output_path(output or run_dir / "predictions.csv", inputs=[*images, config.data])
+    output = output or run_dir / "predictions.csv"
+    table = kit.Output(output, inputs=[*images, config.data], overwrite=overwrite)
     if images:
         source = config.open_unlabelled(images)
         found = config.read_truth(images, source, **config.target_options)
@@ -55,7 +58,8 @@ def predict(
     if not np.isnan(targets).all():
         columns |= {f"truth{x}": _cells(targets[:, k]) for k, x in enumerate(suffixes(config))}
         columns["loss"] = _cells(losses(config, guesses, targets).astype(np.float32))
-    write_csv(output, list(columns), zip(*columns.values(), strict=True))
+    with table as path:
+        write_csv(path, list(columns), zip(*columns.values(), strict=True))
     print(f"Wrote {output}: {len(source):,} images, with {config.describe_weights(weights)}.")
 
 
@@ -80,6 +84,7 @@ def evaluate(
     flip: bool = False,
     weights: kit.Weights = "best",
     plot: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Prints each target's rmse and mae, and the constant predictor's rmse, as JSON.
 
@@ -90,8 +95,10 @@ def evaluate(
         flip: Average the answers for each image and for its mirror image.
         weights: The best weights by validation, the last, or the last without their EMA.
         plot: A picture to write, of predicted against true.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     model, state, config = load(run_dir, weights)
+    picture = plot and kit.Output(plot, inputs=[data, config.data], overwrite=overwrite)
     if data is None:
         images = validation_images(config)
     else:
@@ -103,8 +110,9 @@ def evaluate(
                 "one number. Give data with that one alone."
             )
     images, guesses, targets = answer(model, state, config, images, flip=flip)
-    if plot is not None:
-        et.save_image(plot, draw_scatters(targets, guesses, config.target_names))
+    if picture:
+        with picture as path:
+            et.save_image(path, draw_scatters(targets, guesses, config.target_names))
     print_scores(images, scores(config, guesses, targets))
 
 

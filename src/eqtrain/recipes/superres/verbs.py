@@ -53,28 +53,25 @@ def upscale(
         megabytes: The memory for the work on one tile.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The file or the folder to write. By default upscaled in the run folder.
-        overwrite: Replace files that are in --output already. An input is never replaced.
+        overwrite: Replace files even if eqtrain did not write them. An input is never replaced.
     """
     if scale is not None and (size is not None or not 0 < scale < math.inf):
         raise et.InputError("Give either a positive --scale or a --size.")
     jobs = destinations(images, output or run_dir / "upscaled")
-    taken = [path for path in jobs.values() if path.exists()]
-    if taken and output and not overwrite:
-        raise et.InputError(
-            f"{taken[0]} exists already. Choose another --output, or add --overwrite."
-        )
+    outputs = {source: kit.Output(path, overwrite=overwrite) for source, path in jobs.items()}
     model, _, config = load(run_dir, weights)
     upscaler = Upscaler(model, megabytes=megabytes, ensemble=ensemble)
     with _progress_bar(len(jobs)) as bar:
-        for source, destination in jobs.items():
+        for source, destination in outputs.items():
             image = read_image(
                 source, None, dtype=None, keep_alpha=True, pixel_range=config.read.pixel_range
             )
             profile = read_profile(source)
             height, width = size or (round((scale or 2) * side) for side in image.shape[:2])
             larger = enlarge(upscaler, image, (height, width), bar.update)
-            et.save_image(destination, larger, dtype=image.dtype, profile=profile)
-            bar.write(f"Wrote {destination}")
+            with destination as path:
+                et.save_image(path, larger, dtype=image.dtype, profile=profile)
+            bar.write(f"Wrote {path}")
 
 
 def evaluate(
@@ -89,6 +86,7 @@ def evaluate(
     weights: kit.Weights = "best",
     pictures: Path | None = None,
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Prints PSNR and SSIM at each scale, beside those of bicubic interpolation.
 
@@ -104,10 +102,11 @@ def evaluate(
         weights: The best weights by validation, the last, or the last without their EMA.
         pictures: A folder to write the predictions to.
         output: The CSV file for each image's scores. By default evaluation.csv in the run folder.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     if min(scales, default=0) < 1:
         raise et.InputError(f"--scales must be positive, but is {scales}.")
-    output = kit.output_path(output or run_dir / "evaluation.csv", inputs=[data])
+    table = kit.Output(output or run_dir / "evaluation.csv", inputs=[data], overwrite=overwrite)
     model, _, config = load(run_dir, weights)
     source = data or config.valid_data or config.data
     if pictures and source and pictures.resolve().is_relative_to(source.resolve()):
@@ -129,12 +128,14 @@ def evaluate(
                 rows.append([images.name(index), scale, *measured[-1]])
                 if pictures is not None:
                     name = f"{index:04}_{Path(images.name(index)).stem}_x{scale}.png"
-                    et.save_image(pictures / name, result[1])
+                    with kit.Output(pictures / name, overwrite=overwrite) as path:
+                        et.save_image(path, result[1])
         means = (f"{mean:13.4f}" for mean in map(np.mean, zip(*measured, strict=True)))
         print(f"{scale:5}{len(measured):8}", *means if measured else ["(all are too small)"])
     if not rows:
         raise et.InputError("Every image is too small to score. Lower --scales.")
-    write_csv(output, ["image", "scale", *_SCORES], rows)
+    with table as path:
+        write_csv(path, ["image", "scale", *_SCORES], rows)
 
 
 def import_(checkpoint: Path, run_dir: Path, /) -> None:

@@ -31,6 +31,7 @@ def generate(
     seed: int = 0,
     weights: kit.Weights = "best",
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Draws new images.
 
@@ -40,11 +41,13 @@ def generate(
         seed: Determines which images are drawn.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The picture to write. By default generated.png in the run's samples.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     _check_options(seed, count=count)
+    picture = kit.Output(output or run_dir / "samples" / "generated.png", overwrite=overwrite)
     model, _, _ = load(run_dir, weights)
     images = _map_over_batch(VAE.generate, model, jax.random.split(jax.random.key(seed), count))
-    _write_grid(output or run_dir / "samples" / "generated.png", to_pixels(images), columns=None)
+    _write_grid(picture, to_pixels(images), columns=None)
 
 
 def reconstruct(
@@ -56,6 +59,7 @@ def reconstruct(
     seed: int = 0,
     weights: kit.Weights = "best",
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Shows images, each with its reconstruction on its right.
 
@@ -66,19 +70,17 @@ def reconstruct(
         seed: Determines which images are drawn, and the draw from each posterior.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The picture to write. By default reconstructed.png in the run's samples.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     _check_options(seed, count=count)
+    output = output or run_dir / "samples" / "reconstructed.png"
+    picture = kit.Output(output, inputs=images, overwrite=overwrite)
     model, _, config = load(run_dir, weights)
     originals = _choose_images(config, images, count, seed)
     keys = jax.random.split(jax.random.key(seed), len(originals))
     decoded = _map_over_batch(lambda m, x, key: m(x, key=key)[0], model, to_signed(originals), keys)
     pairs = np.stack([originals, to_pixels(decoded)], 1).reshape(-1, *model.image_shape)
-    _write_grid(
-        output or run_dir / "samples" / "reconstructed.png",
-        pairs,
-        columns=min(8, len(pairs)),
-        inputs=images,
-    )
+    _write_grid(picture, pairs, columns=min(8, len(pairs)))
 
 
 def interpolate(
@@ -91,6 +93,7 @@ def interpolate(
     seed: int = 0,
     weights: kit.Weights = "best",
     output: Path | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Walks straight through the latent space from each image to the next, one row for each.
 
@@ -102,8 +105,11 @@ def interpolate(
         seed: Determines which images are drawn.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The picture to write. By default interpolated.png in the run's samples.
+        overwrite: Replace a file even if eqtrain did not write it.
     """
     _check_options(seed, count=count, frames=frames)
+    output = output or run_dir / "samples" / "interpolated.png"
+    picture = kit.Output(output, inputs=images, overwrite=overwrite)
     model, _, config = load(run_dir, weights)
     originals = _choose_images(config, images, count + 1, seed)
     if len(originals) < 2:
@@ -111,9 +117,7 @@ def interpolate(
     means, _ = _map_over_batch(VAE.encode, model, to_signed(originals))
     latents = jnp.linspace(means[:-1], means[1:], frames, axis=1).reshape(-1, *model.latent_shape)
     walks = to_pixels(_map_over_batch(VAE.decode, model, latents))
-    _write_grid(
-        output or run_dir / "samples" / "interpolated.png", walks, columns=frames, inputs=images
-    )
+    _write_grid(picture, walks, columns=frames)
 
 
 def encode(
@@ -278,13 +282,13 @@ def _require_free(paths: Sequence[Path], *, overwrite: bool) -> None:
 
 
 def _write_grid(
-    path: Path,
+    picture: kit.Output,
     images: UInt8[Array | np.ndarray, "count height width channels"],
     *,
     columns: int | None,
-    inputs: Sequence[Path] = (),
 ) -> None:
-    et.save_image(kit.output_path(path, inputs=inputs), et.image_grid(images, columns))
+    with picture as path:
+        et.save_image(path, et.image_grid(images, columns))
     print(f"Wrote {path}")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from eqtrain._base import files
 from eqtrain._base.errors import import_extra, warn
 from eqtrain._base.paths import UrlPath, as_path
+from eqtrain._base.sharing import shareable
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import PathLike
 from eqtrain.run.pictures import Pixels
@@ -87,5 +88,9 @@ class WandbLogger:
         # wandb needs a local folder, and by default takes the working directory.
         local = None if isinstance(self._folder, UrlPath) else self._folder
         return self._wandb.init(
-            id=id_file.read_text(), resume="allow", dir=local, config=config, **self._options
+            id=id_file.read_text(),
+            resume="allow",
+            dir=local,
+            config=shareable(config),
+            **self._options,
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from eqtrain._base import trees
+from eqtrain._base import files
 from eqtrain._base.errors import InputError, warn
 from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.run.config import FitConfig
@@ -25,12 +25,12 @@ from eqtrain.sharding import processes
 from eqtrain.step.state import TrainState
 from eqtrain.store import checkpoints
 from eqtrain.store.checkpoints import CheckpointWriter
-from eqtrain.store.folder import RunFolder
+from eqtrain.store.folder import RunFolder, Weights
 from eqtrain.store.frozen import FrozenArrays
 from eqtrain.store.migrate import Record
 from eqtrain.store.postmortem import save_postmortem
 from eqtrain.store.run_weights import RunWeights
-from eqtrain.store.weights_hdf5 import Origin
+from eqtrain.store.stored_arrays import DamagedCheckpointError
 
 
 class Resumed(NamedTuple):
@@ -69,7 +69,8 @@ class Archive:
         self._frozen = FrozenArrays(folder, share_all=config.partial_weights)
         self._has_warned_of_position = False
         self._unwritten_config: dict[str, Any] | None = None
-        self._newest: Origin | None = None
+        self._newest: int | None = None
+        self._damaged_packs: set[str] = set()
         self._is_newest_unfinished = False
         self._saved_at = time.monotonic()
         self._begun_in = checkpoints.FORMAT
@@ -102,14 +103,13 @@ class Archive:
                 resources.enter_context(begun_before_0_3(True))
             changes_at[step] = Changes.since(record, self.identity_at(step))
             changes_at[step].require_resumable(folder, step, accept=accept)
-            if self._identities[0].stage.step.donate:  # There need be no room for two states.
-                trees.delete_arrays(given)
-            return self.identity_at(step).like
+            return self._like(step)
 
-        state, record, attachments = checkpoints.restore_newest(folder, steps, like_at)
+        donate = self._identities[0].stage.step.donate  # There need be no room for two states.
+        restored = checkpoints.restore_newest(folder, steps, like_at, given, donate=donate)
+        state, record, attachments, self._damaged_packs = restored
         step, unfinished = int(state.step), record["unfinished"]
-        self._newest = Origin(step, record["checksum"])
-        self._is_newest_unfinished = unfinished is not None
+        self._newest, self._is_newest_unfinished = step, unfinished is not None
         self._frozen.references = checkpoints.references_in(record)
         identity, progress = self.identity_at(step), Progress.from_json(record["progress"])
         others = [x.stage for x in self._identities if x.stage.step is not identity.stage.step]
@@ -132,24 +132,22 @@ class Archive:
     ) -> None:
         """Gets ready for a run of `steps` steps in all, whose settings `description` has."""
         folder, newest = self._folder, self._newest
-        # The run may have died between its checkpoint and the files that go with that.
-        write_companions = resumed and self._companions(
-            resumed.state, resumed.progress, is_new=False
-        )
         # The configuration file describes the stored weights. So new settings, and a length that
         # the run has already passed, are not written before the next checkpoint.
-        is_past_its_end = newest is not None and steps is not None and steps < newest.step
+        is_past_its_end = newest is not None and steps is not None and steps < newest
         if resumed and (resumed.changes or is_past_its_end):
             self._unwritten_config = description
 
         def prepare() -> None:
-            folder.prepare_to_start(newest and newest.step)
-            if self._unwritten_config is None:
+            folder.prepare_to_start(newest)
+            if self._unwritten_config is None or not files.is_run(folder.path):
                 folder.write_config(description)
-            if write_companions and newest:
-                write_companions(newest.checksum)
+            self._weights.prune_frozen()
 
         processes.on_first(prepare)
+        if resumed:
+            self._frozen.resume(resumed.state, self._damaged_packs)
+            self._mend_weights(resumed.state, resumed.progress)
 
     def is_overdue(self) -> bool:
         """Whether the time calls for a checkpoint. Raises if one has failed in the background."""
@@ -171,7 +169,7 @@ class Archive:
         See `Resumed` for `unfinished`. `is_replaced` says that a callback has changed the state.
         """
         step = int(state.step)
-        is_saved = self._newest is not None and self._newest.step == step
+        is_saved = self._newest == step
         if is_saved and (unfinished is not None or not self._is_newest_unfinished):
             return
         if position.obstacle and not self._has_warned_of_position:
@@ -195,16 +193,18 @@ class Archive:
         processes.on_first(self._folder.publish_logs)
         # An unfinished step has been finished. If its arrays are the same, a new record is enough.
         if is_saved and not (attachments or is_replaced):
-            self._amend(record, self._companions(state, progress, is_new=True))
+            write_companions = self._companions(state, progress)
+            processes.on_first(lambda: checkpoints.amend_record(self._folder, step, record))
+            processes.on_first(write_companions)
         else:
             self._frozen.store(state, identity.stage.step.definition.trained_paths(state.model))
-            write_companions = self._companions(state, progress, is_new=True)
+            write_companions = self._companions(state, progress)
             if is_saved:
                 processes.on_first(lambda: self._folder.make_way_for(step))
-            total = self._writer.save(
+            self._writer.save(
                 state, record, attachments, frozen=self._frozen.references, then=write_companions
             )
-            self._newest = Origin(step, total)
+            self._newest = step
         self._is_newest_unfinished, self._saved_at = unfinished is not None, time.monotonic()
 
     def save_postmortem(self, error: NonFiniteError | StepError) -> None:
@@ -226,7 +226,7 @@ class Archive:
 
     def state_loader(self, step: int | None) -> Callable[[], TrainState | None]:
         """A function that reads the checkpoint of `step`, also after the run has ended."""
-        path, like = self._folder.path, self.identity_at(step or 0).like
+        path, like = self._folder.path, self._like(step or 0)
         return lambda: None if step is None else checkpoints.load_state(path, like, step=step)
 
     def close(self) -> None:
@@ -244,41 +244,62 @@ class Archive:
             )
         return steps
 
-    def _amend(self, record: Record, write_companions: Callable[[int], None]) -> None:
-        """Gives the newest checkpoint a new record, since its step is now validated and logged."""
-        assert self._newest is not None
-        step, total = self._newest
-
-        def amend() -> None:
-            checkpoints.amend_record(self._folder, step, record)
-            write_companions(total)
-
-        processes.on_first(amend)
-
-    def _companions(
-        self, state: TrainState, progress: Progress, *, is_new: bool
-    ) -> Callable[[int], None]:
-        """A function to call with its checksum, once the checkpoint of `state` is complete.
+    def _companions(self, state: TrainState, progress: Progress) -> Callable[[], None]:
+        """A function to call once the checkpoint of `state` is complete.
 
         It writes the weights files that go with that checkpoint, and then prunes older ones.
         """
-        step, best_step = int(state.step), progress.best_step
-        left_out = self._frozen.references if self._config.partial_weights else {}
+        frozen, is_partial = self._frozen.references, self._config.partial_weights
         write_weights = self._weights.prepare(
-            state, left_out, is_best=best_step == step, is_new=is_new
+            state, frozen, _files_of(state, progress), is_partial=is_partial, is_new=True
         )
         description, self._unwritten_config = self._unwritten_config, None
 
-        def write(total: int) -> None:
+        def write() -> None:
             if description is not None:
                 self._folder.write_config(description)
-            write_weights(Origin(step, total))
-            if is_new:
-                keep_last = self._config.keep_checkpoints
-                self._folder.prune_checkpoints(keep_last=keep_last, best_step=best_step)
-                self._weights.prune_frozen()
+            write_weights()
+            self._weights.prune(keep_last=self._config.keep_checkpoints)
 
         return write
+
+    def _mend_weights(self, state: TrainState, progress: Progress) -> None:
+        """The run may have died before it wrote its weights, or gone back to before them."""
+        weights, step, best = self._weights, int(state.step), progress.best_step
+
+        def write(state: TrainState, frozen: Any, wanted: Any) -> None:
+            options = {"is_partial": self._config.partial_weights, "is_new": False}
+            processes.on_first(weights.prepare(state, frozen, wanted, **options))
+
+        own = _files_of(state, progress)
+        lacking = processes.on_first(lambda: [x for x in own if not weights.holds(x, step)])
+        write(state, self._frozen.references, lacking)
+        if best is None:
+            weights.retire_best()
+        elif best != step and not processes.on_first(lambda: weights.holds("best", best)):
+            try:
+                write(
+                    checkpoints.load_state(self._folder.path, self._like(best), step=best),
+                    {},
+                    ["best"],
+                )
+            except (InputError, DamagedCheckpointError):
+                warn(f"The best weights so far, of step {best}, are lost. The best starts anew.")
+                progress.forget_best()
+                processes.on_first(lambda: self._folder.set_aside(self._folder.weights["best"]))
+
+    def _like(self, step: int) -> TrainState:
+        return self.identity_at(step).like
+
+
+def _files_of(state: TrainState, progress: Progress) -> list[Weights]:
+    """The weights files that are made from the checkpoint of `state`."""
+    is_due: dict[Weights, bool] = {
+        "last": True,
+        "best": progress.best_step == int(state.step),
+        "raw": state.ema_model is not None,
+    }
+    return [which for which, is_made in is_due.items() if is_made]
 
 
 def _as_json(metric: Any) -> tuple[Any, str]:

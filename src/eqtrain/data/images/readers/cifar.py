@@ -84,7 +84,7 @@ class _Rows(Records):
     def __init__(self, path: Path, size: int, width: int) -> None:
         super().__init__(path, size)
         header = stored.Header(0, (size, width), np.dtype(np.uint8))
-        self._rows = stored.mapped(str(path), path, header)
+        self._rows = stored.uncompressed(str(path), path, header)
 
     def example(self, index: int) -> UInt8[np.ndarray, "32 32 3"]:
         return self.take(np.array([index]))[0]

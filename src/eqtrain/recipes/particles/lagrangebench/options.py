@@ -83,7 +83,7 @@ _INSTEAD = {
     "config": "it only records which file was read",
     "load_ckp": "run `eqtrain particles import` on it, and give the result as --init-weights",
     "gpu": "choose devices with CUDA_VISIBLE_DEVICES or JAX_PLATFORMS",
-    "xla_mem_fraction": "set XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "xla_mem_fraction": "set XLA_CLIENT_MEM_FRACTION",
     "box": "the box comes from the data's metadata.json",
     "eval.rollout_dir": "rollouts are written to the run folder",
     "neighbors.backend": "there is one neighbour search, and it handles padding",
