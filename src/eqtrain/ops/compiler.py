@@ -20,14 +20,17 @@ from eqtrain.sharding.placement import outside_any_mesh
 _VERSION = tuple(map(int, jaxlib.version.__version__.split(".")[:2]))
 
 
-def compiler_options(platform: str, *, is_brief: bool = False) -> dict[str, Any]:
+def compiler_options(
+    platform: str, *, is_brief: bool = False, is_serial: bool = False
+) -> dict[str, Any]:
     """XLA's options for one of our programs.
 
     An unknown name is an error, and names do change. So a version of jax that is newer than those
     we have tried gets none.
 
-    A program that `is_brief` takes longer to optimise than it will ever run. An option that
-    the user has set in `XLA_FLAGS` is left out, since ours would overrule it.
+    A program that `is_brief` takes longer to optimise than it will ever run. One that `is_serial`
+    has operations so small that handing them to other cores takes longer than they do. An option
+    that the user has set in `XLA_FLAGS` is left out, since ours would overrule it.
     """
     if platform != "cpu" or _VERSION > (0, 12):
         return {}
@@ -38,6 +41,8 @@ def compiler_options(platform: str, *, is_brief: bool = False) -> dict[str, Any]
         # Left out of this list, they go to Eigen, which uses all cores.
         kinds = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT", "LIBRARY_FUSION_TYPE_REDUCE"
         options["xla_cpu_experimental_ynn_fusion_type"] = ",".join(kinds)
+    if is_serial:
+        options["xla_cpu_multi_thread_eigen"] = False
     if is_brief:
         options["xla_backend_optimization_level"] = 0
         if _VERSION == (0, 10):  # Its older code generator then takes half the time.
@@ -58,7 +63,7 @@ class Jitted:
         in_specs: How the arguments are split, where `None` takes one as it comes.
         out_specs: How the results are split, or `None` to leave that to the compiler.
         donate: Whether the first argument is donated.
-        is_brief: See `compiler_options`.
+        tuning: The options of `compiler_options`.
     """
 
     def __init__(
@@ -69,14 +74,14 @@ class Jitted:
         out_specs: PyTree,
         *,
         donate: bool = False,
-        is_brief: bool = False,
+        **tuning: bool,
     ) -> None:
         def shardings(mesh: Mesh) -> dict[str, Any]:
             specs = {"in_shardings": in_specs, "out_shardings": out_specs}
             return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
 
-        tuning = compiler_options(layout.platform, is_brief=is_brief)
-        self._options: dict[str, Any] = shardings(layout.mesh) | {"compiler_options": tuning}
+        options = compiler_options(layout.platform, **tuning)
+        self._options: dict[str, Any] = shardings(layout.mesh) | {"compiler_options": options}
         types = PartitionSpec() if out_specs is None else out_specs
         donated = 0 if donate else ()
         whole = in_auto_mode(fn, layout, types)

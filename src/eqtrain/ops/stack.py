@@ -59,7 +59,9 @@ def scan_layers(layers: PyTree, x: X, *args: Any, remat: bool = True) -> X:
             gather(array, shape=stored.shape, path=path, stacked=not is_list)
             for array, (path, stored) in zip(arrays, named, strict=True)
         )
-        return skeleton.fill(whole)(x, *args)
+        layer = skeleton.fill(whole)
+        # Mixed precision widens what a model returns. Between layers, that would undo it.
+        return getattr(layer, "_as_inner_layer", layer)(x, *args)
 
     # The layer is first inspected and then called. `jit` lets both share one trace.
     layer = jax.jit(apply)

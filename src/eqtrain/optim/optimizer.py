@@ -1,4 +1,4 @@
-"""AdamW and SGD, with gradient clipping, weight decay and a learning rate that can be logged."""
+"""AdamW, Muon and SGD, with clipping, weight decay and a learning rate that can be logged."""
 
 import functools
 from collections.abc import Collection
@@ -12,11 +12,12 @@ from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain.optim.layer_decay import scale_by_layer
+from eqtrain.optim.muon import scale_by_muon
 from eqtrain.optim.schedule import PlateauSchedule, RateSchedule
 
 
 def build_optimizer(
-    name: Literal["adamw", "sgd"],
+    name: Literal["adamw", "muon", "sgd"],
     schedule: RateSchedule | PlateauSchedule,
     *,
     momentum: float,
@@ -37,6 +38,8 @@ def build_optimizer(
     )
     if name == "adamw":
         parts = optax.scale_by_adam(momentum, beta2, epsilon), decay
+    elif name == "muon":
+        parts = scale_by_muon(momentum, optax.scale_by_adam(momentum, beta2, epsilon)), decay
     else:
         parts = decay, optax.trace(momentum, nesterov=nesterov)
 

@@ -25,18 +25,20 @@ class RateSchedule:
     each checkpoint, so that a run which is resumed with more steps stays on the same curve.
     """
 
-    shape: Literal["constant", "cosine", "exponential"]
+    shape: Literal["constant", "cosine", "exponential", "wsd"]
     peak: float
     final: float
     decay_factor: float
     warmup: int
     horizon: int | None
     steps: int | None
+    decay_share: float = 0.2
 
     def init(self) -> ScheduleState:
         ends_with_run = self.shape != "constant" and self.horizon is None and self.steps
         first_steps = jnp.float32(self.steps if ends_with_run else jnp.inf)
-        return ScheduleState(jnp.int32(0), first_steps, self.shape == "cosine" and self.final == 0)
+        ends_at_zero = self.shape in ("cosine", "wsd") and self.final == 0
+        return ScheduleState(jnp.int32(0), first_steps, ends_at_zero)
 
     def update(self, state: ScheduleState, **_: Any) -> ScheduleState:
         return dataclasses.replace(state, updates=state.updates + 1)
@@ -51,6 +53,8 @@ class RateSchedule:
                 rate = peak
             case "cosine":
                 rate = final + (peak - final) * (1 + jnp.cos(jnp.pi * jnp.minimum(progress, 1))) / 2
+            case "wsd":
+                rate = final + (peak - final) * jnp.clip((1 - progress) / self.decay_share, 0, 1)
             case "exponential":
                 rate = jnp.maximum(final, peak * self.decay_factor**progress)
         return jnp.where(time < self.warmup, peak * time / max(self.warmup, 1), rate)

@@ -94,13 +94,14 @@ def plan_state(
     layout, device = step.layout, step.layout.mesh.devices.flat[0]
     batch = _batch_shapes(batch, step)
     state = step.compiler.outline(state)
-    traced = step.compiler.trace(state, batch, fuse=config.fuse, max_nonfinite=config.max_nonfinite)
+    fuse = config.fuse or 1  # What is fused unasked is small.
+    traced = step.compiler.trace(state, batch, fuse=fuse, max_nonfinite=config.max_nonfinite)
     flops = count_flops(traced.jaxpr, layout.platform)
 
     memory = _state_memory(layout, state)
     state_bytes = sum(memory.values())
     specs = jax.tree.leaves(step.definition.rows.specs(batch, layout))
-    memory["batch"] = config.fuse * sum(
+    memory["batch"] = fuse * sum(
         x.size * x.dtype.itemsize // (layout.batch_shards if any(spec) else 1)
         for x, spec in zip(jax.tree.leaves(batch), specs, strict=True)
     )
@@ -116,7 +117,7 @@ def plan_state(
     else:
         memory |= _working_memory(compiled, sum(memory.values()))
         sent, open_loops = count_traffic(compiled.as_text() or "", layout.mesh.size)
-        if open_loops > (config.fuse > 1):  # The loop over fused steps is meant to count once.
+        if open_loops > (fuse > 1):  # The loop over fused steps is meant to count once.
             notes.append("A loop whose length depends on the data is counted as one trip.")
     if jaxprs.has_callbacks(traced.jaxpr):
         memory["temporaries"] += state_bytes

@@ -28,7 +28,8 @@ Shape: TypeAlias = tuple[int, int, int]
 AddHead: TypeAlias = Callable[..., Any]
 """`add_head(backbone, key=key)` makes the whole model."""
 
-_INPUT_OPTIONS = "mean", "std", "crop", "interpolation"
+AUTO = "auto"
+INPUT_OPTIONS = "mean", "std", "crop", "interpolation"
 _LARGEST_DEFAULT_SIDE = 224
 TRAINING_OPTIONS = "dropout", "drop_path", "norm_decay"
 """The options that act only in training, and so are not taken over with a run's weights."""
@@ -49,13 +50,14 @@ class BackboneConfig:
     """
 
     name: Annotated[str, arg(metavar="NAME")] = "resnet8"
-    """The architecture, such as resnet50 or vit_s_patch16. `eqtrain models` lists them all."""
+    """The architecture, such as resnet50 or vit_s_patch16. `eqtrain models` lists them all. With
+    auto, images of up to 64 pixels get convnet and its quick settings, and others a ResNet."""
     pretrained: str | None = None
     """Start from a timm ResNet or a Hugging Face ViT, as a hub name or a safetensors file, or from
     the backbone of a run. It takes the place of the name. With --freeze backbone, only the new
     head is trained."""
     width: int | None = None
-    """The width of a transformer or a Mixer."""
+    """The width of a transformer, a Mixer or a convnet."""
     depth: int | None = None
     """The number of blocks of a transformer or a Mixer."""
     heads: int | None = None
@@ -86,7 +88,7 @@ class BackboneConfig:
     # The options that an image model's weights depend on. Recipes pass them to `inherit`.
     learned_with: ClassVar[tuple[str, ...]] = (
         *("image_size", "channels"),
-        *(f"model.{name}" for name in (*_INPUT_OPTIONS, "stem_stride", "symmetric_padding")),
+        *(f"model.{name}" for name in (*INPUT_OPTIONS, "stem_stride", "symmetric_padding")),
     )
 
     def __post_init__(self) -> None:
@@ -123,7 +125,7 @@ class BackboneConfig:
             name, (height, width) = run.model.name, size or run.image_size
         elif self.pretrained is not None:
             source = Pretrained(self.pretrained)
-            found = {name: getattr(source.preprocessing, name) for name in _INPUT_OPTIONS}
+            found = {name: getattr(source.preprocessing, name) for name in INPUT_OPTIONS}
             found |= source.options
             self._compare_with_pretrained(source.name, found, images.channels)
             name, (height, width) = source.name, size or source.preprocessing.size
@@ -180,7 +182,7 @@ class BackboneConfig:
     def preprocessing(self, image_shape: Shape) -> "Preprocessing":
         from eqtrain.vision.preprocessing import Preprocessing, require_channels
 
-        options = {name: getattr(self, name) for name in _INPUT_OPTIONS}
+        options = {name: getattr(self, name) for name in INPUT_OPTIONS}
         given = {name: value for name, value in options.items() if value is not None}
         preprocessing = Preprocessing(image_shape[:2], **given)
         require_channels(preprocessing, image_shape[2])
@@ -190,7 +192,7 @@ class BackboneConfig:
         """The backbone with random weights."""
         from eqtrain.vision import create_backbone
 
-        others = "name", "pretrained", "norm_decay", *_INPUT_OPTIONS
+        others = "name", "pretrained", "norm_decay", *INPUT_OPTIONS
         options = {k: v for k, v in vars(self).items() if k not in others and v is not None}
         return create_backbone(self.name, image_shape, key=key, **options)
 

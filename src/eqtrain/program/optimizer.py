@@ -28,20 +28,23 @@ class OptimizerConfig:
     See also: `et.TrainConfig`, `et.ReduceOnPlateau`.
     """
 
-    name: Literal["adamw", "sgd"] = "adamw"
-    """AdamW, or SGD with momentum."""
+    name: Literal["adamw", "muon", "sgd"] = "adamw"
+    """AdamW, SGD with momentum, or Muon for the hidden matrices and AdamW for the rest."""
     learning_rate: float = 1e-3
     """The peak learning rate, reached at the end of the warm-up."""
     reference_batch_size: int | None = None
     """The batch size that the learning rate is meant for. For others it is scaled in proportion."""
-    schedule: Literal["constant", "cosine", "exponential", "plateau"] = "constant"
-    """How the rate falls after the warm-up. With plateau, it falls whenever validation stalls."""
+    schedule: Literal["constant", "cosine", "exponential", "plateau", "wsd"] = "constant"
+    """How the rate falls after the warm-up. With plateau, it falls whenever validation stalls. With
+    wsd, it stays, and then falls in a line."""
     warmup: Annotated[int | str, arg(metavar="DURATION")] = 0
     """How long the rate rises from 0: in steps (100), or in epochs (5ep)."""
     horizon: Annotated[int | str | None, arg(metavar="DURATION")] = None
     """When the schedule ends, in steps or epochs. By default the steps that the run began with."""
     final_rate: float = 0.0
-    """The rate at which a cosine ends, and below which the others do not fall."""
+    """The rate at which cosine and wsd end, and below which the others do not fall."""
+    decay_share: float = 0.2
+    """The share of the steps after the warm-up in which wsd falls. With 1 it is a triangle."""
     decay_factor: float = 0.1
     """The factor by which an exponential schedule has fallen at the horizon, or the rate falls
     at each plateau."""
@@ -56,7 +59,7 @@ class OptimizerConfig:
     clip_norm: float | None = None
     """Scale the gradient down to at most this global norm."""
     momentum: float = 0.9
-    """SGD's momentum, or AdamW's beta1: the decay of its average of the gradients."""
+    """The momentum of SGD and Muon, or AdamW's beta1: the decay of its average of the gradients."""
     nesterov: bool = True
     """Whether SGD's momentum is Nesterov's or plain. AdamW's is always plain."""
     beta2: float = 0.999
@@ -78,8 +81,9 @@ class OptimizerConfig:
             )
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise InputError(f"clip_norm must be positive or None, but is {self.clip_norm}.")
-        if not 0 < self.layer_decay <= 1:
-            raise InputError(f"layer_decay must lie in (0, 1], but is {self.layer_decay}.")
+        for name in ("layer_decay", "decay_share"):
+            if not 0 < getattr(self, name) <= 1:
+                raise InputError(f"{name} must lie in (0, 1], but is {getattr(self, name)}.")
         require_at_least(1, reference_batch_size=self.reference_batch_size)
         require_at_least(1, plateau_patience=self.plateau_patience)
         if self.schedule == "plateau" and not 0 < self.decay_factor < 1:
@@ -130,7 +134,9 @@ class OptimizerConfig:
             schedule = PlateauSchedule(*levels, self.plateau_patience, warmup)
         else:
             horizon = in_steps("horizon", self.horizon, steps_per_epoch)
-            schedule = RateSchedule(self.schedule, *levels, warmup, horizon, steps)
+            schedule = RateSchedule(
+                self.schedule, *levels, warmup, horizon, steps, self.decay_share
+            )
         return build_optimizer(
             self.name,
             schedule,
@@ -147,12 +153,14 @@ class OptimizerConfig:
 
 def idle_options(config: OptimizerConfig) -> dict[str, str]:
     """The options that have no effect, each with the name of the option that makes it so."""
-    by_name = {"adamw": ["nesterov"], "sgd": ["beta2", "epsilon"]}
+    by_name = {"adamw": ["nesterov"], "muon": ["nesterov"], "sgd": ["beta2", "epsilon"]}
     by_schedule = {
         "constant": ["horizon", "final_rate", "decay_factor", "plateau_patience"],
         "cosine": ["decay_factor", "plateau_patience"],
         "exponential": ["plateau_patience"],
         "plateau": [],
+        "wsd": ["decay_factor", "plateau_patience"],
     }
     idle = dict.fromkeys(by_name[config.name], "name")
+    idle |= {} if config.schedule == "wsd" else {"decay_share": "schedule"}
     return idle | dict.fromkeys(by_schedule[config.schedule], "schedule")

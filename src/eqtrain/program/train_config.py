@@ -120,6 +120,9 @@ class TrainConfig(FitConfig):
 
     launch_only: ClassVar[frozenset[str]] = FitConfig.launch_only | {"distributed", "plan"}
 
+    _earlier_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Those of an earlier release, by dotted name. A run that was begun with them keeps them."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.seed >= 2**32:
@@ -180,6 +183,8 @@ class TrainConfig(FitConfig):
         None or was left at its default. Nothing changes unless `init_weights` belongs to a run of
         the same recipe.
         """
+        if (resumed := self._with_earlier_defaults()) is not self:
+            return resumed.inherit(*names, but=but)
         source = self.init_config
         if source is None:
             return self
@@ -348,6 +353,18 @@ class TrainConfig(FitConfig):
         if self.run_dir is None or not RunFolder(self.run_dir).checkpoint_steps():
             return None
         return self._of_same_recipe(self.run_dir)
+
+    def _with_earlier_defaults(self) -> Self:
+        begun = self._begun() if self._earlier_defaults else None
+        if begun is None or begun.optimizer.name == type(self).optimizer.name:
+            return self
+        theirs = inheritance.differing(self, begun, self._earlier_defaults).items()
+        kept = {
+            k: x
+            for k, x in theirs
+            if x == self._earlier_defaults[k] and inheritance.is_open(self, k)
+        }
+        return self.settle(**inheritance.changes(self, kept)) if kept else self
 
     def _of_same_recipe(self, folder: Path) -> Self | None:
         is_same = is_run(folder) and RunFolder(folder).recipe() == recipe_of(type(self))

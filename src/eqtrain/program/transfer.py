@@ -8,7 +8,7 @@ import shlex
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from tyro.conf import arg
 
@@ -17,7 +17,14 @@ from eqtrain._base.files import is_run
 from eqtrain._base.paths import as_path
 from eqtrain.config.values import in_steps
 from eqtrain.program import inheritance
-from eqtrain.program.backbone import TRAINING_OPTIONS, AddHead, BackboneConfig, with_adapters
+from eqtrain.program.backbone import (
+    AUTO,
+    INPUT_OPTIONS,
+    TRAINING_OPTIONS,
+    AddHead,
+    BackboneConfig,
+    with_adapters,
+)
 from eqtrain.program.holding_out import HoldOut
 from eqtrain.program.images import ImageTrainConfig
 from eqtrain.program.train_config import noting_warnings
@@ -33,6 +40,20 @@ if TYPE_CHECKING:
 
 _INPUT = "image_size", "channels"
 _ADAPTERS = "lora", "lora_rank", "lora_alpha"
+_SMALL_SIDE = 64
+_QUICK: dict[str, Any] = {
+    "model.name": "convnet",
+    "steps": 900,
+    "eval_every": 300,
+    "batch_size": 128,
+    "optimizer.name": "muon",
+    "optimizer.learning_rate": 0.01,
+    "optimizer.schedule": "wsd",
+    "optimizer.warmup": 50,
+    "optimizer.decay_share": 0.8,
+    "optimizer.momentum": 0.8,
+    "optimizer.weight_decay": 0.05,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,6 +85,9 @@ class BackboneTrainConfig(ImageTrainConfig):
     """An adapter's update is scaled by this over the rank."""
     unfreeze_at: Annotated[int | str | None, arg(metavar="DURATION")] = None
     """After so many steps (500) or epochs (2ep), also train what --freeze or --lora held still."""
+
+    _usual_model: ClassVar[str] = BackboneConfig.name
+    """What `auto` stands for, unless the images are small."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -138,6 +162,8 @@ class BackboneTrainConfig(ImageTrainConfig):
         `outputs` sets the options that give the head's outputs their meaning, such as `classes`. If
         the run of `init_weights` had others, only its backbone is loaded, and this says so.
         """
+        if self.model.name == AUTO:
+            return self._choose_model(images).settle_model(images, **outputs)
         model, shape = self._backbone().settle(images, self.size)
         model = dataclasses.replace(model, pretrained=self.model.pretrained)
         config = self.settle(model=model, image_size=shape[:2], channels=shape[2])
@@ -173,6 +199,18 @@ class BackboneTrainConfig(ImageTrainConfig):
             unfrozen = self.make_step(loss_fn, loader, freeze=())
         return step, state, {self.unfreeze_at: Phase(unfrozen, restart_schedule=False)}
 
+    def image_loader(self, images: "ImageSource", **options: Any) -> "Loader":
+        """`make_loader` for images, which it cuts to the model's shape as for evaluation."""
+        from eqtrain.data.images.dataset import with_cut
+        from eqtrain.vision.preprocessing import parse_crop
+
+        preprocessing = self.model.preprocessing(self.image_shape)
+        size = preprocessing.size
+        if images._pixels._reads_batches and parse_crop(preprocessing.crop, size)[1] == 1:
+            # Arrays that have the size already are then read a batch at a time.
+            return self.make_loader(with_cut(images, size, preprocessing.cut), **options)
+        return self.make_loader(images, transform=preprocessing.transform, **options)
+
     def warn_of_result(self, message: str) -> None:
         """Warns after `fit` has ended, from the first process, and adds that to the run's log."""
         import jax
@@ -207,6 +245,28 @@ class BackboneTrainConfig(ImageTrainConfig):
         return (
             f"the weights of {f'step {origin.step}' if origin else 'no known step'} ({path.name})"
         )
+
+    def _choose_model(self, images: "ImageSource") -> Self:
+        """The network for `auto`. With the quick one go its settings, where none were given."""
+        begun, plain = (
+            self._begun(),
+            dataclasses.replace(self.model, **dict.fromkeys(INPUT_OPTIONS)),
+        )
+        is_small = max(self.size or images.usual_size()) <= _SMALL_SIDE
+        is_quick = is_small and plain == BackboneConfig(name=AUTO) and self.init_weights is None
+        if not (begun.model.name == _QUICK["model.name"] if begun else is_quick):
+            return self.settle(**inheritance.changes(self, {"model.name": self._usual_model}))
+        values = {k: x for k, x in _QUICK.items() if inheritance.is_open(self, k)}
+        if not {"optimizer.name", "optimizer.learning_rate"} <= values.keys():
+            values = {k: x for k, x in values.items() if not k.startswith("optimizer.")}
+        if len(images) < 4 * _QUICK["batch_size"]:
+            values.pop("batch_size", None)
+        if begun:  # A flag may have asked for the default, and `eqtrain resume` has no flags.
+            overruled = inheritance.differing(type(self), begun, values)
+            values = {name: x for name, x in values.items() if name in overruled}
+        else:
+            self._say(f"For small images: {inheritance.as_flags(values)}.")
+        return self.settle(**inheritance.changes(self, values | {"model.name": "convnet"}))
 
     def _settle_head(self, outputs: dict[str, Any]) -> Self:
         config, source = self.settle(**outputs), self.init_config

@@ -44,14 +44,14 @@ class Agenda:
     def steps_until_due(self, step: int) -> int:
         """How many steps the next call may fuse before something else is due."""
         config, timetable = self.config, self.timetable
-        if config.fuse == 1 or config.debug:
+        if config.fuse == 1 or 1 in self.callback_periods:
             return 1
         periods = [config.log_every, timetable.eval_every, timetable.checkpoint_every]
         first_profiled, last_profiled = config.profile or (0, 0)
         marks = [timetable.steps, config.stop_at, first_profiled - 1, last_profiled]
         distances = [x - step % x for x in (*periods, *self.callback_periods) if x]
         distances += [x - step for x in (*marks, *self.phase_starts) if x and x > step]
-        return min(config.fuse, *distances)
+        return min(distances)
 
 
 def _divides(period: int | None, step: int) -> bool:

@@ -70,8 +70,8 @@ class Callbacks:
 
     @property
     def has_bare_one(self) -> bool:
-        """Whether some callback does not declare when it acts."""
-        return not all(isinstance(x, Periodic | ReduceOnPlateau) for x in self._callbacks)
+        """Whether some callback acts after every step."""
+        return 1 in self.periods
 
     @property
     def predictions(self) -> list[tuple[Any, Callable[..., Any]]]:

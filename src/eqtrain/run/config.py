@@ -97,8 +97,8 @@ class FitConfig:
         init_only: Load only the arrays of init_weights whose paths match, such as encoder. By
             default all.
         accept_changes: Resume even though settings that alter the result have changed.
-        fuse: Run up to this many steps in one compiled call. It speeds up small models, but slows
-            down convolutions on a CPU.
+        fuse: Run up to this many steps in one compiled call. By default small steps are fused, and
+            1 turns that off.
         rate_of: Also log this metric per second, such as tokens. The loss must report it as a Sum.
         profile: Record a profiler trace for TensorBoard, from the first of these steps to the
             second.
@@ -128,7 +128,7 @@ class FitConfig:
     init_weights: Path | None = None
     init_only: Annotated[tuple[str, ...], arg(metavar="PATTERN ...")] = ()
     accept_changes: bool = False
-    fuse: int = 1
+    fuse: int | None = None
     rate_of: Annotated[str | None, arg(metavar="NAME")] = None
     profile: Annotated[tuple[int, int] | None, arg(metavar="FIRST LAST")] = None
     debug: bool = False

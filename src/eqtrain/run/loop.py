@@ -19,6 +19,7 @@ from jaxtyping import Array, Int
 from eqtrain._base import jaxprs, trees
 from eqtrain._base.types import Batch
 from eqtrain.data.loader import Loader
+from eqtrain.run import fusing
 from eqtrain.run.clock import Clock
 from eqtrain.run.phases import Stage, stage_at
 from eqtrain.run.postmortem import NonFiniteError, StepError, diagnose, examine
@@ -27,7 +28,7 @@ from eqtrain.run.resume.position import Position, ResumableIterator
 from eqtrain.run.retry import CapacityError, enlarge
 from eqtrain.step.checks.flops import count_flops
 from eqtrain.step.checks.recompiles import RecompileWatch
-from eqtrain.step.compiled import Arrays, Output, form_of_batch, loop_arguments
+from eqtrain.step.compiled import Arrays, Output, form_of_batch, fused_arguments
 from eqtrain.step.hyperparams import is_hyperparam
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step
@@ -62,6 +63,7 @@ class _Compiled(NamedTuple):
     """Whether it has a callback that may raise an error while it runs."""
     examples: int
     flops: int
+    fuse: int
 
 
 class Loop:
@@ -75,7 +77,7 @@ class Loop:
         max_nonfinite: After so many non-finite steps in a row, `wait` raises a `NonFiniteError`.
         skip_errors: Whether a step that raises an error while it runs counts as a non-finite one.
         needs: What `retry` has been told so far. The loop keeps this dict up to date.
-        fuse: The most steps in one call.
+        fuse: The most steps in one call, or `None` for as many as suit each step.
         counts_flops: Whether the `clock` is to know the steps' floating-point operations.
 
     Attributes:
@@ -94,13 +96,13 @@ class Loop:
         max_nonfinite: int | None,
         skip_errors: bool,
         needs: dict[str, int],
-        fuse: int = 1,
+        fuse: int | None = 1,
         counts_flops: bool = False,
     ) -> None:
         self.feed, self.clock, self.steps_taken = feed, Clock(), int(state.step)
         self._stages, self._needs, self._counts_flops = stages, needs, counts_flops
         self._max_nonfinite, self._skip_errors = max_nonfinite, skip_errors
-        self._fuse = self._count = fuse
+        self._fuse, self._count, self._pace = fuse, 1, fusing.Pace()
         self.stage = stage_at(stages, self.steps_taken)
         arrays = self._use(self._step_of(self.stage), state)
         self._arrays = self._program.place(arrays, donate=donate)
@@ -111,7 +113,8 @@ class Loop:
 
     def prefetch(self, count: int = 1) -> bool:
         """Gets the batches for up to `count` steps ready, and says whether there are any."""
-        start = time.perf_counter()
+        start, known = time.perf_counter(), self._compiled.get(None)
+        count = min(count, self._fuse or min(known.fuse if known else 1, self._pace.steps))
         has_batches, self._count = self.feed.prefetch(count), count
         # Reading costs no time for as long as the devices still have work.
         if not self._in_flight or self._in_flight[-1].output.halted.is_ready():  # pyright: ignore
@@ -123,8 +126,7 @@ class Loop:
         if (stage := stage_at(self._stages, self.steps_taken + 1)) is not self.stage:
             self._enter(stage)
         compiled, self._unreplaced = self._compiled_for(self.feed.peek()), None
-        # Of fused steps that fail, nobody could tell which one did.
-        batches = self.feed.take(1 if compiled.can_fail else self._count)
+        batches = self.feed.take(min(compiled.fuse, self._count))
         output = self._dispatch(batches)
         # Reading a need waits for the step. That way, no event ever has to be taken back.
         while unmet := {name: int(need) for name, need in output.report.unmet.items() if need}:
@@ -135,6 +137,7 @@ class Loop:
         self.clock.count(len(batches), compiled.examples, compiled.flops)
         self._in_flight.append(_Call(self.steps_taken, batches, output))
         self.wait(leave=_CALLS_IN_FLIGHT)
+        self._pace.count(len(batches))
         report = output.report
         return Taken(self.steps_taken, batches[-1], report.metrics, report.wraps), report.tally
 
@@ -156,15 +159,16 @@ class Loop:
     def _dispatch(self, batches: list[Batch]) -> Output:
         """One call of the compiled step. It replaces the arrays, which it may have used up."""
         compiled, start = self._compiled_for(batches[0]), time.perf_counter()
-        single = self._program.loops_step(False, self._max_nonfinite)
+        single = self._program.loops_step(self._max_nonfinite)
         for batch in batches:
             self.step.compiler.admit(
                 self._program, single, self._arrays, batch, is_next=single is compiled.run
             )
         if self._is_shared and not compiled.can_fail:
             self._arrays = self._program.copy(self._arrays)
+        arguments = fused_arguments(batches, compiled.fuse) if compiled.fuse > 1 else batches
         try:
-            self._arrays, output = compiled.run(self._arrays, *loop_arguments(batches, self._fuse))
+            self._arrays, output = compiled.run(self._arrays, *arguments)
         except Caught as caught:
             return self._skip_or_raise(caught, batches[0])
         if self._is_new:
@@ -176,15 +180,27 @@ class Loop:
         form = None if self.stage.has_one_shape else form_of_batch(batch)
         if form not in self._compiled:
             self._watch.see(batch=batch)
-            jitted = self._program.loops_step(self._fuse > 1, self._max_nonfinite)
-            arguments, flops = (self._arrays, *loop_arguments([batch], self._fuse)), 0
             with self.clock.timing("compiling"):
-                safe = trapped(jitted, *arguments)
-                if self._counts_flops and not jaxprs.is_eager():
-                    flops = count_flops(jitted.trace(*arguments).jaxpr, self.step.layout.platform)
-            examples, self._is_new = self.step.definition.rows.examples(batch), True
-            self._compiled[form] = _Compiled(safe or jitted, safe is not None, examples, flops)
+                self._compiled[form], self._is_new = self._compile(batch), True
         return self._compiled[form]
+
+    def _compile(self, batch: Batch) -> _Compiled:
+        single, layout = self._program.loops_step(self._max_nonfinite), self.step.layout
+        safe = trapped(single, self._arrays, batch)
+        compiled = _Compiled(
+            safe or single, bool(safe), self.step.definition.rows.examples(batch), 0, 1
+        )
+        if jaxprs.is_eager() or not self._counts_flops:
+            return compiled
+        traced = single.trace(self._arrays, batch)
+        compiled = compiled._replace(flops=count_flops(traced.jaxpr, layout.platform))
+        # Of fused steps that fail, nobody could tell which one did.
+        if safe or not self.stage.has_one_shape:
+            return compiled
+        fuse = self._fuse or fusing.usual_fuse(traced, self._arrays, batch, layout)
+        is_serial = self._fuse is None and 0 < compiled.flops <= fusing.SERIAL_FLOPS
+        fused = self._program.fused_steps(self._max_nonfinite, is_serial=is_serial)
+        return compiled._replace(run=fused, fuse=fuse) if fuse > 1 else compiled
 
     def _skip_or_raise(self, caught: Caught, batch: Batch) -> Output:
         self.wait()  # The step before may have halted the run.

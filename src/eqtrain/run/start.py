@@ -11,6 +11,7 @@ import jax
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, warn
+from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.config.values import recipe_of, to_plain
 from eqtrain.data.loader import Loader
 from eqtrain.optim.adapted import Adapted
@@ -87,7 +88,7 @@ def start(
     gathered = Callbacks(callbacks, states, validation, config)
     if folder:
         gathered.stored.require_storable()
-    if config.fuse > 1:
+    if (config.fuse or 1) > 1:
         _require_fusable(stages, gathered)
     signals = resources.enter_context(Signals(quiet=config.quiet or not processes.is_first()))
     failures = resources.enter_context(FailureWatch())
@@ -136,6 +137,7 @@ def start(
         hub.say(describe_resumption(state, resumed.changes, timetable.steps))
 
     progress = resumed.progress if resumed else Progress()
+    is_single = gathered.has_bare_one or begun_before_0_3.value
     loop = Loop(
         stages,
         state,
@@ -144,7 +146,7 @@ def start(
         max_nonfinite=1 if config.debug and config.max_nonfinite else config.max_nonfinite,
         skip_errors=config.skip_errors,
         needs=progress.needs,
-        fuse=1 if config.debug else config.fuse,
+        fuse=1 if config.debug else config.fuse or (1 if is_single else None),
         counts_flops=True,
     )
     if config.debug:

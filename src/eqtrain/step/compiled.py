@@ -61,6 +61,8 @@ class Program:
         self.shardings = [NamedSharding(layout.mesh, spec) for spec in self.specs]
         self.copy = Jitted(copies, layout, None, self.specs)
         self.loops_step = functools.cache(self._loops_step)
+        self.fused_steps = functools.cache(self._fused_steps)
+        self._traced_step = functools.cache(self._traced_once)
 
     # The flat list.
 
@@ -137,15 +139,22 @@ class Program:
         specs = (self.specs, None), (self.specs, _WHOLE, _WHOLE)
         return Jitted(train_step, self.layout, *specs, donate=self.definition.donate)
 
-    def _loops_step(self, is_fused: bool, limit: int | None) -> Jitted:
-        """It takes placed arrays, which it donates, and `loop_arguments`."""
+    def _loops_step(self, limit: int | None) -> Jitted:
+        """It takes placed arrays, which it donates, and a batch."""
+        specs = (self.specs, None), (self.specs, _WHOLE)
+        return Jitted(self._traced_step(limit), self.layout, *specs, donate=True)
 
+    def _fused_steps(self, limit: int | None, *, is_serial: bool = False) -> Jitted:
+        """It takes those arrays and `fused_arguments`."""
+        specs = (self.specs, None, _WHOLE), (self.specs, _WHOLE)
+        steps = _fused(self._traced_step(limit))
+        return Jitted(steps, self.layout, *specs, donate=True, is_serial=is_serial)
+
+    def _traced_once(self, limit: int | None) -> Any:
         def train_step(arrays: Arrays, batch: Batch) -> tuple[Arrays, Output]:
             return self._one_step(limit, arrays, batch)
 
-        fn = _fused(jax.jit(train_step)) if is_fused else train_step
-        in_specs = (self.specs, None, _WHOLE) if is_fused else (self.specs, None)
-        return Jitted(fn, self.layout, in_specs, (self.specs, _WHOLE), donate=True)
+        return jax.jit(train_step, inline=True)
 
     @functools.cached_property
     def gradients(self) -> Jitted:
@@ -198,11 +207,9 @@ def _fused(one_step: Any) -> Callable[..., tuple[Arrays, Output]]:
     return train_steps
 
 
-def loop_arguments(batches: list[Batch], fuse: int) -> tuple[Any, ...]:
-    if fuse == 1:
-        return (batches[0],)
+def fused_arguments(batches: list[Batch], most: int) -> tuple[list[Batch], np.int32]:
     # Unused batches fill the list, so that one compiled program serves every count.
-    return batches + batches[-1:] * (fuse - len(batches)), np.int32(len(batches))
+    return batches + batches[-1:] * (most - len(batches)), np.int32(len(batches))
 
 
 def form_of_batch(batch: Batch) -> Any:

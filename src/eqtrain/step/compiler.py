@@ -18,11 +18,18 @@ from eqtrain.sharding.modes import as_built, in_auto_mode, in_users_mode
 from eqtrain.sharding.placement import for_whole_batches, outside_any_mesh, place
 from eqtrain.step.checks.recompiles import RecompileWatch
 from eqtrain.step.checks.unfit import require_fitting
-from eqtrain.step.compiled import Arrays, ByIdentity, Program, copies, form_of_batch, loop_arguments
+from eqtrain.step.compiled import (
+    Arrays,
+    ByIdentity,
+    Program,
+    copies,
+    form_of_batch,
+    fused_arguments,
+)
 from eqtrain.step.coupling import require_uncoupled, stand_in
 from eqtrain.step.definition import Definition
 from eqtrain.step.given_state import GivenStates, require_undonated
-from eqtrain.step.state import TrainState
+from eqtrain.step.state import TrainState, still_flat, unopened
 from eqtrain.step.tally import unwrapped
 from eqtrain.step.traps import trapped
 
@@ -56,7 +63,9 @@ class Compiler:
         return program, program.without_shared(arrays)
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Array]]:
-        program, arrays = self.program_for(state)
+        flat = still_flat(state)
+        is_own = flat is not None and flat[0].definition is self._definition
+        program, arrays = flat if flat and is_own else self.program_for(state)
         if self._layout.mesh.size > 1:  # There, JAX may crash on a deleted array and not raise.
             require_undonated(arrays)
         try:
@@ -66,7 +75,7 @@ class Compiler:
         except (RuntimeError, ValueError):
             require_undonated(arrays)  # Looking beforehand would slow down a small step.
             raise
-        return program.unflatten(arrays), unwrapped(metrics, wraps)
+        return unopened(program, arrays), unwrapped(metrics, wraps)
 
     def gradients(self, state: TrainState, batch: Batch) -> PyTree:
         program, arrays = self.program_for(self.accept(state))
@@ -118,8 +127,10 @@ class Compiler:
         program, arrays = self.program_for(self.outline(state))
         specs = self._definition.rows.specs(batch, self._layout)
         shardings = jax.tree.map(lambda spec: NamedSharding(self._layout.mesh, spec), specs)
-        batches = loop_arguments([jax.tree.map(_shape_under, batch, shardings)], fuse)
-        return program.loops_step(fuse > 1, max_nonfinite).trace(arrays, *batches)
+        batch = jax.tree.map(_shape_under, batch, shardings)
+        if fuse > 1:
+            return program.fused_steps(max_nonfinite).trace(arrays, *fused_arguments([batch], fuse))
+        return program.loops_step(max_nonfinite).trace(arrays, batch)
 
     def inference(self, task: str, fn: Any, state: TrainState, *, ema: bool) -> "Inference":
         state = self.accept(state)

@@ -17,6 +17,8 @@ from eqtrain.step.optimizer_weights import with_optimizers_weights
 
 T = TypeVar("T")
 
+_FLAT = "_flat"
+
 
 class Latecomers(eqx.Module):
     """Weights that joined an optimiser later. For them, its counts start when they did."""
@@ -69,6 +71,15 @@ class TrainState(eqx.Module, HoldsModel):
     """The size of the `ensemble`, or `None` for a single model."""
     latecomers: tuple[Latecomers, ...] = ()
 
+    def __getattribute__(self, name: str) -> Any:
+        """Builds a state from `unopened` at the first look at more than its `step`."""
+        fields = object.__getattribute__(self, "__dict__")
+        if name != "step" and (flat := fields.get(_FLAT)):
+            program, arrays = flat
+            fields.update(vars(program.unflatten(arrays)))
+            fields.pop(_FLAT, None)
+        return super().__getattribute__(name)
+
     def inference_model(self, *, ema: bool = True) -> PyTree:
         """The model to predict with, in inference mode.
 
@@ -89,6 +100,22 @@ class TrainState(eqx.Module, HoldsModel):
         if ema and self.ema_state is not None:
             return jax.tree.map(_typed_like, self.ema_state, self.model_state)
         return self.model_state
+
+
+def unopened(program: Any, arrays: list[Array]) -> TrainState:
+    """`program.unflatten(arrays)`, which is put off, since a loop often only hands a state back.
+
+    Building a deep model's modules and flattening them again can take longer than its step.
+    """
+    state = object.__new__(TrainState)
+    vars(state).update({"step": arrays[0], _FLAT: (program, arrays)})
+    return state
+
+
+def still_flat(state: Any) -> tuple[Any, list[Array]] | None:
+    """The arguments of `unopened`, if nobody has looked inside, and so cannot have changed it."""
+    is_state = type(state) is TrainState
+    return object.__getattribute__(state, "__dict__").get(_FLAT) if is_state else None
 
 
 KEY_MASK = 0x9E3779B9

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import statistics
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,18 +161,31 @@ def pixels_fingerprint(images: ImageSource) -> str | None:
     return images._pixels.fingerprint
 
 
-class _Resized(Source):
-    """The images of `pixels`, scaled and centre-cropped to `size`."""
+def with_cut(images: ImageSource, size: tuple[int, int], cut: Callable[..., Any]) -> ImageSource:
+    """`images` as `cut` brings them to `size`. It must leave those of that size as they are."""
+    return dataclasses.replace(images, _pixels=_Resized(images._pixels, size, cut))
 
-    def __init__(self, pixels: Source, size: tuple[int, int]) -> None:
-        self._pixels, self._size = pixels, size
+
+class _Resized(Source):
+    """The images of `pixels`, scaled and centre-cropped to `size`.
+
+    Another way to `cut` them is an option of the run, and so no part of the fingerprint.
+    """
+
+    def __init__(
+        self, pixels: Source, size: tuple[int, int], cut: Callable[..., Any] | None = None
+    ) -> None:
+        self._pixels, self._size, self._is_own = pixels, size, cut is None
+        self._cut = cut or functools.partial(
+            resize_and_crop_unchecked, height=size[0], width=size[1]
+        )
         self._reads_batches = pixels._reads_batches
 
     def __len__(self) -> int:
         return len(self._pixels)
 
     def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
-        return resize_and_crop_unchecked(self._pixels.example(index), *self._size)
+        return self._cut(self._pixels.example(index))
 
     def take(
         self, indices: Int[np.ndarray, " batch"]
@@ -181,7 +195,7 @@ class _Resized(Source):
         images = self._pixels.take(indices)
         if images.shape[1:3] == self._size:
             return images
-        return np.array([resize_and_crop_unchecked(image, *self._size) for image in images])
+        return np.array(list(map(self._cut, images)))
 
     def name(self, index: int) -> str:
         return self._pixels.name(index)
@@ -192,7 +206,8 @@ class _Resized(Source):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self._pixels.fingerprint, self._size)
+        whole = self._pixels.fingerprint
+        return digest(whole, self._size) if self._is_own else whole
 
 
 class ImageSplits(NamedTuple):

@@ -65,6 +65,7 @@ class Config(kit.BackboneTrainConfig):
     """The names of the model's outputs. By default the data's classes, which must be among them."""
     balance: bool = False
     """Draw the training images so that every class comes equally often."""
+    model: kit.BackboneConfig = kit.BackboneConfig(name="auto")
     augment: AugmentConfig = AugmentConfig()
     label_smoothing: float = 0.1
     """The share of each target that is spread evenly over all classes."""

@@ -105,9 +105,7 @@ def complete_config(config: Config, images: ImageSource) -> Config:
 
 def evaluation_loader(config: Config, images: ImageSource) -> et.Loader:
     """Batches of `{"image": uint8, "label": int32}` in the model's shape, or with `"tags"`."""
-    return config.make_loader(
-        images, transform=config.model.preprocessing(config.image_shape).transform
-    )
+    return config.image_loader(images)
 
 
 def training_loader(config: Config, images: ImageSource) -> et.Loader:
@@ -118,8 +116,7 @@ def training_loader(config: Config, images: ImageSource) -> et.Loader:
     """
     weights = "balanced" if config.balance else None
     if config.augment.crop_area is None:
-        cut = config.model.preprocessing(config.image_shape).transform
-        return config.make_loader(images, transform=cut, weights=weights)
+        return config.image_loader(images, weights=weights)
     usual_side = max(images.usual_size())
     usual = [min(usual_side, round(1.5 * side)) for side in config.image_shape[:2]]
     canvas = config.augment.canvas or usual[0], config.augment.canvas or usual[1]

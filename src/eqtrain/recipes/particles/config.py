@@ -239,14 +239,31 @@ class Config(et.TrainConfig):
     spare_capacity: float = 0.05
     """The share of spare room that the list of neighbours starts with. It grows as needed."""
 
-    steps: int | str | None = 4000
+    steps: int | str | None = 2000
     run_dir: Path | None = Path("runs/particles")
     log_every: int = 500
     eval_every: int | str | None = 2000
     batch_size: int = 1
     optimizer: et.OptimizerConfig = et.OptimizerConfig(
-        learning_rate=2e-3, schedule="exponential", warmup=50, decay_factor=0.02, clip_norm=1.0
+        name="muon",
+        learning_rate=2e-3,
+        schedule="wsd",
+        warmup=30,
+        decay_share=1.0,
+        momentum=0.85,
+        beta2=0.95,
+        decay_factor=0.02,
+        clip_norm=1.0,
     )
+
+    _earlier_defaults: ClassVar[Mapping[str, Any]] = {
+        "steps": 4000,
+        "optimizer.name": "adamw",
+        "optimizer.schedule": "exponential",
+        "optimizer.warmup": 50,
+        "optimizer.momentum": 0.9,
+        "optimizer.beta2": 0.999,
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

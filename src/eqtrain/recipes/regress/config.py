@@ -37,6 +37,7 @@ class Config(kit.BackboneTrainConfig):
     """
 
     recipe: ClassVar[str] = "regress"
+    _usual_model: ClassVar[str] = "resnet8_v2"
 
     target_column: Annotated[str | None, arg(metavar="COLUMN")] = None
     """The column or array that gives each image's number, if it is not called target."""
@@ -51,7 +52,7 @@ class Config(kit.BackboneTrainConfig):
     By default their mean in training."""
     target_std: float | tuple[float, ...] | None = None
     """What the centred targets are divided by. By default their deviation in training."""
-    model: kit.BackboneConfig = kit.BackboneConfig(name="resnet8_v2")
+    model: kit.BackboneConfig = kit.BackboneConfig(name="auto")
     head_width: int = 256
     """The width of the head's dense layers."""
     head_dropout: float = 0.25

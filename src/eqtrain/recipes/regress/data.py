@@ -131,6 +131,4 @@ def scaling(config: Config) -> tuple[Any, Any]:
 
 def make_loader(config: Config, images: ImageSource) -> et.Loader:
     """Batches of `{"image": uint8, "target": float32}` in the model's shape."""
-    return config.make_loader(
-        images, transform=config.model.preprocessing(config.image_shape).transform
-    )
+    return config.image_loader(images)

@@ -85,14 +85,33 @@ class Config(kit.ImageTrainConfig):
     kl_warmup: int = 0
     """Steps over which the KL term's weight rises from 0."""
 
-    steps: int | str | None = 1200
+    steps: int | str | None = 500
     run_dir: Path | None = Path("runs/vae")
-    eval_every: int | str | None = 400
+    eval_every: int | str | None = 250
     batch_size: int = 64
     optimizer: et.OptimizerConfig = et.OptimizerConfig(
-        learning_rate=3e-3, schedule="cosine", warmup=100, final_rate=3e-5, weight_decay=0.01
+        name="muon",
+        learning_rate=8e-3,
+        schedule="wsd",
+        warmup=30,
+        decay_share=0.8,
+        momentum=0.85,
+        beta2=0.95,
+        final_rate=3e-5,
+        weight_decay=0.01,
     )
     loss_scale: kit.LossScaleConfig = kit.LossScaleConfig(period=100)
+
+    _earlier_defaults: ClassVar[Mapping[str, Any]] = {
+        "steps": 1200,
+        "eval_every": 400,
+        "optimizer.name": "adamw",
+        "optimizer.learning_rate": 3e-3,
+        "optimizer.schedule": "cosine",
+        "optimizer.warmup": 100,
+        "optimizer.momentum": 0.9,
+        "optimizer.beta2": 0.999,
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,6 +136,7 @@ PRESETS = {
         steps=10_000,
         batch_size=512,
         log_every=10,
+        eval_every=400,
         checkpoint_every=1000,
         optimizer=et.OptimizerConfig(
             learning_rate=2e-4, schedule="cosine", warmup=100, final_rate=2e-5, weight_decay=0.01

@@ -113,6 +113,9 @@ def translate(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
             "dropout": theirs["dropout"],
         },
         "optimizer": {
+            "name": "adamw",
+            "momentum": 0.9,
+            "beta2": 0.999,
             "schedule": "constant" if theirs["total_steps"] is None else "cosine",
             "learning_rate": theirs["peak_learning_rate"],
             "final_rate": theirs["end_learning_rate"],

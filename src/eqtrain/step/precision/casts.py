@@ -175,4 +175,7 @@ def _casting_subclass(cls: Any, inputs: np.dtype | None, outputs: np.dtype) -> t
             args, kwargs = _cast((args, kwargs), inputs)
         return _cast(cls.__call__(self, *args, **kwargs), outputs)
 
-    return type(cls)(CASTING + cls.__name__, (cls,), {"__call__": call, "__module__": __name__})
+    members = {"__call__": call, "__module__": __name__}
+    if inputs is None:  # It was taken for a whole model, but `scan_layers` knows better.
+        members["_as_inner_layer"] = lambda self, *args: cls.__call__(self, *args)
+    return type(cls)(CASTING + cls.__name__, (cls,), members)

@@ -72,6 +72,8 @@ _CHOICES: dict[str, dict[str, dict[str, Any]]] = {
 
 _FIXED = {
     "optimizer.name": "adamw",
+    "optimizer.momentum": 0.9,
+    "optimizer.beta2": 0.999,
     "optimizer.schedule": "exponential",
     "optimizer.warmup": 0,
     "optimizer.weight_decay": 1e-8,
