@@ -168,11 +168,14 @@ def peers(session: nox.Session) -> None:
 
 @nox.session(venv_backend=WITH_PIP)
 def pretrained(session: nox.Session) -> None:
-    """Downloads a ResNet, a ViT and distilgpt2, and checks them, also fine-tuned and exported."""
-    others = TORCH, "transformers", "peft", "onnxruntime", "scikit-image"
-    install(session, "-e", ".[onnx,pretrained]", "pytest", *others)
+    """Checks published models against their own libraries, also fine-tuned and exported."""
+    others = TORCH, "transformers", "peft", "onnxruntime", "scikit-image", "scikit-learn"
+    install(session, "-e", ".[export,onnx,pretrained]", "pytest", "tensorboard", *others)
+    # torchvision would replace a CPU build of PyTorch with one of several gigabytes.
+    install(session, "--no-deps", "timm", "torchvision==0.28.*")
     tests = (
-        "tests/vision/test_pretrained.py",
+        *("tests/vision/test_pretrained.py", "tests/vision/test_libraries.py"),
+        "tests/recipes/test_trust.py",
         "tests/optim/test_finetune_example.py",
         "tests/export",
     )
@@ -221,5 +224,5 @@ def soak(session: nox.Session) -> None:
 @nox.session(venv_backend=WITH_PIP)
 def bench(session: nox.Session) -> None:
     """Runs the benchmarks. `-- --help` lists the cases and the options."""
-    install(session, "-e", ".[lmdb,parquet,plot,tfds]", TORCH, "flax", "keras")
+    install(session, "-e", ".[export,lmdb,onnx,parquet,plot,tfds]", TORCH, "flax", "keras")
     session.run("python", "-m", "benchmarks", *session.posargs)

@@ -11,6 +11,7 @@ CASES = {
     "small": "a small model in every loop and library",
     "large": "an MLP, a ResNet and a ViT that are bound by their arithmetic",
     "startup": "importing, and where the time of a first run goes",
+    "commands": "every command, cold and warm, on few images and on many",
     "compiling": "the first step of deep models, beside plain `filter_jit`",
     "accuracy": "from a command to 90% on Fashion-MNIST, beside Keras and PyTorch",
     "ensemble": "a sweep as one ensemble, and as runs in turn",

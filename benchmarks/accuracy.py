@@ -1,6 +1,7 @@
-"""The wall time from a command to 90% on Fashion-MNIST, with the same model in three libraries.
+"""The wall time from a command to 90% on Fashion-MNIST's test split.
 
-Each command starts cold, reads the files, trains `resnet8` on one schedule, and tests once.
+Each command starts cold, reads the files, trains, and tests once. The scripts train `resnet8` with
+AdamW, as one usually would. One more trains our default model with our optimiser, in PyTorch.
 """
 
 import functools
@@ -13,11 +14,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.fashion.shared import FOLDER, STEPS
+from benchmarks.fashion.shared import FOLDER
 from benchmarks.measuring import ROUNDS, Figure, command_environment, race
 
 GOAL = 0.9
-SCRIPTS = {"Keras 3 on JAX": "keras", "PyTorch": "torch"}
+SCRIPTS = {
+    "PyTorch script": "with_torch",
+    "PyTorch, our model": "quick_with_torch",
+    "Keras 3 on JAX script": "with_keras",
+}
 
 
 def run(*arguments: str) -> str:
@@ -29,13 +34,12 @@ def run(*arguments: str) -> str:
 
 def with_eqtrain() -> float:
     with tempfile.TemporaryDirectory() as run_dir:
-        flags = f"--steps {STEPS} --eval-every None --quiet".split()
-        run("eqtrain", "classify", "train", "--data", str(FOLDER), "--run-dir", run_dir, *flags)
-        return json.loads(Path(run_dir, "summary.json").read_text())["valid"]["top1"]
+        run("eqtrain", "classify", "train", "--data", str(FOLDER), "--run-dir", run_dir, "--quiet")
+        return json.loads(Path(run_dir, "summary.json").read_text())["test"]["top1"]
 
 
-def with_peer(package: str) -> float:
-    return float(run(f"benchmarks.fashion.with_{package}").split()[-1])
+def with_peer(script: str) -> float:
+    return float(run(f"benchmarks.fashion.{script}").split()[-1])
 
 
 def figures() -> Iterator[Figure]:
@@ -44,9 +48,9 @@ def figures() -> Iterator[Figure]:
         yield Figure(case, "eqtrain", [], note="needs Debian's package dataset-fashion-mnist")
         return
     commands = {"eqtrain": with_eqtrain} | {
-        name: functools.partial(with_peer, package)
-        for name, package in SCRIPTS.items()
-        if importlib.util.find_spec(package)
+        name: functools.partial(with_peer, script)
+        for name, script in SCRIPTS.items()
+        if importlib.util.find_spec(script.rpartition("_")[2])
     }
     scores: dict[str, list[float]] = {name: [] for name in commands}
 
@@ -54,7 +58,7 @@ def figures() -> Iterator[Figure]:
         scores[name].append(commands[name]())
 
     seconds = race(
-        {x: functools.partial(contend, x) for x in commands}, math.ceil(ROUNDS / 6), warm=True
+        {x: functools.partial(contend, x) for x in commands}, math.ceil(ROUNDS / 3), warm=True
     )
     for name in ("eqtrain", *SCRIPTS):
         worst = min(scores.get(name, [0]))

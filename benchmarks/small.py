@@ -8,9 +8,11 @@ from benchmarks.measuring import ROUNDS, Figure, ratios
 
 
 def figures() -> Iterator[Figure]:
+    shallow = tasks.mlp(width=64, layers=3, batch_size=64, steps=1000)
+    yield from ratios(shallow.name, loops.compare(shallow, loops.OURS, {}), shallow.steps)
     task = tasks.mlp(width=32, layers=32, batch_size=32, steps=1000)
     more = {
-        "eqtrain fit, fuse=50": functools.partial(loops.fit, fuse=50),
+        "eqtrain fit, fuse=1": functools.partial(loops.fit, fuse=1),
         "eqtrain fit, custom_step": loops.fit_custom,
         "eqtrain step": loops.own_loop,
         "eqtrain step, donate=True": functools.partial(loops.own_loop, donate=True),

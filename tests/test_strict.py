@@ -13,7 +13,7 @@ import pytest
 import eqtrain as et
 from eqtrain import ops, vision
 from eqtrain.ops import attend, cross_entropy
-from eqtrain.recipes.classify import config as classify, loss as classify_loss, metrics
+from eqtrain.recipes.classify import config as classify, loss as classify_loss
 from eqtrain.recipes.particles import config as particles, loss as particles_loss
 from eqtrain.recipes.particles.metrics import sinkhorn_divergence
 from eqtrain.recipes.particles.model import create_model as create_simulator
@@ -81,10 +81,6 @@ def test_mixed_tags():
     )
     batch = {"image": IMAGES, "tags": np.eye(2, dtype=bool)}
     trace(classify_loss.make_loss(config), eqx.nn.make_with_state(build), batch, "bf16")
-
-
-def test_classify_scores():
-    jax.eval_shape(metrics.scores, jnp.zeros((2, 5)), jnp.arange(2))
 
 
 @pytest.mark.parametrize("channels", [1, 3])

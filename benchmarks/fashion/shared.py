@@ -1,4 +1,4 @@
-"""The data and the settings, which are the defaults of `classify` but for the steps."""
+"""The data, and the settings of the scripts that train `resnet8`."""
 
 import gzip
 import math

@@ -1,13 +1,17 @@
 """The `eqtrain` command. It imports only what the chosen command needs.
 
 A recipe is a package with three modules: `config` has `Config` and `PRESETS`, `train` has
-`train(config)`, and `verbs` has `VERBS`, `serving(run_dir, weights)` and `describe(config)`.
-It may also have `review`, whose `review(run_dir)` gives the sections that it adds to a report.
+`train(config)`, and `verbs` has `VERBS`, `serving(run_dir, weights)` and
+`describe(config, weights)`. It may also have `review`, whose `review(run_dir)` is a `Review`.
 """
 
+import argparse
+import ast
 import dataclasses
 import importlib
+import importlib.resources
 import importlib.util
+import inspect
 import math
 import shlex
 import sys
@@ -21,8 +25,9 @@ from eqtrain import kit
 from eqtrain._base import process
 from eqtrain._base.errors import suggest, warn
 from eqtrain._base.paths import as_path
-from eqtrain.config.flags import as_flag, naming_flags, options_of_class
+from eqtrain.config.flags import Option, as_flag, naming_flags, options_of_class
 from eqtrain.config.parse import call_with_flags
+from eqtrain.program import own_model
 from eqtrain.program.command_line import parse_command
 from eqtrain.run.config import with_provenance
 from eqtrain.store.folder import RunFolder
@@ -98,13 +103,25 @@ def _recipe(name: str, args: list[str]) -> None:
         _prepare_process(config)
         _train(name, config, args)
         return
-    verbs = {verb.__name__.rstrip("_"): verb for verb in _module(name, "verbs").VERBS}
-    if not args or args[0] not in verbs:
-        summaries = {verb: fn.__doc__.partition("\n")[0] for verb, fn in verbs.items()}
+    summaries = _summaries_of_verbs(name)
+    if not args or args[0] not in summaries:
         _list_commands(
             f"eqtrain {name}", {"train": "Trains, or resumes training.", **summaries}, args
         )
+    verbs = {verb.__name__.rstrip("_"): verb for verb in _module(name, "verbs").VERBS}
     _call(verbs[args[0]], f"{name} {args[0]}", args[1:])
+
+
+def _summaries_of_verbs(recipe: str) -> dict[str, str]:
+    """They are read from the source, since importing it would import JAX."""
+    source = importlib.resources.files(f"eqtrain.recipes.{recipe}").joinpath("verbs.py")
+    nodes = ast.parse(source.read_bytes()).body
+    docs = {x.name: ast.get_docstring(x) or "" for x in nodes if isinstance(x, ast.FunctionDef)}
+    listed = next(
+        x for x in nodes if isinstance(x, ast.Assign) and ast.unparse(x).startswith("VERBS")
+    )
+    names = [x.id for x in ast.walk(listed.value) if isinstance(x, ast.Name)]
+    return {name.rstrip("_"): docs[name].partition("\n")[0] for name in names}
 
 
 def _resume(args: list[str]) -> None:
@@ -194,10 +211,10 @@ def export(
     import_writer(format)
     export_files.require_replaceable(output, [] if overwrite else [output.name])
     verbs, config = _module(recipe, "verbs"), _module(recipe, "config").Config.of_run(run_dir)
-    metadata = {"recipe": recipe, "weights": weights, **verbs.describe(config)}
+    metadata = {"recipe": recipe, "weights": weights, **verbs.describe(config, weights)}
     if format == "safetensors":
         pytorch.require_own_folder(output)
-        model, state, _ = _module(recipe, "model").load(run_dir, weights)
+        model, state, _ = verbs.load_calibrated(run_dir, weights)
         advice = [pytorch.export_classifier(output, model, state, metadata)]
     else:
         et.export(output, *verbs.serving(run_dir, weights), metadata=metadata)
@@ -224,13 +241,13 @@ def report(
     """
     from eqtrain.report.page import write_report
 
-    write_report(runs, output, _review if review else lambda run_dir: {}, overwrite=overwrite)
+    write_report(runs, output, _review if review else lambda run_dir: None, overwrite=overwrite)
 
 
-def _review(run_dir: Path) -> Mapping[str, Any]:
+def _review(run_dir: Path) -> Any:
     recipe = RunFolder(run_dir).recipe()
     if recipe not in RECIPES or not importlib.util.find_spec(f"eqtrain.recipes.{recipe}.review"):
-        return {}
+        return None
     print(f"Applying {run_dir} to its validation data. --no-review skips this.", file=sys.stderr)
     return _module(recipe, "review").review(run_dir)
 
@@ -240,13 +257,13 @@ def models() -> None:
     from eqtrain.vision.catalogue import FAMILIES
 
     for family, names in FAMILIES.items():
-        label = f"{family.__name__:<8}"
+        label = f"{family.__name__:<9}"
         print(
             textwrap.fill(
                 " ".join(names),
                 80,
                 initial_indent=label,
-                subsequent_indent=" " * 8,
+                subsequent_indent=" " * 9,
                 break_on_hyphens=False,
             )
         )
@@ -267,7 +284,17 @@ def _module(recipe: str, name: str) -> Any:
 
 
 def _call(fn: Callable[..., None], name: str, args: list[str]) -> None:
-    call_with_flags(fn, args, f"eqtrain {name}")
+    """Runs a command. One that loads a run's model also takes `--model.builder`."""
+    prog, first = f"eqtrain {name}", next(iter(inspect.signature(fn).parameters), None)
+    if first != "run_dir" and fn is not report:
+        return call_with_flags(fn, args, prog)
+    early = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
+    early.add_argument("--model.builder", dest="builder")
+    own, args = early.parse_known_args(args)
+    help = "The function that built the run's model, if that is your own, as MODULE:FUNCTION."
+    listed = Option("model.builder", str | None, None, kit.ModelOptions, "builder", help=help)
+    with own_model.naming(own.builder):
+        call_with_flags(fn, args, prog, also=[listed])
 
 
 def _list_commands(prog: str, commands: Mapping[str, str], args: list[str]) -> NoReturn:

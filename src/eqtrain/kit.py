@@ -10,13 +10,14 @@ from eqtrain.program.backbone import BackboneConfig
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig
 from eqtrain.program.images import ImageTrainConfig
 from eqtrain.program.imported_run import write_run
+from eqtrain.program.own_model import ModelOptions
 from eqtrain.program.read_config import ReadConfig
 from eqtrain.program.splits import SplitTrainConfig
 from eqtrain.program.transfer import BackboneTrainConfig
 from eqtrain.store.folder import Weights
 from eqtrain.store.imported_weights import fill_weights
 from eqtrain.store.outputs import Output, output_path
-from eqtrain.store.pickles import unpickle_arrays
+from eqtrain.store.pickles import unpickle_adam, unpickle_arrays
 
 __all__ = [
     "BackboneConfig",
@@ -24,6 +25,7 @@ __all__ = [
     "DistributedConfig",
     "ImageTrainConfig",
     "LossScaleConfig",
+    "ModelOptions",
     "Output",
     "ReadConfig",
     "SplitTrainConfig",
@@ -36,6 +38,7 @@ __all__ = [
     "read_yaml",
     "replacing",
     "require_at_least",
+    "unpickle_adam",
     "unpickle_arrays",
     "write_run",
 ]

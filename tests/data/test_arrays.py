@@ -87,8 +87,8 @@ def test_an_idx_folder_as_torchvision_leaves_it(tmp_path, noise):
 
 @pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_fashion_mnist():
-    train, valid, _ = open_images(FASHION)
-    assert (len(train), len(valid), train[0]["image"].shape) == (60_000, 10_000, (28, 28, 1))
+    train, _, test = open_images(FASHION)
+    assert (len(train), len(test), train[0]["image"].shape) == (60_000, 10_000, (28, 28, 1))
     assert np.bincount(train.labels).tolist() == [6_000] * 10
     assert train.take(np.arange(60_000))["image"].mean() / 255 == pytest.approx(0.2860, abs=1e-4)
 

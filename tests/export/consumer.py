@@ -38,6 +38,13 @@ def cut(file, about):
         return resize(crop(image, (size * zoom).round().clip(1), up=1), size)
     if steps["method"] == "resize_crop":
         return crop(resize(image, steps["resized"]), size, up=1)
+    if "resized" in steps:
+        sides = np.array(steps["resized"])
+        if steps["method"].endswith("center"):
+            sides = np.maximum(sides, sides[::-1] * whole // whole[::-1])
+        spare = sides - size
+        up = 2 * (spare / 2).round().astype(int) - spare if "timm" in steps["method"] else 0
+        return crop(resize(image, sides), size, up)
     return crop(resize(image, (whole * max(size / whole)).round()), size, up=0)
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import eqtrain as et
 from eqtrain import kit, vision
+from eqtrain.recipes.classify.calibration import Calibration
 from eqtrain.recipes.classify.config import PRESETS, AugmentConfig, Config
 from eqtrain.recipes.classify.data import (
     complete_config,
@@ -56,7 +57,7 @@ def run_dir(tmp_path_factory, photos):
 def test_training_reports_accuracy_and_confusion(run_dir):
     assert [row["step"] for row in read_csv(run_dir / "valid.csv")] == ["20", "40"]
     valid = json.loads((run_dir / "summary.json").read_text())["valid"]
-    assert (valid["top1"], valid["top5"], np.trace(valid["confusion"])) == (1, 1, 8)
+    assert (valid["top1"], np.trace(valid["confusion"])) == (1, 8)
     with (run_dir / "confusion.csv").open(encoding="utf-8-sig") as file:
         assert next(csv.reader(file))[1:] == ["'=red", "blå", "green"]
     for name in ("inputs_step0000040", "confusion_step0000040"):
@@ -120,12 +121,12 @@ def test_the_review_finds_an_image_with_the_wrong_label(run_dir, photos):
     labels[3] = wrong = (true + 1) % 3
     relabelled = dataclasses.replace(images, labels=labels)
     with mock.patch("eqtrain.recipes.classify.review.validation_images", return_value=relabelled):
-        sections = review(run_dir)
+        sections = review(run_dir).sections()
     names, count = (images.classes[wrong], images.classes[true]), (labels == wrong).sum()
     (row,) = (row for row in sections["Scores by class"] if row["times"])
     assert (row["class"], row["most often mistaken for"]) == names
     assert (row["images"], row["recall"]) == (count, pytest.approx(1 - 1 / count))
-    (mistake,) = sections["Worst mistakes"]
+    (mistake,) = sections["Worst mistakes, and where the model looks"]
     assert (mistake["file"], mistake["truth"], mistake["prediction"]) == (images.name(3), *names)
     assert (mistake["image"].shape, mistake["image"].dtype) == ((8, 8, 3), np.uint8)
 
@@ -196,21 +197,17 @@ def test_top_k_counts_neither_ties_nor_nan_as_right():
         (0 * logits, 1 / 8, 5 / 8),
         (np.nan * logits, 0, 0),
     ]:
-        measured = scores(jnp.asarray(given), jnp.asarray(labels))
-        assert (measured["top1"].value, measured["top5"].value) == (top1, top5)
+        measured = scores(given, labels, Calibration())
+        assert (measured["top1"], measured["top5"]) == (top1, top5)
     expected = np.eye(8)[labels].T @ np.eye(8)[logits.argmax(1)]
-    np.testing.assert_array_equal(
-        scores(jnp.asarray(logits), jnp.asarray(labels))["confusion"].value, expected
-    )
+    np.testing.assert_array_equal(scores(logits, labels, Calibration())["confusion"], expected)
 
 
-@pytest.mark.parametrize("batch_size", [8, 61])
-def test_scores_by_class_are_those_of_the_whole_set(batch_size):
+def test_scores_by_class():
     # Class 3 is predicted but never true, and class 4 is neither.
     logits = define.random(61, 5) - [0, 0, 0, 0, 99]
     labels = np.digitize(np.arange(61), [40, 57])
-    loader = et.Loader((logits.astype("f4"), labels), batch_size)
-    measured = et.evaluate(*et.for_inference(jnp.ones(())), loader, lambda _, x, key: scores(*x))
+    measured = scores(logits, labels, Calibration())
     matrix = np.eye(4)[labels].T @ np.eye(4)[logits.argmax(1)]
     hits, shown = matrix.diagonal(), matrix.sum(1)
     expected = np.mean(hits[:3] / shown[:3]), np.mean(2 * hits / (shown + matrix.sum(0))), 40 / 61

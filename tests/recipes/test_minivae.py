@@ -5,6 +5,7 @@ import os
 import pickle
 import shlex
 import shutil
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -15,6 +16,7 @@ import yaml
 import eqtrain as et
 from eqtrain.cli import main
 from eqtrain.recipes.vae.config import PRESETS, Config
+from eqtrain.recipes.vae.loss import make_loss
 from eqtrain.recipes.vae.model import load
 from tests import models
 from tests.data.container_files import npz, write_lmdb
@@ -123,6 +125,30 @@ def test_vae_import_trains_on_from_the_originals_settings_and_store(
     models.assert_close(load(tmp_path / "more")[0], load(tmp_path / "run")[0], 0)
 
 
+@pytest.mark.slow
+@pytest.mark.reference
+@pytest.mark.filterwarnings("ignore::eqtrain.EqtrainWarning")
+def test_an_imported_run_goes_on_with_its_step_and_its_moments(reference, tmp_path, monkeypatch):
+    monkeypatch.chdir(reference.absolute().parent / "originals" / "minivae")
+    command("vae import checkpoint", run := tmp_path / "run")
+    model, _, config = load(run)
+    step = config.make_step(make_loss(config), config.make_loader(range(config.batch_size)))
+    state = et.load_state(run, step.init(model, key=models.KEY))
+    count, mean, square = et.kit.unpickle_adam(Path("checkpoint/opt_state.pkl"), dict)
+    adam, name = state.opt_state.inner_state[1], ("vae/~encode/encoder/conv_in", "w")
+    assert (count, state.step, adam.count, state.opt_state.count) == (4, 4, 4, 4)
+    np.testing.assert_array_equal(adam.mu.encoder.conv_in.weight, mean[name])
+    np.testing.assert_array_equal(adam.nu.encoder.conv_in.weight, square[name])
+    flags = "--data store --steps 5 --batch-size 2 --valid-fraction 0 --accept-changes"
+    command("resume", run, flags)
+    (row,) = read_csv(run / "train.csv")
+    optimizer = config.optimizer
+    assert optimizer.warmup > 4
+    assert float(row["learning_rate"]) == pytest.approx(
+        optimizer.learning_rate * 4 / optimizer.warmup
+    )
+
+
 def test_the_shipped_settings_are_the_preset(tmp_path):
     config, preset = read(tmp_path, SHIPPED), PRESETS["original"]
     for name in "model", "optimizer", "loss_scale", "image_shape", "steps", "batch_size", "alpha":
@@ -146,7 +172,7 @@ def test_each_key_without_a_counterpart_is_named(tmp_path):
 
 def test_our_own_files_are_not_taken_for_minivaes(tmp_path, project):
     config = read(tmp_path, {"batch_size": 8, "alpha": 0.5})
-    assert (config.batch_size, config.steps) == (8, 1200)
+    assert (config.batch_size, config.steps) == (8, 500)
     with pytest.raises(et.InputError, match=r"Did you mean 'optimizer\.weight_decay'"):
         read(tmp_path, {"batch_size": 8, "alpha": 0.5, "weight_decay": 0.1})
     for run in project / "run", project / "run" / "config.yaml":

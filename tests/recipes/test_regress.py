@@ -129,14 +129,14 @@ def test_evaluate_and_export_use_the_best_weights(run_dir, capsys):
 
 
 def test_predict_and_the_review_know_the_truth(run_dir):
-    rows, sections = predictions(run_dir), review(run_dir)
+    rows, sections = predictions(run_dir), review(run_dir).sections()
     _, valid, _ = open_data(config := Config.of_run(run_dir))
     assert list(rows[0]) == ["image", "prediction", "truth", "loss"]
     guesses, truths, losses = (np.array([float(x[k]) for x in rows]) for k in list(rows[0])[1:])
     np.testing.assert_array_equal(truths, valid.targets)
     np.testing.assert_allclose(losses, ((guesses - truths) / config.target_std) ** 2, 1e-3, 1e-7)
     assert sum(row["images"] for row in sections["Scores by range of Patient Age"]) == len(valid)
-    worst = sections["Worst mistakes"][0]
+    worst = sections["Worst mistakes, and where the model looks"][0]
     assert (worst["file"], worst["truth"]) == (valid.name(losses.argmax()), truths[losses.argmax()])
 
 

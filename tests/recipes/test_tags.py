@@ -9,10 +9,11 @@ import onnxruntime
 import pytest
 
 import eqtrain as et
+from eqtrain.recipes.classify.calibration import Calibration
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import complete_config, open_data
 from eqtrain.recipes.classify.loss import make_loss
-from eqtrain.recipes.classify.metrics import tag_scores
+from eqtrain.recipes.classify.metrics import scores
 from eqtrain.recipes.classify.train import train
 from tests import models
 from tests.recipes.commands import command, refusal
@@ -112,8 +113,8 @@ def test_the_scores_take_ties_together_and_leave_out_absent_tags():
     # The tags are: ranked with a tie; scored alike for all images; only predicted; neither.
     logits = np.array([[3, 1, 1, -2], [-1, -1, -1, -1], [1, -1, -1, -1], [-1, -1, -1, -1]], float).T
     tags = np.array([[1, 1, 0, 1], [0, 1, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]], bool).T
-    measured = tag_scores(logits, tags)
+    measured = scores(logits, tags, Calibration())
     assert measured["map"] == pytest.approx(((1 + 2 / 3 + 3 / 4) / 3 + 1 / 4) / 2)
     assert measured["map_baseline"] == (3 / 4 + 1 / 4) / 2
     assert (measured["macro_f1"], measured["micro_f1"]) == pytest.approx((4 / 6 / 3, 4 / 8))
-    assert np.isnan(tag_scores(np.nan * logits, tags)["map"])
+    assert np.isnan(scores(np.nan * logits, tags, Calibration())["map"])

@@ -125,7 +125,8 @@ def kill_repeatedly(run_dir, homes, count, *, harms=False, **options):
             summary = json.loads((as_path(run_dir) / "summary.json").read_text())
             assert (summary["stopped"], summary["step"]) == (how.name, saved_steps(run_dir)[-1])
         tally[f"{how.name} to {'one process' if whom == 'one' else 'the group'}"] += 1
-        for step in saved_steps(run_dir)[-1:]:
+        # A harmed checkpoint stays the latest until the next is saved.
+        for step in [] if harms else saved_steps(run_dir)[-1:]:
             like = job.first_state(job.make_step())
             assert et.load_state(run_dir, like, step=step).step == step
     print(f"\n{count} kills of {len(homes)} processes in {run_dir}: {dict(tally)}")

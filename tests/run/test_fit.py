@@ -184,7 +184,7 @@ def test_validation_can_come_before_the_first_step(tmp_path):
 
 
 def test_checkpoints_can_go_by_the_clock(tmp_path):
-    small_fit(3, tmp_path, checkpoint_seconds=0)
+    small_fit(3, tmp_path, checkpoint_seconds=0, fuse=1)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["1", "2", "3"]
 
 

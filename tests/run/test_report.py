@@ -8,6 +8,7 @@ import json
 import math
 import re
 import shutil
+import types
 from pathlib import Path
 from xml.etree.ElementTree import TreeBuilder
 
@@ -172,8 +173,12 @@ def test_the_name_of_a_target_is_not_taken_for_that_of_a_metric():
     assert text(page).count("log scale") == 4
 
 
+def reviewed(sections):
+    return types.SimpleNamespace(sections=lambda: sections, config=types.SimpleNamespace(fold=None))
+
+
 def test_a_run_without_validation_is_not_reviewed(monkeypatch):
-    monkeypatch.setattr(cli, "_review", lambda run_dir: {run_dir.name: []})
+    monkeypatch.setattr(cli, "_review", lambda run_dir: reviewed({run_dir.name: []}))
     write_run("validated", valid={"loss": [1]})
     write_run("only_trained", train={"loss": [1]})
     titles = [text(title) for title in report("validated only_trained").iter("h2")]
@@ -188,13 +193,13 @@ def test_what_users_have_named_stays_text(monkeypatch):
         MARKUP: [{MARKUP: MARKUP, "recall": 0.25, "count": 3, "f1": None}],
         "Mistakes": [{"image": image, "file": f"{MARKUP}\udcff.png"}],
     }
-    monkeypatch.setattr(cli, "_review", lambda run_dir: sections)
+    monkeypatch.setattr(cli, "_review", lambda run_dir: reviewed(sections))
     page = report(Path(MARKUP))
     assert page.find(".//script") is None
     for name in ("h1", "h2", "th", "td", "dt", "dd", "b", "p", "figcaption"):
         assert any(MARKUP in text(element) for element in page.iter(name)), name
     assert [svg.get("aria-label") for svg in page.iter("svg")] == [MARKUP, "=1+1"]
-    assert rows(page.findall(".//section")[3])[MARKUP] == ["0.250", "3", "–"]
+    assert rows(part(page, MARKUP))[MARKUP] == ["0.250", "3", "–"]
     assert (pixels(part(page, "Mistakes").find(".//img")) == image).all()
     command("plot", Path(MARKUP))  # Matplotlib would take `$^$` for a faulty formula.
 

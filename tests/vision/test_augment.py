@@ -280,3 +280,17 @@ def test_evaluation_crops_are_pillows():
     for crop in ("centre", "crop_resize_2", "resize_crop_0"):
         with pytest.raises(et.InputError, match=f"'{crop}'"):
             cut(crop)
+
+
+def test_autoaugment_gives_what_pillow_does_for_a_row_of_its_policy():
+    image = photograph()
+    policy, keys = Augmentation.parse("autoaugment"), jax.random.split(KEY, 2000)
+    found = np.asarray(jax.jit(jax.vmap(policy._distort, (None, 0)))(image, keys))
+    picture = Image.fromarray(image)
+    # A share is the sum, over the rows that can give this result, of their chances.
+    for expected, share in [
+        (ImageOps.posterize(picture, 5), (1 - 0.4**2 + 0.4 * 0.4) / 25),
+        (ImageOps.equalize(ImageOps.invert(picture)), 2 * 0.6 / 25),
+    ]:
+        is_it = np.abs(found.astype(int) - np.asarray(expected)).max((1, 2, 3)) == 0
+        assert is_it.mean() == pytest.approx(share, abs=0.015)

@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 import eqtrain as et
 from eqtrain.vision import Pretrained
@@ -47,7 +47,7 @@ def test_a_local_resnet_brings_its_statistics_and_preprocessing(tmp_path):
     np.testing.assert_array_equal(variance, tensors["layer2.0.downsample.1.running_var"])
     assert pretrained.name == "resnet18"
     assert pretrained.preprocessing == et.vision.Preprocessing(
-        (160, 160), (0.1, 0.2, 0.3), crop="crop_resize_0.9"
+        (160, 160), (0.1, 0.2, 0.3), crop="timm_center_0.9"
     )
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnetblur18"}))
     with pytest.raises(et.InputError, match="is a resnetblur18"):
@@ -69,7 +69,7 @@ def test_other_files_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     refused(path, "is damaged, or is no safetensors file")
     save_file({"wte.weight": np.ones(2, "f4")}, path)
-    refused(path, "neither a timm ResNet nor a Hugging Face ViT.*wte.weight")
+    refused(path, "is none of the plain ResNets.*wte.weight")
 
 
 @pytest.mark.download
@@ -86,31 +86,16 @@ def test_published_models_know_a_cat_and_a_coffee(name):
         assert logits(pretrained, own).argmax() == label
 
 
-@pytest.mark.download
-def test_the_published_resnet_gives_pytorchs_logits():
-    import huggingface_hub
-    import skimage.data
-    import torch
-    from torch.nn import functional
-
-    pretrained = Pretrained(name := "timm/resnet18.a1_in1k")
-    stored = load_file(huggingface_hub.hf_hub_download(name, "model.safetensors"))
-    tensors = {name: torch.tensor(x) for name, x in stored.items()}
-
-    def layer(x, conv, norm, stride):
-        weight = tensors[f"{conv}.weight"]
-        x = functional.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
-        leaves = "running_mean", "running_var", "weight", "bias"
-        return functional.batch_norm(x, *(tensors[f"{norm}.{leaf}"] for leaf in leaves))
-
-    image = pretrained.preprocessing.normalize(pretrained.preprocessing.cut(skimage.data.coffee()))
-    x = torch.tensor(np.array(image)).permute(2, 0, 1)[None]
-    x = functional.max_pool2d(layer(x, "conv1", "bn1", 2).relu(), 3, 2, 1)
-    for block in (f"layer{stage}.{number}" for stage in range(1, 5) for number in range(2)):
-        shrinks = f"{block}.downsample.0.weight" in tensors
-        y = layer(x, f"{block}.conv1", f"{block}.bn1", 1 + shrinks).relu()
-        y = layer(y, f"{block}.conv2", f"{block}.bn2", 1)
-        x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if shrinks else x
-        x = (x + y).relu()
-    expected = functional.linear(x.mean((2, 3)), tensors["fc.weight"], tensors["fc.bias"])
-    np.testing.assert_allclose(logits(pretrained, image), expected[0], atol=1e-4)
+@pytest.mark.parametrize(
+    ("settings", "crop", "size", "mean", "std"),
+    [
+        ({"size": 12, "do_center_crop": True, "crop_size": 9}, "squash_0.75", 9, 0.5, 0.5),
+        ({"size": {"shortest_edge": 8}, "do_normalize": False}, "center_1.0", 8, 0, 1),
+        ({"do_rescale": False, "image_mean": 51, "image_std": 255}, "squash_1.0", 8, 0.2, 1),
+    ],
+)
+def test_a_processors_settings_are_followed(tmp_path, settings, crop, size, mean, std):
+    published.write_vit(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    expected = (size, size), (mean,) * 3, (std,) * 3, f"transformers_{crop}", "bilinear"
+    assert Pretrained(tmp_path).preprocessing == et.vision.Preprocessing(*expected)

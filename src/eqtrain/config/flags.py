@@ -149,6 +149,9 @@ def naming_flags(options: Sequence[Option], args: Sequence[str]) -> Iterator[Non
     except EqtrainError as error:
         if note := _note_on_flags(error, options, args):
             error.add_note(note)
+        if ending := getattr(error, "avoided_by", None):
+            for option in (x for x in options if x.name.endswith(ending)):
+                error.add_note(f"To go on without such files, add {option.flag}.")
         raise
     except SystemExit as stop:
         # tyro prints an error from a `__post_init__` by itself, and exits while it handles it.

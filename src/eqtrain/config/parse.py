@@ -90,9 +90,14 @@ def parse_flags(
         raise SystemExit(2) from None
 
 
-def call_with_flags(fn: Callable[..., None], args: Sequence[str], prog: str) -> None:
-    """Calls `fn` with the arguments that `args` give. Its docstring is the help."""
-    options = list(options_of_function(fn))
+def call_with_flags(
+    fn: Callable[..., None], args: Sequence[str], prog: str, *, also: Sequence[Option] = ()
+) -> None:
+    """Calls `fn` with the arguments that `args` give. Its docstring is the help.
+
+    That `also` lists the options which the caller has taken out of `args`.
+    """
+    options = [*options_of_function(fn), *also]
     _help_or_warn(args, prog, description_of(fn), options, Outline())
     with naming_flags(options, args):
         tyro.cli(fn, args=args, prog=prog, registry=_flag_types())

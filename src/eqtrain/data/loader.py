@@ -1,6 +1,7 @@
 """Batches as a pure function of the seed and the step."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import threading
@@ -255,6 +256,13 @@ def evaluation_batches(
     if one_of_each_size:
         spans = {stop - start: (start, stop) for start, stop in spans}.values()
     return map_ahead(_with_callers_x64(load), spans, loader.workers)
+
+
+def without_stand_ins(loader: Loader) -> Loader:
+    """`loader` for scoring, in which no example may count twice by replacing another."""
+    loader = copy.copy(loader)
+    loader.source = loader.source._readable
+    return loader
 
 
 def loader_settings(loader: Loader) -> dict[str, Any]:

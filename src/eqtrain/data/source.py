@@ -46,6 +46,11 @@ class Source(abc.ABC):
         """Digests of as much of the data as can be hashed quickly, or `None`. See `contents.py`."""
         return None
 
+    @functools.cached_property
+    def _readable(self) -> "Source":
+        """This source without the examples that stand in for unreadable ones."""
+        return self
+
     def __getitem__(self, index: int | np.integer) -> PyTree:
         try:
             index, size = operator.index(index), len(self)

@@ -56,6 +56,7 @@ def export(
         path: The file to write.
         fn: A function of a whole batch, with its model in inference mode.
         batch: An example of the input. Only its types, and its shapes after the first axis, matter.
+            A `jax.ShapeDtypeStruct` with `jax.export.symbolic_shape` leaves more axes open.
         metadata: What a user of the file must know, such as the classes. It is written to
             `PATH.json`. A `vision.Preprocessing` in it is written as plain values, which can be
             applied without eqtrain.
@@ -106,7 +107,8 @@ def _of_any_size(batch: PyTree) -> PyTree:
 
     def outline(x: Any) -> jax.ShapeDtypeStruct:
         dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
-        return jax.ShapeDtypeStruct((size, *x.shape[1:]), dtype)
+        is_open = any(map(jax.export.is_symbolic_dim, x.shape))
+        return jax.ShapeDtypeStruct(x.shape if is_open else (size, *x.shape[1:]), dtype)
 
     return jax.tree.map(outline, batch)
 

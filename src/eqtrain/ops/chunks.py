@@ -37,6 +37,8 @@ def map_pixels(fn: Callable[[PyTree], PyTree], pixels: PyTree, *, width: int) ->
     """
     require_at_least(1, width=width)
     count = trees.leading_size(pixels, "pixels")
+    if jax.export.is_symbolic_dim(count):
+        return jax.vmap(fn)(pixels)
 
     def in_chunks(numbers: int) -> Callable[[PyTree], PyTree]:
         chunk = min(count, max(1, numbers // width))

@@ -38,6 +38,8 @@ def conv(
     if size == 1:
         # The GPU's compiler can fail on a product that is fused with a strided slice.
         return _choose(x, weight, stride, padding, cpu=_conv_by_matmul, tpu=_conv_by_matmul)
+    if any(map(jax.export.is_symbolic_dim, x.shape)):  # It is being exported for any size.
+        return _choose(x, weight, stride, padding)
     longest = max(x.shape[:2])
     if longest == 1 or (longest < size and x.shape[2] * weight.shape[3] >= _MANY_WEIGHTS):
         return _choose(x, weight, stride, padding, cpu=_conv_by_taps)

@@ -22,6 +22,8 @@ def pad_widths(
         return [padding, padding, (0, 0)]
     if padding != "same":
         return [(padding, padding), (padding, padding), (0, 0)]
+    if stride == 1:
+        return [((size - 1) // 2, size // 2)] * 2 + [(0, 0)]
     return [*jax.lax.padtype_to_pads(x.shape[:2], (size, size), (stride, stride), "SAME"), (0, 0)]
 
 

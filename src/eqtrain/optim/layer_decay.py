@@ -22,6 +22,23 @@ def scale_by_layer(decay: float) -> optax.GradientTransformation:
     return optax.stateless(scale)
 
 
+def scale_backbone(share: float) -> optax.GradientTransformation:
+    """Scales the updates of the model's `backbone`, apart from its new adapters."""
+
+    def scale_one(keys: Any, update: Any) -> Any:
+        is_new = trees.matches(trees.dotted(keys), "lora_[ab]")
+        return update * share if trees.dotted(keys[:1]) == "backbone" and not is_new else update
+
+    def scale(updates: PyTree, _: PyTree) -> PyTree:
+        if not (
+            hasattr(updates, "backbone") or (isinstance(updates, dict) and "backbone" in updates)
+        ):
+            raise InputError("backbone_share needs a model with a field `backbone`. Set it to 1.")
+        return jax.tree.map_with_path(scale_one, updates)
+
+    return optax.stateless(scale)
+
+
 def _distances(model: PyTree) -> dict[tuple[Any, ...], int]:
     """For each leaf, how many blocks lie between it and the output, its own included.
 

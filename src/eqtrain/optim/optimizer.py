@@ -11,7 +11,7 @@ import optax
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
-from eqtrain.optim.layer_decay import scale_by_layer
+from eqtrain.optim.layer_decay import scale_backbone, scale_by_layer
 from eqtrain.optim.muon import scale_by_muon
 from eqtrain.optim.schedule import PlateauSchedule, RateSchedule
 
@@ -28,6 +28,7 @@ def build_optimizer(
     no_decay: Collection[str],
     clip_norm: float | None,
     layer_decay: float = 1.0,
+    backbone_share: float = 1.0,
 ) -> optax.GradientTransformationExtraArgs:
     """The optimiser that `OptimizerConfig` describes, which also explains the arguments."""
     # Checkpoints name the optimiser's state by its place in the chain. So the order is fixed, and
@@ -43,8 +44,9 @@ def build_optimizer(
     else:
         parts = decay, optax.trace(momentum, nesterov=nesterov)
 
-    # This has no state, and comes last so that the other parts keep their places.
+    # These have no state, and come last so that the other parts keep their places.
     by_layer = [] if layer_decay == 1 else [scale_by_layer(layer_decay)]
+    by_layer += [] if backbone_share == 1 else [scale_backbone(backbone_share)]
 
     def optimizer(learning_rate: Any) -> optax.GradientTransformation:
         return optax.chain(clip, *parts, optax.scale_by_learning_rate(learning_rate), *by_layer)

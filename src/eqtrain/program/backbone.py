@@ -14,6 +14,7 @@ from eqtrain._base.paths import UrlPath, as_path
 from eqtrain.config.flags import as_flag
 from eqtrain.config.parse import from_values
 from eqtrain.config.values import check_fields, field_types
+from eqtrain.program.own_model import ModelOptions
 from eqtrain.store.folder import read_options
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ Shape: TypeAlias = tuple[int, int, int]
 AddHead: TypeAlias = Callable[..., Any]
 """`add_head(backbone, key=key)` makes the whole model."""
 
-AUTO = "auto"
+AUTO, OWN = "auto", "own"
 INPUT_OPTIONS = "mean", "std", "crop", "interpolation"
 _LARGEST_DEFAULT_SIDE = 224
 TRAINING_OPTIONS = "dropout", "drop_path", "norm_decay"
@@ -36,7 +37,7 @@ TRAINING_OPTIONS = "dropout", "drop_path", "norm_decay"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BackboneConfig:
+class BackboneConfig(ModelOptions):
     """The network. An option that is not given is the model's own, or follows from the data.
 
     This is the group of flags that begin with `--model`. `settle` completes it from the data, and
@@ -53,9 +54,9 @@ class BackboneConfig:
     """The architecture, such as resnet50 or vit_s_patch16. `eqtrain models` lists them all. With
     auto, images of up to 64 pixels get convnet and its quick settings, and others a ResNet."""
     pretrained: str | None = None
-    """Start from a timm ResNet or a Hugging Face ViT, as a hub name or a safetensors file, or from
-    the backbone of a run. It takes the place of the name. With --freeze backbone, only the new
-    head is trained."""
+    """Start from a published ResNet, ViT, DINOv2 or ConvNeXt, as a hub name or a safetensors file,
+    or from the backbone of a run. It takes the place of the name. With --freeze backbone, only the
+    new head is trained."""
     width: int | None = None
     """The width of a transformer, a Mixer or a convnet."""
     depth: int | None = None
@@ -71,7 +72,9 @@ class BackboneConfig:
     norm_decay: float | None = None
     """The share of its running statistics that each BatchNorm keeps in a step. By default 0.9."""
     epsilon: float | None = None
-    """The term that keeps the denominator of a ViT's LayerNorm from 0."""
+    """The term that keeps the denominator of a ViT's LayerNorms, or a ConvNeXt's last, from 0."""
+    layer_scale: float | None = None
+    """Give a ViT's branches a learned factor for each channel, which starts at this."""
     stem_stride: Literal[1, 2, 4] | None = None
     """How much a ResNet's stem shrinks an image: 1 up to 16 pixels, 2 up to 64, and otherwise 4."""
     symmetric_padding: bool | None = None
@@ -81,7 +84,8 @@ class BackboneConfig:
     std: tuple[float, ...] | None = None
     """What the pixels are divided by, once the mean is subtracted."""
     crop: str | None = None
-    """The part of an image that evaluation sees: crop_resize[_FRACTION] or resize_crop_FRACTION."""
+    """The part of an image that evaluation sees: crop_resize[_FRACTION], resize_crop_FRACTION, or a
+    library's own, such as timm_center_0.95."""
     interpolation: Literal["bicubic", "bilinear"] | None = None
     """How images are resized for evaluation."""
 
@@ -107,40 +111,48 @@ class BackboneConfig:
                 raise InputError(f"{name} must lie in [0, 1), but is {rate}.")
 
     def settle(
-        self, images: "ImageSource", size: tuple[int, int] | None
+        self, images: "ImageSource | None", size: tuple[int, int] | None
     ) -> "tuple[BackboneConfig, Shape]":
         """Fills in the options that are None, from the pretrained weights or else from `images`.
 
-        Returns the completed configuration, and the shape of the model's images.
+        Returns the completed configuration, and the shape of the model's images. Only pretrained
+        weights can do without `images`.
         """
         from eqtrain.vision import Pretrained
         from eqtrain.vision.catalogue import options_of
         from eqtrain.vision.preprocessing import pixel_statistics
 
         found: dict[str, Any]
+        channels = images.channels if images else self._pretrained_channels() or 3
         if (run := self._pretrained_run()) is not None:
             others = "name", "pretrained", *TRAINING_OPTIONS
             found = {k: v for k, v in vars(run.model).items() if k not in others}
-            self._compare_with_pretrained(run.model.name, found, images.channels)
+            self._compare_with_pretrained(run.model.name, found, channels)
             name, (height, width) = run.model.name, size or run.image_size
         elif self.pretrained is not None:
+            if self.builder is not None:
+                raise InputError(
+                    f"The weights of {self.pretrained} do not fit a model of your own. Leave out "
+                    "--model.pretrained, and load them in the builder with et.vision.Pretrained."
+                )
             source = Pretrained(self.pretrained)
             found = {name: getattr(source.preprocessing, name) for name in INPUT_OPTIONS}
             found |= source.options
-            self._compare_with_pretrained(source.name, found, images.channels)
+            self._compare_with_pretrained(source.name, found, channels)
             name, (height, width) = source.name, size or source.preprocessing.size
         else:
-            name, (height, width) = self.name, size or images.usual_size()
+            assert images is not None
+            name, (height, width) = OWN if self.builder else self.name, size or images.usual_size()
             if size is None and max(height, width) > _LARGEST_DEFAULT_SIDE:
                 height = width = _LARGEST_DEFAULT_SIDE
             found = {"crop": "crop_resize_1", "interpolation": "bicubic"}
             if self.mean is None or self.std is None:
                 found["mean"], found["std"] = pixel_statistics(images)
-            if "stem_stride" in options_of(name):
+            if not self.builder and "stem_stride" in options_of(name):
                 side = min(height, width)
                 found["stem_stride"] = 1 if side <= 16 else 2 if side <= 64 else 4
         unset = {option: value for option, value in found.items() if getattr(self, option) is None}
-        return dataclasses.replace(self, name=name, **unset), (height, width, images.channels)
+        return dataclasses.replace(self, name=name, **unset), (height, width, channels)
 
     def _pretrained_channels(self) -> int | None:
         """How many channels the pretrained weights take, if there are any."""
@@ -169,7 +181,7 @@ class BackboneConfig:
                 f"{self.pretrained} takes {own_channels} channels. Set channels to None "
                 "(--channels None), and the images are converted."
             )
-        if self.name != name and not self.name.startswith(BackboneConfig.name):
+        if self.name not in (name, AUTO) and not self.name.startswith(BackboneConfig.name):
             warn(f"{self.pretrained} is a {name}, which is used in place of {self.name}.")
         for option in ("mean", "std", "stem_stride", "symmetric_padding"):
             given = getattr(self, option)
@@ -190,8 +202,13 @@ class BackboneConfig:
 
     def build(self, image_shape: Shape, *, key: "PRNGKeyArray") -> "Backbone":
         """The backbone with random weights."""
-        from eqtrain.vision import create_backbone
+        from eqtrain.vision import Backbone, create_backbone
+        from eqtrain.vision.wrapped import Wrapped, WrappedBackbone
 
+        if self.builder is not None:
+            if isinstance(own := self.build_own(image_shape, key=key), Backbone):
+                return own
+            return WrappedBackbone(Wrapped(own), image_shape)
         others = "name", "pretrained", "norm_decay", *INPUT_OPTIONS
         options = {k: v for k, v in vars(self).items() if k not in others and v is not None}
         return create_backbone(self.name, image_shape, key=key, **options)
@@ -219,7 +236,6 @@ class BackboneConfig:
         import equinox as eqx
         import jax
 
-        from eqtrain import vision
         from eqtrain.vision.model import with_frozen_statistics
 
         # A plan needs only the shapes, which random weights have too.
@@ -227,12 +243,8 @@ class BackboneConfig:
 
         def build(key: "PRNGKeyArray") -> Any:
             backbone_key, head_key = jax.random.split(key)
-            if source is None:
-                backbone = self.build(image_shape, key=backbone_key)
-            else:
-                like = eqx.filter_eval_shape(self.build, image_shape, key=key)
-                run = self._pretrained_run()
-                backbone = run.fill(like, source) if run else vision.Pretrained(source).fill(like)
+            make = self.build if source is None else self._load
+            backbone = make(image_shape, key=backbone_key)
             model = self._with_decay(add_head(backbone, key=head_key))
             return with_frozen_statistics(model, freeze)
 
@@ -241,6 +253,16 @@ class BackboneConfig:
         # `init_from` builds under `jit`, which would compile the weights into the program.
         model, model_state = eqx.nn.make_with_state(build)(key)
         return step.init(model, key=key, model_state=model_state)
+
+    def _load(self, image_shape: Shape, *, key: "PRNGKeyArray") -> "Backbone":
+        """The backbone with its pretrained weights."""
+        import equinox as eqx
+
+        from eqtrain.vision import Pretrained
+
+        like, source = eqx.filter_eval_shape(self.build, image_shape, key=key), str(self.pretrained)
+        run = self._pretrained_run()
+        return run.fill(like, source) if run else Pretrained(source).fill(like)
 
     def _with_decay(self, model: Any) -> Any:
         """`model` with `norm_decay`, which covers the head's BatchNorms too."""

@@ -29,7 +29,7 @@ _MAIN = "data", "steps", "batch_size", "optimizer.learning_rate", "run_dir", "pr
 _SECTIONS = {
     "Data": "valid_data valid_fraction image_size channels workers",
     "Reading the data": "read",
-    "Optimiser": "optimizer",
+    "Optimiser": "optimizer find_rate",
     "Validation and early stopping": """eval_every eval_at_start best_metric best_mode patience
         ema use_ema""",
     "Checkpoints and resuming": """checkpoint_every checkpoint_seconds keep_checkpoints

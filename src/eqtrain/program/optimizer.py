@@ -56,6 +56,9 @@ class OptimizerConfig:
     """The parameters that get no weight decay."""
     layer_decay: float = 1.0
     """For fine-tuning: each block learns at this share of the next one's rate, such as 0.75."""
+    backbone_share: float | None = 1.0
+    """For fine-tuning: the model's `backbone` learns at this share of the rate. With None, classify
+    and regress choose one for the kind of backbone."""
     clip_norm: float | None = None
     """Scale the gradient down to at most this global norm."""
     momentum: float = 0.9
@@ -84,6 +87,7 @@ class OptimizerConfig:
         for name in ("layer_decay", "decay_share"):
             if not 0 < getattr(self, name) <= 1:
                 raise InputError(f"{name} must lie in (0, 1], but is {getattr(self, name)}.")
+        require_at_least(0, backbone_share=self.backbone_share)
         require_at_least(1, reference_batch_size=self.reference_batch_size)
         require_at_least(1, plateau_patience=self.plateau_patience)
         if self.schedule == "plateau" and not 0 < self.decay_factor < 1:
@@ -148,6 +152,7 @@ class OptimizerConfig:
             no_decay=self.no_decay,
             clip_norm=self.clip_norm,
             layer_decay=self.layer_decay,
+            backbone_share=1.0 if self.backbone_share is None else self.backbone_share,
         )
 
 

@@ -1,5 +1,6 @@
 """The options that every training program shares."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -10,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeV
 
 from tyro.conf import arg
 
-from eqtrain._base.errors import InputError, require_at_least, warn
+from eqtrain._base.errors import EqtrainError, InputError, require_at_least, warn
 from eqtrain._base.files import is_run
 from eqtrain.config.values import recipe_of
-from eqtrain.program import inheritance
+from eqtrain.program import inheritance, own_model
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig, make_loss_scale
 from eqtrain.program.optimizer import OptimizerConfig
 from eqtrain.run.config import FitConfig, Timetable, flags_of, with_provenance
-from eqtrain.run.logs.messages import recording_warnings
+from eqtrain.run.logs.messages import WARNING_PREFIX, recording_warnings
 from eqtrain.sharding.hardware import named
 from eqtrain.store.folder import RunFolder
 
@@ -111,14 +112,18 @@ class TrainConfig(FitConfig):
     wandb: WandbConfig = WandbConfig()
     plan: str | None = None
     """Instead of training, say what a step needs on this hardware, such as h100x8 or tpu-v5ex16."""
+    find_rate: bool = False
+    """Instead of training, draw the loss while the learning rate rises, and suggest a rate."""
 
     free_on_resume: ClassVar[frozenset[str]] = FitConfig.free_on_resume.union(
         ("workers", "accumulate", "exact", "per_layer_norms", "wandb"),
         ("devices", "layout", "model_axis_size", "sharding_rules", "distributed"),
-        ("fsdp_within", "plan"),
+        ("fsdp_within", "plan", "find_rate"),
     )
 
-    launch_only: ClassVar[frozenset[str]] = FitConfig.launch_only | {"distributed", "plan"}
+    launch_only: ClassVar[frozenset[str]] = FitConfig.launch_only.union(
+        ("distributed", "plan", "find_rate")
+    )
 
     _earlier_defaults: ClassVar[Mapping[str, Any]] = {}
     """Those of an earlier release, by dotted name. A run that was begun with them keeps them."""
@@ -199,6 +204,24 @@ class TrainConfig(FitConfig):
             self._say(f"Given otherwise, so not taken from {self.init_weights}: {flags}.")
         return self.settle(**inheritance.changes(self, taken)) if taken else self
 
+    def with_model(self, build: Callable[..., Any] | None) -> Self:
+        """A copy whose `model`, a `kit.ModelOptions`, has the user's function `build` at hand.
+
+        Without one, the function is that of the flag `--model.builder`, which this imports. A name
+        from a file or a run is never imported.
+        """
+        group: Any = getattr(self, "model")  # noqa: B009
+        stored = group.builder or getattr(getattr(self._begun(), "model", None), "builder", None)
+        if build is not None:
+            builder = own_model.Builder.of(build)
+        elif stored is None or isinstance(stored, own_model.Builder):
+            return self
+        elif group.builder and "model.builder" in flags_of(self):
+            builder = own_model.Builder.imported(group.builder)
+        elif (builder := own_model.of_the_command.get()) is None:
+            raise own_model.not_given(stored)
+        return self.settle(model=dataclasses.replace(group, builder=builder))
+
     def own_validation(self, train: Any, valid: T | None) -> T:
         """Returns `valid`, after checking that `train` is the data that this run was trained on.
 
@@ -226,6 +249,19 @@ class TrainConfig(FitConfig):
             samples = self.run_dir / RunFolder(self.run_dir).samples.name
             print(f"The weights and logs are in {self.run_dir}, and the pictures in {samples}.")
             print(next_step)
+
+    def warn_of_result(self, message: str) -> None:
+        """Warns after `fit` has ended, from the first process, and adds that to the run's log."""
+        import jax
+
+        if jax.process_index() != 0:
+            return
+        if self.run_dir is not None:
+            folder, line = RunFolder(self.run_dir), f"{WARNING_PREFIX}{message}\n"
+            # Another launch may have claimed the folder by now, and the log is then its own.
+            with contextlib.suppress(EqtrainError), folder.claim():
+                folder.append(folder.log_file, line.encode(errors="backslashreplace"))
+        warn(message)
 
     def make_loader(self, source: Any, **options: Any) -> "Loader":
         """A `Loader` with this batch size, seed and number of workers."""
@@ -284,7 +320,12 @@ class TrainConfig(FitConfig):
         precision = dataclasses.replace(precision, overrides=self.precision_overrides)
         loss_scale = make_loss_scale(self.loss_scale, precision, flags_of(self))
         if "optimizer" not in options:
-            options["optimizer"] = self.optimizer.build(
+            optimizer = self.optimizer
+            if self.find_rate:
+                from eqtrain.program.range_test import rising
+
+                optimizer = rising(optimizer)
+            options["optimizer"] = optimizer.build(
                 Timetable.of(self, loader.steps_per_epoch).steps,
                 steps_per_epoch=loader.steps_per_epoch,
                 batch_size=loader.batch_size,
@@ -320,7 +361,8 @@ class TrainConfig(FitConfig):
         """Calls `fit` with this configuration, and with the W&B logger that it asks for.
 
         The callback `pictures` runs at each validation, if there is a run folder or a W&B project
-        to keep its pictures. With `plan`, this prints the plan and exits with the status 0.
+        to keep its pictures. With `plan` or `find_rate`, this prints that, and exits with the
+        status 0.
         """
         from eqtrain.run.events import every
         from eqtrain.run.fit import fit
@@ -338,6 +380,12 @@ class TrainConfig(FitConfig):
 
             print_plans(stages, state, self)
             raise SystemExit(0)
+        if self.find_rate:
+            from eqtrain.program.range_test import print_rate
+
+            reference = self.optimizer.reference_batch_size or self.batch_size
+            print_rate(stages[0], state, self, scale=reference / self.batch_size)
+            raise SystemExit(0)
 
     @noting_warnings
     def _warn_of_overruled_flags(self) -> None:
@@ -350,7 +398,7 @@ class TrainConfig(FitConfig):
 
     def _begun(self) -> Self | None:
         """The stored options of this run, if it has a checkpoint to resume from."""
-        if self.run_dir is None or not RunFolder(self.run_dir).checkpoint_steps():
+        if self.run_dir is None or self.find_rate or not RunFolder(self.run_dir).checkpoint_steps():
             return None
         return self._of_same_recipe(self.run_dir)
 

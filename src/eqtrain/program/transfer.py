@@ -1,6 +1,5 @@
 """The options of programs that train a head on a backbone, which may have been trained before."""
 
-import contextlib
 import dataclasses
 import functools
 import re
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from tyro.conf import arg
 
-from eqtrain._base.errors import EqtrainError, EqtrainWarning, InputError, require_at_least, warn
+from eqtrain._base import model_hub
+from eqtrain._base.errors import EqtrainWarning, InputError, require_at_least, warn
 from eqtrain._base.files import is_run
 from eqtrain._base.paths import as_path
 from eqtrain.config.values import in_steps
@@ -28,10 +28,12 @@ from eqtrain.program.backbone import (
 from eqtrain.program.holding_out import HoldOut
 from eqtrain.program.images import ImageTrainConfig
 from eqtrain.program.train_config import noting_warnings
-from eqtrain.run.logs.messages import WARNING_PREFIX
+from eqtrain.run.config import flags_of
 from eqtrain.store.folder import RunFolder, Weights
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from eqtrain.data import ImageSource, ImageSplits
     from eqtrain.data.loader import Loader
     from eqtrain.run.phases import Phase
@@ -40,7 +42,8 @@ if TYPE_CHECKING:
 
 _INPUT = "image_size", "channels"
 _ADAPTERS = "lora", "lora_rank", "lora_alpha"
-_SMALL_SIDE = 64
+_SMALL_SIDE, _AUDITED_SIDE = 64, 64
+_SHARE_WITH_BATCH_NORM, _SHARE_OTHERWISE = 0.3, 0.003
 _QUICK: dict[str, Any] = {
     "model.name": "convnet",
     "steps": 900,
@@ -167,7 +170,7 @@ class BackboneTrainConfig(ImageTrainConfig):
         model, shape = self._backbone().settle(images, self.size)
         model = dataclasses.replace(model, pretrained=self.model.pretrained)
         config = self.settle(model=model, image_size=shape[:2], channels=shape[2])
-        return config._settle_head(outputs)
+        return config._with_backbone_share()._settle_head(outputs)
 
     @noting_warnings
     def start(
@@ -201,28 +204,116 @@ class BackboneTrainConfig(ImageTrainConfig):
 
     def image_loader(self, images: "ImageSource", **options: Any) -> "Loader":
         """`make_loader` for images, which it cuts to the model's shape as for evaluation."""
-        from eqtrain.data.images.dataset import with_cut
+        from eqtrain.data.images.dataset import Featured, with_cut
         from eqtrain.vision.preprocessing import parse_crop
 
+        if isinstance(images, Featured):
+            return self.make_loader(images, **options)
         preprocessing = self.model.preprocessing(self.image_shape)
         size = preprocessing.size
-        if images._pixels._reads_batches and parse_crop(preprocessing.crop, size)[1] == 1:
-            # Arrays that have the size already are then read a batch at a time.
-            return self.make_loader(with_cut(images, size, preprocessing.cut), **options)
+        # Arrays that have the size already can be read a batch at a time.
+        if parse_crop(preprocessing.crop, size)[1] == 1 and (
+            cut := with_cut(images, size, preprocessing.cut)
+        ):
+            return self.make_loader(cut, **options)
         return self.make_loader(images, transform=preprocessing.transform, **options)
 
-    def warn_of_result(self, message: str) -> None:
-        """Warns after `fit` has ended, from the first process, and adds that to the run's log."""
-        import jax
+    def apply(
+        self, step: "Step", state: "TrainState", images: "ImageSource", fn: Callable[..., Any]
+    ) -> "tuple[np.ndarray, Any]":
+        """The rows of the images that can be read, and what `et.predict` gives for those."""
+        from eqtrain.program.applying import readable_outputs
+        from eqtrain.run.evaluate import predict
 
-        if jax.process_index() != 0:
-            return
-        if self.run_dir is not None:
-            folder, line = RunFolder(self.run_dir), f"{WARNING_PREFIX}{message}\n"
-            # Another launch may have claimed the folder by now, and the log is then its own.
-            with contextlib.suppress(EqtrainError), folder.claim():
-                folder.append(folder.log_file, line.encode(errors="backslashreplace"))
-        warn(message)
+        def outputs(images: "ImageSource") -> Any:
+            return predict(step, state, self.image_loader(images), fn, ema=self.use_ema)
+
+        return readable_outputs(outputs, images, self.batch_size)
+
+    def embed(
+        self, step: "Step", state: "TrainState", *sources: "ImageSource"
+    ) -> "tuple[list[ImageSource], np.ndarray]":
+        """Each source's readable images, and the backbone's features for all of those in turn."""
+        from eqtrain.program.applying import features_fn, gather_features
+
+        fn = features_fn(self.model.preprocessing(self.image_shape))
+        apply = functools.partial(self.apply, step, state, fn=fn)
+        width = state.model.backbone.features
+        return gather_features(apply, sources, width, self.batch_size, quiet=self.quiet)
+
+    def with_features(
+        self, step: "Step", state: "TrainState", train: "ImageSource", valid: "ImageSource | None"
+    ) -> "tuple[ImageSource, ImageSource | None]":
+        """These images with `"features"` in place of `"image"`, if the backbone never changes.
+
+        It then runs once, and not in each epoch. Call this only if the images are not augmented.
+        """
+        from eqtrain.data.images.dataset import Featured
+        from eqtrain.program.applying import is_random
+        from eqtrain.run.start import state_to_go_on_from
+
+        steps = in_steps("steps", self.steps, len(train) // self.batch_size)
+        if (
+            "backbone" not in self.freeze
+            or (self.unfreeze_at or self.plan or self.find_rate or self.debug or self.model.builder)
+            or (steps is not None and steps * self.batch_size <= len(train))
+            or train.replace_unreadable
+            or is_random(state.model.backbone)
+            or (begun := state_to_go_on_from(step, state, self)) is None
+        ):
+            return train, valid
+        _, features = self.embed(step, begun, train, *filter(None, [valid]))
+        size = len(train)
+        return Featured.of(train, features[:size]), valid and Featured.of(valid, features[size:])
+
+    def audit(self, output: Path, *, overwrite: bool = False, **options: Any) -> None:
+        """Writes a table and a page of the likely wrong labels, near-duplicates and outliers.
+
+        They are those of all splits of `data`, as the pretrained backbone sees them. `options` go
+        to `open_images`.
+        """
+        from eqtrain.program import audit
+
+        if self.data is None or self.model.pretrained is None:
+            raise InputError("An audit needs data and model.pretrained.")
+        table, page = audit.outputs(output, self.data, overwrite=overwrite)
+        config = self.settle(channels=self.model._pretrained_channels())
+        reading = dataclasses.replace(self.read, replace_unreadable=True)
+        splits = [
+            dataclasses.replace(images, replace_unreadable=True)
+            for images in config._open_to_score(reading, self.data, **options)
+        ]
+        model, shape = self.model.settle(splits[0], self.size)
+        side = min(max(shape[:2]), max(_AUDITED_SIDE, *splits[0].usual_size()))
+        whole = dataclasses.replace(model, crop="crop_resize_1")
+        config = config.settle(model=whole, image_size=self.size or side)
+        found = audit.Audit(*config.embed(*config._pretrained_for_inference(), *splits))
+        found.write(table, page)
+        counts = ", ".join(f"{name} {len(x):,}" for name, x in found.found.items())
+        print(f"Wrote {table.path} and {page.path}. Suspects, by problem: {counts}.")
+
+    @classmethod
+    def of_published(cls, source: str | Path) -> Self | None:
+        """The options of a published model, or `None` if `source` is, or was meant as, a run."""
+        path = as_path(source)
+        is_on_hub = model_hub.is_name(str(source)) and not path.parent.exists()
+        is_local = path.suffix == ".safetensors" or (path / "config.json").exists()
+        if is_run(path) or not (is_on_hub or is_local):
+            return None
+        model, shape = BackboneConfig(pretrained=str(source)).settle(None, None)
+        return cls(
+            steps=0, run_dir=None, model=model, image_size=shape[:2], channels=3, batch_size=32
+        )
+
+    def for_inference(
+        self, add_head: AddHead, weights: Weights = "best"
+    ) -> "tuple[Step, TrainState]":
+        """For `apply` and `embed`: the run's model, or without a run, the pretrained backbone."""
+        from eqtrain.run.evaluate import for_inference
+
+        if self.run_dir is None:
+            return self._pretrained_for_inference()
+        return for_inference(*self.load_model(add_head, weights))
 
     def load_model(self, add_head: AddHead, weights: Weights = "best") -> tuple[Any, Any]:
         """The model in `run_dir` for inference, with any adapters merged, and its layer state."""
@@ -238,13 +329,43 @@ class BackboneTrainConfig(ImageTrainConfig):
 
     def describe_weights(self, weights: Weights = "best") -> str:
         """Which weights `load_model` reads, such as "the weights of step 500 (best.h5)"."""
+        step, path = self.step_of(weights), RunFolder(self._require_run_dir()).find_weights(weights)
+        return f"the weights of {'no known step' if step is None else f'step {step}'} ({path.name})"
+
+    def step_of(self, weights: Weights = "best") -> int | None:
+        """The step of the weights that `load_model` reads, unless somebody else put them there."""
         from eqtrain.store.weights_hdf5 import read_origin
 
-        path = RunFolder(self._require_run_dir()).find_weights(weights)
-        origin = read_origin(path)
-        return (
-            f"the weights of {f'step {origin.step}' if origin else 'no known step'} ({path.name})"
-        )
+        origin = read_origin(RunFolder(self._require_run_dir()).find_weights(weights))
+        return origin and origin.step
+
+    def _pretrained_for_inference(self) -> "tuple[Step, TrainState]":
+        import equinox as eqx
+        import jax
+
+        from eqtrain.run.evaluate import for_inference
+        from eqtrain.vision import Classifier
+
+        key = jax.random.key(0)
+        backbone = self.model._load(self.image_shape, key=key)
+        return for_inference(*eqx.nn.make_with_state(Classifier)(backbone, 1, key=key))
+
+    def _with_backbone_share(self) -> Self:
+        """Chooses the share that was left open. A run that began without one keeps its rates."""
+        if self.optimizer.backbone_share is not None:
+            return self
+        begun, name = self._begun(), self.model.name
+        share = _SHARE_WITH_BATCH_NORM if name.startswith("resnet") else _SHARE_OTHERWISE
+        values: dict[str, Any] = {"optimizer.backbone_share": share}
+        if begun is not None:
+            values = {"optimizer.backbone_share": begun.optimizer.backbone_share}
+            if begun.optimizer.backbone_share == 1 and "optimizer.learning_rate" not in flags_of(
+                self
+            ):
+                values["optimizer.learning_rate"] = begun.optimizer.learning_rate
+        elif self.model.pretrained is None and self.init_weights is None:
+            values = {"optimizer.backbone_share": 1.0}
+        return self.settle(**inheritance.changes(self, values))
 
     def _choose_model(self, images: "ImageSource") -> Self:
         """The network for `auto`. With the quick one go its settings, where none were given."""

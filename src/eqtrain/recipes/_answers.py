@@ -1,15 +1,25 @@
 """What `classify` and `regress` share in applying a trained model to images."""
 
+import dataclasses
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import equinox as eqx
+import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Float, UInt8
+from PIL import Image
 
+import eqtrain as et
 from eqtrain import kit
 from eqtrain.data import ImageSource
+
+MISTAKES_SHOWN = 24
+
+_HEAT_CELLS, _HOT = 10, np.array([255, 60, 0])
 
 
 def announce_predict(config: kit.BackboneTrainConfig, recipe: str, *, has_images: bool) -> None:
@@ -21,15 +31,84 @@ def announce_predict(config: kit.BackboneTrainConfig, recipe: str, *, has_images
         config.announce(f"To apply it to images, add their paths to `{command}`.")
 
 
-def readable_rows(images: ImageSource) -> Int[np.ndarray, " size"]:
-    """The images that a pass over them could read. Any other row is that of a replacement."""
-    return np.flatnonzero([images.name(i) not in images.replaced for i in range(len(images))])
+def skipping_unreadable(images: ImageSource, skip: bool = True) -> ImageSource:
+    """`images`, of which `apply` leaves out the damaged ones with a warning."""
+    return dataclasses.replace(images, replace_unreadable=True) if skip else images
+
+
+def describe_count(images: ImageSource) -> str:
+    left_out = f" ({len(images.replaced):,} unreadable left out)" if images.replaced else ""
+    return f"{len(images):,} images{left_out}"
 
 
 def print_scores(images: ImageSource, scores: Mapping[str, float]) -> None:
     # JSON has no NaN or infinity, which a diverged model may score, and so does an absent tag.
     finite = {name: value if np.isfinite(value) else None for name, value in scores.items()}
     print(json.dumps({"examples": len(images), **finite}))
+
+
+def write_features(
+    config: kit.BackboneTrainConfig,
+    add_head: Callable[..., Any],
+    weights: kit.Weights,
+    paths: Sequence[Path],
+    output: Path | None,
+    overwrite: bool,
+) -> None:
+    output = output or (config.run_dir or Path()) / "features.npz"
+    if not paths or output.suffix.lower() != ".npz":
+        raise et.InputError("Name the images to embed, and end any --output in .npz.")
+    file = kit.Output(output, inputs=[*paths, config.data], overwrite=overwrite)
+    source = skipping_unreadable(config.open_unlabelled(paths))
+    (images,), features = config.embed(*config.for_inference(add_head, weights), source)
+    with file as path, kit.replacing(path) as scratch, scratch.open("wb") as opened:
+        np.savez(opened, name=list(map(images.name, range(len(images)))), features=features)
+    print(f"Wrote {output}: {features.shape[1]:,} features for {describe_count(images)}.")
+
+
+def pictures_of(
+    config: kit.BackboneTrainConfig,
+    model: Any,
+    state: eqx.nn.State,
+    images: ImageSource,
+    rows: Sequence[int],
+    directions: Float[np.ndarray, "rows outputs"],
+) -> list[dict[str, Any]]:
+    """For a gallery: what the model saw of these images, and where it looked.
+
+    That is where its outputs, weighted by `directions`, are most sensitive to the pixels (Simonyan
+    et al., 2013). Unlike Grad-CAM this needs no feature map, and so suits every model.
+    """
+    if not rows:
+        return []
+    preprocessing = config.model.preprocessing(config.image_shape)
+    seen = np.stack([preprocessing.cut(images.image(row)) for row in rows])
+    slopes = _slopes(model, state, preprocessing.normalize(seen), jax.numpy.float32(directions))
+    return [
+        {"image": image, "where it looks": _glowing(image, slope), "file": images.name(row)}
+        for row, image, slope in zip(rows, seen, np.asarray(slopes), strict=True)
+    ]
+
+
+@eqx.filter_jit
+def _slopes(
+    model: Any, state: Any, inputs: Float[Array, "n h w c"], directions: Float[Array, "n outputs"]
+) -> Float[Array, "n h w"]:
+    def score(x: Array, direction: Array) -> Array:
+        return model(x, state)[0].reshape(-1) @ direction
+
+    return jax.lax.map(lambda pair: abs(jax.grad(score)(*pair)).sum(-1), (inputs, directions))
+
+
+def _glowing(
+    image: UInt8[np.ndarray, "h w c"], slopes: Float[np.ndarray, "h w"]
+) -> UInt8[np.ndarray, "h w 3"]:
+    """The image in grey, and hot where the slopes around a pixel are steep."""
+    heat = Image.fromarray(np.nan_to_num(slopes, posinf=0).astype(np.float32))
+    coarse = heat.resize([min(side, _HEAT_CELLS) for side in heat.size], Image.Resampling.BILINEAR)
+    smooth = np.asarray(coarse.resize(heat.size, Image.Resampling.BICUBIC))[..., None]
+    share = 0.75 * ((smooth - smooth.min()) / (np.ptp(smooth) or 1)) ** 2
+    return ((1 - share) * image.mean(-1, keepdims=True) + share * _HOT).astype(np.uint8)
 
 
 def describe_input(config: kit.BackboneTrainConfig) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import importlib.resources
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
@@ -14,7 +14,7 @@ from eqtrain.report.chart import chart
 from eqtrain.report.curves import panels_of
 from eqtrain.report.markup import note, section, tag
 from eqtrain.report.pictures import pictures
-from eqtrain.report.reviews import Review, reviews
+from eqtrain.report.reviews import Review, Row, reviews, show
 from eqtrain.report.runs import Run, read_runs
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -29,12 +29,15 @@ def write_report(
     runs = read_runs(paths)
     output = as_path(output or runs[0].folder.report_file)
     _require_replaceable(output, overwrite=overwrite)
-    text = f"<!DOCTYPE html>\n{tostring(_page(runs, review), 'unicode', method='html')}\n"
+    title = f"Report on {abridge((run.name for run in runs), limit=3)}"
     verb = "Replaced" if output.exists() else "Wrote"
-    with files.replacing(output) as scratch:
-        # A file's name need not be valid Unicode.
-        scratch.write_bytes(_sealed(text.encode(errors="backslashreplace")))
+    _write(output, title, _sections(runs, review))
     print(f"{verb} {output}")
+
+
+def write_page(path: Path, title: str, sections: Mapping[str, Sequence[Row]]) -> None:
+    """A page of tables and galleries alone."""
+    _write(path, title, [section(name, show(rows)) for name, rows in sections.items()])
 
 
 def _require_replaceable(output: Path, *, overwrite: bool) -> None:
@@ -55,8 +58,7 @@ def _sealed(page: bytes) -> bytes:
     return page + _SEAL + hashlib.sha256(page).hexdigest().encode() + b" -->\n"
 
 
-def _page(runs: Sequence[Run], review: Review) -> Element:
-    title = f"Report on {abridge((run.name for run in runs), limit=3)}"
+def _write(path: Path, title: str, sections: Sequence[Element | None]) -> None:
     style = importlib.resources.files("eqtrain.report").joinpath("style.css").read_text("utf-8")
     head = tag(
         "head",
@@ -66,13 +68,19 @@ def _page(runs: Sequence[Run], review: Review) -> Element:
         tag("title", title),
         tag("style", style),
     )
+    page = tag("html", head, tag("body", tag("h1", title), *sections), lang="en")
+    text = f"<!DOCTYPE html>\n{tostring(page, 'unicode', method='html')}\n"
+    with files.replacing(path) as scratch:
+        # A file's name need not be valid Unicode.
+        scratch.write_bytes(_sealed(text.encode(errors="backslashreplace")))
+
+
+def _sections(runs: Sequence[Run], review: Review) -> list[Element | None]:
     settings = tables.settings(runs)
-    results = [tables.scores(runs), _curves(runs), *reviews(runs, review), pictures(runs)]
+    results = [tables.scores(runs), *reviews(runs, review), _curves(runs), pictures(runs)]
     results.append(_speed(runs))
     # What sets runs apart is needed to read their results. One run's settings are for reference.
-    sections = [settings, *results] if len(runs) > 1 else [*results, settings]
-    body = tag("body", tag("h1", title), tables.overview(runs), *sections)
-    return tag("html", head, body, lang="en")
+    return [tables.overview(runs), *([settings, *results] if runs[1:] else [*results, settings])]
 
 
 def _curves(runs: Sequence[Run]) -> Element | None:

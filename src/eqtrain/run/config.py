@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound="FitConfig")
 
 _USUAL_NAMES: dict[Literal["min", "max"], str] = {
-    "min": r"(\w*_)?loss|error(_rate)?|r?mse\d*|mae\d*|nll|perplexity|ppl|[wc]er|fid|lpips",
+    "min": r"(\w*_)?loss|error(_rate)?|r?mse\d*|mae\d*|nll|perplexity|ppl|[wc]er|fid|lpips|ece",
     "max": r"((balanced|m[ai]cro|mean|average)_)?"
     r"((top\d+_)?acc(uracy)?|top\d+|((roc|pr)_)?auc|auroc|auprc|precision|recall|f1|m?iou|dice)"
     r"|map|r2|bleu|psnr|ssim|reward",

@@ -12,7 +12,7 @@ from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
-from eqtrain.data.loader import Loader, evaluation_batches
+from eqtrain.data.loader import Loader, evaluation_batches, without_stand_ins
 from eqtrain.ops.compiler import can_compile_ahead
 from eqtrain.run.batches import require_batches
 from eqtrain.run.retry import CapacityError
@@ -58,6 +58,7 @@ def evaluate(
     See also: `et.predict`, `et.for_inference`, `et.Mean`, `et.Sum`.
     """
     totals: dict[str, Metric] = {}
+    loader = without_stand_ins(loader) if isinstance(loader, Loader) else loader
     for _, metrics in _infer("measure", fn, step, state, loader, ema=ema):
         for name, metric in metrics.items():
             row = jax.tree.map(lambda x: x[None], metric)

@@ -75,9 +75,9 @@ def fit(
         config: When to log, validate, save and stop. The fields that a subclass adds are stored
             and compared like `metadata`.
         valid: A loader or a list of batches to `evaluate` on, or a function from the state to
-            metrics. If the function has an attribute `fingerprint`, a resumed run compares it with
-            the stored one. A dict of several, such as `{"a": ..., "b": ...}`, gives metrics such as
-            `a/loss` and `b/loss`.
+            metrics. If the function has an attribute `loader` or `fingerprint`, a resumed run
+            compares that data with what it was. A dict of several, such as `{"a": ..., "b": ...}`,
+            gives metrics such as `a/loss` and `b/loss`.
         valid_fn: The function that `evaluate` runs on `valid`. By default it is the loss.
         test: Like `valid`, but scored only once the run has ended, and with its best weights.
         callbacks: Functions of an `Event`. They run after each step on every process, after

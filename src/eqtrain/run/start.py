@@ -35,7 +35,9 @@ from eqtrain.sharding.failures import FailureWatch
 from eqtrain.sharding.placement import outside_any_mesh
 from eqtrain.step.state import TrainState
 from eqtrain.step.step import Step, restart
+from eqtrain.store.checkpoints import load_state
 from eqtrain.store.folder import RunFolder
+from eqtrain.store.stored_arrays import DamagedCheckpointError
 from eqtrain.store.weight_sources import open_weights
 from eqtrain.store.weights import read_weights
 
@@ -179,6 +181,18 @@ def _first_state(stages: Sequence[Stage], given: TrainState, config: FitConfig) 
     if config.init_weights is not None:
         state = _start_from(config.init_weights, first, state, config)
     return adopted(stages, state)  # A state that was trained before may be past a phase's start.
+
+
+def state_to_go_on_from(step: Step, state: TrainState, config: FitConfig) -> TrainState | None:
+    """The state that `fit` would train next, or `None` if it would first mend or refuse the run."""
+    try:
+        if config.run_dir is not None and RunFolder(config.run_dir).checkpoint_steps():
+            return load_state(config.run_dir, state)
+    except (InputError, DamagedCheckpointError):
+        return None
+    if config.init_weights is None:
+        return state
+    return _start_from(config.init_weights, step, state, dataclasses.replace(config, quiet=True))
 
 
 def _require_metadata(metadata: Any) -> None:

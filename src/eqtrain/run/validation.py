@@ -64,6 +64,8 @@ class Validation:
         facts = {}
         for name, source in self._sets.items():
             path = trees.join("valid", name)
+            if isinstance(own := getattr(source, "loader", None), Loader):
+                source = own
             if isinstance(source, Loader):
                 facts[f"{path}.examples"] = source.num_examples
                 facts[f"{path}.fingerprint"] = source.source.fingerprint

@@ -5,13 +5,17 @@ harmless stand-in, and any other name is refused.
 """
 
 import pickle
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from eqtrain._base.errors import InputError
 from eqtrain._base.paths import as_path
+
+T = TypeVar("T")
+Arrays: TypeAlias = dict[tuple[str, ...], np.ndarray]
 
 _MAX_DEPTH, _MAX_ENTRIES = 16, 100_000
 _PLAIN_TYPES = "b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"
@@ -25,6 +29,14 @@ class _Ignored:
 
     def __setstate__(self, state: Any) -> None:
         pass
+
+
+class _Adam(NamedTuple):
+    """Stands in for Optax's `ScaleByAdamState`."""
+
+    updates: Any
+    mu: Any
+    nu: Any
 
 
 class _Dtype:
@@ -84,7 +96,7 @@ _ALLOWED = {
     "numpy._core.numeric._frombuffer": _from_buffer,
     "jax._src.array._reconstruct_array": _jax_array,
     "optax._src.base.EmptyState": _Ignored,
-    "optax._src.transform.ScaleByAdamState": _Ignored,
+    "optax._src.transform.ScaleByAdamState": _Adam,
     "optax._src.transform.ScaleByScheduleState": _Ignored,
 }
 
@@ -97,7 +109,7 @@ class _Unpickler(pickle.Unpickler):
         return _ALLOWED[path]
 
 
-def unpickle_arrays(path: Path, *entries: str) -> dict[tuple[str, ...], np.ndarray]:
+def unpickle_arrays(path: Path, *entries: str) -> Arrays:
     """Reads the arrays in a pickle of nested dictionaries, by the keys that lead to them.
 
     Use it to import another program's checkpoint. Unlike `pickle.load`, it runs no code that the
@@ -113,17 +125,50 @@ def unpickle_arrays(path: Path, *entries: str) -> dict[tuple[str, ...], np.ndarr
 
     See also: `et.kit.write_run`, `et.load_weights`.
     """
-    try:
-        with as_path(path).open("rb") as file:
-            content = _Unpickler(file).load()
-    except OSError as error:
-        raise InputError(f"Could not read {path}: {error.strerror}.") from error
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise InputError(f"{path} is no checkpoint that can be imported: {error}.") from error
+    content = _unpickle(path)
     for name in entries:
         if not (isinstance(content, dict) and name in content):
             raise InputError(f"{path} is another kind of checkpoint: it lacks the entry {name!r}.")
         content = content[name]
+    return _arrays_in(content, path)
+
+
+def unpickle_adam(path: Path, convert: Callable[[Arrays], T]) -> tuple[int, T, T] | None:
+    """The count and both moments of the Optax Adam in a pickle, or `None` if there is none.
+
+    Use it for the `adam` of `write_run`. `convert` makes a model from what `unpickle_arrays` would
+    give for the weights. It gets each moment in their place, so it may only move, pad and negate.
+
+    >>> import pickle
+    >>> from pathlib import Path
+    >>> state = optax.adam(1e-3).init({"w": jnp.ones(2)})
+    >>> _ = Path("opt_state.pkl").write_bytes(pickle.dumps(state, 4))
+    >>> et.kit.unpickle_adam(Path("opt_state.pkl"), lambda arrays: arrays["w",].tolist())
+    (0, [0.0, 0.0], [0.0, 0.0])
+
+    See also: `et.kit.write_run`, `et.kit.unpickle_arrays`.
+    """
+    nodes = [_unpickle(path)] if as_path(path).exists() else []
+    for _, node in zip(range(_MAX_ENTRIES), nodes, strict=False):
+        if isinstance(node, _Adam):
+            count, *moments = (_arrays_in(part, path) for part in node)
+            return int(count[()]), convert(moments[0]), convert(moments[1])
+        if isinstance(node, dict | list | tuple):
+            nodes += node.values() if isinstance(node, dict) else node
+    return None
+
+
+def _unpickle(path: Path) -> Any:
+    try:
+        with as_path(path).open("rb") as file:
+            return _Unpickler(file).load()
+    except OSError as error:
+        raise InputError(f"Could not read {path}: {error.strerror}.") from error
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise InputError(f"{path} is no checkpoint that can be imported: {error}.") from error
+
+
+def _arrays_in(content: Any, path: Path) -> Arrays:
     arrays, pending = {}, [((), content)]
     for _ in range(_MAX_ENTRIES):  # The walk is bounded, because a pickle may contain itself.
         if not pending:

@@ -30,3 +30,4 @@ from .model import (
 from .preprocessing import Preprocessing as Preprocessing
 from .pretrained.loader import Pretrained as Pretrained
 from .transformer import MLP as MLP, Attention as Attention, Branch as Branch
+from .wrapped import Wrapped as Wrapped

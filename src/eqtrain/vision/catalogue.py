@@ -8,12 +8,24 @@ from jaxtyping import PRNGKeyArray
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.typecheck import typechecked
-from eqtrain.vision.backbones import botnet, cait, ceit, convnet, cvt, mixer, resnet, tnt, vit
+from eqtrain.vision.backbones import (
+    botnet,
+    cait,
+    ceit,
+    convnet,
+    convnext,
+    cvt,
+    mixer,
+    resnet,
+    tnt,
+    vit,
+)
 from eqtrain.vision.model import Backbone, Classifier
 
 FAMILIES = {
     convnet.ConvNet: convnet.SIZES,
     resnet.ResNet: resnet.SIZES,
+    convnext.ConvNeXt: convnext.SIZES,
     vit.ViT: vit.SIZES,
     mixer.Mixer: mixer.SIZES,
     cait.CaiT: cait.SIZES,

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -15,7 +16,10 @@ from eqtrain._base.types import AnyArray
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.pixels import resize
 
-_CROP = re.compile(r"crop_resize|(?P<order>crop_resize|resize_crop)_(?P<amount>\d+\.?\d*|\.\d+)")
+_CROP = re.compile(
+    r"crop_resize|(?P<method>crop_resize|resize_crop|(timm|transformers)_(center|squash))"
+    r"_(?P<amount>\d+\.?\d*|\.\d+)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +36,9 @@ class Preprocessing:
         crop: `crop_resize_P` crops the centre, then resizes it. The crop is the largest box with
             the proportions of `size`, with its sides multiplied by P. Without P, that factor is
             size / (size + 32). `resize_crop_P` first stretches the image to size / P (for P
-            above 1, to size + P pixels), then crops the centre.
+            above 1, to size + P pixels), then crops the centre. `timm_center_P`,
+            `timm_squash_P`, and the same with `transformers`, do just what those libraries do:
+            they scale the shorter side, or both, to ⌊size / P⌋, and crop the centre.
         interpolation: The filter for resizing, which is always antialiased.
 
     >>> preprocessing = et.vision.Preprocessing((4, 4), mean=(0.5,), std=(0.25,))
@@ -50,8 +56,8 @@ class Preprocessing:
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
 
     def __post_init__(self) -> None:
-        resizes_first, amount = parse_crop(self.crop, self.size)
-        if not (amount > 0 and (resizes_first or amount <= 1)):
+        method, amount = parse_crop(self.crop, self.size)
+        if not (amount > 0 and (method == "resize_crop" or amount <= 1)):
             raise InputError(f"The share in crop {self.crop!r} must lie in (0, 1].")
         if not (np.isfinite([*self.mean, *self.std]).all() and min(self.std, default=0) > 0):
             raise InputError(f"mean {self.mean} must be finite, and std {self.std} positive.")
@@ -60,13 +66,20 @@ class Preprocessing:
         self, image: UInt8[np.ndarray, "height width channels"]
     ) -> UInt8[np.ndarray, "new_height new_width channels"]:
         """Crops and resizes `image` to the model's size, as for evaluation. It runs on the host."""
-        (resizes_first, amount), size = parse_crop(self.crop, self.size), self.size
-        if resizes_first:
-            height, width = (round(side + amount if amount > 1 else side / amount) for side in size)
-            return _centre_crop(resize(image, (height, width), self.interpolation), size)
-        zoom = amount * min(image.shape[0] / size[0], image.shape[1] / size[1])
-        box = [max(1, round(side * zoom)) for side in size]
-        return resize(_centre_crop(image, box), size, self.interpolation)
+        (method, amount), size = parse_crop(self.crop, self.size), self.size
+        if method == "crop_resize":
+            zoom = amount * min(image.shape[0] / size[0], image.shape[1] / size[1])
+            box = [max(1, round(side * zoom)) for side in size]
+            return resize(_centre_crop(image, box, math.ceil), size, self.interpolation)
+        height, width = scaled_size(self.crop, size)
+        if method.endswith("center"):
+            height, width = (
+                max(height, width * image.shape[0] // image.shape[1]),
+                max(width, height * image.shape[1] // image.shape[0]),
+            )
+        rounded = {"resize": math.ceil, "timm": round, "transformers": math.floor}
+        scaled = resize(image, (height, width), self.interpolation)
+        return _centre_crop(scaled, size, rounded[method.partition("_")[0]])
 
     def transform(self, example: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         """Applies `cut` to an example's image. Pass this method as a `Loader`'s `transform`."""
@@ -90,8 +103,8 @@ class Preprocessing:
         return pixels.round().clip(0, 255).astype(np.uint8)
 
 
-def parse_crop(crop: str, size: tuple[int, int]) -> tuple[bool, float]:
-    """Whether `crop` resizes before it crops, and its number P."""
+def parse_crop(crop: str, size: tuple[int, int]) -> tuple[str, float]:
+    """The method of `crop`, and its number P."""
     match = _CROP.fullmatch(crop)
     if not match:
         raise InputError(
@@ -99,7 +112,15 @@ def parse_crop(crop: str, size: tuple[int, int]) -> tuple[bool, float]:
             "or resize_crop_0.875."
         )
     amount = float(match["amount"] or min(size) / (min(size) + 32))
-    return match["order"] == "resize_crop", amount
+    return match["method"] or crop, amount
+
+
+def scaled_size(crop: str, size: tuple[int, int]) -> list[int]:
+    """What a method that resizes before it crops stretches an image to, or makes it cover."""
+    method, amount = parse_crop(crop, size)
+    if method == "resize_crop":
+        return [round(side + amount if amount > 1 else side / amount) for side in size]
+    return [math.floor(side / amount) for side in size]
 
 
 def require_channels(preprocessing: Preprocessing, channels: int) -> None:
@@ -129,6 +150,8 @@ def pixel_statistics(images: ImageSource) -> tuple[tuple[float, ...], tuple[floa
     return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())
 
 
-def _centre_crop(image: np.ndarray, size: Any) -> np.ndarray:
-    top, left = ((whole - part + 1) // 2 for whole, part in zip(image.shape, size, strict=False))
+def _centre_crop(image: np.ndarray, size: Any, rounded: Callable[[float], int]) -> np.ndarray:
+    top, left = (
+        rounded((whole - part) / 2) for whole, part in zip(image.shape, size, strict=False)
+    )
     return image[top : top + size[0], left : left + size[1]]

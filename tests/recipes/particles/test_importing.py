@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 import pickle
 import shlex
@@ -126,3 +127,15 @@ def test_what_cannot_be_imported_is_refused_unrun_and_leaves_nothing(data, tmp_p
         write_linear(tmp_path / name, model={"name": name, **FEATURES})
         assert reason in refused(name)
     assert {"run", "ran"}.isdisjoint(path.name for path in tmp_path.iterdir())
+
+
+def test_metadata_covers_every_type_that_is_predicted(tmp_path):
+    frames = np.arange(5.0)[:, None, None] * np.array([[0.01, 0], [0.03, 0], [0.5, 0]]) + np.eye(
+        3, 2
+    )
+    with h5py.File(tmp_path / "train.h5", "w") as file:
+        file["0/position"], file["0/particle_type"] = frames, [5, 6, 2]
+    command("particles metadata", tmp_path)
+    assert json.loads((tmp_path / "metadata.json").read_text())["vel_mean"] == pytest.approx(
+        [0.02, 0]
+    )

@@ -194,6 +194,23 @@ def test_evaluation_follows_the_protocol(run_dir, photos, tmp_path, capsys):
     assert float(row["psnr_bicubic"]) > 30
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_an_onnx_export_takes_any_size(name, tmp_path):
+    import onnxruntime
+
+    config = Config(run_dir=tmp_path / "run", model=tiny.CONFIGS[name])
+    et.kit.write_run(config, model := tiny.model(name), make_step)
+    command("export", config.run_dir, "--output", tmp_path / "a.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
+    for height, width in (4, 12), (9, 7):
+        images = tiny.pixels(2, height, width, 3)
+        expected = tiny.enlarged(model, images[1], (3 * height, 3 * width)).clip(0, 1)
+        np.testing.assert_allclose(
+            session.run(["x3"], {"input": images})[0][1], 255 * expected, atol=0.6
+        )
+
+
 def test_export_enlarges_patches(run_dir):
     command("export", run_dir)
     exported = jax.export.deserialize(bytearray((run_dir / "model.jaxexport").read_bytes()))

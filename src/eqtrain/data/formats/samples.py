@@ -18,9 +18,14 @@ MAX_PIXELS = 160_000_000
 class UnreadableImage(InputError):
     """An image file is missing, damaged, too large, or holds something other than one picture."""
 
+    avoided_by = "unreadable"
+    """A command names its flag that ends in this."""
+
 
 class UnknownRange(UnreadableImage, NeedsOption):
     """An image's values do not lie between its black and its white."""
+
+    avoided_by = ""
 
     def __init__(self, message: str) -> None:
         NeedsOption.__init__(self, message, "pixel_range")

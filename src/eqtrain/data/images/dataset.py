@@ -124,6 +124,14 @@ class ImageSource(Source):
             )
         return to_channels(image, self.channels)
 
+    @functools.cached_property
+    def _readable(self) -> Source:
+        if not self.replace_unreadable:
+            return self
+        rows = np.arange(len(self))
+        is_own = np.array([self._first_readable(row)[0] for row in rows.tolist()]) == rows
+        return self if is_own.all() else self.select(rows[is_own])
+
     def _first_readable(self, index: int) -> tuple[int, UInt8[np.ndarray, "height width channels"]]:
         """The index and pixels of image `index`, or of the one that replaces it."""
         attempts = min(len(self), _MAX_UNREADABLE_IN_A_ROW)
@@ -137,7 +145,7 @@ class ImageSource(Source):
                 reason = str(error)
                 # `setdefault` is atomic, so of two threads only one warns.
                 if self.replaced.setdefault(self.name(candidate), reason) is reason:
-                    warn(f"{reason} The next readable example takes its place.")
+                    warn(f"{reason} It is left out, or in training replaced by the next image.")
         raise InputError(
             f"{attempts} images in a row are unreadable, which is too many to replace. "
             f"{self.replaced[self.name(index)]}"
@@ -161,9 +169,37 @@ def pixels_fingerprint(images: ImageSource) -> str | None:
     return images._pixels.fingerprint
 
 
-def with_cut(images: ImageSource, size: tuple[int, int], cut: Callable[..., Any]) -> ImageSource:
-    """`images` as `cut` brings them to `size`. It must leave those of that size as they are."""
+def with_cut(
+    images: ImageSource, size: tuple[int, int], cut: Callable[..., Any]
+) -> ImageSource | None:
+    """`images` as `cut` brings them to `size`, if they are read a batch at a time.
+
+    `cut` must leave those of that size as they are.
+    """
+    if not images._pixels._reads_batches:
+        return None
     return dataclasses.replace(images, _pixels=_Resized(images._pixels, size, cut))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Featured(ImageSource):
+    """Images whose examples have `"features"` in place of the `"image"`, under one fingerprint."""
+
+    features: Float32[np.ndarray, "size width"] = dataclasses.field(kw_only=True)
+
+    @staticmethod
+    def of(images: ImageSource, features: Float32[np.ndarray, "size width"]) -> "Featured":
+        fields = {x.name: getattr(images, x.name) for x in dataclasses.fields(ImageSource)}
+        return Featured(**fields, features=np.asarray(features))
+
+    def example(self, index: Any) -> dict[str, Any]:
+        return {"features": self.features[index]} | {k: x[index] for k, x in self.columns.items()}
+
+    def take(self, indices: Int[np.ndarray, " batch"]) -> dict[str, np.ndarray]:
+        return self.example(indices)
+
+    def select(self, indices: Int[np.ndarray, " subset"]) -> "Featured":
+        return Featured.of(super().select(indices), self.features[indices])
 
 
 class _Resized(Source):

@@ -2,27 +2,34 @@
 
 from typing import Any
 
-from eqtrain.vision.preprocessing import Preprocessing, parse_crop
+from eqtrain.vision.preprocessing import Preprocessing, parse_crop, scaled_size
 
-_CENTRE = "A crop starts at (whole - part + 1) // 2 along each axis."
+_STARTS = {
+    "timm": "round((whole - part) / 2), with halves rounded to even,",
+    "transformers": "(whole - part) // 2",
+}
 _RESIZE = "Resize 8-bit pixels as Pillow's Image.resize does."
 
 
 def spell_out(preprocessing: Preprocessing) -> dict[str, Any]:
     """What `cut` and `normalize` do, for a JSON file. Sizes are heights, then widths."""
     size = preprocessing.size
-    resizes_first, amount = parse_crop(preprocessing.crop, size)
-    if resizes_first:
-        resized = [round(side + amount if amount > 1 else side / amount) for side in size]
-        steps = "Stretch the image to `resized`, then crop `size` from its centre."
-        crop = {"method": "resize_crop", "resized": resized}
-    else:
+    method, amount = parse_crop(preprocessing.crop, size)
+    start = _STARTS.get(method.partition("_")[0], "(whole - part + 1) // 2")
+    crop: dict[str, Any]
+    if method == "crop_resize":
         steps = (
             "With zoom = fraction * min(height / size[0], width / size[1]), crop "
             "max(1, round(size * zoom)) from the centre, with halves rounded to even. "
             "Then resize that to `size`."
         )
-        crop = {"method": "crop_resize", "fraction": amount}
+        crop = {"method": method, "fraction": amount}
+    else:
+        scale = "Stretch the image to `resized`"
+        if method.endswith("center"):
+            scale = "Scale the image until it just covers `resized`, rounding the other side down"
+        steps = f"{scale}, then crop `size` from its centre."
+        crop = {"method": method, "resized": scaled_size(preprocessing.crop, size)}
     return {
         "size": list(size),
         **crop,
@@ -30,7 +37,7 @@ def spell_out(preprocessing: Preprocessing) -> dict[str, Any]:
         "antialias": True,
         "mean": list(preprocessing.mean),
         "std": list(preprocessing.std),
-        "how": f"{steps} {_CENTRE} {_RESIZE}",
+        "how": f"{steps} A crop starts at {start} along each axis. {_RESIZE}",
     }
 
 

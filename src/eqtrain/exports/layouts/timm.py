@@ -1,6 +1,5 @@
 """A ResNet as timm names and configures it. torchvision's have the same tensors."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from eqtrain._base.errors import InputError
-from eqtrain.exports.layouts.preprocessing import per_channel, spell_out
+from eqtrain.exports.layouts.preprocessing import per_channel
 from eqtrain.vision.backbones.resnet import SIZES, ResNet
-from eqtrain.vision.preprocessing import Preprocessing
-from eqtrain.vision.pretrained.timm import _PATHS, _STATISTICS
+from eqtrain.vision.preprocessing import Preprocessing, parse_crop, scaled_size
+from eqtrain.vision.pretrained.families import STATISTICS, TIMM_RESNET, published_name
 
 _SHARED = {f"resnet{layers}": SIZES[f"resnet{layers}"] for layers in (18, 34, 50, 101, 152, 200)}
 """The sizes that timm has too."""
@@ -21,13 +20,15 @@ def configure(
     resnet: ResNet, classes: Sequence[str], preprocessing: Preprocessing
 ) -> dict[str, Any]:
     """The JSON files to put beside the weights, by name."""
-    channels, steps = resnet.stem.weight.shape[2], spell_out(preprocessing)
-    squashes = steps["method"] == "resize_crop"
+    channels, size = resnet.stem.weight.shape[2], preprocessing.size
+    method, share = parse_crop(preprocessing.crop, size)
+    if method == "resize_crop":
+        share = size[0] / scaled_size(preprocessing.crop, size)[0]
     pretraining = {
         "input_size": [channels, *preprocessing.size],
         "interpolation": preprocessing.interpolation,
-        "crop_mode": "squash" if squashes else "center",
-        "crop_pct": steps["size"][0] / steps["resized"][0] if squashes else steps["fraction"],
+        "crop_mode": "squash" if method.endswith(("resize_crop", "squash")) else "center",
+        "crop_pct": share,
         "mean": per_channel(preprocessing.mean, channels),
         "std": per_channel(preprocessing.std, channels),
         "num_classes": len(classes),
@@ -47,10 +48,12 @@ def configure(
 
 def translate(resnet: ResNet, arrays: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each array of a `Classifier` and its state under timm's name, with timm's axes."""
-    statistics = {ours.replace(".init", ""): theirs for theirs, ours in _STATISTICS.items()}
+    statistics = {f"statistics.{ours}": theirs for theirs, ours in STATISTICS.items()}
     for path, array in arrays.items():
         leaf = next((end for end in statistics if path.endswith(end)), path.rpartition(".")[2])
-        module = _module_name(path.removesuffix(f".{leaf}"))
+        module = published_name(path.removesuffix(f".{leaf}"), TIMM_RESNET)
+        if module is None:
+            raise InputError(f"timm's ResNets have nothing like {path}. Export the model as .onnx.")
         tensor = array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
         yield f"{module}.{statistics.get(leaf, leaf)}", tensor
         if statistics.get(leaf) == "running_mean":  # PyTorch expects this counter with it.
@@ -58,20 +61,10 @@ def translate(resnet: ResNet, arrays: Mapping[str, np.ndarray]) -> Iterator[tupl
 
 
 def advise(folder: Path, preprocessing: Preprocessing) -> str:
-    return (
-        f"Load it with timm.create_model({f'local-dir:{folder}'!r}, pretrained=True). "
-        "timm's own transform comes near the described preprocessing, but is not the same."
-    )
-
-
-def _module_name(path: str) -> str:
-    """Reads the table of timm's names from right to left."""
-    for pattern, template in _PATHS.items():
-        if match := re.fullmatch(template.replace("{}", r"(\d+)"), path):
-            # timm counts stages and layers from 1, and blocks from 0.
-            numbers = [int(n) + first for n, first in zip(match.groups(), (1, 0, 1), strict=False)]
-            return re.sub(r"\(.*?\)", "{}", pattern).replace("\\", "").format(*numbers)
-    raise InputError(f"timm's ResNets have nothing like {path}. Export the model as .onnx.")
+    advice = f"Load it with timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)."
+    if preprocessing.crop.startswith("timm"):
+        return advice
+    return f"{advice} timm's transform is near the described preprocessing, but not the same."
 
 
 def _architecture(resnet: ResNet) -> str:

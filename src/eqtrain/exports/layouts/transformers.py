@@ -1,6 +1,5 @@
 """A ViT as Hugging Face's `ViTForImageClassification` names and configures it."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,8 @@ from eqtrain._base.errors import InputError
 from eqtrain.exports.layouts.preprocessing import per_channel, spell_out
 from eqtrain.vision.backbones.vit import ViT
 from eqtrain.vision.preprocessing import Preprocessing
-from eqtrain.vision.pretrained.transformers import _PATHS
-
-_PILLOW_FILTERS = {"bilinear": 2, "bicubic": 3}
+from eqtrain.vision.pretrained.families import HF_VIT, published_name
+from eqtrain.vision.pretrained.processors import PILLOW_FILTERS
 
 
 def configure(vit: ViT, classes: Sequence[str], preprocessing: Preprocessing) -> dict[str, Any]:
@@ -48,7 +46,7 @@ def configure(vit: ViT, classes: Sequence[str], preprocessing: Preprocessing) ->
         # model refuses an image that has not been cut.
         "do_resize": _only_stretches(preprocessing),
         "size": {"height": height, "width": width},
-        "resample": _PILLOW_FILTERS[preprocessing.interpolation],
+        "resample": PILLOW_FILTERS[preprocessing.interpolation],
         "do_rescale": True,
         "rescale_factor": 1 / 255,
         "do_normalize": True,
@@ -68,7 +66,9 @@ def translate(vit: ViT, arrays: Mapping[str, np.ndarray]) -> Iterator[tuple[str,
             tensor = array[None]
         else:
             tensor = array.T
-        yield ("vit." if path.startswith("backbone.") else "") + _name(path), tensor
+        if (name := published_name(path, HF_VIT)) is None:
+            raise InputError(f"Hugging Face's ViT has nothing like {path}. Export it as .onnx.")
+        yield f"vit.{name}" if path.startswith("backbone.") else name, tensor
 
 
 def advise(folder: Path, preprocessing: Preprocessing) -> str:
@@ -80,15 +80,6 @@ def advise(folder: Path, preprocessing: Preprocessing) -> str:
     return f"{advice} Its image processor cannot crop as the run did, so first cut as described."
 
 
-def _name(path: str) -> str:
-    """Reads the table of Hugging Face's names from right to left."""
-    # The longest paths go first, because `attention.output` lies inside `attention`.
-    for pattern, start in sorted(_PATHS.items(), key=lambda row: -len(row[1])):
-        if match := re.match(start.replace(r"\1", r"(\d+)") + r"\b", path):
-            name = pattern.replace(r"(\d+)", "{}").replace("\\", "").format(*match.groups())
-            return name + path[match.end() :]
-    raise InputError(f"Hugging Face's ViT has nothing like {path}. Export the model as .onnx.")
-
-
 def _only_stretches(preprocessing: Preprocessing) -> bool:
-    return spell_out(preprocessing).get("resized") == list(preprocessing.size)
+    steps = spell_out(preprocessing)
+    return steps.get("resized") == steps["size"] and not steps["method"].endswith("center")

@@ -17,14 +17,14 @@ _MOST_ITERATIONS = 1024
 
 
 def to_onnx(fn: Callable[[PyTree], PyTree], spec: PyTree, properties: Mapping[str, str]) -> bytes:
-    """The ONNX file of `fn`. Each array of `spec` has the same symbolic size as its first axis.
+    """The ONNX file of `fn`. The shapes of `spec` may have symbolic sizes.
 
     Inputs and outputs are named by their paths, or `input` and `output` if they are lone arrays.
     """
     traced, results = jax.make_jaxpr(fn, return_shape=True)(spec)
     inputs = [Tensor(path or "input", x.shape, x.dtype) for path, x in trees.named_leaves(spec)]
     names = {x.name for x in inputs}
-    graph = Graph(inputs, batch=inputs[0].shape[0])
+    graph = Graph(inputs)
     paths = [path or "output" for path, _ in trees.named_leaves(results)]
     # Inputs and outputs share one space of names.
     paths = [f"output.{path}" if path in names else path for path in paths]

@@ -1,5 +1,6 @@
 """An ONNX graph while it is being built, and the operations that only move numbers about."""
 
+import ast
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from eqtrain._base.errors import InputError, import_extra
 
 Shape: TypeAlias = Sequence[Any]
-"""Each size is an integer, or an expression in the size of the batch."""
+"""Each size is an integer, or an expression in the inputs' sizes."""
 
 _OPSET, _IR_VERSION = 18, 8
 _MOST_BYTES = 2**31 - 2**24
@@ -19,6 +20,7 @@ _MOST_BYTES = 2**31 - 2**24
 
 
 _MOVES = {"Cast", "Concat", "Expand", "Gather", "Reshape", "Shape", "Slice", "Transpose"}
+_OF_SIZES = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
 _LOGIC = {"And", "Or", "Xor", "Not"}
 _TESTS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"}
 _ONLY_FLOAT32 = {"AveragePool", "Conv", "ConvTranspose", "Erf", "MaxPool"}
@@ -50,11 +52,12 @@ class _Node(NamedTuple):
 
 
 class Graph:
-    """Collects nodes. Every input has the symbolic size `batch` as its first axis."""
+    """Collects nodes. Each symbolic size is that of an input's axis, or follows from those."""
 
-    def __init__(self, inputs: Sequence[Tensor], batch: Any) -> None:
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
         self._onnx = import_extra("onnx", extra="onnx")
-        self._inputs, self._batch = inputs, batch
+        self._inputs = inputs
+        self._sizes: dict[str, Value] = {}
         self._nodes: list[_Node] = []
         self._names = (f"_{number}" for number in itertools.count())
 
@@ -86,11 +89,10 @@ class Graph:
         """`sizes` as a vector, which is computed from the input's shape where they depend on it."""
         if is_static(sizes):
             return np.array(sizes, np.int64)
-        factors, rests = zip(*map(self._linear_form, sizes), strict=True)
-        shape = (len(sizes),)
-        batch = self.add("Shape", self._inputs[0], shape=(1,), dtype=np.dtype(np.int64), end=1)
-        multiples = self.add("Mul", batch, self.sizes(factors), shape=shape)
-        return self.add("Add", multiples, self.sizes(rests), shape=shape)
+        parts = (
+            self._size(ast.parse(str(size).replace("^", "**"), mode="eval").body) for size in sizes
+        )
+        return self.add("Concat", *parts, shape=(len(sizes),), axis=0)
 
     def reshape(self, x: Value, shape: Shape) -> Value:
         if not isinstance(x, Tensor):
@@ -163,12 +165,36 @@ class Graph:
         helper.set_model_props(model, properties)
         return self._checked(model.SerializeToString())
 
-    def _linear_form(self, size: Any) -> tuple[int, int]:
-        """The integers with which `size` is `factor * batch + rest`."""
-        for factor in (0, 1, size // self._batch):
-            if is_static([factor, rest := size - factor * self._batch]):
-                return factor, rest
-        raise Unsupported(f" with the size {size}")
+    def _size(self, formula: ast.expr) -> Value:
+        """The value of a symbolic size, of which JAX makes only the text public."""
+
+        def apply(operator: str, *operands: Value) -> Value:
+            return self.add(operator, *operands, shape=(1,))
+
+        if (text := ast.unparse(formula)) in self._sizes:
+            return self._sizes[text]
+        match formula:
+            case ast.Constant(value):
+                size = np.array([value], np.int64)
+            case ast.Name(name):
+                x, axis = next(
+                    (x, n) for x in self._inputs for n, s in enumerate(x.shape) if str(s) == name
+                )
+                size = self.add(
+                    "Shape", x, shape=(1,), dtype=np.dtype(np.int64), start=axis, end=axis + 1
+                )
+            case ast.UnaryOp(ast.USub(), operand):
+                size = apply("Neg", self._size(operand))
+            case ast.BinOp(left, operator, right) if type(operator) in _OF_SIZES:
+                size = apply(_OF_SIZES[type(operator)], self._size(left), self._size(right))
+            case ast.Call(ast.Name("floordiv"), [left, right]):  # ONNX's Div rounds towards zero.
+                above, below = self._size(left), self._size(right)
+                size = apply("Div", apply("Sub", above, apply("Mod", above, below)), below)
+            case ast.Call(ast.Name("mod" | "max" | "min" as name), operands):
+                size = apply(name.title(), *map(self._size, operands))
+            case _:
+                raise Unsupported(f" with the size {text}")
+        return self._sizes.setdefault(text, size)
 
     def _checked(self, content: bytes) -> bytes:
         checker = self._onnx.checker
@@ -198,5 +224,5 @@ def _widened(dtype: np.dtype) -> np.dtype:
 
 
 def is_static(shape: Shape) -> bool:
-    """Whether no size in `shape` depends on that of the batch."""
+    """Whether no size in `shape` depends on those of the inputs."""
     return not any(jax.export.is_symbolic_dim(size) for size in shape)

@@ -217,6 +217,13 @@ def _dot(graph: Graph, out: Any, a: Value, b: Value, *, dimension_numbers: Any, 
     return graph.reshape(graph.add("MatMul", a, b, shape=(*a.shape[:-1], b.shape[-1])), out.shape)
 
 
+def _iota(graph: Graph, out: Any, *, dimension: int, **_: Any) -> Value:
+    size = out.shape[dimension]
+    bounds = (graph.reshape(graph.sizes([n]), ()) for n in (0, size, 1))
+    numbers = graph.cast(graph.add("Range", *bounds, shape=(size,)), out.dtype)
+    return _broadcast(graph, out, numbers, broadcast_dimensions=[dimension])
+
+
 def _same(graph: Graph, out: Any, x: Value, **_: Any) -> Value:
     return x
 
@@ -227,6 +234,7 @@ RULES: dict[str, Rule] = {
     "dim_as_value": lambda graph, out, *, dim: graph.cast(
         graph.reshape(graph.sizes([dim]), ()), out.dtype
     ),
+    "iota": _iota,
     "reduce_sum": _sum,
     "reduce_prod": _product,
     "reduce_max": _max,

@@ -1,87 +1,78 @@
-"""What a trained classifier says about each image, beside the truth where that is known."""
+"""What a classifier says about each image, beside the truth where that is known."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 import eqtrain as et
 from eqtrain.data import ImageSource
-from eqtrain.recipes._answers import readable_rows
+from eqtrain.recipes.classify.calibration import Calibration, Calibrations, Logits, Truth
 from eqtrain.recipes.classify.config import Config
-from eqtrain.recipes.classify.data import evaluation_loader
 from eqtrain.recipes.classify.loss import logits_of
-from eqtrain.recipes.classify.metrics import tag_losses
+from eqtrain.recipes.classify.metrics import scores
 from eqtrain.vision import Classifier
 
 
-class ClassAnswers(NamedTuple):
-    """The likeliest classes of `images`, and the losses against their labels."""
+class Answers(NamedTuple):
+    """The logits of those images that could be read, which are these `rows` of all."""
 
     images: ImageSource
-    guesses: Int[np.ndarray, "size top"]
-    probabilities: Float[np.ndarray, "size top"]
-    losses: Float[np.ndarray, " size"]
+    rows: Int[np.ndarray, " size"]
+    logits: Logits
+
+    @property
+    def truth(self) -> Truth:
+        return np.asarray(self.images.labels if self.images.tags is None else self.images.tags)
 
 
-class TagAnswers(NamedTuple):
-    """The logits of `images`, and the losses against their tags."""
+def make_answer(config: Config, *, flip: bool = False) -> Callable[..., Answers]:
+    """A function from a step, a state and images to the answers. It is compiled only once."""
 
-    images: ImageSource
-    logits: Float[np.ndarray, "size classes"]
-    losses: Float[np.ndarray, " size"]
+    def logits(
+        model: Classifier, batch: dict[str, Array], key: Any, state: Any, *, context: et.Context
+    ) -> Array:
+        if "features" in batch:
+            return jax.vmap(model.head)(context.cast(batch["features"])).astype("float32")
+        return logits_of(config, model, state, batch["image"], flip=flip, cast=context.cast)
 
+    def answer(step: et.Step, state: et.TrainState, images: ImageSource) -> Answers:
+        rows, outputs = config.apply(step, state, images, logits)
+        return Answers(images if len(rows) == len(images) else images.select(rows), rows, outputs)
 
-def answer_classes(
-    model: Classifier,
-    state: eqx.nn.State,
-    config: Config,
-    images: ImageSource,
-    *,
-    top: int = 1,
-    flip: bool = False,
-) -> ClassAnswers:
-    def likeliest(model: Classifier, batch: dict[str, Array], key: Any, state: Any) -> Any:
-        logits = logits_of(config, model, state, batch["image"], flip=flip)
-        probabilities, guesses = jax.lax.top_k(jax.nn.softmax(logits), top)
-        losses = jnp.take_along_axis(-jax.nn.log_softmax(logits), batch["label"][:, None], axis=1)
-        return guesses, probabilities, losses[:, 0]
-
-    images, outputs = _predict(model, state, config, images, likeliest)
-    return ClassAnswers(images, *outputs)
+    return answer
 
 
-def answer_tags(
-    model: Classifier,
-    state: eqx.nn.State,
-    config: Config,
-    images: ImageSource,
-    *,
-    flip: bool = False,
-) -> TagAnswers:
-    def all_logits(model: Classifier, batch: dict[str, Array], key: Any, state: Any) -> Any:
-        return logits_of(config, model, state, batch["image"], flip=flip), batch["tags"]
+class Validation:
+    """Scores a model on `images`, and fits its calibration there. `test` only uses that."""
 
-    images, (logits, tags) = _predict(model, state, config, images, all_logits)
-    return TagAnswers(images, logits, tag_losses(logits, tags))
+    def __init__(self, config: Config, step: et.Step, images: ImageSource | None) -> None:
+        self._images, self._calibrations = images, Calibrations(config)
+        self._answer = functools.partial(make_answer(config), step)
+        self._scores = functools.partial(scores, with_top5=config.best_metric == "top5")
+        self.loader = images and config.image_loader(images)
+
+    def __call__(self, state: et.TrainState) -> dict[str, Any]:
+        answers = self._answer(state, self._images)
+        self.latest = (
+            answers.logits,
+            answers.truth,
+            Calibration.fitted(answers.logits, answers.truth),
+        )
+        self._calibrations.add(int(state.step), self.latest[2])
+        return self._scores(*self.latest)
+
+    def test(self, images: ImageSource, state: et.TrainState) -> dict[str, Any]:
+        answers = self._answer(state, images)
+        return self._scores(answers.logits, answers.truth, self._calibrations.at(int(state.step)))
 
 
-def _predict(
-    model: Classifier, state: eqx.nn.State, config: Config, images: ImageSource, fn: Any
-) -> tuple[ImageSource, Any]:
-    """The readable images, and the outputs of `fn` for them."""
-    outputs = et.predict(*et.for_inference(model, state), evaluation_loader(config, images), fn)
-    kept = readable_rows(images)
-    return images.select(kept), jax.tree.map(lambda rows: rows[kept], outputs)
-
-
-class Truth(NamedTuple):
+class Known(NamedTuple):
     """What is known of the classes of some images."""
 
     names: list[Sequence[str] | None]
@@ -90,19 +81,19 @@ class Truth(NamedTuple):
     """Whether they are known, and the model has an output for each."""
 
 
-def own_truth(images: ImageSource) -> Truth:
+def own_truth(images: ImageSource) -> Known:
     """The truth of images whose labels or tags index the model's classes."""
     classes = images.classes or ()
     if images.tags is None:
         names: list[Any] = [[classes[label]] for label in np.asarray(images.labels)]
     else:
         names = [tag_names(classes, row) for row in images.tags]
-    return Truth(names, np.ones(len(images), bool))
+    return Known(names, np.ones(len(images), bool))
 
 
 def with_truth(
     config: Config, images: ImageSource, found: Sequence[dict[str, Any]]
-) -> tuple[ImageSource, Truth]:
+) -> tuple[ImageSource, Known]:
     """Gives `images` the labels or tags that `read_truth` has `found`, or else placeholders."""
     indices = {name: index for index, name in enumerate(config.classes or ())}
     names: list[Any] = [[x["label"]] if "label" in x else x.get("tags") for x in found]
@@ -113,10 +104,10 @@ def with_truth(
         tags = np.zeros((len(images), len(indices)), bool)
         for row in np.flatnonzero(has_loss):
             tags[row, [indices[name] for name in names[row]]] = True
-        return dataclasses.replace(images, tags=tags), Truth(names, has_loss)
+        return dataclasses.replace(images, tags=tags), Known(names, has_loss)
     has_loss &= [len(x or ()) == 1 for x in names]
     labels = [indices[x[0]] if known else 0 for x, known in zip(names, has_loss, strict=True)]
-    return dataclasses.replace(images, labels=np.array(labels, np.int32)), Truth(names, has_loss)
+    return dataclasses.replace(images, labels=np.array(labels, np.int32)), Known(names, has_loss)
 
 
 def tag_names(classes: Sequence[str], marks: Bool[np.ndarray, " classes"]) -> list[str]:

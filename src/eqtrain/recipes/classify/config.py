@@ -8,6 +8,7 @@ from tyro.conf import arg
 
 import eqtrain as et
 from eqtrain import kit
+from eqtrain.recipes import _finetuning
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,8 +16,8 @@ class AugmentConfig:
     """Random changes to the training images. They run on the device."""
 
     policy: str = "none"
-    """Any of cutmix, mixup[_ALPHA] and randaugment_K, joined by _. For example, K = 405 means
-    four layers of magnitude 5."""
+    """Any of cutmix, mixup[_ALPHA] and autoaugment or randaugment_K, joined by _. For example,
+    K = 405 means four layers of magnitude 5."""
     crop_area: Annotated[tuple[float, float] | None, arg(metavar="LOW HIGH")] = None
     """Train on random crops that cover between these shares of an image, such as 0.08 1."""
     canvas: int | None = None
@@ -103,12 +104,12 @@ class Config(kit.BackboneTrainConfig):
 PRESETS = {
     "finetune": Config(
         channels=3,
-        model=kit.BackboneConfig(pretrained="timm/resnet18.a1_in1k"),
+        model=kit.BackboneConfig(pretrained=_finetuning.USUAL_BACKBONE),
         augment=AugmentConfig(crop_area=(0.35, 1.0), flip=True),
         steps="10ep",
         eval_every="1ep",
         batch_size=32,
-        optimizer=dataclasses.replace(Config.optimizer, learning_rate=1e-3, warmup="1ep"),
+        optimizer=_finetuning.OPTIMIZER,
     ),
     "original": Config(
         image_size=224,

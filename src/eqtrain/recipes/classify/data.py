@@ -103,11 +103,6 @@ def complete_config(config: Config, images: ImageSource) -> Config:
     return config.settle_model(images, classes=images.classes, multilabel=multilabel)
 
 
-def evaluation_loader(config: Config, images: ImageSource) -> et.Loader:
-    """Batches of `{"image": uint8, "label": int32}` in the model's shape, or with `"tags"`."""
-    return config.image_loader(images)
-
-
 def training_loader(config: Config, images: ImageSource) -> et.Loader:
     """Batches of training images, which the loss augments on the device.
 

@@ -25,15 +25,18 @@ def make_augment(config: Config) -> Callable[..., tuple[Array, Array]]:
     preprocessing = config.model.preprocessing(config.image_shape)
 
     def augment(example: dict[str, Array], key: PRNGKeyArray) -> tuple[Array, Array]:
-        if config.multilabel:
-            target = example["tags"].astype(jnp.float32)
-        else:
-            target = jax.nn.one_hot(example["label"], len(config.classes or ()), dtype=jnp.float32)
+        target = _target(config, example)
         return augmentation(
             example["image"], target, key, preprocessing, aspect=example.get("aspect")
         )
 
     return augment
+
+
+def _target(config: Config, example: dict[str, Array]) -> Float[Array, " classes"]:
+    if config.multilabel:
+        return example["tags"].astype(jnp.float32)
+    return jax.nn.one_hot(example["label"], len(config.classes or ()), dtype=jnp.float32)
 
 
 def make_loss(config: Config) -> Callable[..., Any]:
@@ -53,8 +56,11 @@ def make_loss(config: Config) -> Callable[..., Any]:
         context: et.Context,
     ) -> tuple[Float[Array, ""], dict[str, Array], eqx.nn.State]:
         augment_key, model_key = jax.random.split(key)
-        image, target = augment(example, augment_key)
-        logits, state = model(context.cast(image), state, key=model_key)
+        if "features" in example:
+            logits, target = model.head(context.cast(example["features"])), _target(config, example)
+        else:
+            image, target = augment(example, augment_key)
+            logits, state = model(context.cast(image), state, key=model_key)
         logits, share = logits.astype(jnp.float32), config.label_smoothing
         if config.multilabel:
             # Smoothing towards one half would drown the tags that few images have.

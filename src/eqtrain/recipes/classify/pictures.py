@@ -1,4 +1,4 @@
-"""A batch as the model sees it, and the confusion matrix as a picture and as a table."""
+"""A batch as the model sees it, the confusion matrix, and how reliable the probabilities are."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,15 +10,19 @@ from PIL import Image, ImageDraw
 
 import eqtrain as et
 from eqtrain.data import write_csv
+from eqtrain.recipes.classify.answers import Validation
+from eqtrain.recipes.classify.calibration import Calibration, Logits, Truth, reliability
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.loss import make_augment
 
 _PICTURED, _MAX_LABELLED_CLASSES = 64, 30
-_CELL, _MARGIN, _BLUE = 32, 96, np.array([8, 69, 148])
+_CELL, _MARGIN, _PLOT, _BLUE = 32, 96, 320, np.array([8, 69, 148])
 
 
-def log_pictures(config: Config, loader: et.Loader) -> Callable[[et.Event], None]:
-    """A callback that draws the latest batch, augmented, and the confusion matrix."""
+def log_pictures(
+    config: Config, loader: et.Loader, validation: Validation
+) -> Callable[[et.Event], None]:
+    """A callback that draws the latest batch, augmented, and the validation's pictures."""
     preprocessing, classes = config.model.preprocessing(config.image_shape), config.classes or ()
     augment = jax.jit(jax.vmap(make_augment(config), axis_name="batch"))
 
@@ -27,6 +31,8 @@ def log_pictures(config: Config, loader: et.Loader) -> Callable[[et.Event], None
         keys = jax.random.split(jax.random.key(event.step), len(batch["image"]))
         inputs = jax.device_get(augment(batch, keys)[0])
         event.log_image("inputs", et.image_grid(preprocessing.denormalize(inputs), columns=8))
+        if event.valid:
+            event.log_image("reliability", draw_reliability(*validation.latest))
         if event.valid and (counts := event.valid.get("confusion")) is not None:
             event.log_image("confusion", draw_confusion(counts, classes))
             if config.run_dir and jax.process_index() == 0:
@@ -60,6 +66,39 @@ def draw_confusion(
     for row, column in zip(*counts.nonzero(), strict=True):
         ink = "white" if shares[row, column] > 0.3 else "black"
         draw.text((centres[column], centres[row]), str(counts[row, column]), ink, anchor="mm")
+    return np.asarray(picture)
+
+
+def draw_reliability(
+    logits: Logits, truth: Truth, calibration: Calibration
+) -> UInt8[np.ndarray, "height width 3"]:
+    """How often answers of each confidence are right. A dot's area is its share of the answers."""
+    picture = Image.new("RGB", (_PLOT + 64, _PLOT + 60), "white")
+    draw = ImageDraw.Draw(picture, "RGBA")
+
+    def place(confidence: float, accuracy: float) -> tuple[float, float]:
+        return 44 + _PLOT * confidence, 16 + _PLOT * (1 - accuracy)
+
+    for tick in np.linspace(0, 1, 6):
+        draw.line([place(tick, 0), place(tick, 1)], "gainsboro")
+        draw.line([place(0, tick), place(1, tick)], "gainsboro")
+        draw.text(place(tick, -0.02), f"{tick:g}", "black", anchor="mt")
+        draw.text(place(-0.02, tick), f"{tick:g}", "black", anchor="rm")
+    draw.line([place(0, 0), place(1, 1)], "grey")
+    draw.text(place(0.5, -0.08), "confidence", "black", anchor="mt")
+    draw.text(place(0.02, 0.98), "share right", "black")
+    curves = {
+        "as trained": (Calibration(), (232, 113, 10)),
+        f"at temperature {calibration.temperature:.3g}": (calibration, tuple(_BLUE.tolist())),
+    }
+    for number, (name, (used, colour)) in enumerate(curves.items()):
+        bins = reliability(used.probabilities(logits, of_tags=truth.ndim == 2), truth)
+        counts, *sums = bins[:, (bins[0] > 0) & np.isfinite(bins[1])]
+        points = [place(*means) for means in (sums / counts).T]
+        draw.line(points, (*colour, 110))
+        for point, share in zip(points, counts / bins[0].sum(), strict=True):
+            draw.circle(point, max(1.5, 12 * share**0.5), (*colour, 190))
+        draw.text(place(0.98, 0.12 - 0.05 * number), name, colour, anchor="ra")
     return np.asarray(picture)
 
 

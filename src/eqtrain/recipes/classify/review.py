@@ -1,131 +1,110 @@
 """What `eqtrain report` shows of a classifier: scores by class, and the worst mistakes."""
 
 import collections
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
+import eqtrain as et
 from eqtrain import kit
-from eqtrain.data import ImageSource
-from eqtrain.recipes.classify.answers import (
-    ClassAnswers,
-    TagAnswers,
-    answer_classes,
-    answer_tags,
-    tag_names,
-)
+from eqtrain.recipes._answers import MISTAKES_SHOWN, pictures_of
+from eqtrain.recipes.classify.answers import Answers, make_answer, tag_names
+from eqtrain.recipes.classify.calibration import Calibration, Calibrations
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.data import validation_images
-from eqtrain.recipes.classify.metrics import average_precision
+from eqtrain.recipes.classify.metrics import auroc, average_precision, losses, scores
 from eqtrain.recipes.classify.model import load
 
 Rows: TypeAlias = list[dict[str, Any]]
 
-_MISTAKES_SHOWN = 24
 
-
-def review(run_dir: Path, weights: kit.Weights = "best") -> dict[str, Rows]:
-    """Sections about the run's validation images, by title. Rows with an `"image"` are a gallery.
-
-    The worst classes come first. A score that is undefined, for lack of images, is `None`.
-    """
+def review(run_dir: Path, weights: kit.Weights = "best") -> "Review":
+    """Applies a run to its validation images."""
     model, state, config = load(run_dir, weights)
-    images = validation_images(config)
+    answers = make_answer(config)(*et.for_inference(model, state), validation_images(config))
+    calibration = Calibrations(config).of(weights)
+    logits, truth = answers.logits / calibration.temperature, answers.truth
     if config.multilabel:
-        return _review_tags(config, answer_tags(model, state, config, images))
-    return _review_classes(config, answer_classes(model, state, config, images))
-
-
-def _review_classes(config: Config, answers: ClassAnswers) -> dict[str, Rows]:
-    classes, images = config.classes or (), answers.images
-    labels, guesses = np.asarray(images.labels), answers.guesses[:, 0]
-    is_wrong = labels != guesses
-    hits, shown, guessed = (
-        np.bincount(x, minlength=len(classes)) for x in (labels[~is_wrong], labels, guesses)
+        marks, said = truth, calibration.tags(answers.logits)
+    else:
+        marks, said = (x[:, None] == np.arange(logits.shape[1]) for x in (truth, logits.argmax(1)))
+    order = np.argsort(-losses(logits, truth), kind="stable")
+    worst = order[(marks != said).any(1)[order]][:MISTAKES_SHOWN].tolist()
+    for_the_mistake = said[worst].astype(float) - marks[worst]
+    pictures = pictures_of(config, model, state, answers.images, worst, for_the_mistake)
+    return Review(
+        config, answers, calibration, marks, said, dict(zip(worst, pictures, strict=True))
     )
-    mistaken = [collections.Counter() for _ in classes]
-    for label, guess in zip(labels[is_wrong], guesses[is_wrong], strict=True):
-        mistaken[label][classes[guess]] += 1
-    table = [
-        {"class": name} | _class_scores(hits[k], shown[k], guessed[k]) | _commonest(mistaken[k])
-        for k, name in enumerate(classes)
-    ]
-    mistakes = [
-        _picture(config, images, row)
-        | {
-            "truth": classes[labels[row]],
-            "prediction": classes[guesses[row]],
-            "probability": float(answers.probabilities[row, 0]),
-            "loss": float(answers.losses[row]),
+
+
+@dataclasses.dataclass(frozen=True)
+class Review:
+    config: Config
+    answers: Answers
+    calibration: Calibration
+    marks: Bool[np.ndarray, "size classes"]
+    """The true class or tags of each image."""
+    said: Bool[np.ndarray, "size classes"]
+    pictures: dict[int, dict[str, Any]]
+    """Of the worst mistakes, by their rows."""
+
+    def sections(self) -> dict[str, Rows]:
+        """The worst classes come first. A score is `None` where images are lacking."""
+        kind, score = ("tag", "average precision") if self.config.multilabel else ("class", "F1")
+        table = [{kind: x} | self._of_class(k) for k, x in enumerate(self.config.classes or ())]
+        table.sort(key=lambda row: np.inf if row[score] is None else row[score])
+        mistakes = [picture | self._of_mistake(row) for row, picture in self.pictures.items()]
+        return {"Worst mistakes, and where the model looks": mistakes, f"Scores by {kind}": table}
+
+    def scores(self, *others: "Review") -> dict[str, Any]:
+        """Those of the images of all these runs, without calibration, which was fitted on them."""
+        parts = [(x.answers.logits, x.answers.truth) for x in (self, *others)]
+        logits, truth = map(np.concatenate, zip(*parts, strict=True))
+        measured = scores(logits, truth, Calibration()).items()
+        kept = {k: x for k, x in measured if k != "confusion" and not k.endswith("calibrated")}
+        return {"images": len(truth)} | kept
+
+    def _of_class(self, k: int) -> dict[str, Any]:
+        truth, said = self.marks[:, k], self.said[:, k]
+        hits, shown, guessed = (int(x.sum()) for x in (truth & said, truth, said))
+        row: dict[str, Any] = {
+            "images": shown,
+            "recall": hits / shown if shown else None,
+            "precision": hits / guessed if guessed else None,
+            "F1": 2 * hits / (shown + guessed) if shown + guessed else None,
         }
-        for row in _worst(answers.losses, is_wrong)
-    ]
-    return {"Scores by class": _worst_first(table, "F1"), "Worst mistakes": mistakes}
+        if self.config.multilabel:
+            rankings: dict[str, Callable[..., float]] = {
+                "average precision": average_precision,
+                "AUROC": auroc,
+            }
+            found = {name: fn(self.answers.logits[:, k], truth) for name, fn in rankings.items()}
+            row |= {name: None if np.isnan(x) else x for name, x in found.items()}
+            row["threshold"] = (
+                self.calibration.thresholds[k] if self.calibration.thresholds else 0.5
+            )
+        # A class is mistaken for those that are wrongly predicted where it is missed.
+        missed = truth & ~said
+        invented = (self.said[missed] & ~self.marks[missed]).sum(0).tolist()
+        instead = +collections.Counter(dict(zip(self.config.classes or (), invented, strict=True)))
+        name, times = instead.most_common(1)[0] if instead else (None, None)
+        return row | {"most often mistaken for": name, "times": times}
 
-
-def _review_tags(config: Config, answers: TagAnswers) -> dict[str, Rows]:
-    classes, images = config.classes or (), answers.images
-    tags, guesses = np.asarray(images.tags), answers.logits > 0
-    missed, invented = tags & ~guesses, guesses & ~tags
-    table = []
-    for k, name in enumerate(classes):
-        truth, guess = tags[:, k], guesses[:, k]
-        precision = average_precision(answers.logits[:, k], truth)
-        # A tag is mistaken for those that are wrongly predicted where it is missed.
-        instead = dict(zip(classes, invented[missed[:, k]].sum(0).tolist(), strict=True))
-        table.append(
-            {"tag": name}
-            | _class_scores((truth & guess).sum(), truth.sum(), guess.sum())
-            | {"average precision": None if np.isnan(precision) else precision}
-            | _commonest(+collections.Counter(instead))
-        )
-    mistakes = [
-        _picture(config, images, row)
-        | {
-            "truth": _listed(tag_names(classes, tags[row])),
-            "prediction": _listed(tag_names(classes, guesses[row])),
-            "loss": float(answers.losses[row]),
+    def _of_mistake(self, row: int) -> dict[str, Any]:
+        classes, logits = self.config.classes or (), self.answers.logits[[row]]
+        facts: dict[str, Any] = {
+            "truth": _listed(tag_names(classes, self.marks[row])),
+            "prediction": _listed(tag_names(classes, self.said[row])),
         }
-        for row in _worst(answers.losses, (tags != guesses).any(1))
-    ]
-    return {"Scores by tag": _worst_first(table, "average precision"), "Worst mistakes": mistakes}
-
-
-def _class_scores(hits: int, shown: int, guessed: int) -> dict[str, Any]:
-    """From how often a class was rightly predicted, was the truth, and was predicted."""
-
-    def ratio(above: int, below: int) -> float | None:
-        return float(above / below) if below else None
-
-    return {
-        "images": int(shown),
-        "recall": ratio(hits, shown),
-        "precision": ratio(hits, guessed),
-        "F1": ratio(2 * hits, shown + guessed),
-    }
-
-
-def _commonest(mistaken: collections.Counter[str]) -> dict[str, Any]:
-    name, times = mistaken.most_common(1)[0] if mistaken else (None, None)
-    return {"most often mistaken for": name, "times": times}
-
-
-def _worst_first(rows: Rows, score: str) -> Rows:
-    return sorted(rows, key=lambda row: np.inf if row[score] is None else row[score])
-
-
-def _worst(losses: Float[np.ndarray, " size"], is_wrong: Bool[np.ndarray, " size"]) -> list[int]:
-    order = np.argsort(-losses, kind="stable")
-    return order[is_wrong[order]][:_MISTAKES_SHOWN].tolist()
-
-
-def _picture(config: Config, images: ImageSource, row: int) -> dict[str, Any]:
-    """The part of an image that the model saw, and its name."""
-    cut = config.model.preprocessing(config.image_shape).cut
-    return {"image": cut(images.image(row)), "file": images.name(row)}
+        if not self.config.multilabel:
+            chances = self.calibration.probabilities(logits, of_tags=False)
+            facts["probability"] = float(chances.max())
+        loss = losses(logits / self.calibration.temperature, self.answers.truth[[row]])
+        return facts | {"loss": float(loss[0])}
 
 
 def _listed(tags: Sequence[str]) -> str:

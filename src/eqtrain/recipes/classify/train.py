@@ -1,5 +1,7 @@
 """Training a classifier."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,40 +9,48 @@ import numpy as np
 import eqtrain as et
 from eqtrain.data import ImageSource
 from eqtrain.recipes._answers import announce_predict
-from eqtrain.recipes.classify.config import Config
+from eqtrain.recipes.classify.answers import Validation
+from eqtrain.recipes.classify.config import AugmentConfig, Config
 from eqtrain.recipes.classify.data import (
     complete_config,
-    evaluation_loader,
     open_data,
     training_loader,
 )
 from eqtrain.recipes.classify.loss import make_loss
-from eqtrain.recipes.classify.metrics import TagValidation, make_measure
 from eqtrain.recipes.classify.model import make_head
 from eqtrain.recipes.classify.pictures import log_pictures
 
 
-def train(config: Config, data: Any = None) -> et.Result:
+def train(
+    config: Config, data: Any = None, *, model: Callable[..., Any] | None = None
+) -> et.Result:
     """Trains a classifier, or resumes its run.
 
     `data` replaces `config.data`, and may be anything that `open_images` takes.
+    `model` builds a network of your own, as the recipe's page describes.
     """
-    config = config.inherit()
+    config = config.with_model(model).inherit()
     train_images, valid_images, test_images = open_data(config, data)
     config = complete_config(config, train_images)
     loader = training_loader(config, train_images)
     step, state, phases = config.start(make_loss(config), loader, make_head(config))
     config.introduce(train_images, valid_images)
-    others = {"valid": valid_images, "test": test_images}
-    if config.multilabel:
-        valid: dict[str, Any] = {k: TagValidation(config, step, x) for k, x in others.items() if x}
-        if valid_images and config.best_metric == "top1":  # The default, which tags do not have.
-            config = config.settle(best_metric="map")
-    else:
-        valid = {name: evaluation_loader(config, x) for name, x in others.items() if x}
-        valid |= {"valid_fn": make_measure(config)} if valid else {}
-    pictures = log_pictures(config, loader)
-    result = config.fit(step, state, loader, **valid, phases=phases, pictures=pictures)
+    if valid_images and config.multilabel and config.best_metric == "top1":
+        config = config.settle(best_metric="map")  # Tags do not have the default.
+    shown = loader
+    if config.augment == AugmentConfig():
+        train_images, valid_images = config.with_features(step, state, train_images, valid_images)
+        loader = training_loader(config, train_images)
+    validation = Validation(config, step, valid_images)
+    result = config.fit(
+        step,
+        state,
+        loader,
+        valid=validation if valid_images else None,
+        test=functools.partial(validation.test, test_images) if test_images else None,
+        phases=phases,
+        pictures=log_pictures(config, shown, validation),
+    )
     if valid_images and result.valid and result.step:
         _warn_if_no_better_than_constant(config, train_images, valid_images, result)
     announce_predict(config, "classify", has_images=bool(valid_images) and data is None)

@@ -46,12 +46,21 @@ def read_parameters(folder: Path) -> dict[str, np.ndarray]:
     return dict(zip(map("/".join, names), arrays, strict=True))
 
 
-def convert(folder: Path, config: Config, case: Case) -> Simulator:
-    """The model of `config`, with the weights of the checkpoint in `folder`.
+def read_adam(folder: Path, config: Config, case: Case) -> tuple[int, Simulator, Simulator] | None:
+    def as_model(moments: dict[tuple[str, ...], np.ndarray]) -> Simulator:
+        return convert(folder, config, case, {"/".join(keys): x for keys, x in moments.items()})
+
+    return kit.unpickle_adam(folder / "opt_state.pkl", as_model)
+
+
+def convert(
+    folder: Path, config: Config, case: Case, arrays: dict[str, np.ndarray] | None = None
+) -> Simulator:
+    """The model of `config`, with the weights of the checkpoint in `folder`, or `arrays` like them.
 
     Each of the checkpoint's arrays must be used, and each of the model's must be filled.
     """
-    theirs = _Parameters(read_parameters(folder))
+    theirs = _Parameters(arrays or read_parameters(folder))
     like = eqx.filter_eval_shape(create_model, config, case, key=jax.random.key(0))
     advice = (
         f"Check that --data, {config.data}, is what it was trained on: the inputs depend on the "

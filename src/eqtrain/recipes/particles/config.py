@@ -65,7 +65,7 @@ class FeatureConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(kit.ModelOptions):
     """The network."""
 
     name: Literal["gns", "segnn", "egnn", "painn", "linear"] = "gns"

@@ -11,6 +11,7 @@ from eqtrain.recipes.particles.checkpoint import (
     EMBEDDING,
     TREE,
     convert,
+    read_adam,
     read_parameters,
 )
 from eqtrain.recipes.particles.config import Config, ModelConfig
@@ -34,7 +35,10 @@ def import_checkpoint(checkpoint: Path, run_dir: Path, data: Path | None) -> Con
         has_best = (checkpoint / "best").is_dir()
         best = convert(checkpoint / "best", config, case) if has_best else None
         loss_fn = make_loss(config, case, Sizes(1, 1))
-        kit.write_run(config, last, lambda config, loader: config.make_step(loss_fn, loader))
+        adam = read_adam(checkpoint, config, case)
+        kit.write_run(
+            config, last, lambda config, loader: config.make_step(loss_fn, loader), adam=adam
+        )
         if best is not None:
             et.save_weights(run_dir / "best.h5", best)
     return config

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import eqtrain as et
-from eqtrain.recipes.particles.case import PADDING
+from eqtrain.recipes.particles.case import PADDING, is_kinematic
 from eqtrain.recipes.particles.config import SceneConfig
 from eqtrain.recipes.particles.space import Box
 from eqtrain.recipes.particles.trajectories import Trajectory
@@ -113,14 +113,16 @@ def compute_metadata(
 ) -> dict[str, Any]:
     """The content of a `metadata.json` for these trajectories.
 
-    The statistics are those of the fluid particles, which have the type 0. Without `bounds` the box
-    is the particles' extent, and without `radius` that is 1.45 times their spacing.
+    The statistics are those of the particles that a model predicts: all but the walls. Without
+    `bounds` the box is the particles' extent, and without `radius` that is 1.45 times their
+    spacing.
     """
     if bounds is None:
         if periodic:
             raise et.InputError("The size of a periodic box cannot be guessed. Give --bounds.")
         ends = [
-            (x.min((0, 1)), x.max((0, 1))) for x in _frame_chunks(trajectories, fluid_only=False)
+            (x.min((0, 1)), x.max((0, 1)))
+            for x in _frame_chunks(trajectories, predicted_only=False)
         ]
         bounds = list(
             zip(np.min(ends, (0, 1)).tolist(), np.max(ends, (0, 1)).tolist(), strict=True)
@@ -128,7 +130,7 @@ def compute_metadata(
     box = Box(*zip(*bounds, strict=True), periodic=periodic)  # pyright: ignore[reportCallIssue]
     # For each chunk of frames: the count, the sum and the sum of squares, along each axis.
     moments = {"vel": [], "acc": []}
-    for frames in _frame_chunks(trajectories, fluid_only=True):
+    for frames in _frame_chunks(trajectories, predicted_only=True):
         velocities = box.displacement(frames[1:], frames[:-1])
         if not periodic and len(frames) > 1 and (np.abs(velocities) > 0.75 * box.sides).any():
             raise et.InputError(
@@ -143,7 +145,9 @@ def compute_metadata(
     for name, parts in moments.items():
         sums = np.sum(parts, 0)
         if not parts or not sums[0].all():
-            raise et.InputError("The statistics need three frames of fluid particles, of type 0.")
+            raise et.InputError(
+                "The statistics need three frames of particles that are no walls (types 1 and 2)."
+            )
         mean, square = sums[1:] / sums[0]
         std = np.sqrt(np.maximum(square - mean**2, 0))
         statistics[f"{name}_mean"] = mean.tolist()
@@ -163,13 +167,15 @@ def compute_metadata(
     }
 
 
-def _frame_chunks(trajectories: Sequence[Trajectory], *, fluid_only: bool) -> Iterator[np.ndarray]:
+def _frame_chunks(
+    trajectories: Sequence[Trajectory], *, predicted_only: bool
+) -> Iterator[np.ndarray]:
     """Yields the trajectories a few frames at a time, since one may not fit into memory.
 
     Consecutive chunks overlap by the two frames that an acceleration needs.
     """
     for trajectory in trajectories:
-        chosen = trajectory.types == 0 if fluid_only else trajectory.types != PADDING
+        chosen = ~is_kinematic(trajectory.types) if predicted_only else trajectory.types != PADDING
         for start in range(0, len(trajectory) if chosen.any() else 0, _FRAMES_AT_ONCE):
             yield trajectory.frames(start, start + _FRAMES_AT_ONCE + 2)[:, chosen].astype(float)
 

@@ -1,7 +1,9 @@
 """Building a simulator from its configuration, and loading a trained one."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,7 +15,7 @@ from eqtrain import kit
 from eqtrain.recipes.particles.case import Case
 from eqtrain.recipes.particles.config import Config, ModelConfig
 from eqtrain.recipes.particles.data import x64_if_requested
-from eqtrain.recipes.particles.models.base import Simulator
+from eqtrain.recipes.particles.models.base import OwnSimulator, Simulator
 from eqtrain.recipes.particles.models.egnn import EGNN
 from eqtrain.recipes.particles.models.gns import GNS
 from eqtrain.recipes.particles.models.linear import Linear
@@ -44,7 +46,11 @@ def create_model(config: Config, case: Case, *, key: PRNGKeyArray) -> Simulator:
 
     The weights have the type that `config.precision` says, even if positions are float64.
     """
-    model = _MODELS[config.model.name](config.model, case, key=key)
+    if config.model.builder:
+        own = config.model.build_own(case.outline(), key=key)
+        model = own if isinstance(own, Simulator) else OwnSimulator(own)
+    else:
+        model = _MODELS[config.model.name](config.model, case, key=key)
     dtype = et.Precision.parse(config.precision).param
     return jax.tree.map(lambda x: jnp.astype(x, dtype) if eqx.is_inexact_array(x) else x, model)
 
@@ -66,17 +72,17 @@ def case_for_shapes(config: Config) -> Case:
 
 
 def load(
-    run_dir: str | Path, weights: kit.Weights = "best"
+    run_dir: str | Path, weights: kit.Weights = "best", *, model: Callable[..., Any] | None = None
 ) -> tuple[Simulator, eqx.nn.State | None, Config]:
     """A run's model in inference mode, its layer state, and its configuration.
 
     Only a SEGNN with batch norm has a state. `model.with_state(state)` is a function of a graph
     for every model. Loading runs no `force.py`.
     """
-    config = Config.of_run(run_dir)
+    config = Config.of_run(run_dir).with_model(model)
     case = case_for_shapes(config)
     with x64_if_requested(config):
         like = eqx.filter_eval_shape(create_with_state, config, case, key=jax.random.key(0))
         loaded = et.load_weights(run_dir, like, which=weights)
-    model, state = loaded if isinstance(loaded, tuple) else (loaded, None)
-    return eqx.nn.inference_mode(model), state, config
+    simulator, state = loaded if isinstance(loaded, tuple) else (loaded, None)
+    return eqx.nn.inference_mode(simulator), state, config

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -43,12 +44,17 @@ from eqtrain.recipes.particles.trajectories import Pieces, Trajectory, Windows, 
 _MEASURED_WINDOWS = 32
 
 
-def train(config: Config, data: str | Path | None = None) -> et.Result:
-    """Trains a simulator, or resumes its run. The folder `data` replaces `config.data`."""
+def train(
+    config: Config, data: str | Path | None = None, *, model: Callable[..., Any] | None = None
+) -> et.Result:
+    """Trains a simulator, or resumes its run. The folder `data` replaces `config.data`.
+
+    `model` builds a network of your own, as the recipe's page describes.
+    """
     if data is not None:
         config = dataclasses.replace(config, data=data)
     scene = (f"scene.{name}" for name in LEARNED_WITH)
-    config = complete_config(config.inherit("model", "features", *scene))
+    config = complete_config(config.with_model(model).inherit("model", "features", *scene))
     warn_of_unused_options(config.model)
     # Making the layout connects the processes, if there are several. That must happen before
     # anything uses a device, as measuring the capacity does.

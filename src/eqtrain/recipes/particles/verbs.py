@@ -241,7 +241,7 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], An
     return jax.vmap(advance), inputs
 
 
-def describe(config: Config) -> dict[str, Any]:
+def describe(config: Config, weights: kit.Weights) -> dict[str, Any]:
     """What a user of an export must know about `serving`."""
     takes = "position (batch, history, particles, dim) in the data's units, and types"
     force = "; also force (batch, particles, dim), which is force_fn at the newest positions"

@@ -9,6 +9,7 @@ from tyro.conf import arg
 
 import eqtrain as et
 from eqtrain import kit
+from eqtrain.recipes import _finetuning
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ class Config(kit.BackboneTrainConfig):
     Examples:
         eqtrain regress train
         eqtrain regress train --data ages.csv --target-column age --run-dir runs/a
-        eqtrain regress train --model.name resnet18 --run-dir runs/b
+        eqtrain regress train --data ages.csv --preset finetune --run-dir runs/b
     """
 
     recipe: ClassVar[str] = "regress"
@@ -111,6 +112,14 @@ def _values(option: float | tuple[float, ...] | None) -> tuple[float, ...]:
 _AGE_VARIANCE = 16.6**2
 
 PRESETS = {
+    "finetune": Config(
+        channels=3,
+        model=kit.BackboneConfig(pretrained=_finetuning.USUAL_BACKBONE),
+        steps="10ep",
+        eval_every="1ep",
+        batch_size=32,
+        optimizer=_finetuning.OPTIMIZER,
+    ),
     "original": Config(
         target_column="Patient Age",
         target_range=(0, 120),
@@ -135,5 +144,5 @@ PRESETS = {
             reference_batch_size=256,
             warmup="5ep",
         ),
-    )
+    ),
 }

@@ -127,8 +127,3 @@ def scaling(config: Config) -> tuple[Any, Any]:
     given = config.target_mean or 0.0, config.target_std or 1.0
     mean, std = (np.array(x, np.float32) if isinstance(x, tuple) else x for x in given)
     return mean, std
-
-
-def make_loader(config: Config, images: ImageSource) -> et.Loader:
-    """Batches of `{"image": uint8, "target": float32}` in the model's shape."""
-    return config.image_loader(images)

@@ -6,27 +6,30 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, UInt8
+from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import scaling
 from eqtrain.recipes.regress.model import Regressor
-from eqtrain.vision import RandAugment
+from eqtrain.vision import RandAugment, split_key
 
 
 def estimate(
     config: Config,
     model: Regressor,
     state: eqx.nn.State,
-    image: UInt8[Array, "height width channels"],
+    example: dict[str, Array],
     *,
     key: PRNGKeyArray | None = None,
     cast: Callable[[Array], Array] = lambda x: x,
 ) -> tuple[Float[Array, "*targets"], eqx.nn.State]:
-    """The model's prediction for one image in the targets' units, and the new layer state."""
-    x = config.model.preprocessing(config.image_shape).normalize(image)
-    standardised, state = model(cast(x), state, key=key)
+    """The model's prediction for one example in the targets' units, and the new layer state."""
+    if "features" in example:
+        standardised, state = model.head(cast(example["features"]), state, key=split_key(key, 2)[1])
+    else:
+        x = config.model.preprocessing(config.image_shape).normalize(example["image"])
+        standardised, state = model(cast(x), state, key=key)
     mean, std = scaling(config)
     return mean + std * standardised.astype(jnp.float32), state
 
@@ -53,8 +56,9 @@ def make_loss(config: Config) -> Callable[..., Any]:
         context: et.Context,
     ) -> tuple[Float[Array, ""], dict[str, Any], eqx.nn.State]:
         augment_key, model_key = jax.random.split(key)
-        image = augment(example["image"], augment_key) if augment.layers else example["image"]
-        guess, state = estimate(config, model, state, image, key=model_key, cast=context.cast)
+        if augment.layers:
+            example = example | {"image": augment(example["image"], augment_key)}
+        guess, state = estimate(config, model, state, example, key=model_key, cast=context.cast)
         error = (guess - example["target"]) / unit
         if error.ndim:
             return jnp.mean(error**2), {}, state

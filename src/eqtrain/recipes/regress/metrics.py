@@ -10,9 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
 from eqtrain.data import ImageSource
-from eqtrain.recipes._answers import readable_rows
 from eqtrain.recipes.regress.config import Config
-from eqtrain.recipes.regress.data import make_loader, scaling
+from eqtrain.recipes.regress.data import scaling
 from eqtrain.recipes.regress.loss import estimate
 from eqtrain.recipes.regress.model import Regressor
 
@@ -40,7 +39,7 @@ def make_predict(config: Config, *, flip: bool = False) -> Callable[..., Any]:
         *,
         context: et.Context,
     ) -> tuple[Float[Array, " count"], Float[Array, " count"]]:
-        views = [example["image"], example["image"][:, ::-1]] if flip else [example["image"]]
+        views = [example, {"image": example["image"][:, ::-1]}] if flip else [example]
         guesses = [estimate(config, model, state, view, cast=context.cast)[0] for view in views]
         return jnp.stack(guesses).mean(0).reshape(-1), example["target"].reshape(-1)
 
@@ -56,13 +55,9 @@ def answer(
     flip: bool = False,
 ) -> Answers:
     """The predictions of a trained model for those of `images` that are readable."""
-    guesses, targets = et.predict(
-        *et.for_inference(model, state),
-        make_loader(config, images),
-        make_predict(config, flip=flip),
-    )
-    kept = readable_rows(images)
-    return Answers(images.select(kept), guesses[kept], targets[kept])
+    predict = make_predict(config, flip=flip)
+    rows, outputs = config.apply(*et.for_inference(model, state), images, predict)
+    return Answers(images.select(rows), *outputs)
 
 
 def suffixes(config: Config) -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -85,9 +86,8 @@ def make_head(config: Config) -> Callable[..., Regressor]:
 
 
 def load(
-    run_dir: str | Path, weights: kit.Weights = "best"
+    run_dir: str | Path, weights: kit.Weights = "best", *, model: Callable[..., Any] | None = None
 ) -> tuple[Regressor, eqx.nn.State, Config]:
     """A run's model in inference mode, its layer state, and its configuration."""
-    config = Config.of_run(run_dir)
-    model, state = config.load_model(make_head(config), weights)
-    return model, state, config
+    config = Config.of_run(run_dir).with_model(model)
+    return *config.load_model(make_head(config), weights), config

@@ -1,5 +1,6 @@
 """What `eqtrain report` shows of a regressor: errors by range of the target, and the worst ones."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -7,37 +8,52 @@ import numpy as np
 from jaxtyping import Float
 
 from eqtrain import kit
-from eqtrain.recipes.regress.data import validation_images
-from eqtrain.recipes.regress.metrics import answer, losses, suffixes
+from eqtrain.recipes._answers import MISTAKES_SHOWN, pictures_of
+from eqtrain.recipes.regress.config import Config
+from eqtrain.recipes.regress.data import scaling, validation_images
+from eqtrain.recipes.regress.metrics import answer, losses, scores, suffixes
 from eqtrain.recipes.regress.model import load
 from eqtrain.recipes.regress.pictures import round_numbers
 
 Rows: TypeAlias = list[dict[str, Any]]
 
-_MISTAKES_SHOWN = 24
 
-
-def review(run_dir: Path, weights: kit.Weights = "best") -> dict[str, Rows]:
-    """Sections on the run's validation images, by title. Rows with an `"image"` are a gallery."""
+def review(run_dir: Path, weights: kit.Weights = "best") -> "Review":
+    """Applies a run to its validation images."""
     model, state, config = load(run_dir, weights)
     images, guesses, targets = answer(model, state, config, validation_images(config))
-    names = config.target_names or [config.target_column or "the target"]
-    sections = {
-        f"Scores by range of {name}": by_range(guesses[:, k], targets[:, k])
-        for k, name in enumerate(names)
-    }
-    cut = config.model.preprocessing(config.image_shape).cut
     each_loss = losses(config, guesses, targets)
-
-    def mistake(row: int) -> dict[str, Any]:
-        caption: dict[str, Any] = {"file": images.name(row)}
+    worst = np.argsort(-each_loss, kind="stable")[:MISTAKES_SHOWN].tolist()
+    errors = (guesses - targets)[worst] / scaling(config)[1]
+    mistakes = pictures_of(config, model, state, images, worst, errors)
+    for row, mistake in zip(worst, mistakes, strict=True):
         for k, suffix in enumerate(suffixes(config)):
-            caption[f"truth{suffix}"] = float(targets[row, k])
-            caption[f"prediction{suffix}"] = float(guesses[row, k])
-        return {"image": cut(images.image(row)), **caption, "loss": float(each_loss[row])}
+            mistake[f"truth{suffix}"] = float(targets[row, k])
+            mistake[f"prediction{suffix}"] = float(guesses[row, k])
+        mistake["loss"] = float(each_loss[row])
+    return Review(config, guesses, targets, mistakes)
 
-    worst = np.argsort(-each_loss, kind="stable")[:_MISTAKES_SHOWN].tolist()
-    return sections | {"Worst mistakes": [mistake(row) for row in worst]}
+
+@dataclasses.dataclass(frozen=True)
+class Review:
+    config: Config
+    guesses: Float[np.ndarray, "size count"]
+    targets: Float[np.ndarray, "size count"]
+    mistakes: Rows
+
+    def sections(self) -> dict[str, Rows]:
+        names = self.config.target_names or [self.config.target_column or "the target"]
+        return {"Worst mistakes, and where the model looks": self.mistakes} | {
+            f"Scores by range of {name}": by_range(self.guesses[:, k], self.targets[:, k])
+            for k, name in enumerate(names)
+        }
+
+    def scores(self, *others: "Review") -> dict[str, Any]:
+        """Those of the images of all these runs, in the targets' units."""
+        parts = [(x.guesses, x.targets) for x in (self, *others)]
+        guesses, targets = map(np.concatenate, zip(*parts, strict=True))
+        measured = scores(self.config, guesses, targets).items()
+        return {"images": len(targets)} | {k: x for k, x in measured if k != "loss"}
 
 
 def by_range(guesses: Float[np.ndarray, " size"], targets: Float[np.ndarray, " size"]) -> Rows:

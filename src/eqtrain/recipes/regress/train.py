@@ -1,5 +1,6 @@
 """Training a regressor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,29 +9,36 @@ import eqtrain as et
 from eqtrain.data import ImageSource
 from eqtrain.recipes._answers import announce_predict
 from eqtrain.recipes.regress.config import Config
-from eqtrain.recipes.regress.data import complete_config, make_loader, open_data
+from eqtrain.recipes.regress.data import complete_config, open_data
 from eqtrain.recipes.regress.loss import make_loss
 from eqtrain.recipes.regress.metrics import make_predict, scores, suffixes
 from eqtrain.recipes.regress.model import make_head
 from eqtrain.recipes.regress.pictures import draw_scatters
 
 
-def train(config: Config, data: Any = None) -> et.Result:
+def train(
+    config: Config, data: Any = None, *, model: Callable[..., Any] | None = None
+) -> et.Result:
     """Trains a regressor, or resumes its run.
 
     `data` replaces `config.data`, and may be anything that `open_images` takes.
+    `model` builds a network of your own, as the recipe's page describes.
     """
-    config = config.inherit("head_width")
+    config = config.with_model(model).inherit("head_width")
     train_images, valid_images, test_images = open_data(config, data)
     config = complete_config(config, train_images)
-    loader = make_loader(config, train_images)
+    loader = config.image_loader(train_images)
     step, state, phases = config.start(make_loss(config), loader, make_head(config))
     config.introduce(train_images, valid_images)
     if valid_images and len(suffixes(config)) > 1 and config.best_metric == "rmse":
         config = config.settle(best_metric="loss")  # Targets in different units share no rmse.
-    valid = Validation(config, step, train_images, valid_images) if valid_images else None
+    predict = make_predict(config)
+    test = test_images and Validation(config, step, predict, train_images, test_images)
+    if not config.augment.layers:
+        train_images, valid_images = config.with_features(step, state, train_images, valid_images)
+        loader = config.image_loader(train_images)
+    valid = Validation(config, step, predict, train_images, valid_images) if valid_images else None
     pictures = valid and valid.log_pictures
-    test = Validation(config, step, train_images, test_images) if test_images else None
     result = config.fit(
         step, state, loader, valid=valid, test=test, pictures=pictures, phases=phases
     )
@@ -46,12 +54,17 @@ class Validation:
     """
 
     def __init__(
-        self, config: Config, step: et.Step, train: ImageSource, valid: ImageSource
+        self,
+        config: Config,
+        step: et.Step,
+        predict: Callable[..., Any],
+        train: ImageSource,
+        valid: ImageSource,
     ) -> None:
         sample = np.random.default_rng(config.seed).permutation(len(train))[: len(valid)]
         self._train, self._valid = train.select(np.sort(sample)), valid
-        self._config, self._step, self._predict = config, step, make_predict(config)
-        self.fingerprint = valid.fingerprint
+        self._config, self._step, self._predict = config, step, predict
+        self.loader = config.image_loader(valid)
 
     def __call__(self, state: et.TrainState) -> dict[str, float]:
         self._latest = self._predictions_and_targets(state, self._valid)
@@ -69,5 +82,4 @@ class Validation:
     def _predictions_and_targets(
         self, state: et.TrainState, images: ImageSource
     ) -> tuple[np.ndarray, np.ndarray]:
-        loader = make_loader(self._config, images)
-        return et.predict(self._step, state, loader, self._predict, ema=self._config.use_ema)
+        return self._config.apply(self._step, state, images, self._predict)[1]

@@ -12,12 +12,19 @@ from jaxtyping import Float
 import eqtrain as et
 from eqtrain import kit
 from eqtrain.data import write_csv
-from eqtrain.recipes._answers import describe_input, print_scores
+from eqtrain.recipes._answers import (
+    describe_count,
+    describe_input,
+    print_scores,
+    skipping_unreadable,
+    write_features,
+)
+from eqtrain.recipes._finetuning import USUAL_BACKBONE
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import validation_images, with_targets
 from eqtrain.recipes.regress.loss import estimate
 from eqtrain.recipes.regress.metrics import answer, losses, scores, suffixes
-from eqtrain.recipes.regress.model import load
+from eqtrain.recipes.regress.model import load, make_head
 from eqtrain.recipes.regress.pictures import draw_scatters
 
 
@@ -36,7 +43,7 @@ def predict(
     Args:
         run_dir: The run folder.
         images: Image files, folders of images, or other data sets. By default the run's
-            validation images.
+            validation images. A damaged file is left out, with a warning.
         flip: Average the answers for each image and for its mirror image.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The CSV file to write. By default predictions.csv in the run folder.
@@ -52,7 +59,7 @@ def predict(
         source = dataclasses.replace(source, targets=targets)
     else:
         source = validation_images(config)
-    source, guesses, targets = answer(model, state, config, source, flip=flip)
+    source, guesses, targets = answer(model, state, config, skipping_unreadable(source), flip=flip)
     columns: dict[str, Any] = {"image": map(source.name, range(len(source)))}
     columns |= {f"prediction{x}": guesses[:, k] for k, x in enumerate(suffixes(config))}
     if not np.isnan(targets).all():
@@ -60,7 +67,7 @@ def predict(
         columns["loss"] = _cells(losses(config, guesses, targets).astype(np.float32))
     with table as path:
         write_csv(path, list(columns), zip(*columns.values(), strict=True))
-    print(f"Wrote {output}: {len(source):,} images, with {config.describe_weights(weights)}.")
+    print(f"Wrote {output}: {describe_count(source)}, with {config.describe_weights(weights)}.")
 
 
 def _targets_in(config: Config, truth: dict[str, Any]) -> list[float]:
@@ -84,6 +91,7 @@ def evaluate(
     flip: bool = False,
     weights: kit.Weights = "best",
     plot: Path | None = None,
+    skip_unreadable: bool = False,
     overwrite: bool = False,
 ) -> None:
     """Prints each target's rmse and mae, and the constant predictor's rmse, as JSON.
@@ -95,6 +103,7 @@ def evaluate(
         flip: Average the answers for each image and for its mirror image.
         weights: The best weights by validation, the last, or the last without their EMA.
         plot: A picture to write, of predicted against true.
+        skip_unreadable: Score the other images if some are damaged.
         overwrite: Replace a file even if eqtrain did not write it.
     """
     model, state, config = load(run_dir, weights)
@@ -109,6 +118,7 @@ def evaluate(
                 f"{data} has the targets {', '.join(names)}, and the model puts out "
                 "one number. Give data with that one alone."
             )
+    images = skipping_unreadable(images, skip_unreadable)
     images, guesses, targets = answer(model, state, config, images, flip=flip)
     if picture:
         with picture as path:
@@ -116,7 +126,58 @@ def evaluate(
     print_scores(images, scores(config, guesses, targets))
 
 
-VERBS = predict, evaluate
+def embed(
+    run_dir: Path,
+    images: tuple[Path, ...],
+    /,
+    *,
+    weights: kit.Weights = "best",
+    output: Path | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes the backbone's features of images to a .npz file, as the arrays name and features.
+
+    Args:
+        run_dir: The run folder, or a published model such as facebook/dinov2-small.
+        images: Image files, folders of images, or other data sets.
+        weights: The best weights by validation, the last, or the last without their EMA.
+        output: The file to write. By default features.npz, in the run folder if there is one.
+        overwrite: Replace a file even if eqtrain did not write it.
+    """
+    config = Config.of_published(run_dir) or Config.of_run(run_dir).with_model(None)
+    write_features(config, make_head(config), weights, images, output, overwrite)
+
+
+def audit(
+    *,
+    data: Path,
+    output: Path = Path("audit"),
+    pretrained: str = USUAL_BACKBONE,
+    image_size: int | None = None,
+    target_column: str | None = None,
+    target_columns: tuple[str, ...] = (),
+    read: kit.ReadConfig = Config.read,
+    overwrite: bool = False,
+) -> None:
+    """Before training, ranks the likely wrong targets, the near-duplicates and the outliers.
+
+    Args:
+        data: The data set. All of its splits are audited together.
+        output: The name of the table and the page, which get .csv and .html, or a folder for them.
+        pretrained: The published model or the run whose backbone looks at the images.
+        image_size: The side at which it sees them. By default theirs, from 64 up to its own.
+        target_column: The column that gives each image's number, as for train.
+        target_columns: The columns that give several numbers, as for train.
+        overwrite: Replace a file even if eqtrain did not write it.
+    """
+    model = kit.BackboneConfig(pretrained=pretrained)
+    config = Config(run_dir=None, data=data, read=read, model=model, image_size=image_size)
+    config.audit(
+        output, overwrite=overwrite, target_column=target_column, target_columns=target_columns
+    )
+
+
+VERBS = predict, evaluate, embed, audit
 
 
 def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
@@ -126,10 +187,10 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np
     """
     model, state, config = load(run_dir, weights)
     example = np.zeros((1, *config.image_shape), np.uint8)
-    return jax.vmap(lambda image: estimate(config, model, state, image)[0]), example
+    return jax.vmap(lambda image: estimate(config, model, state, {"image": image})[0]), example
 
 
-def describe(config: Config) -> dict[str, Any]:
+def describe(config: Config, weights: kit.Weights) -> dict[str, Any]:
     """What a user of an export must know about `serving`."""
     what = "a number for each of target_names," if len(suffixes(config)) > 1 else "a number"
     return describe_input(config) | {

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
 from eqtrain.recipes.superres.config import ModelConfig
-from eqtrain.vision import Conv
+from eqtrain.vision import Conv, Wrapped
 
 
 class EDSR(eqx.Module):
@@ -88,3 +88,26 @@ class RDN(eqx.Module):
             x = block(x)
             outputs.append(x)
         return start + self.exit(self.fusion(jnp.concatenate(outputs, axis=-1)))
+
+
+class OwnEncoder(eqx.Module):
+    """The user's module from an image to features for each of its pixels."""
+
+    wrapped: Wrapped
+    reach: int = eqx.field(static=True)
+    outputs: int = eqx.field(static=True)
+
+    def __init__(self, config: ModelConfig, *, key: PRNGKeyArray) -> None:
+        match config.build_own(key=key):
+            case encoder, int(reach) if reach >= 0:
+                self.wrapped, self.reach = Wrapped(encoder), reach
+            case _:
+                raise et.InputError(
+                    f"{config.builder} must return a pair: the encoder, and how many pixels far it "
+                    "sees. Tiles overlap by that much."
+                )
+        *sides, self.outputs = self.wrapped.output_shape((23, 25, 3))
+        if sides != [23, 25]:
+            raise et.InputError(
+                f"The encoder must keep an image's height and width, but turns 23×25 into {sides}."
+            )

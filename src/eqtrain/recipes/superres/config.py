@@ -12,7 +12,7 @@ from eqtrain import kit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(kit.ModelOptions):
     """The backbone, its tail and the heat field."""
 
     backbone: Literal["edsr", "rdn"] = "edsr"
@@ -57,7 +57,7 @@ class ModelConfig:
     The published weights depend on this."""
 
     def __post_init__(self) -> None:
-        others = "backbone", "tail", "drop_path", "initial_diffusivity", "add_mean"
+        others = "builder", "backbone", "tail", "drop_path", "initial_diffusivity", "add_mean"
         for name, value in vars(self).items():
             if name not in others and value is not None:
                 smallest = min(value, default=0) if isinstance(value, tuple) else value

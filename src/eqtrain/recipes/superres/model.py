@@ -1,6 +1,9 @@
 """The whole model. Images are RGB in [0, 1], and positions are (row, column)."""
 
+import dataclasses
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 import eqtrain as et
 from eqtrain import kit
-from eqtrain.recipes.superres.backbones import EDSR, RDN
+from eqtrain.recipes.superres.backbones import EDSR, RDN, OwnEncoder
 from eqtrain.recipes.superres.config import Config, ModelConfig
 from eqtrain.recipes.superres.convnext import ConvNeXt
 from eqtrain.recipes.superres.field import HeatField
@@ -37,22 +40,24 @@ def locate(
 class Thera(eqx.Module):
     """An encoder (a backbone and a tail), and a heat field that adds detail to each pixel."""
 
-    backbone: EDSR | RDN
+    backbone: EDSR | RDN | OwnEncoder
     tail: ConvNeXt | SwinIR | None
     field: HeatField
     add_mean: bool = eqx.field(static=True)
 
     def __init__(self, config: ModelConfig, *, key: PRNGKeyArray) -> None:
         first, second, third = jax.random.split(key, 3)
-        self.backbone = (EDSR if config.backbone == "edsr" else RDN)(config, key=first)
+        kind = OwnEncoder if config.builder else EDSR if config.backbone == "edsr" else RDN
+        self.backbone = kind(config, key=first)
+        width = self.backbone.outputs if isinstance(self.backbone, OwnEncoder) else config.width
         match config.tail:
             case "air":
                 self.tail = None
             case "plus":
-                self.tail = ConvNeXt(config.width, config.convnext_widths, key=second)
+                self.tail = ConvNeXt(width, config.convnext_widths, key=second)
             case "pro":
-                self.tail = SwinIR(config, key=second)
-        channels = config.width if self.tail is None else self.tail.outputs
+                self.tail = SwinIR(dataclasses.replace(config, width=width), key=second)
+        channels = width if self.tail is None else self.tail.outputs
         self.field = HeatField(channels, config, key=third)
         self.add_mean = config.add_mean
 
@@ -75,7 +80,10 @@ class Thera(eqx.Module):
         Only training with the `pro` tail needs the key, for stochastic depth.
         """
         x = (source - MEAN[None, None]) / STD
-        x = self.backbone(x.astype(self.backbone.entry.weight.dtype))
+        if isinstance(self.backbone, OwnEncoder):
+            x = self.backbone.wrapped(x, key=None if key is None else jax.random.fold_in(key, 1))
+        else:
+            x = self.backbone(x.astype(self.backbone.entry.weight.dtype))
         return x if self.tail is None else self.tail(x, key=key)
 
     @et.typechecked
@@ -123,7 +131,7 @@ class Thera(eqx.Module):
         )
 
     def magnify(
-        self, source: Float[Array, "h w 3"], scale: int
+        self, source: Float[Array, "h w 3"], scale: int, encoding: Array | None = None
     ) -> Float[Array, "scale*h scale*w 3"]:
         """Enlarges `source` by a whole factor, all at once rather than in tiles."""
         steps, (rows, columns) = (
@@ -131,7 +139,8 @@ class Thera(eqx.Module):
             source.shape[:2],
         )
         starts = jnp.zeros(rows), jnp.zeros(columns)
-        return self.decode(source, self.encode(source), *starts, steps, steps, 1 / scale**2)
+        encoding = self.encode(source) if encoding is None else encoding
+        return self.decode(source, encoding, *starts, steps, steps, 1 / scale**2)
 
     def _to_colour(
         self, values: Float[Array, "*places 3"], source: Array
@@ -145,8 +154,10 @@ def _grid_points(rows: Float[Array, " h"], columns: Float[Array, " w"]) -> Float
     return jnp.stack(jnp.meshgrid(rows, columns, indexing="ij"), axis=-1).reshape(-1, 2)
 
 
-def load(run_dir: str | Path, weights: kit.Weights = "best") -> tuple[Thera, None, Config]:
+def load(
+    run_dir: str | Path, weights: kit.Weights = "best", *, model: Callable[..., Any] | None = None
+) -> tuple[Thera, None, Config]:
     """A run's model in inference mode, its layer state, and its configuration."""
-    config = Config.of_run(run_dir)
+    config = Config.of_run(run_dir).with_model(model)
     like = eqx.filter_eval_shape(Thera, config.model, key=jax.random.key(0))
     return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), None, config

@@ -1,6 +1,7 @@
 """Training the super-resolution model."""
 
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from eqtrain.recipes.superres.model import Thera
 from eqtrain.recipes.superres.pictures import log_pictures
 
 
-def train(config: Config, data: Any = None) -> et.Result:
+def train(
+    config: Config, data: Any = None, *, model: Callable[..., Any] | None = None
+) -> et.Result:
     """Trains the model, or resumes its run.
 
     `data` replaces `config.data`, and may be anything that `open_images` takes.
+    `model` builds a network of your own, as the recipe's page describes.
     """
-    config = config.inherit("model", but=("model.drop_path",))
+    config = config.with_model(model).inherit("model", but=("model.drop_path",))
     train_images, valid_images, test_images = open_data(config, data)
     loader = training_loader(config, train_images)
     step = make_step(config, loader)
@@ -34,6 +38,11 @@ def train(config: Config, data: Any = None) -> et.Result:
         test=test_images and evaluation_loader(config, test_images),
         pictures=log_pictures(config, step, valid_images) if valid_images else None,
     )
+    if result.step and (gain := result.valid.get("psnr_gain", 0)) < 0:
+        config.warn_of_result(
+            f"After step {result.step} the model is {-gain:.2f} dB worse than bicubic "
+            "interpolation. Train for longer, or try another rate (--find-rate)."
+        )
     # The images of a packed store or an array are no files, and cannot serve as the example.
     image = (valid_images or train_images).name(0)
     arguments = [str(config.run_dir), image] if Path(image).is_file() else ["--help"]

@@ -16,11 +16,11 @@ from tyro.conf import arg
 import eqtrain as et
 from eqtrain import kit
 from eqtrain.data import open_images, read_image, read_profile, write_csv
-from eqtrain.recipes.superres.config import PRESETS, Config
+from eqtrain.recipes.superres.config import PRESETS, Config, ModelConfig
 from eqtrain.recipes.superres.data import open_data
 from eqtrain.recipes.superres.files import destinations, enlarge
 from eqtrain.recipes.superres.metrics import score
-from eqtrain.recipes.superres.model import load
+from eqtrain.recipes.superres.model import Thera, load
 from eqtrain.recipes.superres.original import convert
 from eqtrain.recipes.superres.train import make_step
 from eqtrain.recipes.superres.upscaling import Upscaler
@@ -145,35 +145,48 @@ def import_(checkpoint: Path, run_dir: Path, /) -> None:
         checkpoint: A file such as model.pkl.
         run_dir: The folder to make.
     """
-    arrays = kit.unpickle_arrays(checkpoint, "model", "params")
-    model, sizes = convert({"/".join(keys): x for keys, x in arrays.items()}, checkpoint)
+
+    def converted(arrays: dict[tuple[str, ...], np.ndarray]) -> tuple[Thera, ModelConfig]:
+        named = {"/".join(keys).removeprefix("params/"): x for keys, x in arrays.items()}
+        return convert(named, checkpoint)
+
+    model, sizes = converted(kit.unpickle_arrays(checkpoint, "model", "params"))
+    adam = kit.unpickle_adam(checkpoint, lambda arrays: converted(arrays)[0])
     config = dataclasses.replace(PRESETS["original"], model=sizes, run_dir=run_dir)
-    kit.write_run(config, model, make_step)
-    print(f"Wrote {run_dir}, with {sizes.backbone} and the {sizes.tail} tail.")
+    kit.write_run(config, model, make_step, adam=adam)
+    step = f", at step {adam[0]:,}" if adam else ""
+    print(f"Wrote {run_dir}, with {sizes.backbone} and the {sizes.tail} tail{step}.")
 
 
 VERBS = upscale, evaluate, import_
 
 
-def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
-    """The function that `eqtrain export` writes, and an example of its input.
+def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], Any]:
+    """The function that `eqtrain export` writes, and the shape of its input.
 
-    It maps a batch of uint8 patches to a dictionary of their enlargements: `x2`, `x3` and `x4`.
+    It maps a batch of uint8 images to a dictionary of their enlargements: `x2`, `x3` and `x4`.
     """
     model, _, config = load(run_dir, weights)
 
-    def magnify(patch: UInt8[Array, "side side 3"]) -> dict[str, Array]:
-        larger = {f"x{scale}": model.magnify(patch / 255, scale) for scale in _EXPORTED_SCALES}
+    def magnify(image: UInt8[Array, "height width 3"]) -> dict[str, Array]:
+        encoding = model.encode(source := image / 255)
+        larger = {f"x{n}": model.magnify(source, n, encoding) for n in _EXPORTED_SCALES}
         return jax.tree.map(lambda x: jnp.rint(255 * x.clip(0, 1)).astype(jnp.uint8), larger)
 
-    return jax.vmap(magnify), np.zeros((1, config.patch.size, config.patch.size, 3), np.uint8)
+    least = [f"{side} >= {_least_side(config)}" for side in ("height", "width")]
+    shape = jax.export.symbolic_shape("batch, height, width, 3", constraints=least)
+    return jax.vmap(magnify), jax.ShapeDtypeStruct(shape, np.uint8)
 
 
-def describe(config: Config) -> dict[str, Any]:
+def _least_side(config: Config) -> int:
+    return config.model.swin_window if config.model.tail == "pro" else 1
+
+
+def describe(config: Config, weights: kit.Weights) -> dict[str, Any]:
     """What a user of an export must know about `serving`."""
     return {
-        "takes": "uint8 RGB patches (batch, size, size, 3), cut from an image and not resized",
-        "gives": "each patch in uint8, enlarged by each of the scales",
+        "takes": f"uint8 RGB (batch, height, width, 3), with sides from {_least_side(config)} up",
+        "gives": "each image in uint8, enlarged by each of the scales",
         "size": config.patch.size,
         "scales": _EXPORTED_SCALES,
     }

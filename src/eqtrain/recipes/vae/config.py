@@ -12,7 +12,7 @@ from eqtrain.recipes.vae import minivae_yaml
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(kit.ModelOptions):
     """The encoder and the decoder. Each has one residual block for each width and stride."""
 
     encoder_widths: tuple[int, ...] = (32, 32, 32)
@@ -37,7 +37,7 @@ class ModelConfig:
                     f"--model.{half}-widths is {widths} and --model.{half}-strides is {strides}, "
                     "but each block needs one positive width and one stride of 1 or 2."
                 )
-        if math.prod(self.decoder_strides) != self.stride:
+        if math.prod(self.decoder_strides) != math.prod(self.encoder_strides):
             raise et.InputError(
                 f"The encoder shrinks images by {self.stride}, but the decoder enlarges them by "
                 f"{math.prod(self.decoder_strides)}. Give --model.encoder-strides and "
@@ -50,7 +50,7 @@ class ModelConfig:
     @property
     def stride(self) -> int:
         """The factor by which the latent grid's sides are smaller than the image's."""
-        return math.prod(self.encoder_strides)
+        return 1 if self.builder else math.prod(self.encoder_strides)
 
     def require_size(self, height: int, width: int) -> None:
         """Raises unless the total stride divides both sides, and suggests the nearest sizes."""
@@ -115,8 +115,6 @@ class Config(kit.ImageTrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.size is not None:
-            self.model.require_size(*self.size)
         if not 0 <= self.alpha <= 1:
             raise et.InputError(f"alpha must lie in [0, 1], but is {self.alpha}.")
         kit.require_at_least(0, kl_warmup=self.kl_warmup)

@@ -30,6 +30,7 @@ def complete_config(config: Config, images: ImageSource) -> Config:
     multiple of the model's stride.
     """
     sides, stride = images.usual_size(), config.model.stride
+    config.model.require_size(*config.size or (stride, stride))
     scale = min(1, _LARGEST_DEFAULT_SIDE / max(sides))
     nearest = tuple(max(1, int(side * scale / stride + 0.5)) * stride for side in sides)
     return config.settle(image_size=config.image_size or nearest, channels=images.channels)

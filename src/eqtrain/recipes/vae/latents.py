@@ -25,7 +25,7 @@ def write_latents(
 
 
 def read_latents(
-    path: Path, shape: tuple[int, int, int]
+    path: Path, shape: tuple[int, ...]
 ) -> tuple[list[str], Float[np.ndarray, "count h w latent"]]:
     """The names and the latents of this `shape` in a file. Without names, they are empty."""
     arrays = read_arrays(path)

@@ -116,6 +116,7 @@ def translate(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
             "name": "adamw",
             "momentum": 0.9,
             "beta2": 0.999,
+            "decay_share": et.OptimizerConfig.decay_share,
             "schedule": "constant" if theirs["total_steps"] is None else "cosine",
             "learning_rate": theirs["peak_learning_rate"],
             "final_rate": theirs["end_learning_rate"],

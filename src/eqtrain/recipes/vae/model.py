@@ -1,8 +1,9 @@
 """The autoencoder. Images lie in [-1, 1], and the latent is a grid."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,7 +14,7 @@ import eqtrain as et
 from eqtrain import kit
 from eqtrain.recipes.vae.config import Config, ModelConfig
 from eqtrain.recipes.vae.layers import EPSILON, GAIN, Block
-from eqtrain.vision import Conv, LayerNorm
+from eqtrain.vision import Conv, LayerNorm, Wrapped
 
 
 class Tower(eqx.Module):
@@ -66,17 +67,24 @@ class Tower(eqx.Module):
 class VAE(eqx.Module):
     """A convolutional VAE for images of one shape. Keys are needed only for dropout."""
 
-    encoder: Tower
-    decoder: Tower
+    encoder: Tower | Wrapped
+    decoder: Tower | Wrapped
     image_shape: tuple[int, int, int] = eqx.field(static=True)
-    latent_shape: tuple[int, int, int] = eqx.field(static=True)
+    latent_shape: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(
         self, config: ModelConfig, image_shape: tuple[int, int, int], *, key: PRNGKeyArray
     ) -> None:
         height, width, channels = self.image_shape = image_shape
+        if config.builder:
+            self.encoder, self.decoder, self.latent_shape = _own_halves(config, image_shape, key)
+            return
         config.require_size(height, width)
-        self.latent_shape = height // config.stride, width // config.stride, config.latent_channels
+        grid = self.latent_shape = (
+            height // config.stride,
+            width // config.stride,
+            config.latent_channels,
+        )
         encoder_key, decoder_key = jax.random.split(key)
         self.encoder = Tower(
             image_shape,
@@ -89,7 +97,7 @@ class VAE(eqx.Module):
             key=encoder_key,
         )
         self.decoder = Tower(
-            self.latent_shape,
+            grid,
             config.decoder_widths,
             config.decoder_strides,
             channels,
@@ -101,25 +109,25 @@ class VAE(eqx.Module):
     @et.typechecked
     def encode(
         self, image: Float[Array, "height width channels"], *, key: PRNGKeyArray | None = None
-    ) -> tuple[Float[Array, "h w latent"], Float[Array, "h w latent"]]:
+    ) -> tuple[Float[Array, "*latent"], Float[Array, "*latent"]]:
         """The mean of the posterior, and the logarithm of its standard deviation."""
-        mean, log_std = jnp.split(self.encoder(image, key=key), 2, axis=-1)
+        mean, log_std = jnp.split(self.encoder(image, key=key).astype(jnp.float32), 2, axis=-1)
         return mean, log_std
 
     @et.typechecked
     def decode(
-        self, latent: Float[Array, "h w latent"], *, key: PRNGKeyArray | None = None
+        self, latent: Float[Array, "*latent"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "height width channels"]:
         """The image that a latent grid stands for."""
-        return jnp.tanh(self.decoder(latent, key=key))
+        return jnp.tanh(self.decoder(latent, key=key).astype(jnp.float32)).reshape(self.image_shape)
 
     @et.typechecked
     def __call__(
         self, image: Float[Array, "height width channels"], *, key: PRNGKeyArray
     ) -> tuple[
         Float[Array, "height width channels"],
-        Float[Array, "h w latent"],
-        Float[Array, "h w latent"],
+        Float[Array, "*latent"],
+        Float[Array, "*latent"],
     ]:
         """Reconstructs `image` from one draw of its posterior.
 
@@ -136,8 +144,32 @@ class VAE(eqx.Module):
         return self.decode(jax.random.normal(key, self.latent_shape))
 
 
-def load(run_dir: str | Path, weights: kit.Weights = "best") -> tuple[VAE, None, Config]:
+def _own_halves(
+    config: ModelConfig, image_shape: tuple[int, int, int], key: PRNGKeyArray
+) -> tuple[Wrapped, Wrapped, tuple[int, ...]]:
+    """The user's encoder and decoder, and the shape of the latent between them."""
+    halves = config.build_own(image_shape, key=key)
+    if not (isinstance(halves, tuple | list) and len(halves) == 2):
+        raise et.InputError(f"{config.builder} must return a pair: the encoder and the decoder.")
+    encoder, decoder = map(Wrapped, halves)
+    *grid, both = encoder.output_shape(image_shape)
+    if both % 2:
+        raise et.InputError(
+            f"The encoder's last axis has {both} numbers. It needs an even count: the means, and "
+            "then as many logarithms of standard deviations."
+        )
+    decoded = decoder.output_shape(latent_shape := (*grid, both // 2))
+    if decoded not in (image_shape, (math.prod(image_shape),)):
+        raise et.InputError(
+            f"The decoder must put out {image_shape}, flat or not, but gives {decoded}."
+        )
+    return encoder, decoder, latent_shape
+
+
+def load(
+    run_dir: str | Path, weights: kit.Weights = "best", *, model: Callable[..., Any] | None = None
+) -> tuple[VAE, None, Config]:
     """A run's model in inference mode, its layer state, and its configuration."""
-    config = Config.of_run(run_dir)
+    config = Config.of_run(run_dir).with_model(model)
     like = eqx.filter_eval_shape(VAE, config.model, config.image_shape, key=jax.random.key(0))
     return eqx.nn.inference_mode(et.load_weights(run_dir, like, which=weights)), None, config

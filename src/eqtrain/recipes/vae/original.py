@@ -28,8 +28,8 @@ _PATHS = {
 }
 
 
-def read_checkpoint(folder: Path) -> tuple[VAE, Config]:
-    """The model in the checkpoint `folder`, and its configuration. No pickle is run."""
+def read_checkpoint(folder: Path) -> tuple[VAE, Config, tuple[int, VAE, VAE] | None]:
+    """The model in the checkpoint `folder`, its configuration and its Adam. No pickle is run."""
     settings, weights = folder / "config.yaml", folder / "params.pkl"
     if absent := [path.name for path in (settings, weights) if not path.is_file()]:
         raise et.InputError(
@@ -41,10 +41,14 @@ def read_checkpoint(folder: Path) -> tuple[VAE, Config]:
     # The strides cannot be told from the weights, so the model's sizes come from the settings.
     config = et.load_config(Config, settings)
     like = eqx.filter_eval_shape(VAE, config.model, config.image_shape, key=jax.random.key(0))
-    parameters = {"/".join(keys): x for keys, x in kit.unpickle_arrays(weights).items()}
     advice = "Were the weights saved with this config.yaml, and by an unchanged MiniVAE?"
-    model = kit.fill_weights(like, parameters, rename=translate, origin=weights, advice=advice)
-    return model, config
+
+    def convert(arrays: dict[tuple[str, ...], np.ndarray]) -> VAE:
+        named = {"/".join(keys): x for keys, x in arrays.items()}
+        return kit.fill_weights(like, named, rename=translate, origin=weights, advice=advice)
+
+    model = convert(kit.unpickle_arrays(weights))
+    return model, config, kit.unpickle_adam(folder / "opt_state.pkl", convert)
 
 
 def translate(name: str, array: np.ndarray) -> tuple[str, np.ndarray]:

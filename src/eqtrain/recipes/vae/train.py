@@ -1,6 +1,7 @@
 """Training the VAE."""
 
 import shlex
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,12 +14,17 @@ from eqtrain.recipes.vae.model import VAE
 from eqtrain.recipes.vae.pictures import log_pictures
 
 
-def train(config: Config, data: Any = None) -> et.Result:
+def train(
+    config: Config, data: Any = None, *, model: Callable[..., Any] | None = None
+) -> et.Result:
     """Trains the VAE, or resumes its run.
 
     `data` replaces `config.data`, and may be anything that `open_images` takes.
+    `model` builds a network of your own, as the recipe's page describes.
     """
-    config = config.inherit("image_size", "channels", "model", but=("model.dropout",))
+    config = config.with_model(model).inherit(
+        "image_size", "channels", "model", but=("model.dropout",)
+    )
     train_images, valid_images, test_images = open_data(config, data)
     config = complete_config(config, train_images)
     loader = make_loader(config, train_images)

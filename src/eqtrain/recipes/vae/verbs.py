@@ -195,13 +195,14 @@ def import_(checkpoint: Path, run_dir: Path, /) -> None:
         checkpoint: The folder that holds config.yaml and params.pkl.
         run_dir: The folder to make.
     """
-    model, config = read_checkpoint(checkpoint.parent if checkpoint.is_file() else checkpoint)
+    model, config, adam = read_checkpoint(checkpoint.parent if checkpoint.is_file() else checkpoint)
     kit.write_run(
         dataclasses.replace(config, run_dir=run_dir),
         model,
         lambda config, loader: config.make_step(make_loss(config), loader),
+        adam=adam,
     )
-    print(f"Wrote {run_dir}, with the weights and settings but not the optimiser's state.")
+    print(f"Wrote {run_dir}, {f'at step {adam[0]:,}' if adam else 'with a fresh optimiser'}.")
     print(f"Draw from it with: eqtrain vae generate {shlex.quote(str(run_dir))}")
 
 
@@ -222,7 +223,7 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np
     return jax.vmap(autoencode), np.zeros((1, *model.image_shape), np.uint8)
 
 
-def describe(config: Config) -> dict[str, Any]:
+def describe(config: Config, weights: kit.Weights) -> dict[str, Any]:
     """What a user of an export must know about `serving`."""
     return {
         "takes": "uint8 (batch, height, width, channels), resized. It applies mean and std itself.",

@@ -1,6 +1,7 @@
 """A progress bar on a terminal, plain lines elsewhere, and the same lines in `log.txt`."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,9 +14,24 @@ from eqtrain.run.logs.columns import numbered_parts
 from eqtrain.run.pictures import Pixels
 from eqtrain.store.folder import RunFolder
 
+_LEAST_CELLS = 10
+
 
 class _Bar(tqdm):
     monitor_interval = 0  # Its monitor thread would outlive the run.
+
+    @property
+    def format_dict(self) -> dict[str, Any]:
+        """Metrics that would squeeze the bar are left out, the last ones first."""
+        values: Any = super().format_dict
+        metrics, room = (values["postfix"] or "").split("  "), values["ncols"] or math.inf
+        unfitted = values | {"ncols": None, "bar_format": "{l_bar}{r_bar}"}
+        while metrics:
+            line = self.format_meter(**unfitted | {"postfix": "  ".join(metrics)})
+            if len(line) + _LEAST_CELLS <= room:
+                break
+            metrics.pop()
+        return values | {"postfix": "  ".join(metrics)}
 
 
 class Console:

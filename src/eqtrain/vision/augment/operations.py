@@ -1,7 +1,7 @@
 """The operations that RandAugment draws from. Each describes its change as an `Edit`."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ class Given(NamedTuple):
     """The image's height and width."""
     counts: Int[Array, "channels 256"]
     """The histogram of each channel."""
-    strength: float
+    strength: Any
     """RandAugment's magnitude divided by 10, so usually between 0 and 1."""
     uniform: Float[Array, " 4"]
     """Independent draws from [0, 1)."""

@@ -12,6 +12,7 @@ from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.augment import mixing, regions
+from eqtrain.vision.augment.autoaugment import autoaugment
 from eqtrain.vision.augment.edits import to_bytes
 from eqtrain.vision.augment.randaugment import RandAugment
 from eqtrain.vision.preprocessing import Preprocessing
@@ -20,7 +21,7 @@ from eqtrain.vision.preprocessing import Preprocessing
 # `late`), but not in both places.
 _POLICY = re.compile(
     r"(?P<cutmix>_cutmix)?(?P<mixup>_mixup(_(?P<alpha>\d*\.?\d+))?)?(?(cutmix)|(?P<late>_cutmix)?)"
-    r"(_randaugment_(?P<code>\d+))?"
+    r"(_randaugment_(?P<code>\d+)|(?P<auto>_autoaugment))?"
 )
 
 
@@ -36,6 +37,7 @@ class Augmentation:
         flip: Whether to swap left and right, half of the time.
         jitter: The strength of `color_jitter`.
         randaugment: The `RandAugment` to apply after the colour jitter.
+        autoaugment: Whether to apply AutoAugment's policy for ImageNet in its place.
         mixup: The alpha of mixup, or `None` for no mixup.
         cutmix: Whether to use CutMix. If mixup is on too, the first half of each batch gets mixup
             and the second half CutMix.
@@ -56,6 +58,7 @@ class Augmentation:
     flip: bool = False
     jitter: float = 0.0
     randaugment: RandAugment | None = None
+    autoaugment: bool = False
     mixup: float | None = None
     cutmix: bool = False
     mix_first: bool = False
@@ -67,6 +70,8 @@ class Augmentation:
             raise InputError(f"crop_area is two rising shares in (0, 1], not {self.crop_area}.")
         if self.mixup is not None and not self.mixup > 0:
             raise InputError(f"Mixup's alpha must be positive, but is {self.mixup}.")
+        if self.autoaugment and self.randaugment is not None:
+            raise InputError("autoaugment takes the place of randaugment. Give only one.")
         if not 0 <= self.erase <= 1:
             raise InputError(f"erase is a probability, but is {self.erase}.")
 
@@ -75,8 +80,8 @@ class Augmentation:
         """Builds an augmentation from a policy string. `options` set the other fields.
 
         The policy is `none`, or any of `cutmix`, `mixup[_ALPHA]` and `randaugment_K`, joined by
-        `_`. Up to 100, K is the magnitude of a RandAugment with two layers. Above 100, its
-        hundreds are the number of layers, and the rest is the magnitude.
+        `_`. `autoaugment` may replace the last. Up to 100, K is the magnitude of a RandAugment with
+        two layers. Above 100, its hundreds are the number of layers, and the rest is the magnitude.
 
         >>> parsed = et.vision.Augmentation.parse("cutmix_mixup_0.4_randaugment_415")
         >>> parsed.mixup, parsed.randaugment.layers, parsed.randaugment.magnitude
@@ -86,13 +91,16 @@ class Augmentation:
         if not match:
             raise InputError(
                 f"The augmentation cannot be {policy!r}. Give none, or join any of cutmix, "
-                "mixup[_ALPHA] and, last, randaugment_K, as in cutmix_mixup_randaugment_405."
+                "mixup[_ALPHA] and, last, autoaugment or randaugment_K, as in "
+                "cutmix_mixup_randaugment_405."
             )
         if match["code"]:
             if options.get("randaugment") is not None:
                 warn(f"The policy {policy!r} replaces the option randaugment. Give only one.")
             code = int(match["code"])
             options["randaugment"] = RandAugment(*(divmod(code, 100) if code > 100 else (2, code)))
+        if match["auto"]:
+            options["autoaugment"] = True
         alpha = float(match["alpha"] or 0.2) if match["mixup"] else None
         return Augmentation(mixup=alpha, cutmix=bool(match["cutmix"] or match["late"]), **options)
 
@@ -138,6 +146,8 @@ class Augmentation:
         jitter_key, randaugment_key = jax.random.split(key)
         if self.jitter:
             image = regions.color_jitter(image, jitter_key, self.jitter)
+        if self.autoaugment:
+            return autoaugment(image, randaugment_key)
         return image if self.randaugment is None else self.randaugment(image, randaugment_key)
 
     def _mix(

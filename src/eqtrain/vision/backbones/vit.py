@@ -33,16 +33,15 @@ class ViT(Backbone):
         dropout: float = 0.0,
         drop_path: float = 0.0,
         epsilon: float = 1e-6,
+        layer_scale: float | None = None,
         key: PRNGKeyArray,
     ) -> None:
         patch_key, position_key, *keys = jax.random.split(key, 2 + depth)
         self.patches = Patches(image_shape, patch_size, width, key=patch_key)
         self.class_token = jnp.zeros((1, width))
         self.positions = normal(position_key, (1 + self.patches.count, width), 0.02)
-        self.blocks = [
-            Block(width, heads, epsilon=epsilon, dropout=dropout, drop_path=drop_path, key=key)
-            for key in keys
-        ]
+        branches = {"dropout": dropout, "drop_path": drop_path, "layer_scale": layer_scale}
+        self.blocks = [Block(width, heads, epsilon=epsilon, **branches, key=key) for key in keys]
         self.norm, self.features = LayerNorm(width, epsilon), width
 
     @typechecked

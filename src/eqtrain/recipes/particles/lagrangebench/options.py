@@ -74,6 +74,7 @@ _FIXED = {
     "optimizer.name": "adamw",
     "optimizer.momentum": 0.9,
     "optimizer.beta2": 0.999,
+    "optimizer.decay_share": et.OptimizerConfig.decay_share,
     "optimizer.schedule": "exponential",
     "optimizer.warmup": 0,
     "optimizer.weight_decay": 1e-8,

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -45,6 +46,20 @@ class Simulator(eqx.Module):
     def with_state(self, state: eqx.nn.State | None) -> "Simulator":
         """This model for inference with a layer state, as a function of the graph alone."""
         return self if state is None else _WithState(eqx.nn.inference_mode(self), state)
+
+
+class OwnSimulator(Simulator):
+    """Any module from a graph to each particle's normalised acceleration."""
+
+    network: Callable[[Graph], Array]
+
+    def forward(self, graph: Graph) -> Float[Array, "particles dim"]:
+        output, wanted = self.network(graph), graph.velocities[:, 0].shape
+        if output.shape != wanted:
+            raise et.InputError(
+                f"The model must give {wanted}, a vector a particle, not {output.shape}."
+            )
+        return output
 
 
 class _WithState(Simulator):

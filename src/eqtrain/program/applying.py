@@ -1,0 +1,81 @@
+"""One pass of an image model over images: its outputs, or its backbone's features."""
+
+import functools
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from tqdm import tqdm
+
+from eqtrain.data.images.dataset import ImageSource
+from eqtrain.step.loss import Context
+from eqtrain.vision.preprocessing import Preprocessing
+
+Rows = Int[np.ndarray, " readable"]
+
+_BATCHES_AT_ONCE = 32
+
+
+def readable_outputs(
+    predict: Callable[[ImageSource], Any], images: ImageSource, batch_size: int
+) -> tuple[Rows, Any]:
+    """The rows of the images that could be read, and what `predict` gives for those."""
+    rows, whole = np.arange(len(images)), images
+    if len(images) > batch_size and len(images) % batch_size:
+        # A smaller last batch would be compiled by itself, which takes longer than filling it.
+        whole = images.select(np.resize(rows, math.ceil(len(rows) / batch_size) * batch_size))
+    outputs = predict(whole)
+    if images.replaced:
+        rows = np.flatnonzero([images.name(row) not in images.replaced for row in rows.tolist()])
+    return rows, jax.tree.map(lambda x: x[rows], outputs)
+
+
+@functools.cache
+def features_fn(preprocessing: Preprocessing) -> Callable[..., Float[Array, "batch features"]]:
+    def features(model: Any, batch: Any, key: Any, state: Any, *, context: Context) -> Array:
+        inputs = context.cast(preprocessing.normalize(batch["image"]))
+        return jax.vmap(lambda x: model.backbone(x, state)[0])(inputs).astype(jnp.float32)
+
+    return features
+
+
+def gather_features(
+    apply: Callable[[ImageSource], tuple[Rows, np.ndarray]],
+    sources: Sequence[ImageSource],
+    width: int,
+    batch_size: int,
+    *,
+    quiet: bool,
+) -> tuple[list[ImageSource], Float[np.ndarray, "images width"]]:
+    """The readable images of each source, and all their features, which lie in a scratch file."""
+    total, done, readable = sum(map(len, sources)), 0, []
+    with tempfile.TemporaryFile() as file:
+        features = np.memmap(file, np.float32, "w+", shape=(total, width))
+    with tqdm(total=total, unit="image", leave=False, disable=quiet or None) as bar:
+        for images in sources:
+            kept, at_once = [], _BATCHES_AT_ONCE * batch_size
+            for start in range(0, len(images), at_once):
+                rows = np.arange(start, min(start + at_once, len(images)))
+                size = max(len(rows), min(batch_size, total))
+                found, values = apply(images.select(np.resize(rows, size)))
+                found = found[found < len(rows)]
+                features[done : done + len(found)] = values[: len(found)]
+                kept.append(rows[found])
+                done += len(found)
+                bar.update(len(rows))
+            rows = np.concatenate(kept)
+            readable.append(images if len(rows) == len(images) else images.select(rows))
+    return readable, features[:done]
+
+
+def is_random(backbone: Any) -> bool:
+    def is_dropout(node: Any) -> bool:
+        return isinstance(node, eqx.nn.Dropout)
+
+    return any(is_dropout(x) and x.p > 0 for x in jax.tree.leaves(backbone, is_leaf=is_dropout))
