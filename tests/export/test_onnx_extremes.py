@@ -125,6 +125,7 @@ def test_the_cases_cover_the_rules():
         "add_any",
         "copy",
         "dim_as_value",
+        "iota",
         "name",
         "sharding_constraint",
         "stop_gradient",

@@ -25,7 +25,7 @@ def write(folder, model, state, preprocessing):
 @pytest.mark.parametrize(
     ("name", "options", "crop"),
     [
-        ("resnet18", {"symmetric_padding": True}, "crop_resize_0.9"),
+        ("resnet18", {"symmetric_padding": True}, "timm_center_0.9"),
         ("vit_ti_patch16", VIT, "resize_crop_1.0"),
     ],
 )

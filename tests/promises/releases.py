@@ -22,7 +22,8 @@ def assert_ends_as_unbroken(release, name):
     assert (end["step"], end["stopped"]) == (expected["step"], "completed")
     for split in ("train", "valid"):
         for metric, value in expected[split].items():
-            np.testing.assert_allclose(end[split][metric], value, 2e-3, 1e-7, err_msg=metric)
+            if metric != "top5":  # Of five classes or fewer, it is no longer reported.
+                np.testing.assert_allclose(end[split][metric], value, 2e-3, 1e-7, err_msg=metric)
 
 
 def edit(path, old, new):

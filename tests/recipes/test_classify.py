@@ -104,7 +104,9 @@ def test_predict_writes_the_truth_and_the_loss_where_they_are_known(
     assert [row["truth"].lstrip("'") for row in rows] == [
         Path(x["image"]).parent.name for x in rows
     ]
-    assert np.mean([float(row["loss"]) for row in rows]) == pytest.approx(valid["loss"], 1e-4)
+    losses, chances = ([float(row[name]) for row in rows] for name in ("loss", "probability"))
+    assert valid["top1"] == 1
+    np.testing.assert_allclose(losses, -np.log(chances), atol=1e-5)
 
     files, labels = sorted(photos.glob("green/*"))[:8], ["", "pink", "blå", *["green"] * 5]
     et.data.write_csv(tmp_path / "a.csv", ["file", "label"], zip(files, labels, strict=True))
@@ -245,7 +247,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos, tmp_path):
         command("classify train", TINY, *flags, "--run-dir", tmp_path / "run")
     (tmp_path / "model.safetensors").unlink()  # The run needs it no more.
     model, state, config = load(tmp_path / "run")
-    assert (config.model.name, config.model.crop) == ("resnet18", "crop_resize_0.95")
+    assert (config.model.name, config.model.crop) == ("resnet18", "timm_center_0.875")
     running = state.get(model.backbone.norm.statistics)
     np.testing.assert_array_equal(running["mean"], tensors["bn1.running_mean"])
     np.testing.assert_array_equal(model.backbone.norm.weight, tensors["bn1.weight"])
@@ -267,7 +269,7 @@ def test_fine_tuning_in_bf16_moves_the_whole_model(photos, tmp_path):
         ("--model.name vgg", "There is no model 'vgg'"),
         ("--model.heads 2", "resnet4 has no option heads"),
         ("--model.mean 0.5 0.5", "Give each one value, or one for each channel"),
-        ("--augment.policy autoaugment", "cannot be 'autoaugment'"),
+        ("--augment.policy trivial", "cannot be 'trivial'"),
         ("--classes green blå", "no class '=red'"),
         ("--steps 5years", "Give steps, as 100, or epochs"),
         ("--label-smoothing 1", "label_smoothing must lie"),

@@ -134,19 +134,20 @@ def test_an_imported_run_goes_on_with_its_step_and_its_moments(reference, tmp_pa
     model, _, config = load(run)
     step = config.make_step(make_loss(config), config.make_loader(range(config.batch_size)))
     state = et.load_state(run, step.init(model, key=models.KEY))
+    steps = Config.of_run(run, as_given=True).steps
     count, mean, square = et.kit.unpickle_adam(Path("checkpoint/opt_state.pkl"), dict)
     adam, name = state.opt_state.inner_state[1], ("vae/~encode/encoder/conv_in", "w")
     assert (count, state.step, adam.count, state.opt_state.count) == (4, 4, 4, 4)
     np.testing.assert_array_equal(adam.mu.encoder.conv_in.weight, mean[name])
     np.testing.assert_array_equal(adam.nu.encoder.conv_in.weight, square[name])
-    flags = "--data store --steps 5 --batch-size 2 --valid-fraction 0 --accept-changes"
+    flags = "--data store --devices 1 --steps 5 --batch-size 2 --valid-fraction 0 --accept-changes"
     command("resume", run, flags)
     (row,) = read_csv(run / "train.csv")
-    optimizer = config.optimizer
-    assert optimizer.warmup > 4
-    assert float(row["learning_rate"]) == pytest.approx(
-        optimizer.learning_rate * 4 / optimizer.warmup
-    )
+    peak, final = config.optimizer.learning_rate, config.optimizer.final_rate
+    cosine = (1 + np.cos(np.pi * 2 / (steps - 2))) / 2
+    assert config.optimizer.warmup == 2
+    assert row["step"] == "5"
+    assert float(row["learning_rate"]) == pytest.approx(final + (peak - final) * cosine, 1e-4)
 
 
 def test_the_shipped_settings_are_the_preset(tmp_path):

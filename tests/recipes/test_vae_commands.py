@@ -76,7 +76,7 @@ def test_resume_can_raise_the_steps_and_refuses_another_rate(run_dir, tmp_path, 
     with pytest.raises(SystemExit, match="1"):
         command("resume", moved, "--optimizer.learning-rate", 0.1, "--seed", 1)
     printed = capsys.readouterr().err
-    assert "optimizer.learning_rate: stored 0.003, given 0.1" in printed
+    assert "optimizer.learning_rate: stored 0.008, given 0.1" in printed
     assert "seed: stored 0, given 1" in printed
     command("resume", moved, "--steps", 30)
     assert "keeps to its schedule of 20 steps" in capsys.readouterr().err

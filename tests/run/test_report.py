@@ -109,7 +109,7 @@ def test_a_recipe_adds_its_review_if_the_data_is_there():
     # The stored confusion matrix has two images of each class, all of them taken for b.
     by_class = rows(part(page, "Scores by class"))
     assert (by_class["a"][:2], by_class["b"][:3]) == (["2", "0.000"], ["2", "1.000", "0.500"])
-    assert len(part(page, "Worst mistakes").findall(".//img")) == 2
+    assert len(part(page, "Worst mistakes, and where the model looks").findall(".//img")) == 4
     assert "images.h5" in text(part(page, "Detailed scores and mistakes"))
 
 
@@ -199,7 +199,7 @@ def test_what_users_have_named_stays_text(monkeypatch):
     for name in ("h1", "h2", "th", "td", "dt", "dd", "b", "p", "figcaption"):
         assert any(MARKUP in text(element) for element in page.iter(name)), name
     assert [svg.get("aria-label") for svg in page.iter("svg")] == [MARKUP, "=1+1"]
-    assert rows(part(page, MARKUP))[MARKUP] == ["0.250", "3", "–"]
+    assert rows(page.findall(".//section")[2])[MARKUP] == ["0.250", "3", "–"]
     assert (pixels(part(page, "Mistakes").find(".//img")) == image).all()
     command("plot", Path(MARKUP))  # Matplotlib would take `$^$` for a faulty formula.
 

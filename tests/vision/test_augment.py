@@ -233,7 +233,9 @@ def test_the_policy_is_parsed(policy, expected):
     assert (parsed.cutmix, parsed.mixup, parsed.randaugment) == expected
 
 
-@pytest.mark.parametrize("policy", ["autoaugment", "randaugment", "randaugment_5_mixup", "mixup_0"])
+@pytest.mark.parametrize(
+    "policy", ["autoaugment_5", "randaugment", "randaugment_5_mixup", "mixup_0"]
+)
 def test_a_bad_policy_is_refused(policy):
     with pytest.raises(et.InputError, match=f"cannot be '{policy}'|alpha must be positive"):
         Augmentation.parse(policy)

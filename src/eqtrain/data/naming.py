@@ -92,12 +92,12 @@ def class_key(name: str) -> str:
     return key if len(key) > 2 and not begun_before_0_3.value else name
 
 
-def spellings(cells: Iterable[str]) -> dict[str, str]:
+def spellings(cells: Iterable[str], *, of_folders: bool = False) -> dict[str, str]:
     """The class that each distinct cell names. Of `Cat` and `cat`, that is the commoner one."""
     counts, usual, found = collections.Counter(cells), {}, {}
     for cell in sorted(counts, key=lambda cell: (-counts[cell], cell.swapcase())):
         # One empty cell makes pandas write a whole column of integers as 1.0, 2.0, ...
-        name = re.sub(r"^(-?\d+)\.0$", r"\1", normalized(cell))
+        name = normalized(cell) if of_folders else re.sub(r"^(-?\d+)\.0$", r"\1", normalized(cell))
         found[cell] = usual.setdefault(class_key(name), name)
     return found
 

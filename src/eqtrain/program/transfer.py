@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 _INPUT = "image_size", "channels"
 _ADAPTERS = "lora", "lora_rank", "lora_alpha"
 _SMALL_SIDE, _AUDITED_SIDE = 64, 64
-_SHARE_WITH_BATCH_NORM, _SHARE_OTHERWISE = 0.3, 0.003
+_SHARE_WITH_BATCH_NORM, _SHARE_OTHERWISE = 0.5, 0.003
 _QUICK: dict[str, Any] = {
     "model.name": "convnet",
     "steps": 900,
@@ -107,6 +107,11 @@ class BackboneTrainConfig(ImageTrainConfig):
     def inherit(self, *names: str, but: tuple[str, ...] = ()) -> Self:
         """Like `TrainConfig.inherit`, and also takes the backbone, its input and its adapters."""
         others = [f"model.{name}" for name in ("pretrained", *TRAINING_OPTIONS)]
+        is_unchosen = self.model.name == self._usual_model and "model.name" not in flags_of(self)
+        if is_unchosen and type(self).model.name == AUTO and self.init_config is not None:
+            return self.settle(**inheritance.changes(self, {"model.name": AUTO})).inherit(
+                *names, but=but
+            )
         config = super().inherit(*_INPUT, "model", *_ADAPTERS, *names, but=(*others, *but))
         if self.init_weights and self.init_config is None and is_run(self.init_weights):
             self._say(

@@ -237,7 +237,7 @@ def test_the_force_file_runs_only_when_a_flag_allows_it_each_time(tmp_path, caps
     assert "valid.fingerprint" in changes
 
 
-def test_metadata_comes_from_the_fluid_of_the_training_split(tmp_path, capsys):
+def test_metadata_comes_from_all_but_the_walls_of_the_training_split(tmp_path, capsys):
     paths = [scenes.falling(seed, frames=frames)[0] for seed, frames in [(0, 203), (1, 9)]]
     paths = [1 + (path - 1) % 1 for path in paths]
     scenes.write_split(tmp_path / "train.h5", [(path, scenes.TYPES) for path in paths])
@@ -246,7 +246,7 @@ def test_metadata_comes_from_the_fluid_of_the_training_split(tmp_path, capsys):
     command("particles metadata", tmp_path, "--periodic --bounds 1 2 1 2 --force 0 -1")
     assert "--overwrite" in refusal(capsys, "particles metadata", tmp_path)
     scene = complete_config(Config(data=tmp_path)).scene
-    moves = [(np.diff(path[:, 3:].astype(float), axis=0) + 0.5) % 1 - 0.5 for path in paths]
+    moves = [(np.diff(path[:, 2:].astype(float), axis=0) + 0.5) % 1 - 0.5 for path in paths]
     velocities = np.concatenate(moves).reshape(-1, 2)
     np.testing.assert_allclose(scene.velocity_mean, velocities.mean(0), 1e-6)
     np.testing.assert_allclose(scene.velocity_std, velocities.std(0), 1e-6)

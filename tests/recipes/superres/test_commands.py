@@ -194,6 +194,11 @@ def test_evaluation_follows_the_protocol(run_dir, photos, tmp_path, capsys):
     assert float(row["psnr_bicubic"]) > 30
 
 
+def test_a_run_that_ends_below_bicubic_says_so(run_dir):
+    gain = json.loads((run_dir / "summary.json").read_text())["valid"]["psnr_gain"]
+    assert f"{-gain:.2f} dB worse than bicubic" in (run_dir / "log.txt").read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_an_onnx_export_takes_any_size(name, tmp_path):

@@ -134,7 +134,8 @@ class Annotations:
                         "label_column if each of those is one class.",
                         *("tag_columns", "label_column"),
                     )
-            spelling = naming.spellings(x for x in cells if x not in gaps)
+            given = (x for x in cells if x not in gaps)
+            spelling = naming.spellings(given, of_folders=field.role == "folder")
             self.classes = naming.sort_classes(spelling.values())
             number = {name: n for n, name in enumerate(self.classes)}
             label_of = {cell: number[own] for cell, own in spelling.items()}

@@ -28,6 +28,14 @@ def from_windows(
     return x.swapaxes(1, 2).reshape(height, -1, windows.shape[-1])
 
 
+def _roll(x: Float[Array, "h w c"], shift: int) -> Float[Array, "h w c"]:
+    """`jnp.roll` along both sides, in operations that ONNX has for any size."""
+    if shift == 0:
+        return x
+    x = jnp.concatenate([x[-shift:], x[:-shift]])
+    return jnp.concatenate([x[:, -shift:], x[:, :-shift]], axis=1)
+
+
 class Block(eqx.Module):
     """A transformer block whose attention stays within windows.
 
@@ -78,8 +86,8 @@ class Block(eqx.Module):
             masked = jnp.where(zone == zone.T, bias, bias - 100) if self.shift else bias
             return self.attention(tokens, tokens, tokens, masked)
 
-        windows = jax.vmap(attend)(to_windows(jnp.roll(x, -self.shift, (0, 1)), side), zones)
-        return jnp.roll(from_windows(windows, side, height), self.shift, (0, 1))
+        windows = jax.vmap(attend)(to_windows(_roll(x, -self.shift), side), zones)
+        return _roll(from_windows(windows, side, height), self.shift)
 
 
 class Group(eqx.Module):
@@ -134,8 +142,11 @@ class SwinIR(eqx.Module):
         self, x: Float[Array, "h w inputs"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "h w outputs"]:
         height, width, _ = x.shape
-        padding = (0, -height % self.window), (0, -width % self.window), (0, 0)
-        start = self.entry(jnp.pad(x, padding, "reflect"))
+        # This form of padding also works if the sides are symbols, as in an export.
+        spare = self.window - 1
+        whole = [(side + spare) // self.window * self.window for side in (height, width)]
+        mirrored = jnp.pad(x, [(0, spare), (0, spare), (0, 0)], "reflect")
+        start = self.entry(jax.lax.dynamic_slice(mirrored, (0, 0, 0), (*whole, x.shape[2])))
         x = self.entry_norm(start)
         for group, group_key in zip(self.groups, split_key(key, len(self.groups)), strict=True):
             x = group(x, key=group_key)

@@ -63,14 +63,18 @@ class TensorBoardLogger:
 
 
 def _size_up_to(path: Path, step: int) -> int:
-    """How many bytes at the start of an event file hold complete events up to `step`."""
+    """How many bytes at the start of an event file hold sound events up to `step`."""
+    from tensorboardX.record_writer import masked_crc32c
+
     size, total, event_class = 0, path.stat().st_size, _event_class()
     with path.open("rb") as file:
         while len(header := file.read(12)) == 12:
             (length,) = struct.unpack("<Q", header[:8])
             if not 0 < length <= total - file.tell() - 4:
                 break
-            if event_class.FromString(file.read(length + 4)[:length]).step > step:
+            event, checksum = file.read(length), file.read(4)
+            is_sound = checksum == struct.pack("<I", masked_crc32c(event))
+            if not is_sound or event_class.FromString(event).step > step:
                 break
             size = file.tell()
     return size
