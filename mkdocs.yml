@@ -15,27 +15,13 @@ validation:
 
 nav:
   - index.md
-  - Learn: [tutorial.md, porting.md, faq.md]
-  - How-to: [how-to.md, clusters.md]
-  - Recipes: [vae.md, classify.md, regress.md, superres.md, particles.md, models.md]
-  - Reference:
-      - step.md
-      - runs.md
-      - steering.md
-      - reports.md
-      - configuration.md
-      - data.md
-      - sampling.md
-      - images.md
-      - formats.md
-      - sharding.md
-      - accelerators.md
-      - ops.md
-      - finetuning.md
-      - export.md
-      - vision.md
-      - api.md
-  - Project: [benchmarks.md, compatibility.md, contributing.md]
+  - Learn: [tutorial.md, photos.md, how-to.md, porting.md, faq.md]
+  - Recipes: [classify.md, regress.md, vae.md, superres.md, particles.md, originals.md]
+  - Training: [step.md, runs.md, steering.md, configuration.md, finetuning.md, reports.md, export.md]
+  - Data: [data.md, sampling.md, images.md, formats.md]
+  - Scaling up: [sharding.md, accelerators.md, clusters.md, ops.md]
+  - Reference: [api.md, vision.md, models.md, stored.md]
+  - Project: [benchmarks.md, changelog.md, compatibility.md, contributing.md]
 
 markdown_extensions:
   - pymdownx.highlight: { noclasses: true }

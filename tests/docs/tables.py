@@ -1,22 +1,18 @@
 """The manual's tables that repeat docstrings, for those who read it without building it.
 
-After you change a summary or an option, `python -m tests.docs.tables` writes them again.
+After you change a summary, `python -m tests.docs.tables` writes them again.
 """
 
-import dataclasses
 import inspect
 import re
 from pathlib import Path
 
 import eqtrain as et
-from eqtrain.config.help import help_of
-from eqtrain.config.values import options_of
 from tests.docs.pages import PAGES
 from tests.promises import interface
 
 SOURCE = Path(et.__file__).parent
 API_ROW = re.compile(r"(?m)^\| \[?`et\.([\w.]+)`.*")
-OPTIONS = re.compile(r"(?m)^\| Field of `FitConfig` .*\n(?:\|.*\n)*")
 
 
 def summary_and_file(name, value):
@@ -41,17 +37,7 @@ def api_page():
     return API_ROW.sub(row, PAGES["api"].read_text(encoding="utf-8"))
 
 
-def runs_page():
-    """The page, with a row for each field of `FitConfig`."""
-    rows = ["| Field of `FitConfig` | Default | Meaning |\n|---|---|---|\n"]
-    for field in options_of(et.FitConfig):
-        default = "Required" if field.default is dataclasses.MISSING else f"`{field.default!r}`"
-        rows.append(f"| `{field.name}` | {default} | {help_of(et.FitConfig, field.name)} |\n")
-    before, after = OPTIONS.split(PAGES["runs"].read_text(encoding="utf-8"))
-    return "".join([before, *rows, after])
-
-
-REWRITERS = {"api": api_page, "runs": runs_page}
+REWRITERS = {"api": api_page}
 
 if __name__ == "__main__":
     for page, rewrite in REWRITERS.items():

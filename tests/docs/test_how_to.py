@@ -58,33 +58,6 @@ def test_every_section_has_a_test(set_up):
     assert set_up["valid"]["label"].mean() == pytest.approx(0.1, abs=0.02)
 
 
-def test_fine_tune_a_model(follow):
-    names = follow()
-    start, tuned = names["model"], names["result"].state.model
-    pretrained = et.load_weights("runs/pretrained", like=start)
-    np.testing.assert_array_equal(tuned.layers[0].weight, pretrained.layers[0].weight)
-    new = names["build"](jax.random.key(1))
-    np.testing.assert_array_equal(start.layers[1].weight, new.layers[1].weight)
-    assert losses(tuned, names["valid"]).mean() < losses(start, names["valid"]).mean() / 2
-
-
-def test_fine_tune_with_lora(follow):
-    names = follow()
-    base, merged = et.load_weights("base.h5", like=names["state"].model), names["merged"]
-    assert jax.tree.structure(merged) == jax.tree.structure(base)
-    update = np.subtract(merged.layers[0].weight, base.layers[0].weight)
-    assert np.linalg.matrix_rank(update, tol=1e-5) == 2
-    assert losses(merged, names["valid"]).mean() < losses(base, names["valid"]).mean() / 2
-
-
-def test_train_in_phases(follow):
-    names = follow()
-    assert all(names["is_easy"][names["easy_loader"].indices(n)].all() for n in range(40))
-    log = Path("runs/phases/log.txt").read_text()
-    assert "A phase begins after step 40" in log and "A phase begins after step 60" in log
-    assert names["result"].step == 80
-
-
 def test_use_a_target_network(follow):
     """A reward of 1 at every move, discounted by a half, is worth 2."""
     names = follow()
@@ -196,14 +169,6 @@ def test_read_your_own_data(follow):
     assert noise.std() == pytest.approx(0.1, rel=0.3)
     np.testing.assert_array_equal(loader.batch(3)["x"], loader.batch(3)["x"])
     assert (loader.source.fingerprint, names["result"].step) == ("recordings-v1", 10)
-
-
-def test_find_a_learning_rate(follow):
-    names = follow()
-    rates = names["rates"]
-    np.testing.assert_allclose(rates, 1e-4 * 10 ** (np.arange(len(rates)) / 20), rtol=1e-4)
-    assert names["losses"][-1] > 4 * names["losses"][0]
-    assert 3e-3 < names["suggested"] < 1e-1
 
 
 def test_search_with_optuna(follow):

@@ -11,8 +11,12 @@ import pytest
 import safetensors
 
 import eqtrain as et
+from eqtrain import cli
 from tests.docs.pages import PAGES, blocks, run
+from tests.export import consumer
 from tests.processes import ROOT
+from tests.recipes.commands import command
+from tests.run.job import read_csv
 from tests.vision import published
 
 
@@ -22,6 +26,7 @@ def test_every_page_with_python_has_a_test_and_every_block_a_known_language():
         assert set(fences[::2]) <= {"python", "sh", "yaml", "text"}, page
         test = f"test_{page.lower().replace('-', '_')}"
         is_tested = test in globals() or Path(__file__).with_stem(test).exists()
+        is_tested |= page in cli.RECIPES  # In test_own_models.py.
         assert is_tested or "python" not in fences, page
 
 
@@ -31,11 +36,23 @@ def test_readme():
     assert (ROOT / "examples" / "quickstart.py").read_text().endswith(block)
 
 
-def test_classify():
-    run("classify")
-    train, valid, _ = et.data.open_images("thinned.npz")
-    counts = np.bincount(train.labels)
-    assert len(valid) == 599 and 11 < counts[:5].sum() / counts[5:].sum() <= 12.5
+@pytest.mark.slow
+def test_the_walkthrough_of_a_folder_of_photos():
+    """A folder of the hub's name is read in the hub's place."""
+    (folder := Path("timm/resnet18.a1_in1k")).mkdir(parents=True)
+    published.write_resnet18(folder)
+    (folder / "config.json").write_text(json.dumps({"pretrained_cfg": {"input_size": [3, 32, 32]}}))
+    rng = np.random.default_rng(0)
+    for number in range(44):
+        where = "new-photos" if number >= 40 else f"photos/{('cat', 'dog')[number % 2]}"
+        pixels = rng.integers(0, 100, (36, 40, 3)) + 150 * np.eye(3)[number % 2]
+        et.save_image(f"{where}/{number}.png", pixels.astype(np.uint8))
+    for block in blocks("photos", "sh"):
+        command(block.removeprefix("eqtrain "), "--devices 1" * (" train " in block))
+    assert Path("audit.html").exists() and Path("runs/photos/report.html").exists()
+    rows = read_csv("runs/photos/predictions.csv")
+    (exported,) = consumer.run_onnx(Path("pets.onnx"), [row["image"] for row in rows])
+    np.testing.assert_allclose(exported.max(1), [float(x["probability"]) for x in rows], atol=1e-4)
 
 
 def test_step():
@@ -57,6 +74,7 @@ def test_steering():
     assert abs(names["clipped"].state.model.layers[1].weight).max() <= 1
     assert names["lowered"].train["learning_rate"] < 0.05
     assert names["unfrozen"].state.opt_state.inner_state[0].mu.layers[0].weight.any()
+    assert names["grown"].step == 20
     assert names["winner"].opt_state.hyperparams["learning_rate"] == np.float32(0.1)
 
 
@@ -108,8 +126,7 @@ def test_runs():
     names = run("runs")
     assert json.loads(Path("runs/a/summary.json").read_text())["valid"]["loss"] < 1e-3
     assert list(Path("runs/b/samples").glob("weights_*.png"))
-    assert names["grown"].step == 20
-    outputs = jax.vmap(names["model"])(names["x"][:5])
+    outputs = jax.vmap(names["result"].state.model)(names["x"][:5])
     np.testing.assert_allclose(outputs, names["data"]["y"][:5], atol=0.1)
 
 

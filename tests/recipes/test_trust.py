@@ -159,7 +159,7 @@ def test_left_out_predictions_are_those_of_fits_without_the_row(monkeypatch):
 def test_neighbours_in_blocks_are_those_of_all_pairs(monkeypatch):
     monkeypatch.setattr(suspects, "_COMPARED_AT_ONCE", 700)
     features = np.random.default_rng(0).normal(size=(2500, 6))
-    suspects.standardise(features)
+    suspects.normalize(features)
     products = np.where(np.tri(2500, k=-1), features @ features.T, -np.inf)
     np.testing.assert_array_equal(suspects.neighbours(features).nearest, products.argmax(1))
 
@@ -205,20 +205,22 @@ def test_an_audit_finds_what_was_planted(run_dir, tmp_path):
 def test_an_audit_of_fashion_mnist(tmp_path):
     clean = et.data.open_images(FASHION).train.take(np.arange(2000))
     data, wrong = planted(clean["image"], clean["label"], 100)
+    data["image"][5] = np.random.default_rng(0).integers(0, 256, (28, 28, 1))
     np.savez(tmp_path / "data.npz", **data)
     command("classify audit --data", tmp_path / "data.npz", "--output", tmp_path)
     assert len(wrong & set(audited(tmp_path / "audit.csv", "label")[0][:200])) >= 85
+    assert 5 in audited(tmp_path / "audit.csv", "outlier")[0][:3]
 
 
 def test_the_heat_is_where_a_model_looks():
     def corner(x, state):
-        return x[:5, -5:].sum(keepdims=True), state
+        return (x[:5, -5:] ** 2).sum(keepdims=True), state
 
     config = Config().settle_model(et.data.digits().resized((20, 20)))
     (shown,) = _answers.pictures_of(config, corner, None, et.data.digits(), [0], np.ones((1, 1)))
     redness = shown["where it looks"] @ np.array([1, 0, -1])
     assert redness[:4, -4:].min() > 30
-    assert redness[8:].max() < 3
+    assert redness[12:].max() < 3
 
 
 @pytest.mark.slow

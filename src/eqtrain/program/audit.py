@@ -17,8 +17,8 @@ from eqtrain.report.page import write_page
 from eqtrain.store.outputs import Output
 
 _TITLES = {"label": "Likely wrong", "duplicate": "Near-duplicates", "outlier": "Outliers"}
-_PICTURED, _UNUSUAL = 60, 3.0
-_NEAR = 0.4
+_PICTURED, _UNUSUAL = 40, 3.0
+_NEAR = 0.45
 """A near-duplicate is closer than this share of the distance to an image's other neighbours."""
 
 
@@ -36,7 +36,7 @@ class Audit:
         self, splits: Sequence[ImageSource], features: Float[np.ndarray, "images width"]
     ) -> None:
         self._splits, self._starts = splits, [0, *itertools.accumulate(map(len, splits))]
-        suspects.standardise(features)
+        suspects.normalize(features)
         nearest, distance, spacing = suspects.neighbours(features)
         usual = np.maximum(spacing, np.median(spacing)).clip(1e-3)
         nearness, strangeness = 1 - distance / usual, suspects.deviations(spacing)

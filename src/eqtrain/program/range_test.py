@@ -1,7 +1,6 @@
 """`--find-rate`: the loss while the learning rate rises (Smith, 2017). Nothing is kept."""
 
 import dataclasses
-import math
 
 import numpy as np
 from jaxtyping import Float
@@ -38,7 +37,9 @@ def print_rate(stage: Stage, state: TrainState, config: FitConfig, *, scale: flo
 
     def watch(event: Event) -> None:
         rate, expected = event.metrics.get("learning_rate"), _rate_at(len(losses))
-        if rate is None or np.ndim(rate) or not math.isclose(rate, expected, rel_tol=0.2):
+        # Later steps may be skipped as non-finite, and the rate then stays.
+        is_checked = len(losses) < _SMOOTHED and not np.any(event.metrics.get("skipped"))
+        if is_checked and not (np.size(rate) == 1 and rate and 0.2 < rate / expected < 1.2):
             raise InputError(
                 "find_rate needs a step from the configuration's make_step, with its optimiser."
             )

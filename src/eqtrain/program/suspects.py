@@ -10,19 +10,17 @@ import numpy as np
 from jaxtyping import Float, Int
 
 _BLOCK, _COMPARED_AT_ONCE, _NEIGHBOURS = 1024, 8192, 5
-_PENALTIES = 10.0 ** np.arange(-2, 3.5, 0.5)
+_PENALTIES = 10.0 ** np.arange(-4, 3, 0.5)
 
 
 def _blocks(count: int, size: int = _BLOCK) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, count, size))
 
 
-def standardise(features: Float[np.ndarray, "images width"]) -> None:
-    """Centres the features and gives each image's the length 1, in place."""
-    mean = features.mean(0, dtype=np.float64)
+def normalize(features: Float[np.ndarray, "images width"]) -> None:
+    """Gives each image's features the length 1, in place. Centring them would hide outliers."""
     for rows in _blocks(len(features)):
-        centred = features[rows] - mean
-        features[rows] = centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-12)
+        features[rows] /= np.linalg.norm(features[rows], axis=1, keepdims=True).clip(1e-12)
 
 
 def left_out_predictions(
@@ -59,7 +57,7 @@ def left_out_predictions(
 
 
 class Neighbours(NamedTuple):
-    """Distances are between standardised features, and so at most 2."""
+    """Distances are between normalised features, and so at most 2."""
 
     nearest: Int[np.ndarray, " images"]
     """The nearest of the images that come before each."""

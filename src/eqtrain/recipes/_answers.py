@@ -17,9 +17,9 @@ import eqtrain as et
 from eqtrain import kit
 from eqtrain.data import ImageSource
 
-MISTAKES_SHOWN = 24
+MISTAKES_SHOWN = 20
 
-_HEAT_CELLS, _HOT = 10, np.array([255, 60, 0])
+_CELLS, _HOT = 6, np.array([255, 60, 0])
 
 
 def announce_predict(config: kit.BackboneTrainConfig, recipe: str, *, has_images: bool) -> None:
@@ -76,38 +76,42 @@ def pictures_of(
 ) -> list[dict[str, Any]]:
     """For a gallery: what the model saw of these images, and where it looked.
 
-    That is where its outputs, weighted by `directions`, are most sensitive to the pixels (Simonyan
-    et al., 2013). Unlike Grad-CAM this needs no feature map, and so suits every model.
+    That is where hiding a patch most lowers its outputs, weighted by `directions` (Zeiler and
+    Fergus, 2014). Unlike Grad-CAM this needs no feature map, and so suits every model.
     """
     if not rows:
         return []
     preprocessing = config.model.preprocessing(config.image_shape)
     seen = np.stack([preprocessing.cut(images.image(row)) for row in rows])
-    slopes = _slopes(model, state, preprocessing.normalize(seen), jax.numpy.float32(directions))
-    return [
-        {"image": image, "where it looks": _glowing(image, slope), "file": images.name(row)}
-        for row, image, slope in zip(rows, seen, np.asarray(slopes), strict=True)
-    ]
+    # Each patch covers two by two of the cells.
+    cells = [np.arange(side) * _CELLS // side for side in seen.shape[1:3]]
+    bands = np.eye(_CELLS - 1, _CELLS) + np.eye(_CELLS - 1, _CELLS, 1)
+    covered = np.einsum("ah,bw->abhw", bands, bands).reshape(-1, _CELLS, _CELLS)
+    kept = np.pad(
+        1 - covered[:, cells[0]][:, :, cells[1]], [(1, 0), (0, 0), (0, 0)], constant_values=1
+    )
+    pictures = []
+    for row, image, direction in zip(rows, seen, directions, strict=True):
+        hidden = preprocessing.normalize(image[None]) * kept[..., None].astype(np.float32)
+        whole, *without = np.asarray(_outputs(model, state, hidden)) @ direction
+        heat = np.tensordot(whole - np.array(without), covered, 1) / covered.sum(0)
+        looks = _glowing(image, heat)
+        pictures.append({"image": image, "where it looks": looks, "file": images.name(row)})
+    return pictures
 
 
 @eqx.filter_jit
-def _slopes(
-    model: Any, state: Any, inputs: Float[Array, "n h w c"], directions: Float[Array, "n outputs"]
-) -> Float[Array, "n h w"]:
-    def score(x: Array, direction: Array) -> Array:
-        return model(x, state)[0].reshape(-1) @ direction
-
-    return jax.lax.map(lambda pair: abs(jax.grad(score)(*pair)).sum(-1), (inputs, directions))
+def _outputs(model: Any, state: Any, inputs: Float[Array, "n h w c"]) -> Float[Array, "n outputs"]:
+    return jax.vmap(lambda x: model(x, state)[0].reshape(-1))(inputs)
 
 
 def _glowing(
-    image: UInt8[np.ndarray, "h w c"], slopes: Float[np.ndarray, "h w"]
+    image: UInt8[np.ndarray, "h w c"], heat: Float[np.ndarray, "cells cells"]
 ) -> UInt8[np.ndarray, "h w 3"]:
-    """The image in grey, and hot where the slopes around a pixel are steep."""
-    heat = Image.fromarray(np.nan_to_num(slopes, posinf=0).astype(np.float32))
-    coarse = heat.resize([min(side, _HEAT_CELLS) for side in heat.size], Image.Resampling.BILINEAR)
-    smooth = np.asarray(coarse.resize(heat.size, Image.Resampling.BICUBIC))[..., None]
-    share = 0.75 * ((smooth - smooth.min()) / (np.ptp(smooth) or 1)) ** 2
+    """The image in grey, and red where it is hot."""
+    coarse = Image.fromarray(np.nan_to_num(heat, posinf=0, neginf=0).astype(np.float32))
+    smooth = np.asarray(coarse.resize(image.shape[1::-1], Image.Resampling.BICUBIC)).clip(0)
+    share = 0.7 * (smooth[..., None] / (smooth.max() or 1)) ** 2
     return ((1 - share) * image.mean(-1, keepdims=True) + share * _HOT).astype(np.uint8)
 
 
