@@ -25,7 +25,7 @@ COMMANDS = (
     *("inspect {}", "pack {} {}.h5 --overwrite"),
     f"classify {BRIEFLY} classify --data few",
     *("classify predict classify {}", "classify evaluate classify {}"),
-    *("classify embed classify {}", "classify audit --data {} --pretrained classify"),
+    *("classify embed classify {}", "classify audit --data {} --pretrained classify --overwrite"),
     *("resume classify", "report classify", "plot classify", "export classify"),
     "export classify --output model.onnx",
     *(f"regress {BRIEFLY} regress", "regress predict regress"),

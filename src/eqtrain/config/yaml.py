@@ -1,5 +1,7 @@
 """Reading YAML as people type it."""
 
+import copy
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -106,8 +108,7 @@ def read_scalars(path: Path) -> dict[Any, Any]:
         text = decode(raw)
         # A setting that was pasted from a web page may have a no-break space after its colon.
         text = re.sub("(?<=:)\xa0", " ", text)
-        _require_bounded_size(text)
-        content = yaml.load(text, _Loader)
+        content = copy.deepcopy(_parse(text))
     except OSError as error:
         raise InputError(f"Cannot read the configuration {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
@@ -121,6 +122,13 @@ def read_scalars(path: Path) -> dict[Any, Any]:
     if not isinstance(content, dict | None):
         raise InputError(f"{path} must hold lines like `steps: 100`, with a space after the colon.")
     return content or {}
+
+
+@functools.lru_cache(maxsize=4)
+def _parse(text: str) -> Any:
+    """A command reads its run's configuration many times, and PyYAML is slow."""
+    _require_bounded_size(text)
+    return yaml.load(text, _Loader)
 
 
 def _require_bounded_size(text: str) -> None:

@@ -36,10 +36,9 @@ def print_rate(stage: Stage, state: TrainState, config: FitConfig, *, scale: flo
     losses: list[float] = []
 
     def watch(event: Event) -> None:
-        rate, expected = event.metrics.get("learning_rate"), _rate_at(len(losses))
         # Later steps may be skipped as non-finite, and the rate then stays.
-        is_checked = len(losses) < _SMOOTHED and not np.any(event.metrics.get("skipped"))
-        if is_checked and not (np.size(rate) == 1 and rate and 0.2 < rate / expected < 1.2):
+        share = np.max(np.asarray(event.metrics.get("learning_rate", 0))) / _rate_at(len(losses))
+        if len(losses) < _SMOOTHED and not 0.2 < share < 1.2:
             raise InputError(
                 "find_rate needs a step from the configuration's make_step, with its optimiser."
             )

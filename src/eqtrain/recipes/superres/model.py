@@ -131,7 +131,10 @@ class Thera(eqx.Module):
         )
 
     def magnify(
-        self, source: Float[Array, "h w 3"], scale: int, encoding: Array | None = None
+        self,
+        source: Float[Array, "h w 3"],
+        scale: int,
+        encoding: Float[Array, "h w _"] | None = None,
     ) -> Float[Array, "scale*h scale*w 3"]:
         """Enlarges `source` by a whole factor, all at once rather than in tiles."""
         steps, (rows, columns) = (
