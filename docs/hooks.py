@@ -30,7 +30,7 @@ def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
 
 def on_page_content(html: str, **_: Any) -> str:
     """Makes links of the names after "See also:", and keeps each flag on one line."""
-    html = re.sub(r"<code>([^<\n]*--[^<]*)</code>", _unbroken, html)
+    html = re.sub(r"<code>([^<\n]*-[^<]*)</code>", _unbroken, html)
     name, link = r"<code>et\.([\w.]+)</code>", r'<a href="#eqtrain.\1">\g<0></a>'
     return re.sub(r"<p>See also: <code>et\..*", lambda line: re.sub(name, link, line[0]), html)
 

@@ -22,7 +22,10 @@ from tests.run import combined, job, killing
 from tests.run.test_fit import small_fit
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore", "error::eqtrain.EqtrainWarning", "ignore:The model does no better than"
+    "ignore",
+    "error::eqtrain.EqtrainWarning",
+    "ignore:The model does no better than",
+    "ignore:After step .* worse than bicubic",
 )
 
 

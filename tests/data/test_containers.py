@@ -118,7 +118,7 @@ def test_a_damaged_image_is_named_and_can_be_replaced(sample, kind, tmp_path):
     with pytest.raises(InputError, match=r"record 1 of|1\.png in|key '1' of"):
         open_images(path).train[1]
     train = open_images(path, replace_unreadable=True).train
-    with pytest.warns(EqtrainWarning, match="takes its place"):
+    with pytest.warns(EqtrainWarning, match="replaced by the next image"):
         np.testing.assert_array_equal(train[1]["image"], train[2]["image"])
 
 

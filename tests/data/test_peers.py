@@ -50,13 +50,16 @@ def test_hugging_face(form, images):
     datasets = pytest.importorskip("datasets")
     tokens = np.arange(24).reshape(8, 3)
     table = {"img": list(map(Image.fromarray, images)), "label": LABELS, "tokens": tokens.tolist()}
-    dataset = datasets.Dataset.from_dict(table)
-    dataset = dataset.cast_column("label", datasets.ClassLabel(names=["dog", "cat"]))
-    dataset = dataset.with_format(form)
+    negatives = table | {"img": list(map(Image.fromarray, 255 - images))}
+    classes = datasets.ClassLabel(names=["dog", "cat"])
+    dataset, others = (
+        datasets.Dataset.from_dict(x).cast_column("label", classes).with_format(form)
+        for x in (table, negatives)
+    )
     assert_loads(dataset, {"img": images, "label": np.array(LABELS), "tokens": tokens})
-    splits = datasets.DatasetDict(train=dataset, test=dataset)
+    splits = datasets.DatasetDict(train=others, validation=dataset)
     assert_opens(et.data.open_images(splits).valid, images, ("dog", "cat"))
-    with pytest.raises(et.InputError, match="data sets test, train"):
+    with pytest.raises(et.InputError, match="data sets train, validation"):
         et.Loader(splits, 4)
 
 

@@ -222,15 +222,16 @@ def test_write_your_own_logger(follow):
 
 
 def test_work_in_a_notebook(follow, set_up):
-    def interrupted_batches():
-        for n in range(100):
-            if n == 10:
+    def batches(start=0, interrupt_at=None):
+        for n in range(start, 100):
+            if n == interrupt_at:
                 signal.raise_signal(signal.SIGINT)
             yield set_up["loader"].batch(n)
 
-    stopped = follow(loader=interrupted_batches())["state"]
+    stopped = follow(loader=batches(interrupt_at=10))["state"]
     assert 0 < stopped.step < 100
-    continued, unbroken = follow(state=stopped)["state"], follow()["state"]
+    continued = follow(state=stopped, loader=batches(int(stopped.step)))["state"]
+    unbroken = follow(loader=batches())["state"]
     assert continued.step == 100
     np.testing.assert_array_equal(continued.model.layers[0].weight, unbroken.model.layers[0].weight)
 

@@ -27,6 +27,7 @@ from eqtrain import cli
 from eqtrain.check.command import check
 from eqtrain.config.values import options_of
 from eqtrain.data import commands
+from eqtrain.program.image_model import ImageModelConfig
 from eqtrain.report.plot import plot
 from eqtrain.vision.catalogue import _BUILDERS
 from tests.docs.pages import PAGES
@@ -72,7 +73,7 @@ def is_shown(cls, name):
     """Whether the API page lists this member, which takes a docstring, or the manual uses it."""
     if name.startswith("_"):
         return name in OPERATORS
-    public = [value for _, value in public_names()]
+    public = [ImageModelConfig, *(value for _, value in public_names())]  # A base of public ones.
     source = "".join(inspect.getsource(base) for base in cls.__mro__ if base in public)
     has_docstring = name in documented_attributes(source) or any(
         is_routine(member := inspect.getattr_static(base, name, None)) and member.__doc__

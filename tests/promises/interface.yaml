@@ -1348,3 +1348,9 @@ eqtrain.vision.Wrapped.__call__: [needs self x, 0.self, 1.x, key=None]
 eqtrain.vision.Wrapped.output_shape: [needs self input_shape, 0.self, 1.input_shape]
 eqtrain.vision.Wrapped.with_state: [needs self x state key, 0.self, 1.x, 2.state, key]
 eqtrain.vision.create_model(vit_s_patch16): [layer_scale=None]
+---
+eqtrain.kit.BackboneTrainConfig: [has image_loader, has of_published, has step_of]
+eqtrain.kit.BackboneTrainConfig.image_loader: [needs self images, 0.self, 1.images, '**options']
+eqtrain.kit.BackboneTrainConfig.of_published: [needs source, 0.source]
+eqtrain.kit.BackboneTrainConfig.step_of: [needs self, 0.self, 1.weights='best', weights takes best,
+  weights takes last, weights takes raw]

@@ -35,7 +35,7 @@ def scale_by_muon(momentum: float, others: optax.GradientTransformation) -> Any:
         return jax.tree.map_with_path(label, params, _axes(params))
 
     muon = contrib.scale_by_muon(beta=momentum, weight_dimension_numbers=_axes)
-    both = {"muon": optax.chain(muon, optax.stateless(to_adams_size)), "others": others}
+    both: Any = {"muon": optax.chain(muon, optax.stateless(to_adams_size)), "others": others}
     return optax.partition(both, labels)
 
 

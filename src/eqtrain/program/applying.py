@@ -54,24 +54,23 @@ def gather_features(
     quiet: bool,
 ) -> tuple[list[ImageSource], Float[np.ndarray, "images width"]]:
     """The readable images of each source, and all their features, which lie in a scratch file."""
-    total, done, readable = sum(map(len, sources)), 0, []
-    with tempfile.TemporaryFile() as file:
-        features = np.memmap(file, np.float32, "w+", shape=(total, width))
-    with tqdm(total=total, unit="image", leave=False, disable=quiet or None) as bar:
+    total, readable = sum(map(len, sources)), []
+    bar = tqdm(total=total, unit="image", leave=False, disable=quiet or None)
+    with bar, tempfile.TemporaryFile() as file:
         for images in sources:
             kept, at_once = [], _BATCHES_AT_ONCE * batch_size
             for start in range(0, len(images), at_once):
-                rows = np.arange(start, min(start + at_once, len(images)))
-                size = max(len(rows), min(batch_size, total))
-                found, values = apply(images.select(np.resize(rows, size)))
-                found = found[found < len(rows)]
-                features[done : done + len(found)] = values[: len(found)]
-                kept.append(rows[found])
-                done += len(found)
-                bar.update(len(rows))
+                count = min(at_once, len(images) - start)
+                # A short last part is filled up, so that all batches have one shape.
+                rows = (start + np.arange(max(count, min(batch_size, total)))) % len(images)
+                found, values = apply(images.select(rows))
+                file.write(values[found < count].tobytes())
+                kept.append(start + found[found < count])
+                bar.update(count)
             rows = np.concatenate(kept)
             readable.append(images if len(rows) == len(images) else images.select(rows))
-    return readable, features[:done]
+        file.flush()
+        return readable, np.memmap(file, np.float32, "r+").reshape(-1, width)
 
 
 def is_random(backbone: Any) -> bool:

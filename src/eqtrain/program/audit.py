@@ -44,10 +44,11 @@ class Audit:
             "label": self._wrong(features),
             "duplicate": (
                 Suspect(row, nearness[row], other=nearest[row])
-                for row in np.flatnonzero(nearness > 1 - _NEAR)
+                for row in np.flatnonzero(nearness > 1 - _NEAR).tolist()
             ),
             "outlier": (
-                Suspect(row, strangeness[row]) for row in np.flatnonzero(strangeness > _UNUSUAL)
+                Suspect(row, strangeness[row])
+                for row in np.flatnonzero(strangeness > _UNUSUAL).tolist()
             ),
         }
         self.found = {name: sorted(x, key=lambda x: -x.score) for name, x in found.items()}

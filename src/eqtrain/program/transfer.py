@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 _INPUT = "image_size", "channels"
 _ADAPTERS = "lora", "lora_rank", "lora_alpha"
 _SMALL_SIDE = 64
+_WITH_BATCH_NORM = "resnet", "botnet", "convnet"
 _SHARE_WITH_BATCH_NORM, _SHARE_OTHERWISE = 0.5, 0.003
 _QUICK: dict[str, Any] = {
     "model.name": "convnet",
@@ -224,7 +225,7 @@ class BackboneTrainConfig(ImageModelConfig):
         if self.optimizer.backbone_share is not None:
             return self
         begun, name = self._begun(), self.model.name
-        share = _SHARE_WITH_BATCH_NORM if name.startswith("resnet") else _SHARE_OTHERWISE
+        share = _SHARE_WITH_BATCH_NORM if name.startswith(_WITH_BATCH_NORM) else _SHARE_OTHERWISE
         values: dict[str, Any] = {"optimizer.backbone_share": share}
         if begun is not None:
             values = {"optimizer.backbone_share": begun.optimizer.backbone_share}

@@ -241,7 +241,7 @@ class _Resized(Source):
         return self._pixels.contents
 
     @property
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> str | None:
         whole = self._pixels.fingerprint
         return digest(whole, self._size) if self._is_own else whole
 
