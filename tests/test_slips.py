@@ -62,9 +62,6 @@ IN_VAIN = {
     "'nrom' of freeze_statistics matches nothing": lambda: et.vision.freeze_statistics(
         {"norm": et.vision.BatchNorm(2), "head": linear()}, ["norm", "head", "nrom"]
     ),
-    "scale=0 takes the default": lambda: eqx.filter_eval_shape(
-        et.vision.Attention, 4, 2, scale=0, key=KEY
-    ),
     "replaces the option randaugment": lambda: et.vision.Augmentation.parse(
         "randaugment_5", randaugment=et.vision.RandAugment(style="xray")
     ),

@@ -328,7 +328,7 @@ eqtrain regress train --preset original: [steps='1000ep', run_dir=runs/regress, 
   augment.layers=3, augment.magnitude=5.0, augment.operations=()]
 eqtrain superres evaluate: [--scales, --protocol, --ensemble, --no-ensemble, --megabytes, --weights,
   --pictures, --output, needs run_dir, 0/run_dir, 1/data=None, 'scales=(2, 3, 4, 6, 12, 18, 24, 30)',
-  protocol='luma', protocol takes luma, protocol takes div2k, ensemble=True, megabytes=512, weights='best',
+  protocol='luma', protocol takes luma, protocol takes div2k, ensemble=True, megabytes=None, weights='best',
   weights takes best, weights takes last, weights takes raw, pictures=None, output=None]
 eqtrain superres import: [needs checkpoint run_dir, 0/checkpoint, 1/run_dir]
 eqtrain superres train: [--config, --preset, --steps, --run-dir, --log-every, --eval-every, --checkpoint-every,
@@ -402,7 +402,7 @@ eqtrain superres train --preset original: [steps=5000000, run_dir=runs/superres,
   loss='mae', tv_weight=0.0001]
 eqtrain superres upscale: [--scale, --size, --ensemble, --no-ensemble, --megabytes, --weights, --output,
   --overwrite, --no-overwrite, needs run_dir images, 0/run_dir, 1/images, scale=None, size=None, ensemble=True,
-  megabytes=512, weights='best', weights takes best, weights takes last, weights takes raw, output=None,
+  megabytes=None, weights='best', weights takes best, weights takes last, weights takes raw, output=None,
   overwrite=False]
 eqtrain vae generate: [--count, --seed, --weights, --output, needs run_dir, 0/run_dir, count=64, seed=0,
   weights='best', weights takes best, weights takes last, weights takes raw, output=None]

@@ -90,6 +90,12 @@ def test_any_norm_computes_in_float32_but_a_wrapper_of_that_name_does_not():
     assert cast.norm(jnp.ones(2, jnp.bfloat16)).dtype == "bfloat16"
 
 
+def test_attention_with_a_scale_of_zero_takes_the_mean():
+    layer, x = models.build(Attention, 8, 2, scale=0.0), jnp.asarray(define.random(5, 8))
+    expected = layer.output(layer.value(x).mean(0, keepdims=True)).repeat(5, 0)
+    np.testing.assert_allclose(layer(x, x, x), expected, atol=1e-5)
+
+
 def test_attention_over_many_tokens_is_the_same_in_less_memory():
     layer, x = models.build(Attention, 8, 2, scale=0.3), jnp.asarray(define.random(2048, 8))
     # A bias keeps the layer in the form that holds all the scores.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from eqtrain._base.errors import InputError, warn
+from eqtrain._base.errors import InputError
 from eqtrain._base.typecheck import typechecked
 from eqtrain.ops.attend import attention
 from eqtrain.ops.normalization import per_channel
@@ -99,8 +99,6 @@ class Attention(eqx.Module):
     ) -> None:
         if width % heads:
             raise InputError(f"{heads} heads cannot share the width {width}. Change one of them.")
-        if scale == 0:
-            warn("An Attention with scale=0 takes the default scale. Give None, or another number.")
         keys = jax.random.split(key, 6)
         self.query, self.key, self.value = (
             Dense(width, width, use_bias=use_bias, key=key) for key in keys[:3]
@@ -109,7 +107,7 @@ class Attention(eqx.Module):
         self.mix_logits, self.mix_weights = (
             Dense(heads, heads, key=key) if talking else None for key in keys[4:]
         )
-        self.heads, self.scale = heads, scale or math.sqrt(heads / width)
+        self.heads, self.scale = heads, math.sqrt(heads / width) if scale is None else scale
 
     @typechecked
     @in_either_mode

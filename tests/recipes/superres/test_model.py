@@ -89,6 +89,15 @@ def test_tiles_leave_no_trace(name):
     assert sum(shares) == pytest.approx(1)
 
 
+def test_the_default_budget_grows_until_tiles_are_exact(monkeypatch):
+    monkeypatch.setattr("eqtrain.recipes.superres.upscaling._USUAL_MEGABYTES", 0.005)
+    model, image = tiny.model(), tiny.pixels(10, 20, 3)
+    expected = tiny.enlarged(model, image, (20, 40)).clip(0, 1)
+    np.testing.assert_allclose(
+        Upscaler(model, ensemble=False)(image, (20, 40)), expected, atol=2e-5
+    )
+
+
 def test_a_budget_that_is_too_small_for_exact_tiles_says_so():
     model, image = tiny.model(), tiny.pixels(10, 20, 3)
     with pytest.warns(et.EqtrainWarning, match="borders are approximate"):

@@ -16,7 +16,7 @@ from jaxtyping import Float, UInt
 import eqtrain as et
 from eqtrain.recipes.superres.model import Thera, locate
 
-_LARGEST_BLOCK, _PROBE_SIDE, _MOST_PIXELS = 64, 64, 10**9
+_LARGEST_BLOCK, _PROBE_SIDE, _MOST_PIXELS, _USUAL_MEGABYTES = 64, 64, 10**9, 512
 _encode: Any = eqx.filter_jit(Thera.encode)
 _decode: Any = eqx.filter_jit(Thera.decode)
 
@@ -60,15 +60,20 @@ class Upscaler:
 
     Args:
         model: The model, in inference mode.
-        megabytes: The memory for the work on one tile. The result takes 15 bytes a pixel besides.
+        megabytes: The memory for the work on one tile. By default 512, or as much as exact borders
+            need. The result takes 15 bytes a pixel besides.
         ensemble: Whether to average the results for the image's four rotations.
     """
 
-    def __init__(self, model: Thera, *, megabytes: float = 512, ensemble: bool = True) -> None:
-        if not 0 < megabytes < math.inf:
+    def __init__(
+        self, model: Thera, *, megabytes: float | None = None, ensemble: bool = True
+    ) -> None:
+        if megabytes is not None and not 0 < megabytes < math.inf:
             raise et.InputError(f"--megabytes must be a positive number, but is {megabytes}.")
-        self._model, self._budget, self._rotations = model, megabytes * 2**20, 4 if ensemble else 1
-        self._tile_side = self._largest_tile()
+        self._model, self._rotations = model, 4 if ensemble else 1
+        self._budget = (megabytes or _USUAL_MEGABYTES) * 2**20
+        self._margin = math.ceil(model.reach / model.alignment) * model.alignment
+        self._tile_side = max(self._largest_tile(), 0 if megabytes else 3 * self._margin)
 
     @et.typechecked
     def __call__(
@@ -128,12 +133,12 @@ class Upscaler:
         side, unit, reach = self._tile_side, self._model.alignment, self._model.reach
         if size <= side:
             return [Span(slice(0, size), range(size))]
-        margin = math.ceil(reach / unit) * unit
+        margin = self._margin
         if side <= 2.5 * margin:
             margin = side // (4 * unit) * unit
             warnings.warn(
                 f"The memory budget allows tiles of {side} pixels, but the model sees {reach} "
-                "pixels far, so their borders are approximate. Raise --megabytes to avoid that.",
+                "pixels far, so their borders are approximate. To avoid that, omit --megabytes.",
                 et.EqtrainWarning,
                 stacklevel=1,
             )

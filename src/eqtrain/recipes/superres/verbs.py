@@ -37,7 +37,7 @@ def upscale(
     scale: float | None = None,
     size: Annotated[tuple[int, int] | None, arg(metavar="HEIGHT WIDTH")] = None,
     ensemble: bool = True,
-    megabytes: float = 512,
+    megabytes: float | None = None,
     weights: kit.Weights = "best",
     output: Path | None = None,
     overwrite: bool = False,
@@ -50,7 +50,7 @@ def upscale(
         scale: The factor, which need not be whole. By default 2.
         size: The height and width of the result, instead of a factor.
         ensemble: Average over four rotations, which takes four times as long.
-        megabytes: The memory for the work on one tile.
+        megabytes: The memory for the work on one tile. By default 512, or what exact borders need.
         weights: The best weights by validation, the last, or the last without their EMA.
         output: The file or the folder to write. By default upscaled in the run folder.
         overwrite: Replace files even if eqtrain did not write them. An input is never replaced.
@@ -82,7 +82,7 @@ def evaluate(
     scales: tuple[int, ...] = (2, 3, 4, 6, 12, 18, 24, 30),
     protocol: Literal["luma", "div2k"] = "luma",
     ensemble: bool = True,
-    megabytes: float = 512,
+    megabytes: float | None = None,
     weights: kit.Weights = "best",
     pictures: Path | None = None,
     output: Path | None = None,
@@ -98,7 +98,7 @@ def evaluate(
             scored, without a border as wide as the scale. With div2k, RGB is scored, and the
             border is six pixels wider.
         ensemble: Average over four rotations, which takes four times as long.
-        megabytes: The memory for the work on one tile.
+        megabytes: The memory for the work on one tile. By default 512, or what exact borders need.
         weights: The best weights by validation, the last, or the last without their EMA.
         pictures: A folder to write the predictions to.
         output: The CSV file for each image's scores. By default evaluation.csv in the run folder.
