@@ -110,6 +110,12 @@ def test_a_model_of_ones_own_has_the_whole_recipe(recipe, tmp_path, capsys):
         assert np.mean(right) == pytest.approx(whole.valid["top1"])
     if recipe == "vae":
         assert picture(run / output).std() > 0
+        np.save(tmp_path / "flat.npy", latents := np.float32([[0, 1, 2]]))
+        command("vae decode", run, tmp_path / "flat.npy", "--weights last", builder)
+        expected = 127.5 * (1 + np.asarray(resumed.decode(jnp.asarray(latents[0]))))
+        np.testing.assert_allclose(
+            picture(run / "decoded/0000.png").ravel(), expected.ravel(), atol=1
+        )
 
 
 def test_neither_a_run_nor_a_file_imports_code(tmp_path, monkeypatch, capsys):

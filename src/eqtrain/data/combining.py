@@ -72,7 +72,9 @@ class Indexable(Source):
 
     @functools.cached_property
     def contents(self) -> Any:
-        return contents.of_items(self.dataset) if isinstance(self.dataset, list) else None
+        if isinstance(self.dataset, list):
+            return contents.of_items(self.dataset)
+        return getattr(self.dataset, "contents_digest", None)
 
     @property
     def fingerprint(self) -> str | None:

@@ -74,6 +74,7 @@ class Validation:
                 facts[f"{path}.contents"] = contents.of_items(source)
             elif hasattr(source, "fingerprint"):
                 facts[f"{path}.fingerprint"] = source.fingerprint
+                facts[f"{path}.contents"] = getattr(source, "contents_digest", None)
         return facts
 
     def compile_ahead(self, loop: Loop) -> None:

@@ -48,6 +48,17 @@ def test_validation_beats_its_baseline_and_leaves_rollouts(run_dir):
     assert np.mean(errors) == pytest.approx(valid["loss"], 1e-3)
 
 
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_resuming_notices_one_corrected_position(split, tmp_path, capsys):
+    data, run = scenes.write_folder(tmp_path), tmp_path / "run"
+    flags = "--model.name linear --steps 4 --devices 1 --features.history 2 --rollout.frames 2"
+    flags += " --pushforward.after -1 --pushforward.unrolls 0 --pushforward.weights 1"
+    command("particles train", flags, "--stop-at 1 --data", data, "--run-dir", run)
+    with h5py.File(data / f"{split}.h5", "r+") as file:
+        next(iter(file.values()))["position"][5, 0, 0] += 0.01
+    assert "contents: stored" in refusal(capsys, "resume", run)
+
+
 def test_rollouts_are_written_in_every_format(run_dir, tmp_path):
     flags = "--frames -1 --beyond 3 --save h5 vtk pkl gif --output", tmp_path
     command("particles rollout", run_dir, *flags)

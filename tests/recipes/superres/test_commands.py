@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shlex
+import warnings
 
 import jax
 import numpy as np
@@ -63,6 +64,28 @@ def test_validation_reports_the_gain_over_bicubic_and_draws(run_dir):
         2,
         4,
     ]
+
+
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_resuming_notices_a_retouched_photograph(split, tmp_path):
+    for name, seed in ("train/a", 0), ("train/b", 1), ("valid/c", 2):
+        et.save_image(tmp_path / f"data/{name}.bmp", tiny.pixels(36, 36, 3, seed=seed))
+    config = config_for(tmp_path / "data", run_dir=tmp_path / "run", stop_at=1)
+    with warnings.catch_warnings(action="ignore"):
+        train(config)
+    et.save_image(max((tmp_path / "data" / split).iterdir()), tiny.pixels(36, 36, 3, seed=3))
+    with pytest.raises(et.InputError, match="contents: stored"):
+        train(dataclasses.replace(config, stop_at=None))
+
+
+@pytest.mark.filterwarnings("ignore::eqtrain.EqtrainWarning")
+def test_no_validation_image_counts_in_the_place_of_a_damaged_or_small_one(tmp_path):
+    for name, side, level in ("a", 20, 0), ("b", 4, 0), ("c", 20, 100), ("d", 20, 200):
+        et.save_image(tmp_path / f"{name}.png", np.full((side, side, 3), level, np.uint8))
+    (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:50])
+    images = et.data.open_images(tmp_path, channels=3, replace_unreadable=True).train
+    batch = evaluation_loader(config_for(tmp_path), images).batch(0)
+    assert sorted(batch["source"][:, 0, 0, 0]) == [100, 100, 200, 200]
 
 
 def test_the_pro_tail_trains_alike_on_any_devices_at_any_patch_size(photos):

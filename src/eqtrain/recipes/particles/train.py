@@ -39,7 +39,13 @@ from eqtrain.recipes.particles.outputs import (
 )
 from eqtrain.recipes.particles.pictures import draw_frames
 from eqtrain.recipes.particles.rollout import Rollout, RolloutRunner
-from eqtrain.recipes.particles.trajectories import Pieces, Trajectory, Windows, fingerprint
+from eqtrain.recipes.particles.trajectories import (
+    Pieces,
+    Trajectory,
+    Windows,
+    digest_of,
+    fingerprint,
+)
 
 _MEASURED_WINDOWS = 32
 
@@ -115,6 +121,7 @@ class Validation:
         self._config, self._case, options = config, case, config.rollout
         self._pieces = Pieces(trajectories, case.features.history, options.frames, options.count)
         self.fingerprint = fingerprint(self._pieces.sample())
+        self.contents_digest = digest_of(trajectories)
         runner = RolloutRunner(case, self._pieces.sample(), options.batch_size)
         self._roll = functools.partial(runner, step, ema=config.use_ema)
         if "sinkhorn" in options.metrics:  # A missing extra should stop the run at its start.

@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from jaxtyping import Float, Int
 import eqtrain as et
 from eqtrain.data import read_arrays, write_arrays
 from eqtrain.recipes.particles.case import NUM_TYPES, PADDING
+
+_MOST_HASHED_NUMBERS = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +110,12 @@ def fingerprint(examples: Iterable[dict[str, np.ndarray]]) -> str:
     return hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
 
 
+def digest_of(trajectories: Sequence[Trajectory]) -> str:
+    """A short hash of all trajectories: of every frame, or of evenly spaced ones in large data."""
+    stride = 1 + sum(math.prod(x.position.shape) for x in trajectories) // _MOST_HASHED_NUMBERS
+    return fingerprint({"position": x.position[::stride], "types": x.types} for x in trajectories)
+
+
 class Windows:
     """A source for a `Loader`, whose examples are `length` consecutive frames of a trajectory.
 
@@ -143,6 +152,10 @@ class Windows:
     @property
     def fingerprint(self) -> str:
         return fingerprint(self.sample(8))
+
+    @property
+    def contents_digest(self) -> str:
+        return digest_of(self._trajectories)
 
 
 class Pieces:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import threading
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,15 @@ class Photographs:
     """
 
     def __init__(self, config: Config, images: ImageSource, length: int, *, augment: bool) -> None:
-        self.fingerprint = images.fingerprint
+        self.fingerprint, self.contents_digest = images.fingerprint, images.contents
         self._images, self._length, self._augment = images, length, augment
         self._patch, self._free_bytes = config.patch, config.cache_megabytes * 2**20
         self._cache: dict[int, np.ndarray] = {}
         self._too_small: set[int] = set()
         self._lock = threading.Lock()
+        self._numbers: Sequence[int] = range(len(images))
+        if not augment and len(images) < 2 * length:  # No image may be scored in another's place.
+            self._numbers = [n for n in self._numbers if self._is_scorable(n)] or self._numbers
 
     def __len__(self) -> int:
         return self._length
@@ -66,7 +70,8 @@ class Photographs:
     def __getitem__(self, index: int) -> int:
         # A source longer than the images cycles through them. A shorter one takes images evenly
         # from the whole list, rather than only the first.
-        return index * max(len(self._images), self._length) // self._length % len(self._images)
+        count = len(self._numbers)
+        return self._numbers[index * max(count, self._length) // self._length % count]
 
     def patch(self, number: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Draws one example from the image with this index."""
@@ -88,6 +93,10 @@ class Photographs:
                     stacklevel=1,
                 )
         raise et.InputError(f"No image has {size} pixels on both sides. Lower --patch.size.")
+
+    def _is_scorable(self, number: int) -> bool:
+        self.usable(number)
+        return not (number in self._too_small or self._images.name(number) in self._images.replaced)
 
     def _read(self, number: int) -> UInt8[np.ndarray, "height width 3"]:
         """Decodes an image, or takes it from the cache. Several loader threads may call this."""

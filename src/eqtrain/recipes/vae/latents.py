@@ -17,8 +17,8 @@ _LONGEST_STEM = 60  # A file's name may have 255 bytes, and a character takes up
 def write_latents(
     path: Path,
     names: Sequence[str],
-    mean: Float[np.ndarray, "count h w latent"],
-    log_std: Float[np.ndarray, "count h w latent"],
+    mean: Float[np.ndarray, "count *latent"],
+    log_std: Float[np.ndarray, "count *latent"],
 ) -> None:
     with kit.replacing(path) as scratch, scratch.open("wb") as file:
         np.savez(file, name=np.array(names), mean=mean, log_std=log_std)
@@ -26,7 +26,7 @@ def write_latents(
 
 def read_latents(
     path: Path, shape: tuple[int, ...]
-) -> tuple[list[str], Float[np.ndarray, "count h w latent"]]:
+) -> tuple[list[str], Float[np.ndarray, "count *latent"]]:
     """The names and the latents of this `shape` in a file. Without names, they are empty."""
     arrays = read_arrays(path)
     names = arrays.pop("name", None)
@@ -41,7 +41,7 @@ def read_latents(
             f"more rows of numbers, each of the shape {list(shape)}. Is it from another run?"
         )
     latents = stored[:].astype(np.float32)
-    if not (is_finite := np.isfinite(latents).all((1, 2, 3))).all():
+    if not (is_finite := np.isfinite(latents).reshape(len(latents), -1).all(1)).all():
         raise et.InputError(f"Row {is_finite.argmin()} of {path} has NaN or infinity. Remove it.")
     if names is None:
         return [""] * len(latents), latents
