@@ -98,3 +98,13 @@ def test_each_weight_moves_as_if_it_had_an_optimiser_of_its_own(tmp_path, optimi
     for path in tmp_path, tmp_path / "state.h5":
         assert_identical(et.load_state(path, last), last)
         assert_identical(et.load_state(path, plain).opt_state, last.opt_state)
+
+
+def test_an_ensemble_resumes_its_schedule(tmp_path):
+    optimizer = et.OptimizerConfig(name="sgd", schedule="cosine", learning_rate=1.0)
+    step = et.ensemble(one_device(slope, optimizer.build(4)), 2)
+    state = step.init_from(lambda key: jnp.zeros(()), key=KEY)
+    for stop_at in 2, None:
+        config = et.FitConfig(4, tmp_path, log_every=1, stop_at=stop_at, quiet=True)
+        rates = et.fit(step, state, LOADER, config).history["train"]["learning_rate/1"]
+    assert rates == pytest.approx((1 + np.cos(np.pi * np.arange(4) / 4)) / 2, 1e-4)

@@ -115,7 +115,7 @@ class Changes:
                 if path in self.code or int(state.step) == 0:
                     return True  # An imported run, for one, has no past rates to keep.
                 # A longer run keeps its horizon. This is a schedule that gains or loses one.
-                return bool(np.isinf(stored) != np.isinf(initial[path])) and bool(self.lines())
+                return bool(self.lines() and np.any(np.isinf(stored) != np.isinf(initial[path])))
             return path in self.code
 
         def updated(path: str, array: Any) -> Any:
