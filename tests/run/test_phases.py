@@ -232,3 +232,8 @@ def test_a_phase_says_what_it_keeps(optimizer, said):
     state = new.init(models.linear(), key=models.KEY)
     stages = (Stage(start, step, None, None, 0) for start, step in [(0, old), (4, new)])
     assert describe_phase(*stages, state).endswith(said)
+
+
+def test_the_raw_weights_are_the_last_after_a_phase_without_an_ema(tmp_path):
+    last = steered.fit(tmp_path, step=WHOLE, phases={4: et.Phase(steered.adam())}).state.model
+    models.assert_identical(et.load_weights(tmp_path, last, which="raw"), last)

@@ -67,7 +67,7 @@ class RunWeights:
             parts = state.inference_model(ema=ema), state.inference_state(ema=ema)
             return Snapshot.of(*parts, frozen if is_partial else {})
 
-        folder, step = self._folder, int(state.step)
+        folder, step, has_ema = self._folder, int(state.step), state.ema_model is not None
         emas = {which: self._use_ema and which != "raw" for which in wanted}
         snapshots = {ema: snapshot(ema) for ema in sorted(set(emas.values()))}
 
@@ -75,6 +75,8 @@ class RunWeights:
             if is_new and self._is_best_retired:
                 self._is_best_retired = False
                 folder.set_aside(folder.weights["best"])
+            if "last" in wanted and not has_ema:  # An earlier phase may have had one.
+                folder.set_aside(folder.weights["raw"])
             self._outlines.pop(step, None)
             origin = Origin(step, read_record(folder, step)["checksum"])
             while snapshots:  # Each copy is freed as soon as it is written.
