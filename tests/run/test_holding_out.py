@@ -50,13 +50,18 @@ def test_the_test_split_is_scored_at_the_end_with_the_best_weights(run_dir):
     def batches(shade):
         return [{"image": np.full(4, 255 * shade, "f4")}]
 
-    def fit(**options):  # The weight rises as 1 - 0.8 ** step, past the best for validation.
+    def fit(test, **options):  # The weight rises as 1 - 0.8 ** step, past the best for validation.
         config = et.FitConfig(6, run_dir, eval_every=1, quiet=True, **options)
         state = STEP.init(jnp.zeros(()), key=KEY)
-        return et.fit(STEP, state, batches(1) * 6, config, valid=batches(0.36), test=batches(0))
+        return et.fit(STEP, state, batches(1) * 6, config, valid=batches(0.36), test=test)
 
-    assert fit(stop_at=3).test == {}
-    assert ((result := fit()).best_step, result.test) == (2, {"loss": pytest.approx(0.36**2)})
+    assert fit(batches(0), stop_at=3).test == {}
+    result = fit(batches(0))
+    assert (result.best_step, result.test) == (2, {"loss": pytest.approx(0.36**2)})
+    several = {"a": batches(1), "b": lambda state: {"weight": state.model}}
+    assert fit(several).test == pytest.approx({"a/loss": 0.64**2, "b/weight": 0.36})
+    with pytest.raises(et.InputError, match=r"`test` holds a .* read only once"):
+        fit(iter(batches(0)))
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"valid_fraction": 0.3}])

@@ -23,33 +23,19 @@ from eqtrain.step.state import TrainState
 
 
 class Validation:
-    """`valid` and `valid_fn` as `fit` takes them. It is false if there is nothing to validate."""
+    """`valid`, `valid_fn` and `test` as `fit` takes them. It is false without `valid`."""
 
     def __init__(
         self, valid: Any, fn: Callable[..., Any] | None, config: FitConfig, test: Any
     ) -> None:
-        self._fn, self._ema, self._test, self.has_test = fn, config.use_ema, test, test is not None
+        self._fn, self._ema, self.has_test = fn, config.use_ema, test is not None
+        self._sets, self._test_sets = _by_name(valid, "valid"), _by_name(test, "test")
         if valid is None:
-            _require_no_options(None if self.has_test else fn, config)
-        if not (test is None or callable(test) or isinstance(test, Loader)):
-            require_batches(test, "'test' of fit")
-        self._sets: dict[str, Any] = {} if valid is None else {"": valid}
-        if isinstance(valid, Mapping) and not any(map(trees.is_array, valid.values())):
-            if not valid:
-                raise InputError("`valid` is an empty dict. Name a set in it, or leave it out.")
-            self._sets = {str(name): source for name, source in valid.items()}
-        data = [source for source in self._sets.values() if not callable(source)]
-        for source in data:
-            if isinstance(source, Iterator):
-                raise InputError(
-                    f"`valid` holds a {type(source).__name__}, which can be read only once. "
-                    "Give a Loader, a list of batches, or an iterable that starts anew each time."
-                )
-            if not isinstance(source, Loader):
-                require_batches(source, "'valid' of fit")
-        if fn is not None and self._sets and not data:
-            warn("valid_fn is not used, since `valid` is itself a function.")
-        self.uses_the_loss = bool(data) and len(data) == len(self._sets) and fn is None
+            _require_no_options(config)
+        sources = list(self._sets.values())
+        if fn is not None and all(map(callable, [*sources, *self._test_sets.values()])):
+            warn("valid_fn has no effect without batches to evaluate. Give those as `valid`.")
+        self.uses_the_loss = bool(sources) and fn is None and not any(map(callable, sources))
 
     def __bool__(self) -> bool:
         return bool(self._sets)
@@ -84,20 +70,24 @@ class Validation:
 
     def measure(self, loop: Loop) -> dict[str, Any]:
         """The metrics of the loop's current state."""
+        return self._measure(loop, self._sets, None)
+
+    def test(self, loop: Loop, best: TrainState | None) -> dict[str, Any]:
+        """The test scores of the `best` state, or else of the loop's."""
+        return self._measure(loop, self._test_sets, best)
+
+    def _measure(
+        self, loop: Loop, sets: Mapping[str, Any], state: TrainState | None
+    ) -> dict[str, Any]:
         loop.wait()
         with loop.clock.timing("validating"):
             return {
                 _prefixed(name, metric): value
-                for name, source in self._sets.items()
-                for metric, value in _on_host(self._measure_one(loop, source)).items()
+                for name, source in sets.items()
+                for metric, value in _on_host(self._measure_one(loop, source, state)).items()
             }
 
-    def test(self, loop: Loop, best: TrainState | None) -> dict[str, Any]:
-        """The test scores of the `best` state, or else of the loop's."""
-        with loop.clock.timing("validating"):
-            return _on_host(self._measure_one(loop, self._test, best))
-
-    def _measure_one(self, loop: Loop, source: Any, state: TrainState | None = None) -> Any:
+    def _measure_one(self, loop: Loop, source: Any, state: TrainState | None) -> Any:
         if callable(source):
             with jax.set_mesh(loop.step.layout.mesh):
                 return source(state or loop.state())
@@ -109,14 +99,30 @@ class Validation:
                 loop.enlarge(overflow)
 
 
-def _require_no_options(fn: Callable[..., Any] | None, config: FitConfig) -> None:
+def _by_name(given: Any, option: str) -> dict[str, Any]:
+    """The sets in `valid` or `test`. A lone one has the empty name."""
+    sets = {} if given is None else {"": given}
+    if isinstance(given, Mapping) and not any(map(trees.is_array, given.values())):
+        if not given:
+            raise InputError(f"`{option}` is an empty dict. Name a set in it, or leave it out.")
+        sets = {str(name): source for name, source in given.items()}
+    for source in sets.values():
+        if isinstance(source, Iterator):
+            raise InputError(
+                f"`{option}` holds a {type(source).__name__}, which can be read only once. "
+                "Give a Loader, a list of batches, or an iterable that starts anew each time."
+            )
+        if not (callable(source) or isinstance(source, Loader)):
+            require_batches(source, f"'{option}' of fit")
+    return sets
+
+
+def _require_no_options(config: FitConfig) -> None:
     if config.patience is not None or config.best_metric is not None:
         raise InputError(
             "patience and best_metric judge validation metrics, so the run needs `valid` data. "
             "On the command line, hold some out or set --best-metric None --patience None."
         )
-    if fn is not None:
-        warn("valid_fn has no effect without validation data. Give that as `valid`.")
     if config.eval_at_start:
         warn("eval_at_start (--eval-at-start) has no effect without validation data. Add some.")
 
