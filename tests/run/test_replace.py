@@ -197,5 +197,26 @@ def test_a_state_that_cannot_be_kept_is_named(tmp_path):
         steered.fit(tmp_path, steps=2, callbacks=[Average()])
     with pytest.warns(et.EqtrainWarning, match="no state for the callback Average"):
         steered.fit(tmp_path, steps=2, callbacks=[Average()], config={"accept_changes": True})
-    with pytest.warns(et.EqtrainWarning, match="Average, and goes on without it"):
+    with pytest.raises(et.InputError, match="saved with the callback Average"):
         steered.fit(tmp_path, steps=3)
+    assert steered.fit(tmp_path, steps=3, config={"accept_changes": True}).step == 3
+
+
+def test_a_failed_callback_is_repeated_from_the_state_that_it_had_before(tmp_path):
+    class Notes:
+        def __init__(self):
+            self.seen = collections.deque([([],)])
+
+        def __call__(self, event):
+            self.seen[0][0].append(event.step)
+
+        def state_dict(self):
+            return self.seen
+
+        def load_state_dict(self, state):
+            self.seen = state
+
+    with pytest.raises(ZeroDivisionError):
+        steered.fit(tmp_path, steps=3, callbacks=[Notes(), lambda event: 1 / (event.step - 2)])
+    steered.fit(tmp_path, steps=3, callbacks=[notes := Notes()])
+    assert notes.seen[0][0] == [1, 2, 3]

@@ -53,15 +53,11 @@ class Callbacks:
 
     def __call__(self, event: Event, mesh: Mesh) -> None:
         due = [x for x in self._callbacks if Periodic(_period(x), x).is_due(event)]
-        if due and self.stored:
-            self.stored.remember(event.step)
-        _call(due, event, mesh)
+        self._call(due, event, mesh)
 
     def at_the_end(self, event: Event, mesh: Mesh) -> None:
         """Calls those that wait for a validation, after a step that has turned out the last."""
-        if self.stored:
-            self.stored.remember(event.step)
-        _call([x for x in self._callbacks if _period(x) is None], event, mesh)
+        self._call([x for x in self._callbacks if _period(x) is None], event, mesh)
 
     @property
     def periods(self) -> list[int | None]:
@@ -82,12 +78,12 @@ class Callbacks:
     def plateaus(self) -> list[ReduceOnPlateau]:
         return [x for x in map(_owner, self._callbacks) if isinstance(x, ReduceOnPlateau)]
 
-
-def _call(callbacks: Sequence[Callback], event: Event, mesh: Mesh) -> None:
-    if callbacks:
-        with jax.set_mesh(mesh):
-            for callback in callbacks:
-                callback(event)
+    def _call(self, due: Sequence[Callback], event: Event, mesh: Mesh) -> None:
+        if due:
+            self.stored.remember(event.step)
+            with jax.set_mesh(mesh):
+                for callback in due:
+                    callback(event)
 
 
 def _owner(callback: Any) -> Any:

@@ -58,8 +58,8 @@ class Progress:
         Of equal scores, the one with the lower loss is best. It does not renew the patience, or a
         run whose accuracy has reached 1 would go on for as long as its loss creeps down.
 
-        The extra validation at the end of a run is not scheduled. It uses up no patience, so that
-        a run which is extended later stops where a longer one would have.
+        The extra validation at the end of a run is not scheduled. It uses up no patience, which
+        a run that is extended later would lack.
         """
         self.valid, self.valid_step = valid, step
         name = config.best_metric or default_metric

@@ -42,9 +42,6 @@ class CallbackStates:
             nodes |= dict(_custom_nodes(owner.state_dict(), name))
         self._templates = {name: _template(node) for name, node in nodes.items()}
 
-    def __bool__(self) -> bool:
-        return bool(self._owners)
-
     def require_storable(self) -> None:
         """Refuses a state that a checkpoint could not hold, before any work depends on it."""
         for owner in self._objects:
@@ -90,13 +87,18 @@ class CallbackStates:
     def load(
         self, texts: Mapping[str, str | None], arrays: Sequence[Array], *, accept: bool
     ) -> None:
-        """Undoes `save`. A state that could not be saved is refused, unless the user accepts it."""
-        lost = [name for name in self._owners if name in texts and texts[name] is None]
-        if lost and not accept:
-            raise InputError(
-                f"The checkpoint lacks the state of the callback {lost[0]}, which could not be "
-                "stored. To let it start afresh, set accept_changes (--accept-changes)."
-            )
+        """Undoes `save`. It refuses to go on without some state, unless the user accepts that."""
+        for name, text in () if accept else texts.items():
+            if name not in self._owners:
+                raise InputError(
+                    f"The run was saved with the callback {name}. Give it to `fit` again, or drop "
+                    "its state with accept_changes (--accept-changes)."
+                )
+            if text is None:
+                raise InputError(
+                    f"The checkpoint lacks the state of the callback {name}, which could not be "
+                    "stored. To let it start afresh, set accept_changes (--accept-changes)."
+                )
 
         def restore(mapping: dict[str, Any]) -> Any:
             match mapping:
@@ -110,8 +112,6 @@ class CallbackStates:
                     return self._rebuild(name, leaves)
             return decode(mapping)
 
-        for name in texts.keys() - self._owners.keys():
-            warn(f"The run was saved with the callback {name}, and goes on without it.")
         for name, owner in self._owners.items():
             if (text := texts.get(name)) is not None:
                 owner.load_state_dict(json.loads(text, object_hook=restore))
@@ -159,18 +159,15 @@ def _with_state(objects: Iterable[Any]) -> dict[str, Any]:
 
 def _snapshot(value: Any) -> Any:
     """A copy that later changes to `value` do not reach. JAX's arrays need no copying."""
-    if isinstance(value, dict):
-        copied = copy.copy(value)
-        for key, item in value.items():
+    if type(value) is tuple:
+        return tuple(_snapshot(list(value)))
+    if not isinstance(value, dict | list | collections.deque):
+        return value.copy() if isinstance(value, set | np.ndarray) else value
+    copied = copy.copy(value)
+    if isinstance(value, dict) or not set(map(type, value)) <= _SCALARS:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             copied[key] = _snapshot(item)
-        return copied
-    if type(value) in (list, tuple) and not set(map(type, value)) <= _SCALARS:
-        return type(value)(map(_snapshot, value))
-    return (
-        copy.copy(value)
-        if isinstance(value, list | set | collections.deque | np.ndarray)
-        else value
-    )
+    return copied
 
 
 def _custom_nodes(state: Any, path: str) -> Iterable[tuple[str, PyTree]]:
