@@ -298,3 +298,13 @@ def test_a_checksum_is_the_sum_of_the_bits_on_the_host_and_on_any_devices(dtype,
         assert [checksum.of_arrays([x]) for x in placed] == [expected] * 2
     monkeypatch.setattr(checksum, "_LARGEST_ON_HOST", 0)
     assert [checksum.of_arrays([x]) for x in placed] == [expected] * 2
+
+
+@pytest.mark.parametrize(("metric", "remark"), [("größe", "good"), ("size", "schön")])
+def test_a_log_in_a_windows_encoding_keeps_its_letters(tmp_path, metric, remark):
+    log, logger = tmp_path / "train.csv", FileLogger(RunFolder(tmp_path))
+    log.write_bytes(f"step,time,{metric},note\n1,then,0.5,{remark}\n".encode("cp1252"))
+    logger.open(1, {})
+    logger.log_scalars(2, "train", {metric: 1, "new": 2})
+    rows = [(row[metric], row["note"]) for row in read_log(log)]
+    assert rows == [("0.5", remark), ("1", "")]

@@ -11,6 +11,7 @@ from typing import Any
 
 from eqtrain._base import files
 from eqtrain._base.errors import InputError, warn
+from eqtrain._base.text import decode_value
 from eqtrain.data.formats import delimited
 from eqtrain.data.formats.spreadsheet import to_text
 from eqtrain.run.pictures import Pixels, save_image
@@ -72,15 +73,15 @@ class FileLogger:
     def _trim(self, log: Path, path: Path, last: int) -> bool:
         """Cuts off the rows after step `last`, in one pass that holds one line at a time.
 
-        It returns False, and changes nothing, if the table is not laid out as we write it.
+        It returns False, and changes nothing, unless the table has our layout and encoding.
         """
         with path.open("rb") as file:
             header = file.readline()
-            if not re.fullmatch(rb"step,time,[^\r]*\n", header):
+            if not re.fullmatch(rb"step,time,[^\r]*\n", header) or _text(header).encode() != header:
                 return False
             size, previous = len(header), 0
             for line in file:
-                row = _OWN_ROW.fullmatch(line)
+                row = _OWN_ROW.fullmatch(line) if _text(line).encode() == line else None
                 if row is None and not _is_cut_short(line, last):
                     return False
                 step = int(row[1]) if row else last + 1
@@ -97,7 +98,7 @@ class FileLogger:
             self._folder.truncate(log, 0)
         else:
             self._folder.truncate(log, size)
-            self._columns[log] = next(csv.reader([header.decode(errors="replace")]))
+            self._columns[log] = next(csv.reader([_text(header)]))
         return True
 
     def _repair(self, log: Path, path: Path, last: int) -> None:
@@ -139,10 +140,14 @@ def read_log(path: Path) -> list[dict[str, str]]:
 def _own_rows(path: Path) -> Iterator[list[str]]:
     """The rows below the header of a table in our own layout, one at a time."""
     if path.exists():
-        with path.open(encoding="utf-8", errors="replace", newline="") as file:
-            rows = csv.reader(file)
+        with path.open("rb") as file:
+            rows = csv.reader(map(_text, file))
             next(rows, None)
             yield from rows
+
+
+def _text(line: bytes) -> str:
+    return line.decode() if line.isascii() else decode_value(line)  # That is slow for a long log.
 
 
 def _is_cut_short(line: bytes, last: int) -> bool:
