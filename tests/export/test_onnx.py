@@ -196,3 +196,18 @@ def test_what_onnx_cannot_say_is_refused_by_name(tmp_path, fn, culprit):
     with pytest.raises(et.InputError, match=f"{culprit}.*jaxexport"):
         et.export(tmp_path / "a.onnx", fn, draw(2, 3), metadata={})
     assert not list(tmp_path.iterdir())
+
+
+def test_an_array_without_elements_keeps_its_shape(tmp_path):
+    def fn(x):
+        return x[:, :0].reshape(x.shape[0], 6, 0)
+
+    assert_same_in_onnx(tmp_path / "a.onnx", fn, draw(5, 4, 6))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: jnp.ones(2, "bfloat16"), lambda: jax.random.split(jax.random.key(0))]
+)
+def test_an_input_of_a_type_that_onnx_lacks_is_refused(tmp_path, make):
+    with pytest.raises(et.InputError, match=r"an input or an output in (bfloat16|key)"):
+        et.export(tmp_path / "a.onnx", lambda batch: 2 * batch[0], (draw(2), make()))

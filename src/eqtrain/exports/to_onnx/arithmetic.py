@@ -7,15 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from eqtrain.exports.to_onnx.graph import Graph, Tensor, Unsupported, Value
+from eqtrain.exports.to_onnx.graph import TESTS, Graph, Tensor, Unsupported, Value
 
 _ALIKE = {
     **{name: name.title() for name in ("abs", "neg", "floor", "ceil", "sqrt", "erf", "sign")},
     **{name: name.title() for name in ("add", "sub", "mul", "max", "min")},
     **{name: name.title() for name in ("exp", "log", "sin", "cos", "tanh")},
     "add_any": "Add",
-}
-_COMPARISONS = {
     "eq": "Equal",
     "lt": "Less",
     "le": "LessOrEqual",
@@ -33,8 +31,7 @@ class Operators:
 
     def __call__(self, operator: str, *values: Any) -> Value:
         arrays = [np.array(x, self.dtype) if isinstance(x, int | float) else x for x in values]
-        is_test = operator in (*_COMPARISONS.values(), "IsNaN")
-        dtype = np.dtype(bool) if is_test else arrays[-1].dtype
+        dtype = np.dtype(bool) if operator in TESTS else arrays[-1].dtype
         return self.graph.add(operator, *arrays, shape=self._shape, dtype=dtype)
 
 
@@ -132,7 +129,7 @@ def _convert(graph: Graph, out: Any, x: Value, **_: Any) -> Value:
 
 
 RULES: dict[str, Callable[..., Value]] = {
-    **{name: _plain(operator) for name, operator in (_ALIKE | _COMPARISONS).items()},
+    **{name: _plain(operator) for name, operator in _ALIKE.items()},
     **{name: _logical(name.title()) for name in ("and", "or", "xor", "not")},
     "ne": _formula(lambda op, x, y: op("Not", op("Equal", x, y))),
     "square": _formula(lambda op, x: op("Mul", x, x)),

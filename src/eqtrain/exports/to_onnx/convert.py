@@ -1,5 +1,6 @@
 """Walking through a traced function, and applying a rule to each of its operations."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
-from eqtrain._base.jaxprs import CALLS, Literal, opened
+from eqtrain._base.jaxprs import CALLS, Literal, opened, pruned
 from eqtrain.exports.to_onnx.graph import Graph, Tensor, Unsupported, Value, is_static
 from eqtrain.exports.to_onnx.rules import RULES
 
@@ -33,14 +34,15 @@ def to_onnx(fn: Callable[[PyTree], PyTree], spec: PyTree, properties: Mapping[st
 
 def _call(graph: Graph, traced: Any, arguments: Sequence[Value]) -> list[Value]:
     """Adds the nodes of a jaxpr, which may be a closed one, and returns its results."""
-    jaxpr, constants = opened(traced)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+    (jaxpr, is_read), (_, constants) = pruned(traced), opened(traced)  # Unused parts need no rule.
+    given = [*constants, *itertools.compress(arguments, is_read)]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
     def read(atom: Any) -> Value:
         aval = atom.aval
         return np.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else values[atom]
 
-    for equation in _needed_equations(jaxpr):
+    for equation in jaxpr.eqns:
         try:
             results = _convert(graph, equation, [read(atom) for atom in equation.invars])
         except Unsupported as how:
@@ -50,17 +52,6 @@ def _call(graph: Graph, traced: Any, arguments: Sequence[Value]) -> list[Value]:
             ) from None
         values.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
-
-
-def _needed_equations(jaxpr: Any) -> list[Any]:
-    """The equations that have an effect, or that the results depend on."""
-    # An unused operation needs no rule. Literals cannot be hashed, so this goes by `id`.
-    needed, equations = set(map(id, jaxpr.outvars)), []
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or needed.intersection(map(id, equation.outvars)):
-            needed.update(map(id, equation.invars))
-            equations.append(equation)
-    return equations[::-1]
 
 
 def _convert(graph: Graph, equation: Any, operands: list[Value]) -> Sequence[Value]:

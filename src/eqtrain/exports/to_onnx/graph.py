@@ -22,7 +22,7 @@ _MOST_BYTES = 2**31 - 2**24
 _MOVES = {"Cast", "Concat", "Expand", "Gather", "Reshape", "Shape", "Slice", "Transpose"}
 _OF_SIZES = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
 _LOGIC = {"And", "Or", "Xor", "Not"}
-_TESTS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"}
+TESTS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"}
 _ONLY_FLOAT32 = {"AveragePool", "Conv", "ConvTranspose", "Erf", "MaxPool"}
 
 
@@ -70,14 +70,13 @@ class Graph:
         """
         dtype = dtype or inputs[0].dtype
         for own in (*(x.dtype for x in inputs), dtype):
-            if not (isinstance(own, np.dtype) and own.kind in "biuf"):
+            if not _is_plain(own):
                 raise Unsupported(f" in {own}")
-        is_logic = operator in _LOGIC or operator in _MOVES
         wide = dtype
-        if not is_logic:
+        if operator not in _LOGIC | _MOVES:
             kept = 1 if operator == "Where" else 0
             inputs = *inputs[:kept], *(self.cast(x, _widened(x.dtype)) for x in inputs[kept:])
-            wide = dtype if operator in _TESTS else _widened(dtype)
+            wide = dtype if operator in TESTS else _widened(dtype)
             own = inputs[kept].dtype
             if own == np.uint64 or (own != np.float32 and operator in _ONLY_FLOAT32):
                 raise Unsupported(f" in {own}")
@@ -103,8 +102,11 @@ class Graph:
         if tuple(x.shape) == tuple(shape):
             return x
         known = [size if is_static([size]) else -1 for size in shape]
-        sizes = self.sizes(known if known.count(-1) <= 1 else shape)
-        return dataclasses.replace(self.add("Reshape", x, sizes, shape=shape), before_reshaping=x)
+        if known.count(-1) <= 1 and 0 not in known:
+            y = self.add("Reshape", x, self.sizes(known), shape=shape)
+        else:  # By default a size of 0 would stand for the old one.
+            y = self.add("Reshape", x, self.sizes(shape), shape=shape, allowzero=1)
+        return dataclasses.replace(y, before_reshaping=x)
 
     def transpose(self, x: Value, axes: Sequence[int]) -> Value:
         axes = [int(axis) for axis in axes]
@@ -208,13 +210,20 @@ class Graph:
         return content
 
     def _declare(self, name: str, value: Value) -> Any:
+        if not _is_plain(value.dtype):
+            raise InputError(
+                f"ONNX cannot have an input or an output in {value.dtype}, as {name} is. "
+                "Convert it, or export the model as .jaxexport."
+            )
         shape = [int(size) if is_static([size]) else str(size) for size in value.shape]
         return self._onnx.helper.make_tensor_value_info(name, self._type(value.dtype), shape)
 
     def _type(self, dtype: Any) -> int:
-        if np.dtype(dtype).kind == "V":
-            raise Unsupported(f" in {np.dtype(dtype)}")
         return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
 def _widened(dtype: np.dtype) -> np.dtype:
