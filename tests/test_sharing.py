@@ -33,7 +33,10 @@ def test_the_report_wandb_and_exports_hold_no_path_or_secret(tmp_path, monkeypat
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.MagicMock(run=None))
     metadata = {"data": tmp_path / "scans", "hub": {"apiKey": "sesame"}, "max_tokens": 7}
     steered.fit("run", steps=2, metadata=metadata, loggers=[et.WandbLogger("p")])
-    cli.main(["report", "run"])
+    Path("run/samples").mkdir()
+    Path("run/samples/torn_step0000002.png").write_bytes(b"")
+    with pytest.warns(et.EqtrainWarning, match="cannot be read as a picture"):
+        cli.main(["report", "run"])
     et.export("a.jaxexport", jax.vmap(lambda x: jax.nn.gelu(x)), np.ones(2))
     config = wandb.init.call_args.kwargs["config"]
     assert config["metadata"]["max_tokens"] == 7
@@ -41,6 +44,19 @@ def test_the_report_wandb_and_exports_hold_no_path_or_secret(tmp_path, monkeypat
     for text in str(config), page.replace("<wbr>", ""), artefact.decode("latin-1"):
         private = tmp_path.parent.name, "sesame", "site-packages", str(Path(__file__).parent)
         assert not [x for x in private if x in text]
+
+
+def test_a_resumed_run_logs_to_its_own_wandb_run(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := mock.MagicMock(run=None))
+
+    def id_of(run_dir, steps):
+        steered.fit(run_dir, steps=steps, loggers=[et.WandbLogger("p")])
+        return wandb.init.call_args.kwargs["id"]
+
+    first, second, _ = id_of("a", 2), id_of("b", 2), id_of(None, 2)
+    assert id_of("a", 3) == first != second == id_of("b", 3)
+    Path("a/wandb").replace("wandb")  # Where 0.2.0 kept the id.
+    assert id_of("a", 4) == first
 
 
 @pytest.mark.parametrize(("command", "name"), [("plot", "a.png"), ("report", "a.html")])

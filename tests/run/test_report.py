@@ -229,10 +229,11 @@ def test_only_an_unedited_report_is_replaced(capsys):
     assert capsys.readouterr().out == f"Wrote {page.absolute()}\nReplaced {page.absolute()}\n"
     for content in (page.read_bytes().replace(b"<body>", b"<body>My notes"), b"<p>Mine"):
         page.write_bytes(content)
-        assert "is not a report as eqtrain left it" in refusal(capsys, "report run")
+        assert "is not as eqtrain wrote it" in refusal(capsys, "report run")
         assert page.read_bytes() == content
     assert "End it in .html" in refusal(capsys, "report run --output run/train.csv")
-    assert "is a folder" in refusal(capsys, "report run --output run")
+    Path("pages.html").mkdir()
+    assert "is a folder" in refusal(capsys, "report run --output pages.html")
     assert "missing is no run folder" in refusal(capsys, "report run missing")
 
 

@@ -1,6 +1,5 @@
 """The whole page, and the file that holds it."""
 
-import hashlib
 import importlib.resources
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,9 +15,9 @@ from eqtrain.report.markup import note, section, tag
 from eqtrain.report.pictures import pictures
 from eqtrain.report.reviews import Review, Row, reviews, show
 from eqtrain.report.runs import Run, read_runs
+from eqtrain.store.outputs import Output
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_SEAL = b"<!-- eqtrain report "
 
 
 def write_report(
@@ -28,34 +27,18 @@ def write_report(
         raise InputError("Name at least one run folder.")
     runs = read_runs(paths)
     output = as_path(output or runs[0].folder.report_file)
-    _require_replaceable(output, overwrite=overwrite)
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"A report is a web page, so {output} is no name for it. End it in .html.")
     title = f"Report on {abridge((run.name for run in runs), limit=3)}"
     verb = "Replaced" if output.exists() else "Wrote"
-    _write(output, title, _sections(runs, review))
+    with Output(output, overwrite=overwrite):
+        _write(output, title, _sections(runs, review))
     print(f"{verb} {output}")
 
 
 def write_page(path: Path, title: str, sections: Mapping[str, Sequence[Row]]) -> None:
     """A page of tables and galleries alone."""
     _write(path, title, [section(name, show(rows)) for name, rows in sections.items()])
-
-
-def _require_replaceable(output: Path, *, overwrite: bool) -> None:
-    if output.is_dir():
-        raise InputError(f"{output} is a folder. Give the name of a file to write.")
-    if output.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"A report is a web page, so {output} is no name for it. End it in .html.")
-    content = output.read_bytes() if output.exists() and not overwrite else b""
-    if content and content != _sealed(content.rpartition(_SEAL)[0]):
-        raise InputError(
-            f"{output} exists, and is not a report as eqtrain left it. "
-            "Choose another --output, or add --overwrite."
-        )
-
-
-def _sealed(page: bytes) -> bytes:
-    """`page` with its digest, which tells it from a file that somebody else wrote or edited."""
-    return page + _SEAL + hashlib.sha256(page).hexdigest().encode() + b" -->\n"
 
 
 def _write(path: Path, title: str, sections: Sequence[Element | None]) -> None:
@@ -72,7 +55,7 @@ def _write(path: Path, title: str, sections: Sequence[Element | None]) -> None:
     text = f"<!DOCTYPE html>\n{tostring(page, 'unicode', method='html')}\n"
     with files.replacing(path) as scratch:
         # A file's name need not be valid Unicode.
-        scratch.write_bytes(_sealed(text.encode(errors="backslashreplace")))
+        scratch.write_bytes(text.encode(errors="backslashreplace"))
 
 
 def _sections(runs: Sequence[Run], review: Review) -> list[Element | None]:

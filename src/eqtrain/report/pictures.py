@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element
 from PIL import Image
 
 from eqtrain._base.errors import abridge, warn
+from eqtrain._base.sharing import shareable
 from eqtrain.report.markup import note, section, tag
 from eqtrain.report.runs import Run
 
@@ -52,7 +53,7 @@ def _figure(run: Run, name: str, files: dict[int, Path]) -> Element:
             content = embed(image, name, longest_side=_LONGEST_SIDE)
     except (OSError, SyntaxError):  # Pillow raises the second for some damaged PNG files.
         warn(message := f"{files[step]} cannot be read as a picture, so the report lacks it.")
-        content = tag("p", message, kind="warning")
+        content = tag("p", shareable(message), kind="warning")
     return tag(
         "figure", tag("figcaption", run.label(), " ", tag("small", f"step {step:,}")), content
     )

@@ -1,6 +1,5 @@
 """What a report reads from run folders."""
 
-import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,9 +10,8 @@ from xml.etree.ElementTree import Element
 from eqtrain._base.sharing import shareable
 from eqtrain.report.curves import Curve, read_curves
 from eqtrain.report.markup import breakable, colour_of, tag
-from eqtrain.store.checkpoints import read_record
+from eqtrain.store.checkpoints import best_step_of
 from eqtrain.store.folder import SPLITS, RunFolder
-from eqtrain.store.stored_arrays import DamagedCheckpointError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,21 +62,15 @@ def short_name(path: Path, among: Sequence[Path]) -> str:
         end = path.parts[-length:]
         if not any(other != path and other.parts[-length:] == end for other in among):
             return "/".join(end)
-    return str(path)
+    return shareable(str(path))
 
 
 def _read(number: int, name: str, folder: RunFolder) -> Run:
     settings = _settings(shareable(folder.read_config()))
     curves = {split: read_curves(folder.tables[split]) for split in SPLITS}
     summary = folder.read_summary()
-    best_step = summary["best_step"] if "best_step" in summary else _best_step_so_far(folder)
+    best_step = summary["best_step"] if "best_step" in summary else best_step_of(folder)
     return Run(number, name, folder, settings, curves, summary, best_step, folder.read_messages())
-
-
-def _best_step_so_far(folder: RunFolder) -> int | None:
-    with contextlib.suppress(IndexError, DamagedCheckpointError):
-        return read_record(folder, folder.checkpoint_steps()[-1])["progress"]["best_step"]
-    return None
 
 
 def _settings(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,7 @@ from eqtrain.store.stored_arrays import (
     orbax_key,
     read_arrays,
     read_or_blame,
+    shape_and_type,
     sharding_of,
 )
 from eqtrain.store.weights import load_weights, save_weights
@@ -135,7 +136,7 @@ def load_state(
 
     if step == "last":
         return restore_newest(folder, steps, checked_like, like, attachments=False).state
-    number = processes.on_first(lambda: _best_step(folder, steps)) if step == "best" else step
+    number = processes.on_first(lambda: best_step_of(folder)) if step == "best" else step
     if number not in steps:
         raise InputError(f"{folder} has no checkpoint for {step!r}, only for {abridge(steps)}.")
     record = _agreed_record(folder, number)
@@ -188,6 +189,14 @@ def read_record(folder: RunFolder, step: int) -> Record:
     if record.pop("record_checksum", None) != checksum.of_json(record):
         raise damaged(path, "wrong checksum")
     return migrate.checkpoint_record(record)
+
+
+def best_step_of(folder: RunFolder) -> int | None:
+    """The best step so far, according to the newest checkpoint that is sound."""
+    for step in reversed(folder.checkpoint_steps()):
+        with contextlib.suppress(DamagedCheckpointError):
+            return read_record(folder, step)["progress"]["best_step"]
+    return None
 
 
 def amend_record(folder: RunFolder, step: int, changes: Record) -> None:
@@ -278,7 +287,8 @@ def _agreed_record(folder: RunFolder, step: int) -> Record:
     (record,) = records
 
     def read_own(paths: Sequence[str]) -> dict[str, Array]:
-        likes = {path: _shape_from(record["arrays"][path]) for path in paths}
+        everywhere = data_parallel().replicated
+        likes = {path: _shape_from(record["arrays"][path], everywhere) for path in paths}
         return read_arrays(folder.checkpoint(step), likes) if likes else {}
 
     def read_validation(step: int) -> dict[str, Any]:
@@ -292,11 +302,8 @@ def _agreed_record(folder: RunFolder, step: int) -> Record:
     )
 
 
-def _shape_from(description: str) -> jax.ShapeDtypeStruct:
-    """An array on all devices, from its entry in a manifest, such as `float32[3,4]`."""
-    dtype, _, sizes = description.removesuffix("]").partition("[")
-    shape = tuple(int(size) for size in sizes.split(",") if size)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=data_parallel().replicated)
+def _shape_from(description: str, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(*shape_and_type(description), sharding=sharding)
 
 
 def _restore(
@@ -317,9 +324,7 @@ def _restore(
     def as_stored(name: str) -> Any:
         if name in arrays and trees.describe(arrays[name]) == stored_as[name]:
             return arrays[name]
-        return _shape_from(stored_as[name]).update(
-            sharding=sharding_of(arrays.get(name, like.step))
-        )
+        return _shape_from(stored_as[name], sharding_of(arrays.get(name, like.step)))
 
     likes = {name: as_stored(name) for name in {**arrays, **stored_as} if name in stored_as}
     own = {name: likes[name] for name in _own_paths(likes, record)}
@@ -400,13 +405,6 @@ def _read_checked(checkpoint: Path, likes: Mapping[str, Any], total: int) -> dic
     if checksum.of_arrays(stored.values()) != total:
         raise damaged(checkpoint, "wrong checksum")
     return stored
-
-
-def _best_step(folder: RunFolder, steps: Sequence[int]) -> int | None:
-    for step in reversed(steps):
-        with contextlib.suppress(DamagedCheckpointError):
-            return read_record(folder, step)["progress"]["best_step"]
-    return None
 
 
 def _attachment_path(number: int) -> str:

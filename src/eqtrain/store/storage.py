@@ -25,10 +25,8 @@ _PUBLISH_SECONDS = 60.0
 class DiskStorage:
     """A folder on a local or a network file system, where renaming is atomic."""
 
-    @contextlib.contextmanager
-    def claim(self, log_file: Path, leases: Path) -> Iterator[None]:
-        with locked(log_file):  # Every release locks this file, so their runs exclude each other.
-            yield
+    def claim(self, log_file: Path, leases: Path) -> contextlib.AbstractContextManager[None]:
+        return locked(log_file)  # Every release locks this file, so their runs exclude each other.
 
     def working_copy(self, log: Path) -> Path:
         return log

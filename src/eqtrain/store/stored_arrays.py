@@ -46,6 +46,12 @@ def orbax_key(path: str) -> str:
     return quote(path, safe="")
 
 
+def shape_and_type(description: str) -> tuple[tuple[int, ...], str]:
+    """`((3, 4), "float32")` for the entry `"float32[3,4]"` of a manifest."""
+    dtype, _, sizes = description.removesuffix("]").rpartition("[")
+    return tuple(int(size) for size in sizes.split(",") if size), dtype
+
+
 def sharding_of(like: Any) -> NamedSharding:
     sharding = getattr(like, "sharding", None)
     if isinstance(sharding, NamedSharding):

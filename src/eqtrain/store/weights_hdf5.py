@@ -21,6 +21,7 @@ from eqtrain.optim.lora import alphas
 from eqtrain.sharding import processes
 from eqtrain.store.folder import RunFolder
 from eqtrain.store.frozen import PackReader, Reference
+from eqtrain.store.stored_arrays import shape_and_type
 from eqtrain.store.weight_paths import arrays_among, leaves_of, number_paths
 
 FORMAT = 2
@@ -157,7 +158,7 @@ def _data_sets(file: Any) -> dict[str, Any]:
 
 def _lazy(path: Path, name: str, data: Any) -> LazyArray:
     hdf5.require_contained(data, f"{name!r} in {path}")
-    shape, dtype = _parse(data.attrs["type"])
+    shape, dtype = shape_and_type(data.attrs["type"])
 
     def read() -> np.ndarray:
         with _reading(path):
@@ -175,7 +176,7 @@ def _lazy(path: Path, name: str, data: Any) -> LazyArray:
 def _lazy_frozen(
     path: Path, packs: PackReader, name: str, description: str, pack: str, digest: str
 ) -> LazyArray:
-    shape, dtype = _parse(description)
+    shape, dtype = shape_and_type(description)
 
     def read() -> np.ndarray:
         if not packs.has(pack):
@@ -187,12 +188,6 @@ def _lazy_frozen(
         return packs.read(_in_state(name), Reference(pack, digest), like)
 
     return LazyArray(shape, dtype, read)
-
-
-def _parse(description: str) -> tuple[tuple[int, ...], str]:
-    """`((3, 4), "float32")` for `"float32[3,4]"`."""
-    dtype, _, sizes = description.removesuffix("]").rpartition("[")
-    return tuple(int(size) for size in sizes.split(",") if size), dtype
 
 
 def _in_state(name: str) -> str:

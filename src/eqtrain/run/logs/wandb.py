@@ -25,7 +25,7 @@ class WandbLogger:
         project: The project.
         entity: The team or user; by default, the one that is logged in.
         name: The run's display name.
-        folder: Where wandb keeps its files. A resumed run finds its id there.
+        folder: Where wandb keeps its files.
         mode: `"online"` or `"offline"`; by default, wandb's own setting.
 
     >>> def loss_fn(model, x, key):  # The model is to learn y = 3x.
@@ -82,15 +82,15 @@ class WandbLogger:
             self._run.finish(exit_code=1 if has_failed else 0)
 
     def _start_run(self, resumed_step: int | None, config: Mapping[str, Any]) -> Any:
-        id_file = RunFolder(self._folder).wandb_id_file
-        if resumed_step is None or not id_file.exists():
-            files.replace_text(id_file, secrets.token_hex(6))
+        run_id = secrets.token_hex(6)
+        if run_dir := config.get("config", {}).get("run_dir"):
+            # Runs may share wandb's folder, but 0.2.0 kept the id there.
+            own, shared = (RunFolder(x).wandb_id_file for x in (run_dir, self._folder))
+            if resumed_step is not None:
+                run_id = next((x.read_text() for x in (own, shared) if x.exists()), run_id)
+            files.replace_text(own, run_id)
         # wandb needs a local folder, and by default takes the working directory.
         local = None if isinstance(self._folder, UrlPath) else self._folder
         return self._wandb.init(
-            id=id_file.read_text(),
-            resume="allow",
-            dir=local,
-            config=shareable(config),
-            **self._options,
+            id=run_id, resume="allow", dir=local, config=shareable(config), **self._options
         )
