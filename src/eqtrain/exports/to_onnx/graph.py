@@ -121,7 +121,8 @@ class Graph:
             return x if x.dtype == dtype else np.asarray(x, dtype)
         if x.dtype == dtype:
             return x
-        return self.add("Cast", x, shape=x.shape, dtype=np.dtype(dtype), to=self._type(dtype))
+        dtype = np.dtype(dtype)
+        return self.add("Cast", x, shape=x.shape, dtype=dtype, to=self._type(dtype))
 
     def row(self, x: Value, index: int) -> Value:
         if not isinstance(x, Tensor):
@@ -218,8 +219,10 @@ class Graph:
         shape = [int(size) if is_static([size]) else str(size) for size in value.shape]
         return self._onnx.helper.make_tensor_value_info(name, self._type(value.dtype), shape)
 
-    def _type(self, dtype: Any) -> int:
-        return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    def _type(self, dtype: np.dtype) -> int:
+        if not _is_plain(dtype):
+            raise Unsupported(f" in {dtype}")
+        return self._onnx.helper.np_dtype_to_tensor_dtype(dtype)
 
 
 def _is_plain(dtype: Any) -> bool:
