@@ -31,6 +31,13 @@ def inject(rate):
     return optax.inject_hyperparams(optax.sgd)(learning_rate=rate)
 
 
+def test_metadata_may_mix_numbers_and_words_as_keys(tmp_path):
+    small_fit(1, tmp_path, fit={"metadata": {"rates": {10: 0.1, "rest": 0.2, 2: 0.3}}})
+    small_fit(2, tmp_path, fit={"metadata": {"rates": {"rest": 0.2, 2: 0.3, 10: 0.1}}})
+    with pytest.raises(et.InputError, match="rates: stored"):
+        small_fit(3, tmp_path, fit={"metadata": {"rates": {"rest": 0.2, 2: 0.4, 10: 0.1}}})
+
+
 @pytest.mark.parametrize(
     ("before", "after", "message"),
     [

@@ -19,6 +19,7 @@ def mixed(seed):
         "nested": [np.array([np.nan, -0.0, seed], "f8"), np.int8(seed), jnp.zeros((0, 2))],
         "numbers": (seed, seed / 10, bool(seed)),
         "function": jnp.tanh,
+        **{x: np.full(2, seed + len(x)) for x in ("/a", "a//b", "a/./c", "b", "b/c", "c/~/w")},
     }
 
 

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import h5py
 import jax
@@ -76,8 +77,10 @@ class Snapshot(NamedTuple):
             for name, array in self.arrays.items():
                 # HDF5 has no bfloat16, so such types are stored as their bits.
                 native = array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1
-                file[name] = array if native else array.view(f"u{array.itemsize}")
-                file[name].attrs.update(type=self.descriptions[name], crc32=_crc32(array))
+                key = name if _is_hdf5_path(name, self.arrays) else quote(name, safe="")
+                file[key] = array if native else array.view(f"u{array.itemsize}")
+                file[key].attrs.update(type=self.descriptions[name], crc32=_crc32(array))
+                file[key].attrs.update({} if key == name else {"path": name})
 
 
 @contextlib.contextmanager
@@ -153,7 +156,14 @@ def _reading(path: Path) -> Iterator[None]:
 def _data_sets(file: Any) -> dict[str, Any]:
     found = {}
     file.visititems(lambda name, item: found.update({name: item} if hasattr(item, "shape") else {}))
-    return found
+    return {data.attrs.get("path", name): data for name, data in found.items()}
+
+
+def _is_hdf5_path(name: str, names: Container[str]) -> bool:
+    """HDF5 takes what stands before a slash for a group, which needs a name of its own."""
+    parts = name.split("/")
+    groups = ("/".join(parts[:n]) for n in range(1, len(parts)))
+    return not ({"", "."} & set(parts) or any(group in names for group in groups))
 
 
 def _lazy(path: Path, name: str, data: Any) -> LazyArray:

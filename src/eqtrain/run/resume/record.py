@@ -205,10 +205,8 @@ def _as_json(settings: Mapping[str, Any]) -> dict[str, str]:
         if isinstance(value, list):
             return list(map(normal, value))
         if isinstance(value, dict):
-            return {key: normal(item) for key, item in value.items()}
+            keys = sorted(value, key=lambda key: (isinstance(key, str), key))
+            return {key: normal(value[key]) for key in keys}
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
-    return {
-        name: json.dumps(normal(to_plain(value)), sort_keys=True)
-        for name, value in settings.items()
-    }
+    return {name: json.dumps(normal(to_plain(value))) for name, value in settings.items()}
