@@ -214,7 +214,7 @@ def export(
     metadata = {"recipe": recipe, "weights": weights, **verbs.describe(config, weights)}
     if format == "safetensors":
         pytorch.require_own_folder(output)
-        model, state, _ = verbs.load_calibrated(run_dir, weights)
+        model, state, _ = _module(recipe, "model").load(run_dir, weights)
         advice = [pytorch.export_classifier(output, model, state, metadata)]
     else:
         et.export(output, *verbs.serving(run_dir, weights), metadata=metadata)
@@ -285,8 +285,8 @@ def _module(recipe: str, name: str) -> Any:
 
 def _call(fn: Callable[..., None], name: str, args: list[str]) -> None:
     """Runs a command. One that loads a run's model also takes `--model.builder`."""
-    prog, first = f"eqtrain {name}", next(iter(inspect.signature(fn).parameters), None)
-    if first != "run_dir" and fn is not report:
+    prog = f"eqtrain {name}"
+    if fn is not report and not {"run_dir", "pretrained"} & inspect.signature(fn).parameters.keys():
         return call_with_flags(fn, args, prog)
     early = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
     early.add_argument("--model.builder", dest="builder")

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from unittest import mock
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import eqtrain as et
-from eqtrain import kit, vision
+from eqtrain import kit
+from eqtrain.recipes._answers import outputs_of
 from eqtrain.recipes.classify.calibration import Calibration
 from eqtrain.recipes.classify.config import PRESETS, AugmentConfig, Config
 from eqtrain.recipes.classify.data import (
@@ -20,7 +20,7 @@ from eqtrain.recipes.classify.data import (
     training_loader,
     validation_images,
 )
-from eqtrain.recipes.classify.loss import logits_of, make_loss
+from eqtrain.recipes.classify.loss import make_loss
 from eqtrain.recipes.classify.metrics import scores
 from eqtrain.recipes.classify.model import load
 from eqtrain.recipes.classify.review import review
@@ -219,12 +219,10 @@ def test_scores_by_class():
 
 def test_a_flip_averages_the_logits_of_an_image_and_its_mirror_image():
     config = Config(image_size=(1, 2), channels=1, model=kit.BackboneConfig(mean=(0,), std=(1,)))
-    model, state = eqx.filter_eval_shape(
-        eqx.nn.make_with_state(vision.create_model), "resnet4", (1, 2, 1), 2, key=models.KEY
-    )
-    with mock.patch.object(vision.Classifier, "__call__", lambda _, x, s: (x.ravel() ** 2, s)):
-        logits = logits_of(config, model, state, jnp.uint8([[[[255], [0]]]]), flip=True)
-    np.testing.assert_allclose(logits, [[0.5, 0.5]])
+    for flip, expected in [(False, [1, 0]), (True, [0.5, 0.5])]:
+        image = jnp.uint8([[[[255], [0]]]])
+        logits = outputs_of(config, lambda x, s: (x.ravel() ** 2, s), None, image, flip=flip)
+        np.testing.assert_allclose(logits, [expected])
 
 
 def test_the_original_schedule_scales_with_the_batch_and_spans_the_run():

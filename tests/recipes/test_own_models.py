@@ -92,10 +92,8 @@ def test_a_model_of_ones_own_has_the_whole_recipe(recipe, tmp_path, capsys):
     for without in ["resume", run], [recipe, "train", flags, "--run-dir", run], ["export", run]:
         assert "--model.builder" in refusal(capsys, *without)
     command("resume", run, builder)
-    resumed = model.load(run, "last", model=build)[0]
-    models.assert_identical(
-        *map(jax.tree.leaves, eqx.filter([resumed, whole.state.model], eqx.is_array))
-    )
+    resumed, unbroken = (model.load(x, "last", model=build)[0] for x in (run, tmp_path / "whole"))
+    models.assert_identical(*map(jax.tree.leaves, eqx.filter([resumed, unbroken], eqx.is_array)))
     assert not eqx.tree_equal(paused, resumed)
 
     name, *options = verb.split()

@@ -17,7 +17,6 @@ from eqtrain import kit, vision
 from eqtrain.optim.optimizer import decay_mask
 from eqtrain.recipes.regress.config import PRESETS, Config
 from eqtrain.recipes.regress.data import complete_config, open_data, turned_digits
-from eqtrain.recipes.regress.metrics import make_predict
 from eqtrain.recipes.regress.model import Head, Regressor, load
 from eqtrain.recipes.regress.review import by_range, review
 from tests import models
@@ -184,18 +183,6 @@ def test_two_targets_in_different_units_both_beat_their_baselines(tmp_path, caps
 @pytest.mark.parametrize("metric", ["rmse/age", "mae/psnr"])
 def test_the_lowest_error_is_best_whatever_its_target_is_called(metric):
     assert Config(best_metric=metric).best_mode == "min"
-
-
-def test_a_flip_averages_the_answers_for_an_image_and_its_mirror_image():
-    model = kit.BackboneConfig(mean=(0,), std=(1,))
-    config = Config(image_size=(1, 2), channels=1, model=model, target_mean=5, target_std=2)
-    example = {"image": np.uint8([[[255], [0]]]), "target": np.float32(0)}
-    context = et.Context(jax.numpy.int32(0), models.KEY, False, lambda x: x)
-    left_pixel = lambda x, state, key: (x[0, 0, 0], state)  # noqa: E731
-    for flip, expected in [(False, 7), (True, 6)]:
-        predict = make_predict(config, flip=flip).fn
-        guesses, _ = predict(left_pixel, example, models.KEY, None, context=context)
-        assert guesses.tolist() == [expected]
 
 
 def test_the_norm_decay_reaches_every_batch_norm_that_is_trained():

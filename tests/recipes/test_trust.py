@@ -119,11 +119,13 @@ def test_calibration_halves_the_error_on_a_test_split_and_is_used(run_dir):
     summary = json.loads((run_dir / "summary.json").read_text())
     assert summary["test"]["ece_calibrated"] < summary["test"]["ece"] / 2
     fitted = json.loads((run_dir / "calibration.json").read_text())[str(summary["best_step"])]
-    model, state, config = load(run_dir)
+    calibrated, state, config = load(run_dir)
+    trained = eqx.nn.inference_mode(et.load_weights(run_dir, (calibrated, state))[0])
     images = et.data.digits().take(np.arange(2, 14, 4))["image"]
     inputs = config.model.preprocessing(config.image_shape).normalize(images)
-    logits = np.array(eqx.filter_jit(jax.vmap(lambda x: model(x, state)[0]))(inputs))
-    expected = define.softmax(logits / fitted["temperature"])
+    apply = eqx.filter_jit(lambda model: jax.vmap(lambda x: model(x, state)[0])(inputs))
+    expected = define.softmax(np.array(apply(trained)) / fitted["temperature"])
+    np.testing.assert_allclose(define.softmax(np.array(apply(calibrated))), expected, atol=1e-5)
 
     command("classify predict", run_dir)
     listed = [float(row["probability"]) for row in read_csv(run_dir / "predictions.csv")[:3]]

@@ -78,26 +78,24 @@ class ModelOptions:
 
     def build_own(self, *arguments: Any, key: "PRNGKeyArray") -> Any:
         """Calls the user's function."""
-        if not isinstance(self.builder, Builder):
-            raise not_given(self.builder)
-        return self.builder.function(*arguments, key=key)
+        builder = self.builder if isinstance(self.builder, Builder) else _of_the_command.get()
+        if builder is None:
+            raise InputError(
+                f"This run's model is built by {self.builder}, and eqtrain imports no code unless "
+                "you name it. Give that function as --model.builder MODULE:FUNCTION, or in Python "
+                "as model=."
+            )
+        return builder.function(*arguments, key=key)
 
 
-def not_given(name: str | None) -> InputError:
-    return InputError(
-        f"This run's model is built by {name}, and eqtrain imports no code unless you name it. "
-        "Give that function as --model.builder MODULE:FUNCTION, or in Python as model=."
-    )
-
-
-of_the_command = contextvars.ContextVar[Builder | None]("builder", default=None)
-"""What a command that takes a run folder was given as `--model.builder`."""
+_of_the_command = contextvars.ContextVar[Builder | None]("builder", default=None)
+"""What a command that loads a run's model was given as `--model.builder`."""
 
 
 @contextlib.contextmanager
 def naming(name: str | None) -> Iterator[None]:
-    token = of_the_command.set(None if name is None else Builder.imported(name))
+    token = _of_the_command.set(None if name is None else Builder.imported(name))
     try:
         yield
     finally:
-        of_the_command.reset(token)
+        _of_the_command.reset(token)

@@ -211,16 +211,15 @@ class TrainConfig(FitConfig):
         from a file or a run is never imported.
         """
         group: Any = getattr(self, "model")  # noqa: B009
-        stored = group.builder or getattr(getattr(self._begun(), "model", None), "builder", None)
         if build is not None:
             builder = own_model.Builder.of(build)
-        elif stored is None or isinstance(stored, own_model.Builder):
-            return self
-        elif group.builder and "model.builder" in flags_of(self):
+        elif type(group.builder) is str and "model.builder" in flags_of(self):
             builder = own_model.Builder.imported(group.builder)
-        elif (builder := own_model.of_the_command.get()) is None:
-            raise own_model.not_given(stored)
-        return self.settle(model=dataclasses.replace(group, builder=builder))
+        elif group.builder or not (begun := self._begun()):
+            return self
+        else:  # Its name makes `build_own` ask for the function.
+            builder = getattr(begun, "model").builder  # noqa: B009
+        return self.settle(model=dataclasses.replace(group, builder=builder)) if builder else self
 
     def own_validation(self, train: Any, valid: T | None) -> T:
         """Returns `valid`, after checking that `train` is the data that this run was trained on.

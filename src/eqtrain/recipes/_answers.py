@@ -5,21 +5,65 @@ import json
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Int, UInt8
 from PIL import Image
 
 import eqtrain as et
 from eqtrain import kit
-from eqtrain.data import ImageSource
+from eqtrain.data import ImageSource, write_csv
+from eqtrain.vision import Wrapped
 
-MISTAKES_SHOWN = 20
+MISTAKES, MISTAKES_SHOWN = "Worst mistakes, and where the model looks", 20
 
 _CELLS, _HOT = 6, np.array([255, 60, 0])
+
+
+class Answers(NamedTuple):
+    """A model's outputs for those images that could be read, which are these `rows` of all."""
+
+    images: ImageSource
+    rows: Int[np.ndarray, " size"]
+    outputs: Float[np.ndarray, "size outputs"]
+
+
+def outputs_of(
+    config: kit.BackboneTrainConfig,
+    model: Any,
+    state: eqx.nn.State,
+    images: UInt8[Array, "batch height width channels"],
+    *,
+    flip: bool = False,
+    cast: Callable[[Array], Array] = lambda x: x,
+) -> Float[Array, "batch *outputs"]:
+    """The float32 outputs for a batch of images, from a model in inference mode.
+
+    With `flip`, they are the mean of those for each image and for its mirror image.
+    """
+    inputs = cast(config.model.preprocessing(config.image_shape).normalize(images))
+    apply = jax.vmap(lambda x: model(x, state)[0].astype("float32"))
+    return (apply(inputs) + apply(inputs[:, :, ::-1])) / 2 if flip else apply(inputs)
+
+
+def make_answer(config: kit.BackboneTrainConfig, *, flip: bool = False) -> Callable[..., Answers]:
+    """A function from a step, a state and images to the answers. It is compiled only once."""
+
+    def outputs(model: Any, batch: Any, key: Any, state: Any, *, context: et.Context) -> Array:
+        if "image" in batch:
+            return outputs_of(config, model, state, batch["image"], flip=flip, cast=context.cast)
+        head = jax.vmap(lambda x: Wrapped(model.head).with_state(x, state, key=None)[0])
+        return head(batch["features"]).astype("float32")
+
+    def answer(step: et.Step, state: et.TrainState, images: ImageSource) -> Answers:
+        rows, found = config.apply(step, state, images, outputs)
+        readable = images if len(rows) == len(images) else images.select(rows)
+        return Answers(readable, rows, found.reshape(len(rows), -1))
+
+    return answer
 
 
 def announce_predict(config: kit.BackboneTrainConfig, recipe: str, *, has_images: bool) -> None:
@@ -36,9 +80,18 @@ def skipping_unreadable(images: ImageSource, skip: bool = True) -> ImageSource:
     return dataclasses.replace(images, replace_unreadable=True) if skip else images
 
 
-def describe_count(images: ImageSource) -> str:
+def _describe_count(images: ImageSource) -> str:
     left_out = f" ({len(images.replaced):,} unreadable left out)" if images.replaced else ""
     return f"{len(images):,} images{left_out}"
+
+
+def write_predictions(
+    table: kit.Output, images: ImageSource, columns: Mapping[str, Any], origin: str
+) -> None:
+    rows = zip(map(images.name, range(len(images))), *columns.values(), strict=True)
+    with table as path:
+        write_csv(path, ["image", *columns], rows)
+    print(f"Wrote {path}: {_describe_count(images)}, with {origin}.")
 
 
 def print_scores(images: ImageSource, scores: Mapping[str, float]) -> None:
@@ -63,7 +116,7 @@ def write_features(
     (images,), features = config.embed(*config.for_inference(add_head, weights), source)
     with file as path, kit.replacing(path) as scratch, scratch.open("wb") as opened:
         np.savez(opened, name=list(map(images.name, range(len(images)))), features=features)
-    print(f"Wrote {output}: {features.shape[1]:,} features for {describe_count(images)}.")
+    print(f"Wrote {output}: {features.shape[1]:,} features for {_describe_count(images)}.")
 
 
 def pictures_of(

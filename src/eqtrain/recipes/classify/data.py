@@ -33,6 +33,11 @@ def validation_images(config: Config) -> ImageSource:
     return config.own_validation(*open_data(config)[:2])
 
 
+def truth_of(images: ImageSource) -> np.ndarray:
+    """Each image's label, or its tags."""
+    return np.asarray(images.labels if images.tags is None else images.tags)
+
+
 def _inherited_classes(
     config: Config, train: ImageSource, others: list[ImageSource | None], multilabel: bool
 ) -> tuple[str, ...] | None:

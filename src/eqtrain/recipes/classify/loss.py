@@ -1,4 +1,4 @@
-"""The training loss of a classifier, and its logits outside training."""
+"""The training loss of a classifier."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray, UInt8
+from jaxtyping import Array, Float, PRNGKeyArray
 
 import eqtrain as et
 from eqtrain.recipes.classify.config import Config
@@ -71,22 +71,3 @@ def make_loss(config: Config) -> Callable[..., Any]:
         return jnp.asarray(loss), {"top1": target[logits.argmax()]}, state
 
     return loss_fn
-
-
-@et.typechecked
-def logits_of(
-    config: Config,
-    model: Classifier,
-    state: eqx.nn.State,
-    images: UInt8[Array, "batch height width channels"],
-    *,
-    flip: bool = False,
-    cast: Callable[[Array], Array] = lambda x: x,
-) -> Float[Array, "batch classes"]:
-    """The float32 logits for a batch of images, from a model in inference mode.
-
-    With `flip`, they are the mean of those for each image and for its mirror image.
-    """
-    inputs = cast(config.model.preprocessing(config.image_shape).normalize(images))
-    apply = jax.vmap(lambda x: model(x, state)[0].astype(jnp.float32))
-    return (apply(inputs) + apply(inputs[:, :, ::-1])) / 2 if flip else apply(inputs)

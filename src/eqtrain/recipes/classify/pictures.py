@@ -10,7 +10,6 @@ from PIL import Image, ImageDraw
 
 import eqtrain as et
 from eqtrain.data import write_csv
-from eqtrain.recipes.classify.answers import Validation
 from eqtrain.recipes.classify.calibration import Calibration, Logits, Truth, reliability
 from eqtrain.recipes.classify.config import Config
 from eqtrain.recipes.classify.loss import make_augment
@@ -20,9 +19,9 @@ _CELL, _MARGIN, _PLOT, _BLUE = 32, 96, 320, np.array([8, 69, 148])
 
 
 def log_pictures(
-    config: Config, loader: et.Loader, validation: Validation
+    config: Config, loader: et.Loader, latest: Callable[[], tuple[Logits, Truth, Calibration]]
 ) -> Callable[[et.Event], None]:
-    """A callback that draws the latest batch, augmented, and the validation's pictures."""
+    """A callback that draws the latest batch, augmented, and the `latest` validation's answers."""
     preprocessing, classes = config.model.preprocessing(config.image_shape), config.classes or ()
     augment = jax.jit(jax.vmap(make_augment(config), axis_name="batch"))
 
@@ -32,7 +31,7 @@ def log_pictures(
         inputs = jax.device_get(augment(batch, keys)[0])
         event.log_image("inputs", et.image_grid(preprocessing.denormalize(inputs), columns=8))
         if event.valid:
-            event.log_image("reliability", draw_reliability(*validation.latest))
+            event.log_image("reliability", draw_reliability(*latest()))
         if event.valid and (counts := event.valid.get("confusion")) is not None:
             event.log_image("confusion", draw_confusion(counts, classes))
             if config.run_dir and jax.process_index() == 0:

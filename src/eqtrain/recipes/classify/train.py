@@ -8,15 +8,12 @@ import numpy as np
 
 import eqtrain as et
 from eqtrain.data import ImageSource
-from eqtrain.recipes._answers import announce_predict
-from eqtrain.recipes.classify.answers import Validation
+from eqtrain.recipes._answers import announce_predict, make_answer
+from eqtrain.recipes.classify.calibration import Calibration, Calibrations
 from eqtrain.recipes.classify.config import AugmentConfig, Config
-from eqtrain.recipes.classify.data import (
-    complete_config,
-    open_data,
-    training_loader,
-)
+from eqtrain.recipes.classify.data import complete_config, open_data, training_loader, truth_of
 from eqtrain.recipes.classify.loss import make_loss
+from eqtrain.recipes.classify.metrics import scores
 from eqtrain.recipes.classify.model import make_head
 from eqtrain.recipes.classify.pictures import log_pictures
 
@@ -49,12 +46,33 @@ def train(
         valid=validation if valid_images else None,
         test=functools.partial(validation.test, test_images) if test_images else None,
         phases=phases,
-        pictures=log_pictures(config, shown, validation),
+        pictures=log_pictures(config, shown, lambda: validation.latest),
     )
     if valid_images and result.valid and result.step:
         _warn_if_no_better_than_constant(config, train_images, valid_images, result)
     announce_predict(config, "classify", has_images=bool(valid_images) and data is None)
     return result
+
+
+class Validation:
+    """Scores a model on `images`, and fits its calibration there. `test` only uses that."""
+
+    def __init__(self, config: Config, step: et.Step, images: ImageSource | None) -> None:
+        self._images, self._calibrations = images, Calibrations(config)
+        self._answer = functools.partial(make_answer(config), step)
+        self._scores = functools.partial(scores, with_top5=config.best_metric == "top5")
+        self.loader = images and config.image_loader(images)
+
+    def __call__(self, state: et.TrainState) -> dict[str, Any]:
+        images, _, logits = self._answer(state, self._images)
+        calibration = Calibration.fitted(logits, truth_of(images))
+        self._calibrations.add(int(state.step), calibration)
+        self.latest = logits, truth_of(images), calibration
+        return self._scores(*self.latest)
+
+    def test(self, images: ImageSource, state: et.TrainState) -> dict[str, Any]:
+        images, _, logits = self._answer(state, images)
+        return self._scores(logits, truth_of(images), self._calibrations.at(int(state.step)))
 
 
 def _warn_if_no_better_than_constant(

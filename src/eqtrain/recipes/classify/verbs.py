@@ -1,7 +1,9 @@
 """The commands that use a trained classifier, given only its run folder."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +14,23 @@ from jaxtyping import Array, Float, UInt8
 
 import eqtrain as et
 from eqtrain import kit
-from eqtrain.data import write_csv
 from eqtrain.recipes._answers import (
-    describe_count,
     describe_input,
+    make_answer,
+    outputs_of,
     print_scores,
     skipping_unreadable,
     write_features,
+    write_predictions,
 )
 from eqtrain.recipes._finetuning import USUAL_BACKBONE
-from eqtrain.recipes.classify.answers import make_answer, own_truth, tag_names, with_truth
 from eqtrain.recipes.classify.calibration import Calibration, Calibrations, Logits
 from eqtrain.recipes.classify.config import Config
-from eqtrain.recipes.classify.data import validation_images, with_classes
-from eqtrain.recipes.classify.loss import logits_of
+from eqtrain.recipes.classify.data import truth_of, validation_images, with_classes
 from eqtrain.recipes.classify.metrics import MAX_CONFUSION_CLASSES, losses, scores
 from eqtrain.recipes.classify.model import load, make_head
 from eqtrain.recipes.classify.pictures import write_confusion
-from eqtrain.vision import Classifier, Pretrained
+from eqtrain.vision import Pretrained
 
 _USUAL_TOP = 5
 
@@ -58,7 +59,7 @@ def predict(
         overwrite: Replace a file even if eqtrain did not write it.
     """
     kit.require_at_least(1, **{"--top": top})
-    model, state, config = _load_any(run_dir, weights)
+    config, step, state = _open(run_dir, weights)
     if not (images or config.run_dir):
         raise et.InputError(f"Name the images to apply {run_dir} to.")
     output = output or (config.run_dir or Path()) / "predictions.csv"
@@ -68,47 +69,41 @@ def predict(
     if images:
         source = config.open_unlabelled(images)
         found = config.read_truth(images, source, **config.label_options)
-        source, known = with_truth(config, source, found)
+        known = [[x["label"]] if "label" in x else x.get("tags") for x in found]
     else:
         source = validation_images(config)
-        known = own_truth(source)
-    answer, calibration = make_answer(config, flip=flip), Calibrations(config).of(weights)
-    answers = answer(*et.for_inference(model, state), skipping_unreadable(source))
-    columns: dict[str, Any] = {"image": map(source.name, answers.rows.tolist())}
-    columns |= _columns(config, answers.logits, calibration, top)
-    if any(names is not None for names in known.names):
-        each_loss = _rounded(losses(answers.logits / calibration.temperature, answers.truth))
-        columns["truth"] = ["|".join(known.names[row] or ()) for row in answers.rows]
-        columns["loss"] = np.where(known.has_loss[answers.rows], each_loss, np.array(None))
-    with table as path:
-        write_csv(path, list(columns), zip(*columns.values(), strict=True))
+        classes = np.array(config.classes, object)
+        known = [list(classes[np.atleast_1d(x)]) for x in truth_of(source)]
+    source, rows, logits = make_answer(config, flip=flip)(step, state, skipping_unreadable(source))
+    calibration = Calibrations(config).of(weights)
+    columns = _columns(config, logits, calibration, top)
+    columns |= _truth_columns(config, logits / calibration.temperature, [known[x] for x in rows])
     origin = config.describe_weights(weights) if config.run_dir else run_dir
     heat = f", at the temperature {calibration.temperature}" * (calibration.temperature != 1)
-    print(f"Wrote {output}: {describe_count(answers.images)}, with {origin}{heat}.")
+    write_predictions(table, source, columns, f"{origin}{heat}")
 
 
-def _load_any(source: Path, weights: kit.Weights) -> tuple[Classifier, eqx.nn.State, Config]:
+def _open(source: Path, weights: kit.Weights) -> tuple[Config, et.Step, et.TrainState]:
+    """A run or a published model, with its own head."""
     if (config := Config.of_published(source)) is None:
-        return load(source, weights)
+        config = Config.of_run(source)
+        return config, *config.for_inference(make_head(config), weights)
     published = Pretrained(source)
     if not published.classes:
         raise et.InputError(
             f"{source} has no classes. Use `embed` for its features, or fine-tune it."
         )
-    # ImageNet has two classes called crane.
-    names = [
-        name if published.classes.count(name) == 1 else f"{name} ({number})"
-        for number, name in enumerate(published.classes)
-    ]
+    counts = collections.Counter(published.classes)  # ImageNet has two classes called crane.
+    names = [x if counts[x] == 1 else f"{x} ({k})" for k, x in enumerate(published.classes)]
     model, state = eqx.nn.make_with_state(published.model)()
-    return eqx.nn.inference_mode(model), state, dataclasses.replace(config, classes=tuple(names))
+    return dataclasses.replace(config, classes=tuple(names)), *et.for_inference(model, state)
 
 
 def _columns(config: Config, logits: Logits, calibration: Calibration, top: int) -> dict[str, Any]:
     classes = config.classes or ()
     chances = calibration.probabilities(logits, of_tags=config.multilabel)
     if config.multilabel:
-        listed = ["|".join(tag_names(classes, row)) for row in calibration.tags(logits)]
+        listed = ["|".join(itertools.compress(classes, row)) for row in calibration.tags(logits)]
         each = {f"probability/{name}": _rounded(chances[:, k]) for k, name in enumerate(classes)}
         return {"tags": listed} | each
     columns: dict[str, Any] = {}
@@ -117,6 +112,27 @@ def _columns(config: Config, logits: Logits, calibration: Calibration, top: int)
         columns[f"class{suffix}"] = [classes[label] for label in guesses]
         columns[f"probability{suffix}"] = _rounded(chances[np.arange(len(guesses)), guesses])
     return columns
+
+
+def _truth_columns(
+    config: Config, logits: Logits, known: Sequence[Sequence[str] | None]
+) -> dict[str, Any]:
+    """Each image's class or tags if they are `known`, and its loss if the model has them."""
+    indices = {name: index for index, name in enumerate(config.classes or ())}
+    named = {name for names in known for name in names or ()}
+    # Where the model has none of the names, they are those of folders such as 2023 and 2024.
+    if all(names is None for names in known) or (named and named.isdisjoint(indices)):
+        return {}
+    marks, has_loss = np.zeros(logits.shape, bool), np.zeros(len(known), bool)
+    for row, names in enumerate(known):
+        if names is not None and all(name in indices for name in names):
+            marks[row, [indices[name] for name in names]] = True
+            has_loss[row] = config.multilabel or len(names) == 1
+    each_loss = _rounded(losses(logits, marks if config.multilabel else marks.argmax(1)))
+    return {
+        "truth": ["|".join(names or ()) for names in known],
+        "loss": np.where(has_loss, each_loss, np.array(None)),
+    }
 
 
 def _rounded(values: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
@@ -146,7 +162,7 @@ def evaluate(
         skip_unreadable: Score the other images if some are damaged.
         overwrite: Replace a file even if eqtrain did not write it.
     """
-    model, model_state, config = load(run_dir, weights)
+    config = Config.of_run(run_dir)
     classes = config.classes or ()
     if confusion is not None and (config.multilabel or len(classes) > MAX_CONFUSION_CLASSES):
         raise et.InputError(
@@ -160,13 +176,14 @@ def evaluate(
         images = config.open_test_data(data, **config.label_options)
         images = with_classes(images, classes, data, multilabel=config.multilabel)
     images = skipping_unreadable(images, skip_unreadable)
-    answers = make_answer(config, flip=flip)(*et.for_inference(model, model_state), images)
-    measured = scores(answers.logits, answers.truth, Calibrations(config).of(weights))
+    step, state = config.for_inference(make_head(config), weights)
+    images, _, logits = make_answer(config, flip=flip)(step, state, images)
+    measured = scores(logits, truth_of(images), Calibrations(config).of(weights))
     counts = measured.pop("confusion", None)
     if counts is not None and table:
         with table as path:
             write_confusion(path, counts, classes)
-    print_scores(answers.images, measured)
+    print_scores(images, measured)
 
 
 def embed(
@@ -187,7 +204,7 @@ def embed(
         output: The file to write. By default features.npz, in the run folder if there is one.
         overwrite: Replace a file even if eqtrain did not write it.
     """
-    config = Config.of_published(run_dir) or Config.of_run(run_dir).with_model(None)
+    config = Config.of_published(run_dir) or Config.of_run(run_dir)
     write_features(config, make_head(config), weights, images, output, overwrite)
 
 
@@ -235,23 +252,17 @@ def audit(
 VERBS = predict, evaluate, embed, audit
 
 
-def load_calibrated(run_dir: Path, weights: kit.Weights) -> tuple[Classifier, eqx.nn.State, Config]:
-    """`load`, with the temperature built into the head."""
-    model, state, config = load(run_dir, weights)
-    return Calibrations(config).of(weights).built_into(model), state, config
-
-
 def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np.ndarray]:
     """The function that `eqtrain export` writes, and an example of its input.
 
     It maps a batch of uint8 images of the model's shape to the probabilities of the classes.
     """
-    model, state, config = load_calibrated(run_dir, weights)
+    model, state, config = load(run_dir, weights)
 
     def probabilities(
         images: UInt8[Array, "batch height width channels"],
     ) -> Float[Array, "batch classes"]:
-        logits = logits_of(config, model, state, images)
+        logits = outputs_of(config, model, state, images)
         return jax.nn.sigmoid(logits) if config.multilabel else jax.nn.softmax(logits)
 
     return probabilities, np.zeros((1, *config.image_shape), np.uint8)

@@ -1,63 +1,19 @@
 """A regressor's predictions, and their errors. Both have a column for each target, even for one."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Float
 
-import eqtrain as et
-from eqtrain.data import ImageSource
+from eqtrain.recipes._answers import Answers
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import scaling
-from eqtrain.recipes.regress.loss import estimate
-from eqtrain.recipes.regress.model import Regressor
+
+Values = Float[np.ndarray, "size count"]
 
 
-class Answers(NamedTuple):
-    """What a model says about `images`, and the truth."""
-
-    images: ImageSource
-    guesses: Float[np.ndarray, "size count"]
-    targets: Float[np.ndarray, "size count"]
-
-
-def make_predict(config: Config, *, flip: bool = False) -> Callable[..., Any]:
-    """The function for `et.predict` that gives each image's predictions, and its targets.
-
-    With `flip`, a prediction is the mean of those for the image and for its mirror image.
-    """
-
-    @et.per_example
-    def predict(
-        model: Regressor,
-        example: dict[str, Array],
-        key: PRNGKeyArray,
-        state: eqx.nn.State,
-        *,
-        context: et.Context,
-    ) -> tuple[Float[Array, " count"], Float[Array, " count"]]:
-        views = [example, {"image": example["image"][:, ::-1]}] if flip else [example]
-        guesses = [estimate(config, model, state, view, cast=context.cast)[0] for view in views]
-        return jnp.stack(guesses).mean(0).reshape(-1), example["target"].reshape(-1)
-
-    return predict
-
-
-def answer(
-    model: Regressor,
-    state: eqx.nn.State,
-    config: Config,
-    images: ImageSource,
-    *,
-    flip: bool = False,
-) -> Answers:
-    """The predictions of a trained model for those of `images` that are readable."""
-    predict = make_predict(config, flip=flip)
-    rows, outputs = config.apply(*et.for_inference(model, state), images, predict)
-    return Answers(images.select(rows), *outputs)
+def guesses_and_targets(config: Config, answers: Answers) -> tuple[Values, Values]:
+    """Both are in the targets' units."""
+    (mean, std), targets = scaling(config), np.asarray(answers.images.targets)
+    return mean + std * answers.outputs, targets.reshape(len(targets), -1)
 
 
 def suffixes(config: Config) -> list[str]:
@@ -66,21 +22,13 @@ def suffixes(config: Config) -> list[str]:
     return [f"/{name}" for name in names] if len(names) > 1 else [""]
 
 
-def losses(
-    config: Config,
-    guesses: Float[np.ndarray, "size count"],
-    targets: Float[np.ndarray, "size count"],
-) -> Float[np.ndarray, " size"]:
+def losses(config: Config, guesses: Values, targets: Values) -> Float[np.ndarray, " size"]:
     """Each image's squared error in standardised units, as a mean over the targets."""
     _, std = scaling(config)
     return np.mean(((guesses.astype(np.float64) - targets) / std) ** 2, axis=1)
 
 
-def scores(
-    config: Config,
-    guesses: Float[np.ndarray, "size count"],
-    targets: Float[np.ndarray, "size count"],
-) -> dict[str, float]:
+def scores(config: Config, guesses: Values, targets: Values) -> dict[str, float]:
     """The errors of these predictions. `rmse_baseline` is that of predicting `target_mean`."""
     mean, _ = scaling(config)
     errors, deviations = guesses.astype(np.float64) - targets, targets.astype(np.float64) - mean

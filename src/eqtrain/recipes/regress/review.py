@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from eqtrain import kit
-from eqtrain.recipes._answers import MISTAKES_SHOWN, pictures_of
+from eqtrain.recipes._answers import MISTAKES, MISTAKES_SHOWN, make_answer, pictures_of
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import scaling, validation_images
-from eqtrain.recipes.regress.metrics import answer, losses, scores, suffixes
-from eqtrain.recipes.regress.model import load
+from eqtrain.recipes.regress.metrics import Values, guesses_and_targets, losses, scores, suffixes
+from eqtrain.recipes.regress.model import make_head
 from eqtrain.recipes.regress.pictures import round_numbers
 
 Rows: TypeAlias = list[dict[str, Any]]
@@ -20,12 +20,14 @@ Rows: TypeAlias = list[dict[str, Any]]
 
 def review(run_dir: Path, weights: kit.Weights = "best") -> "Review":
     """Applies a run to its validation images."""
-    model, state, config = load(run_dir, weights)
-    images, guesses, targets = answer(model, state, config, validation_images(config))
+    config = Config.of_run(run_dir)
+    step, state = config.for_inference(make_head(config), weights)
+    answers = make_answer(config)(step, state, validation_images(config))
+    guesses, targets = guesses_and_targets(config, answers)
     each_loss = losses(config, guesses, targets)
     worst = np.argsort(-each_loss, kind="stable")[:MISTAKES_SHOWN].tolist()
     errors = (guesses - targets)[worst] / scaling(config)[1]
-    mistakes = pictures_of(config, model, state, images, worst, errors)
+    mistakes = pictures_of(config, state.model, state.model_state, answers.images, worst, errors)
     for row, mistake in zip(worst, mistakes, strict=True):
         for k, suffix in enumerate(suffixes(config)):
             mistake[f"truth{suffix}"] = float(targets[row, k])
@@ -37,13 +39,13 @@ def review(run_dir: Path, weights: kit.Weights = "best") -> "Review":
 @dataclasses.dataclass(frozen=True)
 class Review:
     config: Config
-    guesses: Float[np.ndarray, "size count"]
-    targets: Float[np.ndarray, "size count"]
+    guesses: Values
+    targets: Values
     mistakes: Rows
 
     def sections(self) -> dict[str, Rows]:
         names = self.config.target_names or [self.config.target_column or "the target"]
-        return {"Worst mistakes, and where the model looks": self.mistakes} | {
+        return {MISTAKES: self.mistakes} | {
             f"Scores by range of {name}": by_range(self.guesses[:, k], self.targets[:, k])
             for k, name in enumerate(names)
         }
@@ -58,11 +60,8 @@ class Review:
 
 def by_range(guesses: Float[np.ndarray, " size"], targets: Float[np.ndarray, " size"]) -> Rows:
     """The errors between round values of the target. A positive `bias` is a guess too high."""
-    errors, low, high = (
-        guesses.astype(np.float64) - targets,
-        float(targets.min()),
-        float(targets.max()),
-    )
+    errors = guesses.astype(np.float64) - targets
+    low, high = float(targets.min()), float(targets.max())
     inner = round_numbers(low, high).astype(targets.dtype) if low < high else np.zeros(0)
     inner = inner[(inner > low) & (inner < high)]
     edges, places = [low, *inner, high], np.searchsorted(inner, targets, side="right")

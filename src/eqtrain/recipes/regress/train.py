@@ -1,5 +1,6 @@
 """Training a regressor."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,11 @@ import numpy as np
 
 import eqtrain as et
 from eqtrain.data import ImageSource
-from eqtrain.recipes._answers import announce_predict
+from eqtrain.recipes._answers import announce_predict, make_answer
 from eqtrain.recipes.regress.config import Config
 from eqtrain.recipes.regress.data import complete_config, open_data
 from eqtrain.recipes.regress.loss import make_loss
-from eqtrain.recipes.regress.metrics import make_predict, scores, suffixes
+from eqtrain.recipes.regress.metrics import guesses_and_targets, scores, suffixes
 from eqtrain.recipes.regress.model import make_head
 from eqtrain.recipes.regress.pictures import draw_scatters
 
@@ -32,12 +33,12 @@ def train(
     config.introduce(train_images, valid_images)
     if valid_images and len(suffixes(config)) > 1 and config.best_metric == "rmse":
         config = config.settle(best_metric="loss")  # Targets in different units share no rmse.
-    predict = make_predict(config)
-    test = test_images and Validation(config, step, predict, train_images, test_images)
+    answer = functools.partial(make_answer(config), step)
+    test = test_images and Validation(config, answer, train_images, test_images)
     if not config.augment.layers:
         train_images, valid_images = config.with_features(step, state, train_images, valid_images)
         loader = config.image_loader(train_images)
-    valid = Validation(config, step, predict, train_images, valid_images) if valid_images else None
+    valid = Validation(config, answer, train_images, valid_images) if valid_images else None
     pictures = valid and valid.log_pictures
     result = config.fit(
         step, state, loader, valid=valid, test=test, pictures=pictures, phases=phases
@@ -54,22 +55,18 @@ class Validation:
     """
 
     def __init__(
-        self,
-        config: Config,
-        step: et.Step,
-        predict: Callable[..., Any],
-        train: ImageSource,
-        valid: ImageSource,
+        self, config: Config, answer: Callable[..., Any], train: ImageSource, valid: ImageSource
     ) -> None:
         sample = np.random.default_rng(config.seed).permutation(len(train))[: len(valid)]
         self._train, self._valid = train.select(np.sort(sample)), valid
-        self._config, self._step, self._predict = config, step, predict
-        self.loader = config.image_loader(valid)
+        self._config, self._answer, self.loader = config, answer, config.image_loader(valid)
 
     def __call__(self, state: et.TrainState) -> dict[str, float]:
-        self._latest = self._predictions_and_targets(state, self._valid)
-        measured = scores(self._config, *self._latest)
-        on_train = scores(self._config, *self._predictions_and_targets(state, self._train))
+        self._latest, trained = (
+            guesses_and_targets(self._config, self._answer(state, images))
+            for images in (self._valid, self._train)
+        )
+        measured, on_train = scores(self._config, *self._latest), scores(self._config, *trained)
         return measured | {
             f"gap{suffix}": measured[f"rmse{suffix}"] - on_train[f"rmse{suffix}"]
             for suffix in suffixes(self._config)
@@ -78,8 +75,3 @@ class Validation:
     def log_pictures(self, event: et.Event) -> None:
         guesses, targets = self._latest
         event.log_image("predictions", draw_scatters(targets, guesses, self._config.target_names))
-
-    def _predictions_and_targets(
-        self, state: et.TrainState, images: ImageSource
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return self._config.apply(self._step, state, images, self._predict)[1]

@@ -7,23 +7,23 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float, UInt8
 
 import eqtrain as et
 from eqtrain import kit
-from eqtrain.data import write_csv
 from eqtrain.recipes._answers import (
-    describe_count,
     describe_input,
+    make_answer,
+    outputs_of,
     print_scores,
     skipping_unreadable,
     write_features,
+    write_predictions,
 )
 from eqtrain.recipes._finetuning import USUAL_BACKBONE
 from eqtrain.recipes.regress.config import Config
-from eqtrain.recipes.regress.data import validation_images, with_targets
-from eqtrain.recipes.regress.loss import estimate
-from eqtrain.recipes.regress.metrics import answer, losses, scores, suffixes
+from eqtrain.recipes.regress.data import scaling, validation_images, with_targets
+from eqtrain.recipes.regress.metrics import guesses_and_targets, losses, scores, suffixes
 from eqtrain.recipes.regress.model import load, make_head
 from eqtrain.recipes.regress.pictures import draw_scatters
 
@@ -49,7 +49,8 @@ def predict(
         output: The CSV file to write. By default predictions.csv in the run folder.
         overwrite: Replace a file even if eqtrain did not write it.
     """
-    model, state, config = load(run_dir, weights)
+    config = Config.of_run(run_dir)
+    step, state = config.for_inference(make_head(config), weights)
     output = output or run_dir / "predictions.csv"
     table = kit.Output(output, inputs=[*images, config.data], overwrite=overwrite)
     if images:
@@ -59,15 +60,15 @@ def predict(
         source = dataclasses.replace(source, targets=targets)
     else:
         source = validation_images(config)
-    source, guesses, targets = answer(model, state, config, skipping_unreadable(source), flip=flip)
-    columns: dict[str, Any] = {"image": map(source.name, range(len(source)))}
-    columns |= {f"prediction{x}": guesses[:, k] for k, x in enumerate(suffixes(config))}
+    answers = make_answer(config, flip=flip)(step, state, skipping_unreadable(source))
+    guesses, targets = guesses_and_targets(config, answers)
+    columns: dict[str, Any] = {
+        f"prediction{x}": guesses[:, k] for k, x in enumerate(suffixes(config))
+    }
     if not np.isnan(targets).all():
         columns |= {f"truth{x}": _cells(targets[:, k]) for k, x in enumerate(suffixes(config))}
         columns["loss"] = _cells(losses(config, guesses, targets).astype(np.float32))
-    with table as path:
-        write_csv(path, list(columns), zip(*columns.values(), strict=True))
-    print(f"Wrote {output}: {describe_count(source)}, with {config.describe_weights(weights)}.")
+    write_predictions(table, answers.images, columns, config.describe_weights(weights))
 
 
 def _targets_in(config: Config, truth: dict[str, Any]) -> list[float]:
@@ -106,7 +107,8 @@ def evaluate(
         skip_unreadable: Score the other images if some are damaged.
         overwrite: Replace a file even if eqtrain did not write it.
     """
-    model, state, config = load(run_dir, weights)
+    config = Config.of_run(run_dir)
+    step, state = config.for_inference(make_head(config), weights)
     picture = plot and kit.Output(plot, inputs=[data, config.data], overwrite=overwrite)
     if data is None:
         images = validation_images(config)
@@ -119,11 +121,12 @@ def evaluate(
                 "one number. Give data with that one alone."
             )
     images = skipping_unreadable(images, skip_unreadable)
-    images, guesses, targets = answer(model, state, config, images, flip=flip)
+    answers = make_answer(config, flip=flip)(step, state, images)
+    guesses, targets = guesses_and_targets(config, answers)
     if picture:
         with picture as path:
             et.save_image(path, draw_scatters(targets, guesses, config.target_names))
-    print_scores(images, scores(config, guesses, targets))
+    print_scores(answers.images, scores(config, guesses, targets))
 
 
 def embed(
@@ -144,7 +147,7 @@ def embed(
         output: The file to write. By default features.npz, in the run folder if there is one.
         overwrite: Replace a file even if eqtrain did not write it.
     """
-    config = Config.of_published(run_dir) or Config.of_run(run_dir).with_model(None)
+    config = Config.of_published(run_dir) or Config.of_run(run_dir)
     write_features(config, make_head(config), weights, images, output, overwrite)
 
 
@@ -186,8 +189,14 @@ def serving(run_dir: Path, weights: kit.Weights) -> tuple[Callable[..., Any], np
     It maps a batch of uint8 images of the model's shape to predictions in the targets' units.
     """
     model, state, config = load(run_dir, weights)
-    example = np.zeros((1, *config.image_shape), np.uint8)
-    return jax.vmap(lambda image: estimate(config, model, state, {"image": image})[0]), example
+    mean, std = scaling(config)
+
+    def predictions(
+        images: UInt8[Array, "batch height width channels"],
+    ) -> Float[Array, "batch *targets"]:
+        return jax.vmap(lambda x: mean + std * x)(outputs_of(config, model, state, images))
+
+    return predictions, np.zeros((1, *config.image_shape), np.uint8)
 
 
 def describe(config: Config, weights: kit.Weights) -> dict[str, Any]:
