@@ -53,10 +53,18 @@ def print_rate(stage: Stage, state: TrainState, config: FitConfig, *, scale: flo
     if not len(curve) or curve.argmin() < _SMOOTHED:
         raise InputError("The loss did not fall at any rate. Check the model and the data.")
     lowest = scale * _rate_at(int(curve.argmin()))
+    advice = (
+        f"The loss is lowest at {lowest:.1g}, where training is about to diverge.\n"
+        f"Try a tenth of that: --optimizer.learning-rate {lowest / 10:.1g}"
+    )
+    # Weights that start at 0 before a norm, for one, learn as much at the tiniest rate as at any.
+    if len(curve) - curve.argmin() > _STEPS // 2:
+        advice = (
+            f"The loss is lowest at {lowest:.1g}, thousands of times below where it diverges.\n"
+            "So this suggests no rate. Compare short runs instead."
+        )
     if processes.is_first():
-        print(*_drawn(curve, scale), sep="\n")
-        print(f"The loss is lowest at {lowest:.1g}, where training is about to diverge.")
-        print(f"Try a tenth of that: --optimizer.learning-rate {lowest / 10:.1g}")
+        print(*_drawn(curve, scale), advice, sep="\n")
 
 
 def _rate_at(step: int) -> float:
