@@ -1,1 +1,6 @@
-{}
+eqtrain classify audit: [--model.builder]
+eqtrain particles import: [--model.builder]
+eqtrain regress audit: [--model.builder]
+eqtrain superres import: [--model.builder]
+eqtrain vae import: [--model.builder]
+eqtrain.kit.BackboneTrainConfig.audit: [of_targets=False]

@@ -15,11 +15,11 @@ import pytest
 
 import eqtrain as et
 from eqtrain.recipes.classify import data as classify_data
-from eqtrain.recipes.classify.config import Config
+from eqtrain.recipes.classify.config import PRESETS as CLASSIFY_PRESETS, Config
 from eqtrain.recipes.classify.model import load
 from eqtrain.recipes.particles.config import Config as ParticlesConfig
 from eqtrain.recipes.regress import data as regress_data, model as regress_model
-from eqtrain.recipes.regress.config import Config as RegressConfig
+from eqtrain.recipes.regress.config import PRESETS as REGRESS_PRESETS, Config as RegressConfig
 from eqtrain.recipes.superres.config import Config as SuperresConfig
 from eqtrain.recipes.vae.config import Config as VAEConfig
 from tests.models import assert_identical
@@ -189,6 +189,24 @@ def test_as_many_other_classes_get_a_new_head_too(source, digits, tmp_path, caps
     flags = "--model.width 8 --init-weights", source, "--run-dir", tmp_path / "narrow"
     said = refusal(capsys, "classify train --data", digits / "first.npz", QUICK, *flags)
     assert f"not taken from {source}: --model.width 16" in said
+
+
+@pytest.mark.parametrize("presets", [CLASSIFY_PRESETS, REGRESS_PRESETS])
+def test_the_preset_takes_the_model_of_init_weights_and_resumes_so(presets, tmp_path):
+    cls, run = type(presets["finetune"]), tmp_path / "run"
+    source = describe_run(tmp_path / "source", parse(cls, VIT, "--channels 1"))
+    flags = f"--preset finetune --eval-every 1 --init-weights {source} --run-dir {run}".split()
+    for _ in range(2):
+        config = et.parse_config(cls, flags, presets=presets).inherit()
+        assert (config.model, config.channels) == (parse(cls, VIT).model, 1)
+        describe_run(run, dataclasses.replace(config, init_weights=None))
+
+
+@pytest.mark.slow
+def test_an_audit_keeps_the_image_size_of_a_runs_positions(digits, tmp_path):
+    run = train(digits / "first.npz", tmp_path / "run", VIT, "--steps 0 --image-size 8 12")
+    command("classify audit --data", digits / "other.npz", "--pretrained", run, "--output", run)
+    assert (run / "audit.csv").exists()
 
 
 @pytest.mark.slow

@@ -116,6 +116,38 @@ def test_a_model_of_ones_own_has_the_whole_recipe(recipe, tmp_path, capsys):
         )
 
 
+class Stock(eqx.Module):
+    norm: eqx.nn.BatchNorm
+
+    def __call__(self, image, state):
+        return self.norm(image.ravel(), state)
+
+
+def stock(image_shape, *, key):
+    return Stock(eqx.nn.BatchNorm(image_shape[0] * image_shape[1], "batch", mode="batch"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::eqtrain.EqtrainWarning")
+def test_the_backbone_of_such_a_run_is_audited_with_and_started_from(tmp_path, capsys):
+    from eqtrain.recipes.classify.model import load
+
+    np.savez(data := tmp_path / "data.npz", **et.data.digits().take(np.arange(100)))
+    builder, first = f"--model.builder {HERE}:stock", tmp_path / "first"
+    train = "classify train --batch-size 16 --devices 1 --data", data, builder
+    command(*train, "--steps 2 --run-dir", first)
+    command(*train, "--steps 0 --model.pretrained", first, "--run-dir", tmp_path / "second")
+    states = [jax.tree.leaves(load(tmp_path / x, model=stock)[1]) for x in ("first", "second")]
+    models.assert_identical(*states)
+    assert any(x.ndim == 0 and x == 2 for x in states[1])  # It counts its batches.
+
+    audit = "classify audit --data", data, "--pretrained", first, "--output", tmp_path
+    assert "imports no code" in refusal(capsys, *audit)
+    command(*audit, builder)
+    assert (tmp_path / "audit.csv").exists()
+    assert "dropout has no effect" in refusal(capsys, *train, "--model.dropout 0.1")
+
+
 def test_neither_a_run_nor_a_file_imports_code(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("loud.py").write_text("open('ran', 'w').close()\nraise ImportError('stopped')")
@@ -126,6 +158,8 @@ def test_neither_a_run_nor_a_file_imports_code(tmp_path, monkeypatch, capsys):
     assert "stopped" in refusal(capsys, "classify train --model.builder loud.py:build")
     assert Path("ran").exists()
     assert sys.path == path
+    for name in "json.loads", "json:__name__":
+        assert "names no function" in refusal(capsys, "classify train --model.builder", name)
 
 
 def test_a_wrong_result_of_a_builder_is_explained():

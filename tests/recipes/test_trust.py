@@ -180,7 +180,7 @@ def audited(path, problem):
     return [int(row["file"].split()[1]) for row in rows], rows
 
 
-def test_an_audit_finds_what_was_planted(run_dir, tmp_path):
+def test_an_audit_finds_what_was_planted(run_dir, tmp_path, capsys):
     clean = et.data.digits().take(np.arange(600))
     data, wrong = planted(clean["image"], clean["label"], 20)
     data["image"][500] = np.minimum(data["image"][7], 250)
@@ -197,9 +197,13 @@ def test_an_audit_finds_what_was_planted(run_dir, tmp_path):
 
     targets = (clean["label"] == 0) * 10.0
     targets[[3, 44]] += 50
-    np.savez(tmp_path / "data.npz", image=clean["image"], target=targets)
+    np.savez(tmp_path / "data.npz", **clean, target=targets)
     command("regress audit", *flags)
     assert set(audited(tmp_path / "audit.csv", "label")[0][:2]) == {3, 44}
+    assert "No labels" not in capsys.readouterr().out
+    np.savez(tmp_path / "data.npz", image=clean["image"], age=targets)
+    command("regress audit", *flags)
+    assert "No labels or targets were checked" in capsys.readouterr().out
 
 
 @pytest.mark.download
@@ -256,6 +260,13 @@ def test_the_range_test_finds_where_a_quadratic_diverges(tmp_path, capsys):
     step = et.make_step(loss_fn, sgd.build())
     with pytest.raises(et.InputError, match="the configuration's make_step"):
         config.fit(step, step.init(jax.numpy.ones(2), key=models.KEY), loader)
+
+
+@pytest.mark.slow
+def test_the_range_test_suggests_nothing_for_a_head_that_learns_at_any_rate(capsys):
+    with pytest.raises(SystemExit, match="0"):  # Its loss is lowest at 4e-6, and 1e-2 trains best.
+        command("regress train --find-rate --devices 1")
+    assert "suggests no rate" in capsys.readouterr().out
 
 
 def damaged_folder(folder):

@@ -57,7 +57,10 @@ def test_small_images_get_the_quick_settings_that_were_left_open():
 
     assert settled() == ("convnet", "muon", 900)
     assert settled("--steps", "3000") == ("convnet", "muon", 3000)
-    assert settled("--optimizer.learning-rate", "1e-3") == ("convnet", "adamw", 900)
+    # --find-rate suggests this flag, for the optimiser that it has tried.
+    assert settled("--optimizer.learning-rate", "1e-3") == settled()
+    assert settled("--model.width", "8", "--optimizer.decay-share", "0.5") == settled()
+    assert settled("--optimizer.name", "adamw") == ("convnet", "adamw", 900)
     assert settled("--model.name", "resnet8") == settled(side=72) == ("resnet8", "adamw", 3000)
 
 

@@ -110,8 +110,9 @@ def test_plain_momentum_is_refused_without_sgd():
     ],
 )
 def test_a_flag_that_the_optimiser_does_not_use_gets_a_warning(flags, message):
+    config = et.parse_config(et.TrainConfig, ["--steps", "1", *flags.split()])
     with pytest.warns(et.EqtrainWarning, match=message):
-        et.parse_config(et.TrainConfig, ["--steps", "1", *flags.split()])
+        config.make_step(lambda model, x, key: 0.0, config.make_loader(range(128)))
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "plateau"])

@@ -51,6 +51,8 @@ class Audit:
                 for row in np.flatnonzero(strangeness > _UNUSUAL).tolist()
             ),
         }
+        if not splits[0].columns:
+            del found["label"]
         self.found = {name: sorted(x, key=lambda x: -x.score) for name, x in found.items()}
 
     def write(self, table: Output, page: Output) -> None:
@@ -71,9 +73,7 @@ class Audit:
     def _wrong(self, features: Float[np.ndarray, "images width"]) -> Iterator[Suspect]:
         """The images whose labels, tags or targets are far from what the other images predict."""
         first = self._splits[0]
-        kind = next(iter(first.columns), None)
-        if kind is None:
-            return
+        kind = next(iter(first.columns))
         known = {n: x.columns[kind] for n, x in enumerate(self._splits) if kind in x.columns}
         rows = np.concatenate([np.arange(*self._starts[n : n + 2]) for n in known])
         truth, classes = np.concatenate(list(known.values())), np.array(first.classes or (), object)

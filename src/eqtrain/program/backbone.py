@@ -132,8 +132,8 @@ class BackboneConfig(ModelOptions):
         elif self.pretrained is not None:
             if self.builder is not None:
                 raise InputError(
-                    f"The weights of {self.pretrained} do not fit a model of your own. Leave out "
-                    "--model.pretrained, and load them in the builder with et.vision.Pretrained."
+                    f"The weights of {self.pretrained} do not fit a model of your own. Give "
+                    "--model.pretrained None. The builder can load them with et.vision.Pretrained."
                 )
             source = Pretrained(self.pretrained)
             found = {name: getattr(source.preprocessing, name) for name in INPUT_OPTIONS}
@@ -205,13 +205,15 @@ class BackboneConfig(ModelOptions):
         from eqtrain.vision import Backbone, create_backbone
         from eqtrain.vision.wrapped import Wrapped, WrappedBackbone
 
-        if self.builder is not None:
-            if isinstance(own := self.build_own(image_shape, key=key), Backbone):
-                return own
-            return WrappedBackbone(Wrapped(own), image_shape)
-        others = "name", "pretrained", "norm_decay", *INPUT_OPTIONS
+        others = "builder", "name", "pretrained", "norm_decay", *INPUT_OPTIONS
         options = {k: v for k, v in vars(self).items() if k not in others and v is not None}
-        return create_backbone(self.name, image_shape, key=key, **options)
+        if self.builder is None:
+            return create_backbone(self.name, image_shape, key=key, **options)
+        if options:
+            flag = as_flag(f"model.{min(options)}")
+            raise InputError(f"{flag} has no effect on a model of your own. Set it to None.")
+        own = self.build_own(image_shape, key=key)
+        return own if isinstance(own, Backbone) else WrappedBackbone(Wrapped(own), image_shape)
 
     def outline(self, image_shape: Shape, add_head: AddHead) -> tuple[Any, Any]:
         """The shapes of the model and its layer state, which `load_weights` can fill."""
@@ -296,11 +298,11 @@ class _Run:
         like = with_adapters(
             self.lora, self.lora_rank, self.lora_alpha, like, key=jax.random.key(0)
         )
-        wanted = dict(trees.named_arrays(like, "backbone"))
+        wanted = {_of_layer(path): x for path, x in trees.named_arrays(like, "backbone")}
         with open_weights(run_dir) as stored:
             found = match(
                 stored.path,
-                {_as_initial_state(name): array for name, array in stored.arrays.items()},
+                {_of_layer(name): array for name, array in stored.arrays.items()},
                 wanted,
                 place=lambda value, _: jax.numpy.asarray(value),
                 only=["backbone"],
@@ -322,6 +324,6 @@ def with_adapters(
     return lora({"backbone": backbone}, patterns, rank=rank, alpha=alpha, key=key)["backbone"]
 
 
-def _as_initial_state(name: str) -> str:
-    """Where a stored array lies before `make_with_state` takes the layer state out of a model."""
-    return re.sub(r"^model_state\.(.*\.statistics)\.", r"\1.init.", name)
+def _of_layer(path: str) -> str:
+    """One name for a layer's state, before and after `make_with_state` takes it out of a model."""
+    return re.sub(r"^model_state\.|\.init\b", "", path)

@@ -16,8 +16,6 @@ from eqtrain.config.parse import from_values, parse_flags
 from eqtrain.config.values import FLAGS, parsed_values
 from eqtrain.data.options import Reading
 from eqtrain.program.groups import WandbConfig
-from eqtrain.program.inheritance import as_flags
-from eqtrain.program.optimizer import OptimizerConfig, idle_options
 from eqtrain.program.train_config import TrainConfig
 from eqtrain.run.config import FitConfig
 from eqtrain.store.folder import read_options
@@ -105,8 +103,10 @@ def parse_command(
     if not isinstance(config, FitConfig):
         return config
     flags = _flag_names(args)
-    if isinstance(config, TrainConfig):
-        _warn_of_idle_flags(config, flags)
+    if isinstance(wandb := getattr(config, "wandb", None), WandbConfig) and wandb.project is None:
+        for name, value in vars(wandb).items():
+            if value is not None and f"wandb.{name}" in flags:
+                warn(f"{as_flag(f'wandb.{name}')} has no effect without --wandb.project.")
     # `inherit` must not overrule a flag, even one that happens to give the default.
     object.__setattr__(config, FLAGS, tuple(sorted(flags)))
     return config
@@ -135,20 +135,6 @@ def _flag_names(args: Sequence[str]) -> set[str]:
     """The options that `args` set, such as `model.add_mean` for `--model.no-add-mean`."""
     names = {arg[2:].partition("=")[0].replace("-", "_") for arg in args if arg.startswith("--")}
     return names | {re.sub(r"(^|\.)no_", r"\1", name) for name in names}
-
-
-def _warn_of_idle_flags(config: TrainConfig, flags: set[str]) -> None:
-    """Only flags count, since the other values may be a recipe's defaults for another optimiser."""
-    if isinstance(config.wandb, WandbConfig) and config.wandb.project is None:
-        for name, value in vars(config.wandb).items():
-            if value is not None and f"wandb.{name}" in flags:
-                warn(f"{as_flag(f'wandb.{name}')} has no effect without --wandb.project.")
-    if not isinstance(config.optimizer, OptimizerConfig):  # A subclass may have its own group.
-        return
-    for name, cause in idle_options(config.optimizer).items():
-        if f"optimizer.{name}" in flags:
-            choice = as_flags({f"optimizer.{cause}": getattr(config.optimizer, cause)})
-            warn(f"{as_flag(f'optimizer.{name}')} has no effect with {choice}.")
 
 
 def _read(cls: type, path: Path, *, as_given: bool) -> Mapping[str, Any]:

@@ -12,11 +12,7 @@ from eqtrain._base import model_hub
 from eqtrain._base.errors import InputError
 from eqtrain._base.files import is_run
 from eqtrain._base.paths import as_path
-from eqtrain.program.backbone import (
-    AddHead,
-    BackboneConfig,
-    with_adapters,
-)
+from eqtrain.program.backbone import AddHead, BackboneConfig, with_adapters
 from eqtrain.program.images import ImageTrainConfig
 from eqtrain.store.folder import RunFolder, Weights
 
@@ -83,11 +79,13 @@ class ImageModelConfig(ImageTrainConfig):
         width = state.model.backbone.features
         return gather_features(apply, sources, width, self.batch_size, quiet=self.quiet)
 
-    def audit(self, output: Path, *, overwrite: bool = False, **options: Any) -> None:
+    def audit(
+        self, output: Path, *, of_targets: bool = False, overwrite: bool = False, **options: Any
+    ) -> None:
         """Writes a table and a page of the likely wrong labels, near-duplicates and outliers.
 
-        They are those of all splits of `data`, as the pretrained backbone sees them. `options` go
-        to `open_images`.
+        They are those of all splits of `data`, as the pretrained backbone sees them. Of data that
+        has both, `of_targets` judges the targets and not the labels. `options` go to `open_images`.
         """
         from eqtrain.program import audit
 
@@ -96,18 +94,22 @@ class ImageModelConfig(ImageTrainConfig):
         table, page = audit.outputs(output, self.data, overwrite=overwrite)
         config = self.settle(channels=self.model._pretrained_channels())
         reading = dataclasses.replace(self.read, replace_unreadable=True)
-        splits = [
-            dataclasses.replace(images, replace_unreadable=True)
-            for images in config._open_to_score(reading, self.data, **options)
-        ]
+        splits = config._open_to_score(reading, self.data, **options)
+        if of_targets and splits[0].targets is not None:
+            splits = [dataclasses.replace(x, labels=None, tags=None) for x in splits]
+        splits = [dataclasses.replace(x, replace_unreadable=True) for x in splits]
         model, shape = self.model.settle(splits[0], self.size)
-        side = min(max(shape[:2]), max(_AUDITED_SIDE, *splits[0].usual_size()))
+        size = shape[:2]
+        if self.size is None and self.model._pretrained_run() is None:  # A run's may be fixed.
+            size = min(max(size), max(_AUDITED_SIDE, *splits[0].usual_size()))
         whole = dataclasses.replace(model, crop="crop_resize_1")
-        config = config.settle(model=whole, image_size=self.size or side)
+        config = config.settle(model=whole, image_size=size)
         found = audit.Audit(*config.embed(*config._pretrained_for_inference(), *splits))
         found.write(table, page)
         counts = ", ".join(f"{name} {len(x):,}" for name, x in found.found.items())
         print(f"Wrote {table.path} and {page.path}. Suspects, by problem: {counts}.")
+        if "label" not in found.found:
+            print("No labels or targets were checked. If the data has any, name their column.")
 
     @classmethod
     def of_published(cls, source: str | Path) -> Self | None:

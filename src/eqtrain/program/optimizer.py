@@ -1,15 +1,28 @@
 """A description of the usual optimisers and schedules."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from tyro.conf import arg
 
 from eqtrain._base.errors import InputError, require_at_least, warn
+from eqtrain.config.flags import as_flag
 from eqtrain.config.values import check_fields, in_steps
 
 if TYPE_CHECKING:
     import optax
+
+_USED_ONLY_BY = {
+    "nesterov": ("name", ["sgd"]),
+    "beta2": ("name", ["adamw", "muon"]),
+    "epsilon": ("name", ["adamw", "muon"]),
+    "horizon": ("schedule", ["cosine", "exponential", "wsd"]),
+    "final_rate": ("schedule", ["cosine", "exponential", "plateau", "wsd"]),
+    "decay_share": ("schedule", ["wsd"]),
+    "decay_factor": ("schedule", ["exponential", "plateau"]),
+    "plateau_patience": ("schedule", ["plateau"]),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -156,16 +169,11 @@ class OptimizerConfig:
         )
 
 
-def idle_options(config: OptimizerConfig) -> dict[str, str]:
-    """The options that have no effect, each with the name of the option that makes it so."""
-    by_name = {"adamw": ["nesterov"], "muon": ["nesterov"], "sgd": ["beta2", "epsilon"]}
-    by_schedule = {
-        "constant": ["horizon", "final_rate", "decay_factor", "plateau_patience"],
-        "cosine": ["decay_factor", "plateau_patience"],
-        "exponential": ["plateau_patience"],
-        "plateau": [],
-        "wsd": ["decay_factor", "plateau_patience"],
-    }
-    idle = dict.fromkeys(by_name[config.name], "name")
-    idle |= {} if config.schedule == "wsd" else {"decay_share": "schedule"}
-    return idle | dict.fromkeys(by_schedule[config.schedule], "schedule")
+def warn_of_idle_flags(config: object, flags: Collection[str]) -> None:
+    """Only flags count, since the other values may be a recipe's defaults for another optimiser."""
+    if not isinstance(config, OptimizerConfig):  # A program may have a group of its own.
+        return
+    for name, (choice, users) in _USED_ONLY_BY.items():
+        if f"optimizer.{name}" in flags and (chosen := getattr(config, choice)) not in users:
+            flag = as_flag(f"optimizer.{name}")
+            warn(f"{flag} has no effect with --optimizer.{choice} {chosen}.")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Builder(str):
     """A function's name, which is all that is stored and compared, with the function at hand."""
 
-    function: Callable[..., Any]
+    function: Any
 
     @staticmethod
     def of(function: Callable[..., Any]) -> "Builder":
@@ -41,7 +41,9 @@ class Builder(str):
         sys.path.insert(0, folder := str(file.parent.absolute()))
         try:
             builder = Builder(name)
-            builder.function = pkgutil.resolve_name(f"{file.stem}:{function}")
+            builder.function = pkgutil.resolve_name(f"{file.stem}:{function}") if module else None
+            if not callable(builder.function):
+                raise ValueError("it names no function")
         except (ImportError, AttributeError, ValueError) as error:
             raise InputError(
                 f"--model.builder {name} cannot be imported: {error}. Give MODULE:FUNCTION, such "

@@ -16,7 +16,7 @@ from eqtrain._base.files import is_run
 from eqtrain.config.values import recipe_of
 from eqtrain.program import inheritance, own_model
 from eqtrain.program.groups import DistributedConfig, LossScaleConfig, WandbConfig, make_loss_scale
-from eqtrain.program.optimizer import OptimizerConfig
+from eqtrain.program.optimizer import OptimizerConfig, warn_of_idle_flags
 from eqtrain.run.config import FitConfig, Timetable, flags_of, with_provenance
 from eqtrain.run.logs.messages import WARNING_PREFIX, recording_warnings
 from eqtrain.sharding.hardware import named
@@ -202,7 +202,7 @@ class TrainConfig(FitConfig):
         if is_new and (overruled := {k: v for k, v in found.items() if k not in taken and v != ()}):
             flags = inheritance.as_flags(overruled)
             self._say(f"Given otherwise, so not taken from {self.init_weights}: {flags}.")
-        return self.settle(**inheritance.changes(self, taken)) if taken else self
+        return self._with(taken)
 
     def with_model(self, build: Callable[..., Any] | None) -> Self:
         """A copy whose `model`, a `kit.ModelOptions`, has the user's function `build` at hand.
@@ -215,11 +215,10 @@ class TrainConfig(FitConfig):
             builder = own_model.Builder.of(build)
         elif type(group.builder) is str and "model.builder" in flags_of(self):
             builder = own_model.Builder.imported(group.builder)
-        elif group.builder or not (begun := self._begun()):
-            return self
-        else:  # Its name makes `build_own` ask for the function.
-            builder = getattr(begun, "model").builder  # noqa: B009
-        return self.settle(model=dataclasses.replace(group, builder=builder)) if builder else self
+        else:  # The name from a run that has begun makes `build_own` ask for the function.
+            begun = getattr(self._begun(), "model", group)
+            builder = group.builder or begun.builder
+        return self._with({} if builder is group.builder else {"model.builder": builder})
 
     def own_validation(self, train: Any, valid: T | None) -> T:
         """Returns `valid`, after checking that `train` is the data that this run was trained on.
@@ -320,6 +319,7 @@ class TrainConfig(FitConfig):
         loss_scale = make_loss_scale(self.loss_scale, precision, flags_of(self))
         if "optimizer" not in options:
             optimizer = self.optimizer
+            warn_of_idle_flags(optimizer, flags_of(self))
             if self.find_rate:
                 from eqtrain.program.range_test import rising
 
@@ -401,17 +401,17 @@ class TrainConfig(FitConfig):
             return None
         return self._of_same_recipe(self.run_dir)
 
+    def _with(self, values: Mapping[str, Any]) -> Self:
+        """`settle` by dotted names."""
+        return self.settle(**inheritance.changes(self, values)) if values else self
+
     def _with_earlier_defaults(self) -> Self:
         begun = self._begun() if self._earlier_defaults else None
         if begun is None or begun.optimizer.name == type(self).optimizer.name:
             return self
         theirs = inheritance.differing(self, begun, self._earlier_defaults).items()
-        kept = {
-            k: x
-            for k, x in theirs
-            if x == self._earlier_defaults[k] and inheritance.is_open(self, k)
-        }
-        return self.settle(**inheritance.changes(self, kept)) if kept else self
+        kept = {k: x for k, x in theirs if x == self._earlier_defaults[k]}
+        return self._with({k: x for k, x in kept.items() if inheritance.is_open(self, k)})
 
     def _of_same_recipe(self, folder: Path) -> Self | None:
         is_same = is_run(folder) and RunFolder(folder).recipe() == recipe_of(type(self))
@@ -457,8 +457,7 @@ class TrainConfig(FitConfig):
         names = "best_metric", "patience", "eval_at_start"
         defaults = {name: getattr(type(self), name) for name in names}
         own = [name for name, x in defaults.items() if x and getattr(self, name) == x]
-        unset = {name: getattr(FitConfig, name) for name in own}
-        return self.settle(**unset) if unset else self
+        return self._with({name: getattr(FitConfig, name) for name in own})
 
 
 def _hardware(plan: str) -> tuple[str, int]:

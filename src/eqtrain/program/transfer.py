@@ -85,7 +85,12 @@ class BackboneTrainConfig(ImageModelConfig):
         require_at_least(1, lora_rank=self.lora_rank)
         require_at_least(1, unfreeze_at=in_steps("unfreeze_at", self.unfreeze_at, 1))
         if self.fold is not None:
-            _parse_fold(self.fold)
+            found = re.fullmatch(r"(\d+)/(\d+)", self.fold)
+            if not found or int(found[2]) < 2 or not 1 <= int(found[1]) <= int(found[2]):
+                raise InputError(
+                    f"--fold is {self.fold!r}, but must be K/N with N at least 2 and K from 1 to "
+                    "N, such as 1/5."
+                )
             if self.valid_fraction not in (0, type(self).valid_fraction):
                 raise InputError(
                     "--fold and --valid-fraction both say what to hold out. "
@@ -94,25 +99,28 @@ class BackboneTrainConfig(ImageModelConfig):
 
     def inherit(self, *names: str, but: tuple[str, ...] = ()) -> Self:
         """Like `TrainConfig.inherit`, and also takes the backbone, its input and its adapters."""
-        others = [f"model.{name}" for name in ("pretrained", *TRAINING_OPTIONS)]
-        is_unchosen = self.model.name == self._usual_model and "model.name" not in flags_of(self)
-        if is_unchosen and type(self).model.name == AUTO and self.init_config is not None:
-            return self.settle(**inheritance.changes(self, {"model.name": AUTO})).inherit(
-                *names, but=but
-            )
-        config = super().inherit(*_INPUT, "model", *_ADAPTERS, *names, but=(*others, *but))
-        if self.init_weights and self.init_config is None and is_run(self.init_weights):
+        config, others = self, [f"model.{name}" for name in ("pretrained", *TRAINING_OPTIONS)]
+        own, source, pretrained = self._begun(), self.init_config, self.model.pretrained
+        is_unchosen = self.model.name in (self._usual_model, BackboneConfig.name)
+        flags, opened = flags_of(self), {}
+        if source and is_unchosen and type(self).model.name == AUTO:
+            opened["model.name"] = AUTO
+        is_replaced = not own.model.pretrained if own else self.init_only in ((), ("backbone",))
+        if source and pretrained and is_replaced:  # As that of a preset is.
+            if own is None and "model.pretrained" in flags:
+                warn(f"The weights of {self.init_weights} replace those of {pretrained}.")
+            config, pretrained = self._with({"model.pretrained": None}), None
+            opened["channels"] = None
+        config = config._with({name: x for name, x in opened.items() if name not in flags})
+        config = super(BackboneTrainConfig, config).inherit(
+            *_INPUT, "model", *_ADAPTERS, *names, but=(*others, *but)
+        )
+        if self.init_weights and source is None and is_run(self.init_weights):
             self._say(
                 f"{self.init_weights} is a run of another program, so none of its options are "
                 "taken. To use its backbone under a new head, give it as --model.pretrained."
             )
-        pretrained = config.model.pretrained
-        if pretrained is None:
-            return config
-        if (own := self._begun()) is None:
-            source = self.init_config
-            if source is not None and source.model.pretrained != pretrained:
-                warn(f"The weights of {self.init_weights} replace those of {pretrained}.")
+        if pretrained is None or own is None:
             return config
         # A path that is gone can no longer be told from a name on the hub, and is still relative.
         if own.model.pretrained not in (pretrained, str(as_path(pretrained).absolute())):
@@ -120,7 +128,7 @@ class BackboneTrainConfig(ImageModelConfig):
         found = inheritance.differing(config, own, inheritance.expand(config, [*_INPUT, "model"]))
         settled = "model.name", "model.pretrained"
         found = {k: v for k, v in found.items() if k in settled or inheritance.is_open(config, k)}
-        return config.settle(**inheritance.changes(config, found))
+        return config._with(found)
 
     @noting_warnings
     def open_splits(self, data: Any, **options: Any) -> "ImageSplits":
@@ -224,31 +232,27 @@ class BackboneTrainConfig(ImageModelConfig):
         """Chooses the share that was left open. A run that began without one keeps its rates."""
         if self.optimizer.backbone_share is not None:
             return self
-        begun, name = self._begun(), self.model.name
-        share = _SHARE_WITH_BATCH_NORM if name.startswith(_WITH_BATCH_NORM) else _SHARE_OTHERWISE
-        values: dict[str, Any] = {"optimizer.backbone_share": share}
-        if begun is not None:
-            values = {"optimizer.backbone_share": begun.optimizer.backbone_share}
-            if begun.optimizer.backbone_share == 1 and "optimizer.learning_rate" not in flags_of(
-                self
-            ):
-                values["optimizer.learning_rate"] = begun.optimizer.learning_rate
-        elif self.model.pretrained is None and self.init_weights is None:
-            values = {"optimizer.backbone_share": 1.0}
-        return self.settle(**inheritance.changes(self, values))
+        share = 1.0
+        if (begun := self._begun()) is not None:
+            share = begun.optimizer.backbone_share
+            if share == 1 and "optimizer.learning_rate" not in flags_of(self):
+                rate = begun.optimizer.learning_rate
+                return self._with({"optimizer.backbone_share": 1, "optimizer.learning_rate": rate})
+        elif self.model.pretrained or self.init_weights:
+            has_norms = self.model.name.startswith(_WITH_BATCH_NORM)
+            share = _SHARE_WITH_BATCH_NORM if has_norms else _SHARE_OTHERWISE
+        return self._with({"optimizer.backbone_share": share})
 
     def _choose_model(self, images: "ImageSource") -> Self:
         """The network for `auto`. With the quick one go its settings, where none were given."""
-        begun, plain = (
-            self._begun(),
-            dataclasses.replace(self.model, **dict.fromkeys(INPUT_OPTIONS)),
-        )
-        is_small = max(self.size or images.usual_size()) <= _SMALL_SIDE
-        is_quick = is_small and plain == BackboneConfig(name=AUTO) and self.init_weights is None
+        given = {name for name, x in vars(self.model).items() if x is not None}
+        suits = given <= {"name", "width", "norm_decay", *INPUT_OPTIONS} and not self.init_weights
+        is_quick = suits and max(self.size or images.usual_size()) <= _SMALL_SIDE
+        begun = self._begun()
         if not (begun.model.name == _QUICK["model.name"] if begun else is_quick):
-            return self.settle(**inheritance.changes(self, {"model.name": self._usual_model}))
+            return self._with({"model.name": self._usual_model})
         values = {k: x for k, x in _QUICK.items() if inheritance.is_open(self, k)}
-        if not {"optimizer.name", "optimizer.learning_rate"} <= values.keys():
+        if "optimizer.name" not in values:
             values = {k: x for k, x in values.items() if not k.startswith("optimizer.")}
         if len(images) < 4 * _QUICK["batch_size"]:
             values.pop("batch_size", None)
@@ -257,7 +261,7 @@ class BackboneTrainConfig(ImageModelConfig):
             values = {name: x for name, x in values.items() if name in overruled}
         else:
             self._say(f"For small images: {inheritance.as_flags(values)}.")
-        return self.settle(**inheritance.changes(self, values | {"model.name": "convnet"}))
+        return self._with(values | {"model.name": _QUICK["model.name"]})
 
     def _settle_head(self, outputs: dict[str, Any]) -> Self:
         config, source = self.settle(**outputs), self.init_config
@@ -304,14 +308,3 @@ class BackboneTrainConfig(ImageModelConfig):
         own = None if self.model.pretrained is None else self._begun()
         is_resumed = own is not None and own.model.pretrained == self.model.pretrained
         return dataclasses.replace(self.model, pretrained=None) if is_resumed else self.model
-
-
-def _parse_fold(text: str) -> tuple[int, int]:
-    """`(2, 5)` for `"2/5"`."""
-    found = re.fullmatch(r"(\d+)/(\d+)", text)
-    number, count = map(int, found.groups()) if found else (0, 0)
-    if count < 2 or not 1 <= number <= count:
-        raise InputError(
-            f"--fold is {text!r}, but must be K/N with N at least 2 and K from 1 to N, such as 1/5."
-        )
-    return number, count

@@ -228,7 +228,7 @@ def audit(
         data: The data set. All of its splits are audited together.
         output: The name of the table and the page, which get .csv and .html, or a folder for them.
         pretrained: The published model or the run whose backbone looks at the images.
-        image_size: The side at which it sees them. By default theirs, from 64 up to its own.
+        image_size: The side at which it sees them. By default a run's, or theirs from 64 up.
         label_column: The column that gives each image's class, as for train.
         label_columns: One-hot columns, as for train.
         tag_columns: The column or columns of tags, as for train.

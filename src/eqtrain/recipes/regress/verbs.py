@@ -168,16 +168,15 @@ def audit(
         data: The data set. All of its splits are audited together.
         output: The name of the table and the page, which get .csv and .html, or a folder for them.
         pretrained: The published model or the run whose backbone looks at the images.
-        image_size: The side at which it sees them. By default theirs, from 64 up to its own.
+        image_size: The side at which it sees them. By default a run's, or theirs from 64 up.
         target_column: The column that gives each image's number, as for train.
         target_columns: The columns that give several numbers, as for train.
         overwrite: Replace a file even if eqtrain did not write it.
     """
     model = kit.BackboneConfig(pretrained=pretrained)
     config = Config(run_dir=None, data=data, read=read, model=model, image_size=image_size)
-    config.audit(
-        output, overwrite=overwrite, target_column=target_column, target_columns=target_columns
-    )
+    columns = {"target_column": target_column, "target_columns": target_columns}
+    config.audit(output, of_targets=True, overwrite=overwrite, **columns)
 
 
 VERBS = predict, evaluate, embed, audit
