@@ -285,8 +285,8 @@ def _module(recipe: str, name: str) -> Any:
 
 def _call(fn: Callable[..., None], name: str, args: list[str]) -> None:
     """Runs a command. One that loads a run's model also takes `--model.builder`."""
-    prog = f"eqtrain {name}"
-    if fn is not report and not {"run_dir", "pretrained"} & inspect.signature(fn).parameters.keys():
+    prog, names = f"eqtrain {name}", list(inspect.signature(fn).parameters)
+    if fn is not report and names[:1] != ["run_dir"] and "pretrained" not in names:
         return call_with_flags(fn, args, prog)
     early = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
     early.add_argument("--model.builder", dest="builder")

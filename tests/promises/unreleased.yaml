@@ -1,6 +1,4 @@
 eqtrain classify audit: [--model.builder]
-eqtrain particles import: [--model.builder]
 eqtrain regress audit: [--model.builder]
-eqtrain superres import: [--model.builder]
-eqtrain vae import: [--model.builder]
 eqtrain.kit.BackboneTrainConfig.audit: [of_targets=False]
+eqtrain.vision.Pretrained: [has multilabel]

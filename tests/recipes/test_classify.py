@@ -252,6 +252,20 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos, tmp_path):
     assert np.any(model.head.weight)
 
 
+@pytest.mark.parametrize("kind", ["single", "multi"])
+def test_a_published_model_predicts_classes_or_tags_as_it_was_trained_to(kind, tmp_path):
+    tensors = published.write_vit(tmp_path)
+    settings = {"num_attention_heads": 2, "problem_type": f"{kind}_label_classification"}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    et.save_image(photo := tmp_path / "white.png", np.full((9, 9, 3), 255, "u1"))
+    command("classify predict", tmp_path, photo, "--output", tmp_path / "a.csv")
+    (row,) = read_csv(tmp_path / "a.csv")
+    logits = published.vit_logits(tensors, np.ones((8, 8, 3)))
+    expected = 1 / (1 + np.exp(-logits)) if kind == "multi" else -np.sort(-define.softmax(logits))
+    found = [float(x) for name, x in row.items() if name.startswith("probability")]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 @pytest.mark.slow
 def test_fine_tuning_in_bf16_moves_the_whole_model(photos, tmp_path):
     stored = published.write_vit(tmp_path)["vit.layernorm.weight"]

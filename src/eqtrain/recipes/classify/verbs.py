@@ -96,7 +96,8 @@ def _open(source: Path, weights: kit.Weights) -> tuple[Config, et.Step, et.Train
     counts = collections.Counter(published.classes)  # ImageNet has two classes called crane.
     names = [x if counts[x] == 1 else f"{x} ({k})" for k, x in enumerate(published.classes)]
     model, state = eqx.nn.make_with_state(published.model)()
-    return dataclasses.replace(config, classes=tuple(names)), *et.for_inference(model, state)
+    config = dataclasses.replace(config, classes=tuple(names), multilabel=published.multilabel)
+    return config, *et.for_inference(model, state)
 
 
 def _columns(config: Config, logits: Logits, calibration: Calibration, top: int) -> dict[str, Any]:

@@ -43,6 +43,7 @@ class Pretrained:
         options: The keyword options to pass to `create_model` with that name.
         preprocessing: The input size, crop and normalisation that the weights expect.
         classes: The names of its head's outputs, or their numbers if it publishes none.
+        multilabel: Whether each of those has a probability of its own, from a sigmoid.
 
     >>> pretrained = et.vision.Pretrained("timm/resnet18.a1_in1k")  # doctest: +SKIP
     >>> model, state = eqx.nn.make_with_state(pretrained.model)()  # doctest: +SKIP
@@ -84,6 +85,7 @@ class Pretrained:
         names = {str(n): x for n, x in enumerate(names)} if isinstance(names, list) else names
         numbers = map(str, range(len(self._arrays.get("head.bias", ()))))
         self.classes = tuple(names.get(number, number) for number in numbers)
+        self.multilabel = config.get("problem_type") == "multi_label_classification"
 
     def model(self, size: tuple[int, int] | None = None) -> Classifier:
         """The model with its published head. Call this through `eqx.nn.make_with_state`.
