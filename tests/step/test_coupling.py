@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import io_callback
 
 import eqtrain as et
 from tests.models import KEY, assert_close
@@ -119,6 +120,10 @@ def later(w, batch, key, *, context):
     return errors(w, batch).mean() + jnp.minimum(context.step / 1000, 1) * infonce(w, batch, key)
 
 
+def behind_sparse_mask(w, batch, key):
+    return errors(w, batch).sum(where=jax.random.bernoulli(key, 0.15, batch["x"].shape))
+
+
 def behind_dropout(w, batch, key):
     return infonce(w, batch | {"x": eqx.nn.Dropout(0.5)(batch["x"], key=key)}, key)
 
@@ -130,13 +135,52 @@ def behind_dropout(w, batch, key):
         (lambda w, b, key: errors(w, b).mean() + (b["x"] @ w).var(0).sum(), 0, "f32"),
         (behind_dropout, 1, "f32"),
         (COUPLED["weak"], 1, "bf16"),
+        (behind_sparse_mask, 1, "f32"),
     ],
-    ids=["warm-up", "zero weights", "dropout", "half"],
+    ids=["warm-up", "zero weights", "dropout", "half", "sparse mask"],
 )
 def test_a_hidden_coupling_is_found(loss_fn, scale, precision):
     w, batch = draw(0)
     with pytest.raises(et.InputError, match="together"):
         gradient(loss_fn, scale * w, batch, accumulate=4, precision=precision)
+
+
+@pytest.mark.parametrize(("kind", "leaf"), [("masked", "mask"), ("weighted", "weight")])
+def test_a_mask_that_is_full_in_the_first_batch_hides_nothing(kind, leaf):
+    w, batch = draw(0)
+    batch[leaf] = np.ones_like(batch[leaf])
+    with pytest.raises(et.InputError, match="put zeros"):
+        gradient(COUPLED[kind], w, batch, accumulate=4)
+    sound = SOUND[kind]
+    assert_close(gradient(sound, w, batch, accumulate=4), plain_gradient(sound, w, batch))
+
+
+def test_raw_keys_are_no_coupling():
+    def draws(w, batch, key, state):
+        state, own = jax.random.split(state)
+        noise = (jax.random.uniform(x, batch["x"].shape) for x in (own, jax.random.key_data(key)))
+        return (errors(w, batch) * sum(noise)).mean(), {}, state
+
+    step, (w, batch) = et.make_step(draws, optax.sgd(1), accumulate=4), draw(0)
+    state, _ = step(step.init(w, key=KEY, model_state=jax.random.PRNGKey(0)), batch)
+    assert (state.step, state.skipped) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda x, key: jax.random.poisson(key, 3.0),
+        lambda x, key: io_callback(lambda: np.float32(1), jax.ShapeDtypeStruct((), "f4")),
+        lambda x, key: x.reshape(8, 4).size,
+    ],
+    ids=["poisson", "io_callback", "fixed size"],
+)
+def test_a_loss_that_cannot_be_tested_does_not_pass_in_silence(factor):
+    def loss_fn(w, batch, key):
+        return factor(batch["x"], key) * errors(w, batch).sum()
+
+    with pytest.warns(et.EqtrainWarning, match="accumulate=4 .* could not be tested"):
+        gradient(loss_fn, *draw(0), accumulate=4, layout=et.data_parallel(1))
 
 
 def test_every_way_to_take_a_step_refuses(tmp_path):

@@ -4,14 +4,15 @@ It can if two microbatches give the same loss and layer state together as they d
 test runs both, on the first batch. That needs no analysis of the program, but three precautions:
 
 - Random draws depend on an example's place. So the test's keys draw one number everywhere.
-- A coupling can be idle at the start. So zeros among the weights are filled in, and one trial
-  takes place at a later step.
-- Rounding makes a gap too. So a gap counts only if it stays when the weights are shaken, which
-  changes all rounding errors and hardly anything else.
+- A coupling can be idle at the start. So zeros among the weights are filled in, and some trials
+  take place at a later step, put holes into masks that are full, or draw a rare number.
+- Rounding makes a gap too, as do raw keys, which draw as usual. So a gap counts only if it stays
+  when the weights and those keys are shaken.
 
 A `per_example` loss needs no test. See `Loss.kept_apart`.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -37,10 +38,12 @@ from eqtrain.step.loss import OWN_BATCHES, Loss
 from eqtrain.step.metrics import merge_rows, widen
 from eqtrain.step.precision.policy import Precision, half_types
 from eqtrain.step.state import TrainState, member
-from eqtrain.step.traps import trapped
+from eqtrain.step.traps import Caught, trapped
 from eqtrain.step.update import training_call
 
 _FEW_EXAMPLES, _SHAKES, _LATER = 64, 8, 100_000
+# Dropout keeps its input at the first of these draws. Even a sparse mask is set at the second.
+_USUAL, _RARE = np.uint32(0.4 * 2**32), np.uint32(0.02 * 2**32)
 
 _OF_LOSS = (
     "Its value on two microbatches is {0:.6g} together, but {1:.6g} apart. If it is a masked or "
@@ -48,17 +51,20 @@ _OF_LOSS = (
     "compares examples, write it with eqtrain.per_example(fn, then=...)."
 )
 _OF_STATE = (
-    "{2} comes out differently when two microbatches run one after the other. Replace BatchNorm by "
+    "{} comes out differently when two microbatches run one after the other. Replace BatchNorm by "
     "GroupNorm or LayerNorm, or put it in inference mode. A state that does not depend on the "
     "examples, like SpectralNorm's, is exact under eqtrain.per_example."
 )
+_HOLES = " (The test put zeros into the arrays of the batch that were all 1, as a mask may be.)"
 
 
 class _Trial(NamedTuple):
     rows: Int[np.ndarray, " rows"]
     """Those of two microbatches, in turn."""
-    delay: np.int32
+    delay: int = 0
     """Added to the step's number."""
+    has_holes: bool = False
+    draw: np.uint32 = _USUAL
 
 
 class _Values(NamedTuple):
@@ -74,21 +80,34 @@ def require_uncoupled(
 ) -> None:
     """Refuses a loss whose result would depend on `accumulate`."""
     for learner in definition.learners.values():
-        if not learner.needs_coupling_test:
+        if learner.needs_coupling_test:
+            # Half precision would hide a weak coupling, but the loss may not run in any other.
+            ways = (True, False) if half_types(learner.loss.precision) else (True,)
+            tests = [_Test(definition, learner, layout, widens) for widens in ways]
+            _require_passing(tests, learner, state, batch)
+
+
+def _require_passing(
+    tests: list["_Test"], learner: Learner, state: TrainState, batch: Batch
+) -> None:
+    """Goes by the first of `tests` that can run the loss."""
+    obstacle, option = "", f"accumulate={learner.accumulate}"
+    for test in tests:
+        try:
+            found = test.find_coupling(state, batch)
+        except Exception as error:
+            obstacle = str(error).partition("\n")[0]
             continue
-        # Half precision would hide a weak coupling, but the loss may not run in any other.
-        for widens in (True, False) if half_types(learner.loss.precision) else (True,):
-            test = _Test(definition, learner, layout, widens)
-            try:
-                found = test.find_coupling(state, batch)
-            except Exception:  # The loss does not take these trials. The step will judge it.
-                continue
-            if found:
-                raise InputError(
-                    f"The loss is no mean over independent examples, so accumulate="
-                    f"{learner.accumulate} would change the result. {found} {OWN_BATCHES}"
-                )
-            break
+        if found:
+            raise InputError(
+                f"The loss is no mean over independent examples, so {option} would change the "
+                f"result. {found} {OWN_BATCHES}"
+            )
+        return
+    learner.warn_once(
+        f"Whether {option} changes the result could not be tested ({obstacle}). A loss under "
+        f"eqtrain.per_example is exact without a test. {OWN_BATCHES}"
+    )
 
 
 def stand_in(x: Any, *, is_weight: bool) -> Any:
@@ -134,15 +153,19 @@ class _Test:
             return np.asarray(values.together - values.apart)
 
         names = [x for x, _ in _floats(state.model_state)]
-        with np.errstate(invalid="ignore", over="ignore"):
-            for trial in trials:
+        for trial in trials:
+            # A trial may fail a check of the loss's own, as with `eqx.error_if`.
+            with contextlib.suppress(Caught), np.errstate(invalid="ignore", over="ignore"):
                 first = measure(trial, 0)
                 if not (is_large := abs(gap(first)) > tolerance * first.magnitude).any():
                     continue
                 gaps = np.array([gap(measure(trial, seed)) for seed in range(_SHAKES)])
                 for place in np.flatnonzero(is_large & (abs(gaps).min(0) > 2 * np.ptp(gaps, 0))):
-                    facts = first.together[place], first.apart[place], names[place - 1 : place]
-                    return (_OF_STATE if place else _OF_LOSS).format(*facts[:2], *facts[2])
+                    values = first.together[place], first.apart[place]
+                    found = (
+                        _OF_STATE.format(names[place - 1]) if place else _OF_LOSS.format(*values)
+                    )
+                    return found + _HOLES * trial.has_holes
         return None
 
     def _trials(self, size: int) -> Iterator[_Trial]:
@@ -150,9 +173,11 @@ class _Test:
         rows = np.arange(size, dtype=np.int32).reshape(-1, count)
         pairs = max(2, _FEW_EXAMPLES // (2 * len(rows)))
         for first in range(0, count - 1, 2)[:pairs]:
-            yield _Trial(rows[:, first : first + 2].ravel(), np.int32(0))
+            yield _Trial(rows[:, first : first + 2].ravel())
         # Large microbatches are much alike. Two that each repeat one example are not.
-        yield _Trial(np.tile(np.array([0, size - 1], np.int32), len(rows)), np.int32(_LATER))
+        yield _Trial(np.tile(np.array([0, size - 1], np.int32), len(rows)), delay=_LATER)
+        yield _Trial(rows[:, :2].ravel(), draw=_RARE)
+        yield _Trial(rows[:, :2].ravel(), has_holes=True)
 
     def _values(
         self, state: TrainState, batch: Batch, trial: _Trial, seed: Array, shake: Array
@@ -166,8 +191,9 @@ class _Test:
             )
         params, frozen = self.learner.partition(state.model)
         params = jax.tree.map(lambda x: _shaken(x, seed, shake), params)
-        key = jax.random.wrap_key_data(jnp.zeros(2, np.uint32), impl=_EVERYWHERE_ALIKE)
-        model_state = jax.tree.map(lambda x: _in_place_of(x, key), state.model_state)
+        key = jax.random.wrap_key_data(jnp.stack([seed, trial.draw]), impl=_EVERYWHERE_ALIKE)
+        model_state = trees.map_arrays(lambda x: _rekeyed(x, key, seed), state.model_state)
+        pair = rows.map(lambda x: _with_holes(x[trial.rows], trial.has_holes), batch)
         layers, fixed = eqx.partition(model_state, eqx.is_array)
         call = training_call(
             dataclasses.replace(state, step=state.step + trial.delay), layout, rows
@@ -181,11 +207,11 @@ class _Test:
             return outcome.model_state, outcome.loss
 
         def run(parts: int) -> tuple[Array, Array]:
-            split = rows.map(lambda x: split_rows(x[trial.rows], parts, layout), batch)
+            split = rows.map(lambda x: split_rows(x, parts, layout), pair)
             traced = forward.trace(layers, rows.map(lambda x: x[0], split)).jaxpr
             self.epsilon = max(self.epsilon, jaxprs.largest_epsilon(traced))
             if jaxprs.reads_the_world(traced):
-                raise NotImplementedError("Running it again could change what the step gets.")
+                raise NotImplementedError("the loss reads an io_callback")
 
             def part(layers: PyTree, index: Array) -> tuple[PyTree, PyTree]:
                 own = layers, rows.map(lambda x: x[index], split)
@@ -199,9 +225,8 @@ class _Test:
                 mean = merge_rows(means)
             leaves = [mean.value, *(widen(x) for _, x in _floats(after))]
             with usual_promotion():
-                return jnp.stack([x.sum() for x in leaves]), jnp.stack(
-                    [abs(x).sum() for x in leaves]
-                )
+                total = jnp.stack([x.sum() for x in leaves])
+                return total, jnp.stack([abs(x).sum() for x in leaves])
 
         (together, magnitude), (apart, _) = run(1), run(2)
         return _Values(together, apart, magnitude)
@@ -209,6 +234,17 @@ class _Test:
 
 def _floats(model_state: PyTree) -> list[tuple[str, Array]]:
     return [x for x in trees.named_arrays(model_state, "model_state") if trees.is_float(x[1])]
+
+
+def _with_holes(pair: Array, has_holes: Any) -> Array:
+    """If `pair` is all 1, like a full mask, its second microbatch loses every other entry."""
+    if trees.is_key(pair):
+        return pair
+    place = jnp.arange(pair.size).reshape(pair.shape)
+    row, column = jnp.divmod(place, max(pair.size // len(pair), 1))
+    is_hole = (row % 2 == 1) & ((row // 2 + column) % 2 == 1)
+    is_full = (pair == jnp.ones_like(pair)).all()
+    return jnp.where(has_holes & is_full & is_hole, jnp.zeros_like(pair), pair)
 
 
 def _shaken(weight: Array, seed: UInt32[Array, ""], shake: Float[Array, ""]) -> Array:
@@ -228,26 +264,28 @@ def _weight_scale(weight: Any) -> float:
     return max(weight.size, 1) ** -0.25
 
 
-def _in_place_of(leaf: Any, key: PRNGKeyArray) -> Any:
-    return jnp.broadcast_to(key, leaf.shape) if trees.is_key(leaf) else leaf
+def _rekeyed(array: Array, key: PRNGKeyArray, seed: UInt32[Array, ""]) -> Array:
+    if trees.is_key(array):
+        return jnp.broadcast_to(key, array.shape)
+    return array + seed if array.dtype == np.uint32 and array.shape[-1:] == (2,) else array
 
 
-def _draw_alike(depth: UInt32[Array, "2"], width: int, shape: tuple[int, ...]) -> Array:
-    """Four tenths of the range, at which dropout keeps its input.
+def _draw_alike(key: UInt32[Array, "2"], width: int, shape: tuple[int, ...]) -> Array:
+    """A key counts how often it was split, and holds the number that it draws.
 
-    A key only counts how often it was split. After many splits the number changes, so that a loop
-    which rejects it comes to an end.
+    After many splits that number changes, so that a loop which rejects it comes to an end.
     """
-    bits = np.uint32(0.4 * 2**32) + (depth[0] >> 10) * np.uint32(2654435761)
+    bits = key[1] + (key[0] >> 10) * np.uint32(2654435761)
     bits = bits.astype("uint64") << 32 if width == 64 else bits >> (32 - width)
     return jnp.full(shape, bits, f"uint{width}")
 
 
+_ONE_SPLIT = np.array([1, 0], np.uint32)
 _EVERYWHERE_ALIKE = define_prng_impl(
     key_shape=(2,),
     seed=lambda _: jnp.zeros(2, np.uint32),
-    split=lambda depth, shape: jnp.broadcast_to(depth + 1, (*shape, 2)),
-    fold_in=lambda depth, _: depth + 1,
+    split=lambda key, shape: jnp.broadcast_to(key + _ONE_SPLIT, (*shape, 2)),
+    fold_in=lambda key, _: key + _ONE_SPLIT,
     random_bits=_draw_alike,
     name="everywhere_alike",
     tag="alike",
