@@ -49,6 +49,22 @@ def test_adopting_restarts_a_schedule_that_is_over():
     assert second(second.adopt(state), LOADER.batch(0))[0].model == -2
 
 
+@pytest.mark.parametrize("kind", ["MultiSteps", "apply_every"])
+@pytest.mark.parametrize(("length", "rates"), [(4, [1, 1 / 2] * 2), (8, [1, 3 / 4, 1 / 2, 1 / 4])])
+def test_a_schedule_is_read_through_an_optimiser_that_skips_steps(kind, length, rates):
+    def step():
+        if kind == "MultiSteps":
+            return one_device(slope, optax.MultiSteps(optax.sgd(falling(1, length // 2)), 2))
+        sgd = optax.chain(optax.apply_every(2), optax.sgd(falling(0.5, length)))
+        return one_device(slope, sgd)
+
+    first, config = step(), et.FitConfig(8, quiet=True)
+    state = first.init(jnp.zeros(()), key=KEY)
+    result = et.fit(first, state, LOADER, config, phases={4: et.Phase(step())})
+    late = 0 if kind == "MultiSteps" else 1 / length  # Its schedule also counts the idle steps.
+    assert result.state.model == pytest.approx(-sum(rate - late for rate in rates))
+
+
 def test_a_finished_cosine_is_stretched_only_if_accepted(tmp_path):
     def fit(steps, final=0.0, folder="zero", **options):
         optimizer = et.OptimizerConfig(schedule="cosine", learning_rate=1.0, final_rate=final)
