@@ -85,6 +85,16 @@ def test_an_example_draws_from_its_own_key_of_any_kind(kind):
     assert len(set(drawn[0])) == 8
 
 
+@pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
+def test_a_member_draws_as_a_separate_run_does_with_keys_of_any_kind(kind):
+    step = one_device(lambda w, x, key: w * jax.random.normal(key))
+    members, key = et.ensemble(step, 2), jax.random.key(0, impl=kind)
+    together, _ = members(members.init_from(jax.random.normal, key=key), None)
+    for index, own in enumerate(jax.random.split(key)):
+        alone, _ = step(step.init_from(jax.random.normal, key=own), None)
+        assert_close(et.member(together, index).inference_model(), alone.model)
+
+
 def test_each_of_several_learning_rates_is_reported():
     sgd, adam = map(optax.inject_hyperparams, (optax.sgd, optax.adam))
     optimizer = optax.partition({"fast": sgd(0.5), "slow": adam(0.25)}, {"a": "fast", "b": "slow"})

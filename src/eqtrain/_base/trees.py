@@ -26,6 +26,11 @@ def is_key(leaf: Any) -> bool:
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def is_mappable(key: Any) -> bool:
+    """Whether such keys draw under `vmap` as they do alone. Those of `rbg` all use the first."""
+    return "rbg" not in str(key.dtype if is_key(key) else jax.random.key_impl(key))
+
+
 def to_bits(array: Any) -> Any:
     """The raw data of a random key, which NumPy and files can hold. Other arrays are unchanged."""
     return jax.random.key_data(array) if is_key(array) else array

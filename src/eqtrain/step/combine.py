@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +16,7 @@ from eqtrain.step.definition import Build, Definition
 from eqtrain.step.hyperparams import hyperparams_of
 from eqtrain.step.metrics import widen
 from eqtrain.step.precision.policy import storage_types
-from eqtrain.step.state import TrainState, map_members, member
+from eqtrain.step.state import TrainState, map_keyed, map_members, member
 from eqtrain.step.step import Step
 from eqtrain.step.tally import Report
 from eqtrain.step.update import Update
@@ -145,7 +144,9 @@ def _over_members(one: Definition, size: int, hyperparams: Mapping[str, np.ndarr
         return dataclasses.replace(states, step=jnp.int32(0), members=size)
 
     def init(build: Build, key: PRNGKeyArray) -> TrainState:
-        return started(eqx.filter_vmap(one.init)(build, jax.random.split(key, size)))
+        return started(
+            map_keyed(lambda own: one.init(build, own), jax.random.split(key, size), key)
+        )
 
     def named(metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Each member's share of each metric, as in `loss/0`."""

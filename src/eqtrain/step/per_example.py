@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from eqtrain._base import trees
 from eqtrain._base.errors import InputError
 from eqtrain._base.types import Batch
 from eqtrain.sharding.modes import like_rows_of
@@ -82,8 +83,8 @@ class PerExample:
 
 
 def _mappable(key: PRNGKeyArray) -> PRNGKeyArray:
-    """Under `vmap`, keys of the `rbg` kinds all draw from the first, so Threefry stands in."""
-    if str(jax.random.key_impl(key)) not in ("rbg", "unsafe_rbg"):
+    """`key`, or a Threefry key that stands in for it."""
+    if trees.is_mappable(key):
         return key
     first, second = jax.random.key_data(key).reshape(2, 2)
     mixed = jax.random.wrap_key_data(first, impl="threefry2x32")

@@ -174,7 +174,14 @@ def map_members(fn: Callable[[TrainState], T], state: TrainState) -> T:
     def of_member(one: TrainState) -> T:
         return fn(dataclasses.replace(one, step=state.step))
 
-    return eqx.filter_vmap(of_member)(dataclasses.replace(state, step=None, members=None))
+    return map_keyed(of_member, dataclasses.replace(state, step=None, members=None), state.key)
+
+
+def map_keyed(fn: Callable[[PyTree], T], rows: PyTree, key: PRNGKeyArray) -> T:
+    """`fn` of each row, stacked, where `fn` draws from keys of this kind."""
+    if trees.is_mappable(key):
+        return eqx.filter_vmap(fn)(rows)
+    return jax.lax.map(lambda x: trees.Packed.of(fn(x.unpack())), trees.Packed.of(rows)).unpack()
 
 
 def typed_ema_model(state: TrainState) -> PyTree:
