@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Inexact
 
 
 def usual_promotion() -> AbstractContextManager[None]:
@@ -20,9 +21,16 @@ def usual_promotion() -> AbstractContextManager[None]:
     return _promotion("standard", "allow")
 
 
-def wider_type(a: DTypeLike, b: DTypeLike) -> np.dtype:
-    with usual_promotion():
-        return jnp.promote_types(a, b)
+def wide_type(dtype: DTypeLike) -> np.dtype:
+    """float32, or `dtype` if that is inexact and at least as wide."""
+    dtype = np.dtype(dtype)
+    return dtype if dtype.kind in "fc" and dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def widen(x: ArrayLike) -> Inexact[Array, "..."]:
+    """`x` as floats of at least 32 bits, in which totals neither overflow nor stall."""
+    x = jnp.asarray(x)
+    return x.astype(wide_type(x.dtype))
 
 
 def current_promotion() -> Callable[[], AbstractContextManager[None]]:

@@ -54,11 +54,6 @@ def is_named_as_norm(node: Any) -> bool:
     return re.search(r"Norm(\dd)?$", type(node).__name__) is not None
 
 
-def is_submodule_of(parent: Any) -> Callable[[Any], bool]:
-    """An `is_leaf` that stops at the modules inside `parent`."""
-    return lambda node: node is not parent and isinstance(node, eqx.Module)
-
-
 def describe(array: Any) -> str:
     """An array's type and shape, such as `float32[3,4]`."""
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
@@ -144,6 +139,31 @@ def _lineages(structure: Any) -> Iterator[tuple[type, ...]]:
     else:
         for child in structure.children():
             yield from ((node[0], *lineage) for lineage in _lineages(child))
+
+
+def children(node: PyTree, prefix: str = "") -> list[tuple[str, Any]]:
+    """The leaves and the modules directly inside `node`, with their paths."""
+    found = jax.tree.leaves_with_path(node, is_leaf=is_submodule_of(node))
+    return [(join(prefix, dotted(keys)), child) for keys, child in found]
+
+
+def map_children(fn: Callable[[str, Any], Any], node: PyTree, prefix: str = "") -> PyTree:
+    """`node` with `fn(path, child)` in the place of each of its `children`."""
+    structure = jax.tree.structure(node, is_leaf=is_submodule_of(node))
+    return structure.unflatten(fn(*item) for item in children(node, prefix))
+
+
+def is_submodule_of(parent: Any) -> Callable[[Any], bool]:
+    """An `is_leaf` that stops at the modules inside `parent`."""
+    return lambda node: node is not parent and isinstance(node, eqx.Module)
+
+
+def submodules(node: PyTree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The modules at any depth inside `node`, with their paths."""
+    for path, child in children(node, prefix):
+        if isinstance(child, eqx.Module):
+            yield path, child
+            yield from submodules(child, path)
 
 
 def named_arrays(tree: PyTree, prefix: str = "") -> list[tuple[str, Any]]:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from eqtrain._base.errors import InputError
+from eqtrain._base.promotion import widen
 from eqtrain._base.typecheck import typechecked
 from eqtrain.ops import fused
-from eqtrain.ops.products import wide_einsum, widen
+from eqtrain.ops.products import wide_einsum
 from eqtrain.ops.target import layout_on
 from eqtrain.sharding.modes import in_either_mode
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
+from eqtrain._base.promotion import widen
 from eqtrain._base.typecheck import typechecked
-from eqtrain.ops.products import wide_einsum, widen
+from eqtrain.ops.products import wide_einsum
 from eqtrain.ops.target import gather
 from eqtrain.sharding.modes import in_either_mode
 

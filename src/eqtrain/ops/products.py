@@ -7,15 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-
-def widen(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """`x` in float32, or as it is if its type is wider."""
-    return x.astype(_wide_type(x))
-
-
-def _wide_type(x: Float[Array, "..."]) -> Any:
-    # Under strict promotion, JAX refuses `jnp.promote_types` for two different types.
-    return jnp.float32 if x.dtype.itemsize < 4 else x.dtype
+from eqtrain._base.promotion import wide_type, widen
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -25,7 +17,7 @@ def wide_einsum(spec: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Fl
     Its derivatives multiply in the arguments' type. JAX's own rule would multiply them in float32,
     which loses the speed of half precision in the backward pass.
     """
-    return jnp.einsum(spec, a, b, preferred_element_type=_wide_type(a))
+    return jnp.einsum(spec, a, b, preferred_element_type=wide_type(a.dtype))
 
 
 @wide_einsum.defjvp

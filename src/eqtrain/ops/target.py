@@ -5,7 +5,6 @@ knowing.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -36,10 +35,6 @@ class _Target:
     weights: frozenset[_Weight]
     """The model's arrays if any of them needs gathering, and otherwise none."""
 
-    @functools.cached_property
-    def platform(self) -> str:
-        return self.layout.mesh.devices.flat[0].platform
-
 
 # Unlike a plain context variable, this one is part of the key of JAX's caches. So a jitted function
 # inside a model is traced again for another target.
@@ -54,7 +49,7 @@ def tracing_for(layout: Layout | None, model: PyTree) -> AbstractContextManager[
 def layout_on(platform: str) -> Layout | None:
     """The layout of the step that is being traced, if there is one and it runs on `platform`."""
     target = _target.value
-    return target.layout if target is not None and target.platform == platform else None
+    return target.layout if target is not None and target.layout.platform == platform else None
 
 
 def by_platform(*args: Any, default: Callable[..., T], **forms: Callable[..., T]) -> T:
@@ -65,7 +60,7 @@ def by_platform(*args: Any, default: Callable[..., T], **forms: Callable[..., T]
     platforms, all forms are traced and JAX keeps the right one when it compiles.
     """
     if _target.value is not None:
-        return forms.get(_target.value.platform, default)(*args)
+        return forms.get(_target.value.layout.platform, default)(*args)
     return jax.lax.platform_dependent(*args, default=default, **forms)
 
 

@@ -178,14 +178,12 @@ def _updating_property(name: str) -> property:
     def read(self: Any) -> Any:
         _, adapters = detach(self)
 
-        def update(keys: Any, leaf: Any) -> Any:
-            path = trees.join(name, trees.dotted(keys))
+        def update(path: str, leaf: Any) -> Any:
             if path not in adapters or not _are_matrices(leaf, adapters[path]):
                 return leaf
             return updated(leaf, adapters[path], transposed=is_transposed(self, path))
 
-        is_leaf = trees.is_submodule_of(self)
-        return jax.tree.map_with_path(update, vars(self)[name], is_leaf=is_leaf)
+        return trees.map_children(update, {name: vars(self)[name]})[name]
 
     def write(self: Any, value: Any) -> None:
         vars(self)[name] = value

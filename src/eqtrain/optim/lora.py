@@ -69,7 +69,7 @@ def lora(
 
     def adapt(module: Any, prefix: str) -> Any:
         module, adapters = detach(module)
-        for name, matrix in _children(module):
+        for name, matrix in trees.children(module):
             path = trees.join(prefix, name)
             if path not in chosen:
                 continue
@@ -108,29 +108,26 @@ def merge_lora(model: Model) -> Model:
     def merge(module: Any, prefix: str) -> Any:
         module, adapters = detach(module)
 
-        def add(keys: Any, leaf: Any) -> Any:
-            name = trees.dotted(keys)
+        def add(name: str, leaf: Any) -> Any:
             if name not in adapters or isinstance(leaf, jax.ShapeDtypeStruct):
                 return leaf
             total = updated(leaf, adapters[name], transposed=is_transposed(module, name))
             return total.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
 
-        return jax.tree.map_with_path(add, module, is_leaf=trees.is_submodule_of(module))
+        return trees.map_children(add, module)
 
     return _map_modules(merge, model)
 
 
 def alphas(model: PyTree, prefix: str = "") -> dict[str, float]:
     """Each adapter's alpha, by a path beside those of its arrays, such as `layers.0.lora_alpha`."""
-    found = {}
-    own = vars(model) if isinstance(model, Adapted | Adapter) else {}
-    if trees.is_array(own.get("lora_a")):
-        rank = own["lora_a"].shape[-2]
-        found[trees.join(prefix, "lora_alpha")] = round(own["lora_scale"] * rank, 9)
-    for name, child in _children(model):
-        if isinstance(child, eqx.Module):
-            found |= alphas(child, trees.join(prefix, name))
-    return found
+    modules = (prefix, model), *trees.submodules(model, prefix)
+    fields = {path: vars(x) for path, x in modules if isinstance(x, Adapted | Adapter)}
+    return {
+        trees.join(path, "lora_alpha"): round(own["lora_scale"] * own["lora_a"].shape[-2], 9)
+        for path, own in fields.items()
+        if trees.is_array(own.get("lora_a"))
+    }
 
 
 def require_same_alphas(origin: object, stored: Mapping[str, Any], model: PyTree) -> None:
@@ -185,11 +182,11 @@ def _matrices(node: PyTree, prefix: str = "", stacked: int = 0) -> Iterator[str]
     if isinstance(node, _CLOSED):
         return
     stacked = max(stacked, _stacked_axes(node))
-    for name, child in _children(node):
+    for path, child in trees.children(node, prefix):
         if isinstance(child, eqx.Module):
-            yield from _matrices(child, trees.join(prefix, name), stacked)
+            yield from _matrices(child, path, stacked)
         elif trees.is_float(child) and child.ndim >= stacked + 2 and _is_matrix_of(node, child):
-            yield trees.join(prefix, name)
+            yield path
 
 
 def _stacked_axes(node: PyTree) -> int:
@@ -212,18 +209,11 @@ def _is_matrix_of(module: Any, array: Float[Array, "..."]) -> bool:
     return isinstance(module, eqx.Module) and not (is_kernel or trees.is_named_as_norm(module))
 
 
-def _children(node: PyTree) -> list[tuple[str, Any]]:
-    """The leaves and the modules directly inside `node`, by their paths from it."""
-    children = jax.tree.leaves_with_path(node, is_leaf=trees.is_submodule_of(node))
-    return [(trees.dotted(keys), child) for keys, child in children]
-
-
 def _map_modules(fn: Callable[[Any, str], Any], node: PyTree, prefix: str = "") -> PyTree:
     """Replaces each module by `fn(module, path)`, from the innermost outwards."""
 
-    def visit(keys: Any, child: Any) -> Any:
-        path = trees.join(prefix, trees.dotted(keys))
+    def visit(path: str, child: Any) -> Any:
         return _map_modules(fn, child, path) if isinstance(child, eqx.Module) else child
 
-    node = jax.tree.map_with_path(visit, node, is_leaf=trees.is_submodule_of(node))
+    node = trees.map_children(visit, node, prefix)
     return fn(node, prefix) if isinstance(node, eqx.Module) else node

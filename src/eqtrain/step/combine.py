@@ -11,10 +11,10 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, abridge, require_at_least, suggest, warn
+from eqtrain._base.promotion import widen
 from eqtrain._base.typecheck import typechecked
 from eqtrain.step.definition import Build, Definition
 from eqtrain.step.hyperparams import hyperparams_of
-from eqtrain.step.metrics import widen
 from eqtrain.step.precision.policy import storage_types
 from eqtrain.step.state import TrainState, map_keyed, map_members, member
 from eqtrain.step.step import Step

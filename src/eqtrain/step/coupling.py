@@ -27,7 +27,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from eqtrain._base import jaxprs, trees
 from eqtrain._base.errors import InputError
-from eqtrain._base.promotion import usual_promotion
+from eqtrain._base.promotion import usual_promotion, widen
 from eqtrain._base.types import Batch
 from eqtrain.ops.compiler import Jitted
 from eqtrain.sharding.layout import Layout
@@ -35,7 +35,7 @@ from eqtrain.step.definition import Definition
 from eqtrain.step.gradients import split_rows, unrolls
 from eqtrain.step.learner import Learner
 from eqtrain.step.loss import OWN_BATCHES, Loss
-from eqtrain.step.metrics import merge_rows, widen
+from eqtrain.step.metrics import merge_rows
 from eqtrain.step.precision.policy import Precision, half_types
 from eqtrain.step.state import TrainState, member
 from eqtrain.step.traps import Caught, trapped

@@ -11,8 +11,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 from optax.contrib import SAMState
 
 from eqtrain._base import trees
-from eqtrain._base.promotion import usual_promotion
-from eqtrain.step.metrics import widen
+from eqtrain._base.promotion import usual_promotion, widen
 from eqtrain.step.state import TrainState
 
 Decay: TypeAlias = float | Callable[[Int[Array, ""]], Any]

@@ -13,11 +13,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from eqtrain._base import jaxprs, trees
 from eqtrain._base.errors import InputError
-from eqtrain._base.promotion import usual_promotion
+from eqtrain._base.promotion import usual_promotion, widen
 from eqtrain._base.types import Batch
 from eqtrain.sharding.layout import Layout
 from eqtrain.step.loss import OWN_BATCHES, Call, Loss, Outcome
-from eqtrain.step.metrics import Mean, merge_rows, widen
+from eqtrain.step.metrics import Mean, merge_rows
 from eqtrain.step.precision.policy import half_types
 from eqtrain.step.precision.wide_gradients import call_with_wide_gradients
 
@@ -104,16 +104,12 @@ class Objective:
 
     def gradients(self, params: PyTree) -> _Result:
         """The unscaled gradient of the whole batch's loss, in float32 or wider."""
-        layout = self._layout
         if self._each_example:
             differentiate = self._of_each_example
         elif self._accumulate == 1:
             differentiate = self._at_once
-        elif self.traced is None or self._needs_whole_loss(params):
+        elif self._gains_by_counting_first or self._needs_whole_loss(params):
             differentiate = self._in_two_passes
-        # Counting beforehand would run the loss's side effects, such as prints, a second time.
-        elif layout.batch_shards > 1 and layout.fsdp_min_size is None and not self.traced.effects:
-            differentiate = self._weighted_before
         else:
             differentiate = self._weighted_after
         grads, outcome = differentiate(params)
@@ -135,26 +131,10 @@ class Objective:
         total, outcome = self._add_up(weighted, params)
         return _each(lambda grad: grad / outcome.loss.divisor, total), outcome
 
-    def _weighted_before(self, params: PyTree) -> _Result:
-        """Counts first, and weights each microbatch's loss by its share of the count.
-
-        Devices that each hold all the weights need to add up their gradients only once a step. The
-        compilers see that only if the loop's body is a plain `total + gradient`.
-        """
-
-        def count(index: Int[Array, ""]) -> Any:
-            # The compiler drops all that the count does not depend on, which is usually the model.
-            return self._forward(params, self._state, *self._microbatch(index)).loss.count
-
-        whole = Mean(0, jax.lax.map(count, jnp.arange(self._accumulate)).sum()).divisor
-        total, outcome = self._add_up_terms(lambda x: x.divisor / whole * x.value, params)
-        # The two counts differ only if the loss's depends on the layer state, which moves on.
-        return _each(lambda grad: grad * (whole / outcome.loss.divisor), total), outcome
-
     def _in_two_passes(self, params: PyTree) -> _Result:
-        """Computes the whole batch's loss first, for several counts or one that has a gradient.
+        """Computes the whole batch's loss first, and then each microbatch's share of its gradient.
 
-        Where no count has one, the compiler keeps only the counts of this first pass.
+        Unless a count has a gradient, the compiler keeps only the counts of the first pass.
         """
 
         def measure(state: PyTree, index: Int[Array, ""]) -> tuple[PyTree, Mean]:
@@ -167,10 +147,16 @@ class Objective:
 
         whole = merge_rows(self._scan(measure, self._state)[1])
         means = whole.total / whole.divisor
-        # By the quotient rule, the gradients of these terms add up to the whole mean's.
-        return self._add_up_terms(
-            lambda part: jnp.sum((part.total - means * part.count) / whole.divisor), params
-        )
+
+        def share(part: Mean) -> Float[Array, ""]:
+            # By the quotient rule, the gradients of these add up to the whole mean's.
+            return jnp.sum((part.total - means * part.count) / whole.divisor)
+
+        gradient = functools.partial(self._scaled_gradient, share, params)
+        if half_types(self._loss.precision) and self.traced is not None:
+            gradient = functools.partial(call_with_wide_gradients, gradient)
+        total, outcome = self._add_up(gradient, params)
+        return self._unscaled(total), outcome
 
     def _of_each_example(self, params: PyTree) -> _Result:
         if self._accumulate == 1:
@@ -218,14 +204,6 @@ class Objective:
         # For a complex array, JAX's gradient is the conjugate of the direction of steepest ascent.
         return _each(lambda grad: jnp.conj(grad) / self._scale, grads)
 
-    def _add_up_terms(self, term: Callable[[Mean], Float[Array, ""]], params: PyTree) -> _Result:
-        """The gradient of the sum of `term(loss)` over the microbatches."""
-        gradient = functools.partial(self._scaled_gradient, term, params)
-        if half_types(self._loss.precision) and self.traced is not None:
-            gradient = functools.partial(call_with_wide_gradients, gradient)
-        total, outcome = self._add_up(gradient, params)
-        return self._unscaled(total), outcome
-
     def _add_up(self, gradient: Callable[[_Inputs], _Result], params: PyTree) -> _Result:
         """The sum of the microbatches' gradients, and the layer state that the last has left."""
 
@@ -265,6 +243,16 @@ class Objective:
     @functools.cached_property
     def _unrolls(self) -> bool:
         return self.traced is not None and unrolls(self.traced, self._layout)
+
+    @property
+    def _gains_by_counting_first(self) -> bool:
+        """Devices that each hold all the weights need to add up their gradients only once a step.
+
+        The compilers see that only if the loop's body is a plain `total + gradient`. But a first
+        pass could repeat the loss's side effects.
+        """
+        is_replicated = self._layout.batch_shards > 1 and self._layout.fsdp_min_size is None
+        return self.traced is None or (is_replicated and not self.traced.effects)
 
     def _needs_whole_loss(self, params: PyTree) -> bool:
         """Whether the loss has several counts, or one that depends on the weights."""

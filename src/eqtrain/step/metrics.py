@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from eqtrain._base.errors import InputError
-from eqtrain._base.promotion import usual_promotion, wider_type
+from eqtrain._base.promotion import usual_promotion, widen
 
 T = TypeVar("T")
 
@@ -213,12 +213,6 @@ class Latest(eqx.Module):
 
 
 Metric: TypeAlias = Mean | Sum | Demand | Latest
-
-
-def widen(x: Any) -> Float[Array, "..."]:
-    """`x` as floats of at least 32 bits, in which totals neither overflow nor stall."""
-    x = jnp.asarray(x)
-    return x.astype(wider_type(x.dtype, jnp.float32))
 
 
 def as_metric(value: Any, size: ArrayLike, name: str) -> Metric:

@@ -22,8 +22,7 @@ from optax.contrib import SAMState
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
-from eqtrain._base.promotion import usual_promotion
-from eqtrain.step.metrics import widen
+from eqtrain._base.promotion import usual_promotion, widen
 
 Objective: TypeAlias = Callable[[PyTree], tuple[Float[Array, ""], PyTree]]
 """From parameters to the loss of the step's batch, and its gradient as an optimiser takes it."""

@@ -7,7 +7,6 @@ weights to predict with in their own state.
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
@@ -48,10 +47,10 @@ def _revised(model: PyTree, kept: PyTree, revise: Callable[[Array, Array], Array
     """`model` with `revise(weight, array)` for each weight that has an array in `kept`."""
     arrays = dict(trees.named_arrays(kept))
 
-    def choose(key_path: Any, weight: Any) -> Any:
-        array = arrays.get(trees.dotted(key_path))
+    def choose(path: str, weight: Any) -> Any:
+        array = arrays.get(path)
         if array is None:  # The weight is frozen, or another optimiser trains it.
             return weight
         return revise(weight, array).astype(weight.dtype)
 
-    return jax.tree.map_with_path(choose, model)
+    return trees.map_named(choose, model)

@@ -253,8 +253,8 @@ def make_step(
         per_layer_norms=per_layer_norms,
     )
     update = Update({"": learner}, ("",), Rows(tuple(jax.tree.leaves(shared))))
-    options = {"donate": donate, "lengths": frozenset(map(int, lengths))}
-    return Step(Definition.of(update, layout or default_layout(), **options))
+    layout, lengths = layout or default_layout(), frozenset(map(int, lengths))
+    return Step(Definition.of(update, layout, donate=donate, lengths=lengths))
 
 
 def step_without_loss(**options: Any) -> Step:

@@ -6,6 +6,7 @@ callbacks is run in a form that donates nothing, and whose callbacks note their 
 """
 
 import dataclasses
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,14 +80,9 @@ def as_skipped(state: TrainState, void: Report) -> tuple[TrainState, Report]:
     # No other metric adds to the log, but each keeps its column there.
     logged = {}
     for name, rows in Tally.rows([(void.tally, 1)]):
-        fill = (
-            np.ones_like
-            if name in skips
-            else np.copy
-            if isinstance(rows, Latest)
-            else np.zeros_like
-        )
-        logged[name] = jax.tree.map(lambda x, fill=fill: fill(x[0]), rows)
+        first = jax.tree.map(operator.itemgetter(0), rows)
+        fill = np.ones_like if name in skips else np.zeros_like
+        logged[name] = first if isinstance(rows, Latest) else jax.tree.map(fill, first)
     return state, Report(metrics, Tally.of(logged), {}, {})
 
 

@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError
-from eqtrain._base.promotion import current_promotion, usual_promotion
+from eqtrain._base.promotion import current_promotion, usual_promotion, widen
 from eqtrain._base.types import Batch
 from eqtrain.ops.guard import global_norm, stays_finite, update_if
 from eqtrain.sharding.layout import Layout
@@ -33,17 +33,7 @@ from eqtrain.step.gradients import Objective
 from eqtrain.step.hyperparams import injected, is_hyperparam
 from eqtrain.step.learner import Learner
 from eqtrain.step.loss import Call, Loss, Outcome, reserved_key
-from eqtrain.step.metrics import (
-    Latest,
-    Mean,
-    Metric,
-    Sum,
-    is_empty,
-    join_names,
-    merge_rows,
-    stack,
-    widen,
-)
+from eqtrain.step.metrics import Latest, Mean, Metric, Sum, is_empty, join_names, merge_rows, stack
 from eqtrain.step.optimizer import (
     Proposal,
     batch_gradient,

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from eqtrain._base.errors import InputError
+from eqtrain._base.promotion import widen
 from eqtrain._base.typecheck import typechecked
 from eqtrain.ops.attend import attention
 from eqtrain.ops.normalization import per_channel
-from eqtrain.ops.products import widen
 from eqtrain.sharding.modes import in_either_mode
 from eqtrain.vision.layers import Dense, LayerNorm, split_key
 

@@ -1,9 +1,6 @@
 """Mistakes that a step can point out, most of which would train on without an error."""
 
-from collections.abc import Iterator
-
 import equinox as eqx
-import jax
 from jaxtyping import PyTree
 
 from eqtrain._base import jaxprs, trees
@@ -35,7 +32,7 @@ def _check_half_is_used(learner: Learner, operations: list[jaxprs.Operation]) ->
 
 def _check_dropout(learner: Learner, model: PyTree, operations: list[jaxprs.Operation]) -> None:
     """Warns if the model is trained with all of its dropout off."""
-    layers = {path: layer for path, layer in _dropouts(model) if _can_drop(layer)}
+    layers = {path: x for path, x in trees.submodules(model) if _can_drop(x)}
     if not layers or not all(layer.inference is True for layer in layers.values()):
         return
     # A frozen part of the model is often put in inference mode on purpose.
@@ -50,13 +47,9 @@ def _check_dropout(learner: Learner, model: PyTree, operations: list[jaxprs.Oper
         )
 
 
-def _dropouts(model: PyTree) -> Iterator[tuple[str, eqx.nn.Dropout]]:
-    nodes = jax.tree.leaves_with_path(model, is_leaf=lambda x: isinstance(x, eqx.nn.Dropout))
-    return ((trees.dotted(keys), x) for keys, x in nodes if isinstance(x, eqx.nn.Dropout))
-
-
-def _can_drop(layer: eqx.nn.Dropout) -> bool:
-    return not isinstance(layer.p, int | float) or layer.p > 0
+def _can_drop(layer: eqx.Module) -> bool:
+    is_dropout = isinstance(layer, eqx.nn.Dropout)
+    return is_dropout and (not isinstance(layer.p, int | float) or layer.p > 0)
 
 
 def _owner(path: str, arrays: list[str]) -> str:

@@ -1,17 +1,18 @@
 """Casting a model, module by module, to the types that a `Precision` gives it."""
 
 import functools
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from typing import Any, Literal
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from eqtrain._base import trees
 from eqtrain._base.errors import InputError, suggest
-from eqtrain._base.promotion import wider_type
+from eqtrain._base.promotion import usual_promotion, wide_type
 from eqtrain.step.precision.policy import Precision
 
 CASTING = "Casting"
@@ -32,7 +33,7 @@ def require_applicable(policy: Precision, model: PyTree) -> None:
     paths = [path for path, array in trees.named_arrays(model) if trees.is_float(array)]
     for target in _array_overrides(policy, model):
         if not any(_selects(target, path, None) for path in paths):
-            known = [*dict(_submodules(model, "")), *paths]
+            known = [*dict(trees.submodules(model)), *paths]
             raise InputError(
                 f"The precision override {target!r} matches no submodule or array of the model. "
                 + suggest(str(target), known)
@@ -55,7 +56,7 @@ def for_compute(policy: Precision, model: PyTree, frozen: Set[str] = frozenset()
     """`model` as the loss sees it."""
     if policy == _UNTOUCHED:
         return model
-    output = policy.output or wider_type(policy.param, "f4")
+    output = policy.output or wide_type(policy.param)
     # The model may be several modules in a tuple or a dict.
     return jax.tree.map(
         lambda module: _with_casts(module, None, output),
@@ -89,31 +90,26 @@ def _convert(
             if _selects(target, path, module):
                 return policy
         if _is_norm(module):
-            return Precision(wider_type(outer.param, outer.norm), outer.norm, frozen=outer.frozen)
+            with usual_promotion():
+                stored = jnp.promote_types(outer.param, outer.norm)
+            return Precision(stored, outer.norm, frozen=outer.frozen)
         return None
 
-    def children(node: PyTree, path: str, policy: Precision) -> PyTree:
-        return jax.tree.map_with_path(
-            lambda keys, child: convert(child, trees.join(path, trees.dotted(keys)), policy),
-            node,
-            is_leaf=trees.is_submodule_of(node),
-        )
-
-    def convert(node: Any, path: str, outer: Precision) -> Any:
+    def convert(path: str, node: Any, outer: Precision) -> Any:
         if not isinstance(node, eqx.Module):
             return cast_leaf(node, path, outer)
         own = own_policy(node, path, outer)
-        node = children(node, path, own or outer)
+        node = trees.map_children(functools.partial(convert, outer=own or outer), node, path)
         if own is None or role == "param":
             return node
         return _with_casts(node, own.compute, own.output or outer.compute)
 
-    return children(model, "", root)
+    return trees.map_children(functools.partial(convert, outer=root), model)
 
 
 def _array_overrides(policy: Precision, model: PyTree) -> dict[Any, Precision]:
     """The overrides that select no submodule, and so are meant for single arrays."""
-    modules = list(_submodules(model, "")) if policy.overrides else []
+    modules = list(trees.submodules(model)) if policy.overrides else []
     return {
         target: override
         for target, override in policy.overrides.items()
@@ -135,21 +131,12 @@ def _is_norm(module: Any) -> bool:
     """
     if isinstance(module, _NORMS):
         return True
-    children = jax.tree.leaves(module, is_leaf=trees.is_submodule_of(module))
-    wraps = any(isinstance(child, eqx.Module) and callable(child) for child in children)
+    wraps = any(isinstance(x, eqx.Module) and callable(x) for _, x in trees.children(module))
     return trees.is_named_as_norm(module) and not wraps
 
 
 def _selects(target: str | type, path: str, module: Any) -> bool:
     return trees.matches(path, target) if isinstance(target, str) else isinstance(module, target)
-
-
-def _submodules(node: PyTree, path: str) -> Iterator[tuple[str, eqx.Module]]:
-    for key_path, child in jax.tree.leaves_with_path(node, is_leaf=trees.is_submodule_of(node)):
-        if isinstance(child, eqx.Module):
-            child_path = trees.join(path, trees.dotted(key_path))
-            yield child_path, child
-            yield from _submodules(child, child_path)
 
 
 def _with_casts(module: Any, inputs: np.dtype | None, outputs: np.dtype) -> Any:
@@ -159,9 +146,8 @@ def _with_casts(module: Any, inputs: np.dtype | None, outputs: np.dtype) -> Any:
     by which models tell their stateful layers from the others.
     """
     # Calling a `Shared` returns weights, which already have their types.
-    if not (isinstance(module, eqx.Module) and callable(module)) or isinstance(
-        module, eqx.nn.Shared
-    ):
+    is_layer = isinstance(module, eqx.Module) and not isinstance(module, eqx.nn.Shared)
+    if not (is_layer and callable(module)):
         return module
     casting = object.__new__(_casting_subclass(type(module), inputs, outputs))
     vars(casting).update(vars(module))

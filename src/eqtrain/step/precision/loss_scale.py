@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from eqtrain._base.errors import InputError, require_at_least, suggest
-from eqtrain.step.precision.policy import Precision, uses_float16
+from eqtrain.step.precision.policy import Precision, half_types
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ def as_loss_scale(
 ) -> LossScale | None:
     """Interprets the option `loss_scale`. `fields` replace the defaults of a named choice."""
     if choice is None:
-        choice = "dynamic" if uses_float16(precision) else "none"
+        choice = "dynamic" if jnp.dtype("float16") in half_types(precision) else "none"
     match choice:
         case "none" | False:
             return None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from eqtrain._base.errors import InputError, suggest, warn
-from eqtrain._base.promotion import wider_type
+from eqtrain._base.promotion import wide_type
 
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _ROLES = {
@@ -62,7 +62,7 @@ class Precision:
     frozen: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        wide = wider_type(_as_dtype(self.compute), "f4")
+        wide = wide_type(_as_dtype(self.compute))
         for role in ("param", "compute", "output", "norm"):
             dtype, default = getattr(self, role), None if role == "output" else wide
             object.__setattr__(self, role, default if dtype is None else _as_dtype(dtype))
@@ -130,7 +130,3 @@ def storage_types(policy: Precision) -> set[str]:
 
 def treats_frozen_apart(policy: Precision) -> bool:
     return policy.frozen is not None or any(map(treats_frozen_apart, policy.overrides.values()))
-
-
-def uses_float16(policy: Precision) -> bool:
-    return np.dtype("float16") in half_types(policy)
