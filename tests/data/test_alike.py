@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 
 import numpy as np
@@ -77,9 +78,12 @@ FORMATS = {
 }
 
 
+@pytest.mark.parametrize("group_column", [None, "patient_id"])
 @pytest.mark.parametrize("write_as", FORMATS.values(), ids=FORMATS)
-def test_every_format_gives_the_same(write_as, tmp_path):
-    parts = et.kit.ImageTrainConfig(1, valid_fraction=0.3).open_splits(write_as(tmp_path))
+def test_every_format_gives_the_same(write_as, group_column, tmp_path):
+    read = et.kit.ReadConfig(group_column=group_column)
+    config = et.kit.ImageTrainConfig(1, valid_fraction=0.3, read=read)
+    parts = config.open_splits(write_as(tmp_path))
     patients = np.array(COLUMNS["patient_id"][:12], str)
     expected = [
         *(x.indices.tolist() for x in split(patients, 0.3, groups=patients)),
@@ -97,9 +101,9 @@ def test_every_format_gives_the_same(write_as, tmp_path):
 @pytest.mark.parametrize("seed", range(12))
 def test_no_content_and_no_group_is_on_two_sides(seed, tmp_path):
     rng, size = np.random.default_rng(seed), 90
-    # Files of one size, which differ only in a part that a glance at their ends would miss.
+    # Files of one size, which differ only in a part that a glance at their middles would miss.
     pool = np.zeros((300, 80, 80), np.uint8)
-    pool[:, 40] = rng.integers(256, size=(300, 80))
+    pool[:, 4] = rng.integers(256, size=(300, 80))
     images, owners = pool[rng.integers(300, size=size)], rng.integers(150, size=size)
     columns = {
         "subject": owners,
@@ -126,8 +130,78 @@ def test_files_of_different_sizes_are_not_read(tmp_path, monkeypatch):
     for n in range(8):
         write(tmp_path / f"{n}.png", png(image(0)) + bytes(n))
     source = open_images(tmp_path).train
-    monkeypatch.setattr("eqtrain.data.images.copies._digest", None)
+    monkeypatch.setattr(os, "open", None)
     assert list(map(len, split(source, 0.25))) == [6, 2]
+
+
+def test_files_of_one_size_with_black_borders_are_not_read_whole(tmp_path, monkeypatch, noise):
+    for n in range(20):
+        Image.fromarray(np.pad(noise(40, 40), 60)).save(tmp_path / f"{n}.bmp")
+    source, read, sizes = open_images(tmp_path).train, os.read, []
+    monkeypatch.setattr(os, "read", lambda file, size: sizes.append(size) or read(file, size))
+    assert list(map(len, split(source, 0.25))) == [15, 5]
+    assert 0 < sum(sizes) < 20 * 160**2 / 10
+
+
+@pytest.mark.parametrize("case", ["array and list", "files and parquet", "store"])
+def test_copies_are_found_between_splits_that_are_stored_differently(case, tmp_path):
+    data = {"train": np.stack([image(0), image(1)]), "test": [image(1), image(2, (7, 7, 3))]}
+    if case != "array and list":
+        for name, images in data.items():
+            for n, pixels in enumerate(images):
+                write(tmp_path / f"{name}/{n}.png", png(pixels))
+        data = {"train": tmp_path / "train", "test": write_parquet(tmp_path / "a.parquet", [1, 2])}
+    if case == "store":
+        pack(tmp_path, data := tmp_path / "store.h5")
+    elif case == "array and list":
+        np.save(tmp_path / "x.npy", data["train"])
+        data["train"] = tmp_path / "x.npy"
+    with pytest.warns(et.EqtrainWarning, match="1 of the 2 train images"):
+        assert numbers(open_images(data).train) == [0]
+
+
+def test_a_split_that_is_wholly_in_a_later_one_is_not_used():
+    x = np.stack(list(map(image, range(4))))
+    with pytest.raises(et.InputError, match="2 of the 2 train images are also in valid"):
+        open_images({"x_train": x[:2], "x_val": x})
+    with pytest.warns(et.EqtrainWarning, match="2 of the 2 valid images are also in test"):
+        train, valid, test = open_images({"x_train": x[:2], "x_val": x[2:], "x_test": x[2:]})
+    assert (numbers(train), valid, numbers(test)) == ([0, 1], None, [2, 3])
+
+
+def test_groups_that_copies_join_into_one_are_not_divided():
+    data = {"x": np.stack(list(map(image, [0, 1, 1, 2]))), "patient": np.array([0, 0, 1, 1])}
+    with pytest.raises(et.InputError, match="only one group"):
+        split(open_images(data).train, 0.5)
+
+
+def patients(shown, labels, owners):
+    rows = zip(shown, labels, owners, strict=True)
+    return [{"image": image(n), "label": label, "patient": owner} for n, label, owner in rows]
+
+
+def test_a_test_split_with_one_patient_for_each_class_keeps_its_groups():
+    data = {"train": patients(range(4), "abab", "pqrs"), "test": patients([4, 5], "ab", "pt")}
+    with pytest.warns(et.EqtrainWarning, match="1 of the 4 train images"):
+        assert numbers(open_images(data).train) == [1, 2, 3]
+
+
+def test_unknown_patients_of_two_splits_are_different_ones():
+    train, test = patients(range(3), "aab", ["", "p", "q"]), patients([4, 5], "aa", ["", "r"])
+    assert numbers(open_images({"train": train, "test": test}).train) == [0, 1, 2]
+
+
+def test_sources_with_and_without_patients_can_be_joined():
+    known = open_images(patients(range(3), "aab", "ppp")).train
+    unknown = open_images(patients([3, 4], "ab", "qq"), group_column="").train
+    groups = et.data.concatenate([unknown, known, unknown]).groups.tolist()
+    assert (groups[2:5], len(set(groups))) == (["p"] * 3, 5)
+
+
+def test_the_first_path_need_not_show_a_patient(make_images):
+    root = make_images("a.png", "patient1_a.png", "patient1_b.png", "patient2.png")
+    groups = open_images(root).train.groups.tolist()
+    assert (groups[1:3], len(set(groups))) == (["patient1"] * 2, 3)
 
 
 def test_a_patient_shows_in_a_path_and_is_no_group_if_it_is_the_class(make_images):

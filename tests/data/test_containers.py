@@ -51,7 +51,7 @@ def test_options_choose_among_the_fields(sample, kind):
     folder = sample(kind)
     train = open_images(folder, target_column="age", group_column="number").train
     assert train.labels is None
-    assert train.groups.tolist() == (2 * train.targets).tolist() == numbers(train)
+    assert train.groups.astype(int).tolist() == (2 * train.targets).tolist() == numbers(train)
     train = open_images(folder, target_columns=["a*e", "number"]).train
     assert train.targets.tolist() == [[x / 2, x] for x in numbers(train)]
     assert open_images(folder, images_only=True).train.labels is None
@@ -97,7 +97,7 @@ def test_every_format_keeps_the_promises_of_a_source(sample, kind, tmp_path, cap
     fingerprint = train.fingerprint
     shutil.move(folder, tmp_path / "moved")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(decoding, "decode_bytes", None)  # Opening decodes nothing.
+    monkeypatch.setattr(decoding, "decode", None)  # Opening decodes nothing.
     assert open_images("moved").train.fingerprint == fingerprint
 
 

@@ -34,7 +34,7 @@ def grid():
 def assert_shows(data, name, picture):
     # Pillow cuts colour and alpha to 8 bits before it divides by the one and multiplies again.
     tolerance = 3 if "assocalpha" in name else 2
-    image = decoding.decode_bytes(data, name, None)
+    image = decoding.decode(name, data)
     assert image.shape == picture.shape and abs(image - 255 * picture).max() < tolerance, name
     assert decoding.is_grey(name, data) == (picture.shape[-1] == 1), name
 
@@ -136,9 +136,7 @@ def test_colour_spaces_of_deep_jpeg_2000(space):
     options = {"colorspace": imagecodecs.JPEG2K.CLRSPC[space], "bitspersample": 12, "mct": False}
     data = imagecodecs.jpeg2k_encode(np.full((8, 8, len(stored)), stored, np.uint16), **options)
     red = 153 if space == "CMYK" else 255
-    np.testing.assert_allclose(
-        decoding.decode_bytes(bytes(data), "a", 3)[0, 0], [red, 0, 0], atol=1
-    )
+    np.testing.assert_allclose(decoding.decode("a", bytes(data), 3)[0, 0], [red, 0, 0], atol=1)
 
 
 def test_a_large_scan_is_scaled_like_a_small_one(tmp_path):
@@ -182,7 +180,7 @@ def test_so_are_other_formats():
     deep = imagecodecs.jpeg8_encode(RAMP, bitspersample=12)
     for data, cause in (bands, "5 bands"), (deep, "12-bit"):
         with pytest.raises(InputError, match=cause):
-            decoding.decode_bytes(bytes(data), "a", None)
+            decoding.decode("a", bytes(data))
 
 
 @pytest.mark.parametrize("kept", [0.002, 0.02, 0.6])
@@ -190,7 +188,7 @@ def test_truncated_files_are_unreadable(kept, noise):
     tifffile.imwrite(file := io.BytesIO(), noise(40, 40) / 255)
     for data in file.getvalue(), imagecodecs.jpeg2k_encode(noise(40, 40, 3) * np.uint16(257)):
         with pytest.raises(decoding.UnreadableImage, match="Replace or remove"):
-            decoding.decode_bytes(bytes(data[: int(kept * len(data))]), "a", None)
+            decoding.decode("a", bytes(data[: int(kept * len(data))]))
 
 
 @pytest.mark.parametrize("tags", [("ImageWidth", "ImageLength"), ("TileWidth", "TileLength")])

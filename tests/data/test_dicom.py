@@ -8,8 +8,10 @@ import pytest
 from PIL import Image
 
 from eqtrain import EqtrainWarning, InputError
+from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.data import commands, find_images, open_images, read_image
 from eqtrain.data.formats import dicom
+from tests.data.container_files import write_tar
 
 pydicom = pytest.importorskip("pydicom")
 imagecodecs = pytest.importorskip("imagecodecs")
@@ -188,6 +190,29 @@ def test_folders_and_tables(tmp_path):
     (tmp_path / "ages.csv").write_text("id,age\na,31\nIM0001,58\n")
     source = open_images(tmp_path / "ages.csv", image_column="id", target_column="age").train
     assert source.targets.tolist() == [31, 58] and source[1]["image"].shape == (64, 64, 1)
+
+
+@pytest.mark.parametrize("kind", ["folder", "table", "tar"])
+def test_the_patient_in_the_header_is_the_group(kind, tmp_path):
+    for n, patient in enumerate(["Ada", "Bo", "Ada", ""]):
+        save(scan(np.roll(RAMP, n), PatientID=patient), tmp_path / f"{n}.dcm")
+    data, files = tmp_path, {x.name: x.read_bytes() for x in sorted(tmp_path.iterdir())}
+    if kind == "table":
+        (data := tmp_path / "t.csv").write_text("\n".join(["file", *files]))
+    elif kind == "tar":
+        data = write_tar(tmp_path / "a.tar", files)
+    groups = open_images(data).train.groups.tolist()
+    assert (groups[:3], len(set(groups))) == (["ada", "bo", "ada"], 3)
+    assert open_images(data, group_column="").train.groups is None
+    with begun_before_0_3(True):
+        assert open_images(data).train.groups is None
+
+
+def test_one_name_for_all_patients_is_no_group(tmp_path):
+    for n, folder in enumerate(["train", "train", "val", "test"]):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        save(scan(np.roll(RAMP, n), PatientID="Anonymous"), tmp_path / f"{folder}/{n}.dcm")
+    assert [(len(x), x.groups) for x in open_images(tmp_path)] == [(2, None), (1, None), (1, None)]
 
 
 def test_converted_copies_are_not_read_twice(tmp_path):

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from eqtrain import EqtrainWarning, InputError, Loader
-from eqtrain.data import open_images, split
-from eqtrain.data.loader import loader_settings
+from eqtrain.data import concatenate, mix, open_images, split
+from eqtrain.data.loader import loader_settings, without_stand_ins
 from tests.data.reading import column, shades
 
 
@@ -184,6 +184,15 @@ def test_a_damaged_file_is_an_error_or_is_replaced(workers, make_images):
     )
     assert len(caught) == 2
     assert set(source.replaced) == {str(root / "a/1.png"), str(root / "b/3.png")}
+
+
+@pytest.mark.filterwarnings("ignore:.*It is left out")
+def test_joined_sources_are_evaluated_without_stand_ins(make_images):
+    root = make_images("a/0.png", "a/1.png", "b/2.png", "b/3.png")
+    (root / "a/1.png").write_bytes(b"")
+    a, b = (open_images(root / x, replace_unreadable=True).train for x in "ab")
+    for joined in mix([a, b], [1, 1]), concatenate([a, list(b)]):
+        assert shades(without_stand_ins(Loader(joined, 1)).source) == [0, 2, 3]
 
 
 def test_a_passing_fault_of_the_system_replaces_nothing(make_images, monkeypatch):

@@ -86,3 +86,9 @@ def test_options_that_a_kind_of_data_cannot_use_are_named(make_images, tmp_path)
     # A run's options were chosen for its own data, and may not suit what it is applied to.
     config = kit.ImageTrainConfig(1, read=kit.ReadConfig(pixel_range=(0, 1), decimal=","))
     assert len(config.open_test_data(store)) == len(config.open_unlabelled([store])) == 2
+
+
+def test_decimal_settles_numbers_in_any_field_of_text():
+    data = {"x": IMAGES, "target": np.array(["1,234", "2,500"])}
+    assert advised(data) == ("decimal",)
+    assert open_images(data, decimal=",").train.targets.tolist() == pytest.approx([1.234, 2.5])

@@ -82,12 +82,12 @@ class Indexable(Source):
         return getattr(self.dataset, "fingerprint", None)
 
 
-class Subset(Source):
-    """The examples of `source` at `indices`."""
+class View(Source):
+    """The examples of `source` at `indices`, or all. A subclass says what it makes of them."""
 
-    def __init__(self, source: Source, indices: Int[np.ndarray, " size"]) -> None:
-        self.source, self.indices = source, indices
-        self._reads_batches = source._reads_batches
+    def __init__(self, source: Source, indices: Int[np.ndarray, " size"] | None = None) -> None:
+        self.source, self._reads_batches = source, source._reads_batches
+        self.indices = np.arange(len(source)) if indices is None else indices
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -105,6 +105,8 @@ class Subset(Source):
     def contents(self) -> Any:
         return self.source.contents
 
+
+class Subset(View):
     @property
     def fingerprint(self) -> str:
         return digest(self.source.fingerprint, self.indices)
@@ -138,38 +140,31 @@ class Concatenation(Source):
     def fingerprint(self) -> str:
         return digest(self._starts, *(part.fingerprint for part in self.parts))
 
+    @functools.cached_property
+    def _readable(self) -> Source:
+        return Concatenation([part._readable for part in self.parts])
+
     def _locate(self, index: int) -> tuple[int, int]:
         """The part that holds example `index`, and the example's index within that part."""
         part = bisect.bisect_right(self._starts, index) - 1
         return part, index - self._starts[part]
 
 
-class Mixture(Source):
+class Mixture(View):
     """The examples of `source`, with the weights by which they are drawn."""
 
     def __init__(self, source: Source, weights: Float64[np.ndarray, " size"]) -> None:
-        self.source, self.weights = source, weights
+        super().__init__(source)
+        self.weights = weights
         self.classes: tuple[str, ...] | None = getattr(source, "classes", None)
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def example(self, index: int) -> PyTree:
-        return self.source.example(index)
-
-    def take(self, indices: Int[np.ndarray, " batch"]) -> Batch:
-        return self.source.take(indices)
-
-    def name(self, index: int) -> str:
-        return self.source.name(index)
-
-    @functools.cached_property
-    def contents(self) -> Any:
-        return self.source.contents
 
     @property
     def fingerprint(self) -> str | None:
         return self.source.fingerprint
+
+    @functools.cached_property
+    def _readable(self) -> Source:
+        return self.source._readable
 
 
 def unweighted(source: Source) -> Source:

@@ -131,10 +131,6 @@ class Options(Reading):
         return not (self.images_only or self.label_column or self.target_column or self.column_sets)
 
 
-TABLE_OPTIONS = "image_folder", "decimal"
-"""The options that serve only to read a table."""
-
-
 def warn_of_unused(origin: object, options: Options, *names: str) -> None:
     """Warns of those of the options `names` that are set."""
     # `channels_first=False` is true of any image that is not in an array, and so is not in vain.

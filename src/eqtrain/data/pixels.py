@@ -33,15 +33,15 @@ def resize_and_crop(
 
     See also: `et.data.resize`, `et.vision.Preprocessing`.
     """
-    height, width = size
-    require_at_least(1, height=height, width=width)
-    return resize_and_crop_unchecked(image, height, width)
+    require_at_least(1, height=size[0], width=size[1])
+    return resize_and_crop_unchecked(image, size)
 
 
 def resize_and_crop_unchecked(
-    image: UInt8[np.ndarray, "height width channels"], height: int, width: int
+    image: UInt8[np.ndarray, "height width channels"], size: tuple[int, int]
 ) -> UInt8[np.ndarray, "new_height new_width channels"]:
     """`resize_and_crop` without its run-time type checks, which are too slow for every example."""
+    height, width = size
     if image.shape[:2] == (height, width):
         return image
     scale = max(height / image.shape[0], width / image.shape[1])

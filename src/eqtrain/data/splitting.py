@@ -105,24 +105,18 @@ def _groups_of(source: Any, groups: Any, *, find_copies: bool = True) -> Int[np.
             f"groups has the shape {groups.shape}, but needs one value for each of the "
             f"{len(source):,} examples."
         )
-    groups = _numbered(groups)
-    if isinstance(source, ImageSource):
-        by_content = find_copies and not begun_before_0_3.value
-        joined = copies.join_groups(groups, *copies.image_keys([source], by_content=by_content))
-        if by_content and not joined.any():  # Of images that are all the same, none can be new.
-            return _groups_of(source, groups, find_copies=False)
-        return joined
-    return groups
-
-
-def _numbered(groups: Shaped[np.ndarray, " size"]) -> Int[np.ndarray, " size"]:
-    """Each example's position among the sorted groups."""
     if groups.dtype.kind in "fO":  # Only floats and objects can be missing.
         # Only NaN differs from itself.
         missing = [row for row, x in enumerate(groups.tolist()) if x is None or x != x]
         if missing:
             raise InputError(f"These examples have no group: {abridge(missing)}. Give each one.")
-    return np.unique(groups, return_inverse=True)[1]
+    groups = np.unique(groups, return_inverse=True)[1]
+    if not isinstance(source, ImageSource):
+        return groups
+    (keys,) = copies.image_keys([source], by_content=find_copies and not begun_before_0_3.value)
+    if (keys == keys[0]).all():  # Of images that are all the same, none can be new.
+        (keys,) = copies.image_keys([source], by_content=False)
+    return copies.join_groups(groups, keys)
 
 
 def _hold_out(
@@ -168,9 +162,8 @@ def _concatenate_images(parts: Sequence[ImageSource]) -> ImageSource:
     """Joins image sources, which must have the same channels and kinds of annotation."""
 
     def describe(part: ImageSource) -> str:
-        return ", ".join(
-            [f"channels={part.channels}", *part._annotations, *(part.target_names or ())]
-        )
+        kinds = [name for name in part._annotations if name != "groups"]
+        return ", ".join([f"channels={part.channels}", *kinds, *(part.target_names or ())])
 
     for position, part in enumerate(parts):
         if describe(part) != describe(parts[0]):
@@ -182,6 +175,13 @@ def _concatenate_images(parts: Sequence[ImageSource]) -> ImageSource:
     if len({part.classes for part in parts}) > 1:
         union = naming.sort_classes(name for part in parts for name in part.classes or ())
         parts = [classes.renumbered(part, union) for part in parts]
+    if any(part.groups is not None for part in parts):
+        parts = [
+            dataclasses.replace(x, groups=np.char.mod(f"unknown in {n} %d", np.arange(len(x))))
+            if x.groups is None
+            else x
+            for n, x in enumerate(parts)
+        ]
     joined: dict[str, Any] = {
         name: np.concatenate([getattr(part, name) for part in parts])
         for name in parts[0]._annotations

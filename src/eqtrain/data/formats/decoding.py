@@ -71,7 +71,9 @@ def read_image(
     Options(channels=channels, pixel_range=pixel_range)  # It refuses invalid values.
     path = local_path(path)
     if dtype is None or np.dtype(dtype) == np.uint16:
-        _warn_of_lost_bits(path)
+        with _opened(path) as file:
+            if _reader(file, exact=True) is pillow and pillow.loses_bits(file):
+                warn(f"{path} is read with 8 bits, but has more. Convert it to PNG to keep them.")
     if dtype is None:
         return _read_at_own_depth(path, channels, pixel_range, keep_alpha)
     if np.dtype(dtype) not in (np.uint8, np.uint16):
@@ -101,25 +103,21 @@ def read_profile(path: PathLike) -> bytes | None:
 
 def decode(
     path: PathLike,
-    channels: int | None,
-    dtype: Any = np.uint8,
+    data: bytes | None = None,
+    channels: int | None = None,
     pixel_range: tuple[float, float] | None = None,
-) -> UInt[np.ndarray, "height width channels"]:
-    """`read_image` without its run-time type checks, which are too slow for every example."""
-    if pixel_range is None and (plain := jpeg.read_plain(path)) is not None:
-        return pillow.opaque_to_array(plain, channels or len(plain.getbands()), dtype)
-    with _opened(path) as file:
-        return _decode(file, channels, dtype, pixel_range)
-
-
-def decode_bytes(
-    data: bytes, name: str, channels: int | None, pixel_range: tuple[float, float] | None = None
 ) -> UInt8[np.ndarray, "height width channels"]:
-    """`decode` for the contents of a file, which errors call `name`."""
-    if pixel_range is None and (plain := jpeg.decode_plain(data)) is not None:
+    """`read_image` without its slow run-time type checks. With `data`, `path` is only a name."""
+    if pixel_range is None and (plain := jpeg.read_plain(path, data)) is not None:
         return pillow.opaque_to_array(plain, channels or len(plain.getbands()), np.uint8)
-    with _opened(name, data) as file:
+    with _opened(path, data) as file:
         return _decode(file, channels, np.uint8, pixel_range)
+
+
+def read_patient(path: PathLike, data: bytes | None = None) -> str:
+    """Whose image a DICOM file says it is. For any other file, that is empty."""
+    with _opened(path, data) as file:
+        return dicom.read_patient(file) if dicom.is_dicom(file.read(dicom.HEADER_BYTES)) else ""
 
 
 def is_grey(path: PathLike, data: bytes | None = None) -> bool:
@@ -139,12 +137,6 @@ def read_deep(path: PathLike, data: bytes | None = None) -> Samples | None:
         reader = _reader(file, exact=True, own_units=True)
         is_shallow = reader is pillow and not pillow.is_deep(pillow.open_image(file))
         return None if is_shallow else reader.read(file)
-
-
-def _warn_of_lost_bits(path: PathLike) -> None:
-    with _opened(path) as file:
-        if _reader(file, exact=True) is pillow and pillow.loses_bits(file):
-            warn(f"{path} is read with 8 bits, but has more. Convert it to PNG to keep them.")
 
 
 def _read_at_own_depth(

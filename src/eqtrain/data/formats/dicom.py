@@ -36,6 +36,10 @@ def read_profile(file: IO[bytes]) -> bytes | None:
     return _parse(file, stop_before_pixels=True).get("ICCProfile")
 
 
+def read_patient(file: IO[bytes]) -> str:
+    return str(_parse(file, stop_before_pixels=True).get("PatientID") or "").strip()
+
+
 def read(file: IO[bytes]) -> Samples:
     data = _parse(file, stop_before_pixels=False)
     values = _stored_values(data)

@@ -24,17 +24,13 @@ _HARMLESS_MARKERS = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)
 _START_OF_SCAN = 0xFFDA
 
 
-def read_plain(path: PathLike) -> Image.Image | None:
+def read_plain(path: PathLike, data: bytes | None = None) -> Image.Image | None:
     """The decoded image, or `None` if the file is large, damaged, not a JPEG, or has metadata."""
-    with contextlib.suppress(OSError, ValueError), io.FileIO(path) as file:
-        return decode_plain(file.read(_MAX_BYTES))
-    return None
-
-
-def decode_plain(data: bytes) -> Image.Image | None:
-    """`read_plain` for the contents of a file."""
-    if len(data) < _MAX_BYTES and data.startswith(b"\xff\xd8"):
-        with contextlib.suppress(OSError, ValueError, struct.error):
+    with contextlib.suppress(OSError, ValueError, struct.error):
+        if data is None:
+            with io.FileIO(path) as file:
+                data = file.read(_MAX_BYTES)
+        if len(data) < _MAX_BYTES and data.startswith(b"\xff\xd8"):
             bits, height, width, components = _read_frame_header(data)
             if bits == 8 and components in (1, 3) and 0 < height * width <= _MAX_PIXELS:
                 mode = "L" if components == 1 else "RGB"

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float64
@@ -28,15 +28,19 @@ _UNITS_PER_YEAR = {"Y": 1, "M": 12, "W": 365.25 / 7, "D": 365.25}
 
 
 def parse_numbers(
-    cells: Sequence[str], rows: Sequence[int], origin: str, *, decimal: str | None, delimiter: str
+    cells: Sequence[str],
+    place: Callable[[int], str],
+    origin: str,
+    decimal: str | None,
+    delimiter: str,
 ) -> Float64[np.ndarray, " rows"]:
     """The numbers in `cells`, with NaN for what is none. Ages such as `018M` become years.
 
-    >>> parse_numbers(["1.234", "0,5", "?"], [2, 3, 4], "a", decimal=None, delimiter=";").tolist()
+    >>> parse_numbers(["1.234", "0,5", "?"], str, "a", decimal=None, delimiter=";").tolist()
     [1234.0, 0.5, nan]
     """
     cells = [cell if cell.isascii() else cell.translate(_TO_ASCII) for cell in cells]
-    decimal = decimal or _infer_decimal(cells, rows, origin, delimiter)
+    decimal = decimal or _infer_decimal(cells, place, origin, delimiter)
     # Without a year or a leading zero anywhere, `5M` is more likely five million.
     has_ages = any(_AGE.fullmatch(x) and (x[-1] == "Y" or x[0] == "0") for x in cells)
     thousands_marks = " '." if decimal == "," else " ',"
@@ -52,7 +56,9 @@ def parse_numbers(
     return np.fromiter(map(parse, cells), np.float64, len(cells))
 
 
-def _infer_decimal(cells: Sequence[str], rows: Sequence[int], origin: str, delimiter: str) -> str:
+def _infer_decimal(
+    cells: Sequence[str], place: Callable[[int], str], origin: str, delimiter: str
+) -> str:
     """The decimal mark of a column, "." or ",".
 
     A cell such as `0,5` is a number under only one mark, and decides it. A cell such as `1,234` is
@@ -61,14 +67,14 @@ def _infer_decimal(cells: Sequence[str], rows: Sequence[int], origin: str, delim
     # For each mark, the first cell that shows it, for the error messages.
     certain: dict[str, str] = {}
     ambiguous: dict[str, str] = {}
-    for row, cell in zip(rows, cells, strict=True):
+    for row, cell in enumerate(cells):
         if "." not in cell and "," not in cell:
             continue
         marks = [mark for mark, number in _NUMBER.items() if number.fullmatch(cell)]
         if len(marks) == 1:
-            certain.setdefault(marks[0], f"{cell} in row {row}")
+            certain.setdefault(marks[0], f"{cell} in {place(row)}")
         elif marks:
-            ambiguous.setdefault("," if "," in cell else ".", f"{cell} in row {row}")
+            ambiguous.setdefault("," if "," in cell else ".", f"{cell} in {place(row)}")
     if len(certain) == 2:
         raise InputError(
             f"{origin} mixes decimal points ({certain['.']}) and decimal commas ({certain[',']}). "

@@ -12,15 +12,16 @@ from jaxtyping import Bool, Float64
 from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.data import naming
+from eqtrain.data.formats import numerals
 from eqtrain.data.images import tags
 from eqtrain.data.images.fields import Part, Values, refuse
 from eqtrain.data.images.roles import Roles
+from eqtrain.data.images.stored import StoredImages
 from eqtrain.data.options import NeedsOption, Options
 
 MAX_CLASSES = 1_000_000
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*(e[-+]?\d+)?")
-_OWNER_IN_PATH = re.compile(r"(?i)(?:^|[/_-])((?:patient|subject|sub)[-_ ]?\d+)")
 
 Mask = Bool[np.ndarray, " size"]
 
@@ -38,8 +39,12 @@ class Annotations:
     part: Part
     values: Mapping[str, Values]
     options: Options
+    training: "Annotations | None" = None
+    """Those of the training part, whose guesses the others follow."""
     settled: str | None = None
-    """What a guessed field has turned out to hold in the training part, which others follow."""
+    """What a field that is only called like a label has turned out to hold."""
+    are_owners_idle: bool = False
+    """Whether the owners that were found are no groups, since they tell nothing new."""
     found: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     classes: tuple[str, ...] | None = None
     is_numbered: bool = False
@@ -50,7 +55,10 @@ class Annotations:
     )
     is_missing: dict[str, Mask] = dataclasses.field(default_factory=dict)
 
-    def read(self, roles: Roles, paths: Sequence[str]) -> None:
+    def read(self, roles: Roles, images: StoredImages, split: str) -> None:
+        if self.training is not None:
+            self.settled = self.training.settled
+            self.are_owners_idle = self.training.are_owners_idle
         for role, names in roles.items():
             match role:
                 case "answer" | "marks":
@@ -63,11 +71,9 @@ class Annotations:
                     self._targets(names, are_several=role == "targets")
                 case "group":
                     self._groups(names[0])
-        if "groups" not in self.found and self.options.group_column is None:
-            self._owners(
-                tags.to_text(self.values[roles["owner"][0]]) if "owner" in roles else paths,
-                "owner" in roles,
-            )
+        is_open = "groups" not in self.found and self.options.group_column is None
+        if is_open and not (self.are_owners_idle or begun_before_0_3.value):
+            self._owners(roles.get("owner"), images, split)
 
     def _guess(self, role: str, names: Sequence[str], *, has_target: bool) -> None:
         before = set(self.found)
@@ -195,7 +201,13 @@ class Annotations:
         for name, values in columns.items():
             if name in self.part.fields and self.part.fields[name].kind == "text":
                 cells = tags.to_text(values)
-                numbers = self.part.numbers(name, cells)
+                numbers = numerals.parse_numbers(
+                    cells,
+                    self.part.place,
+                    self._called(name),
+                    self.options.decimal,
+                    self.part.delimiter,
+                )
                 is_missing = np.array([cell in naming.MISSING for cell in cells])
             else:
                 is_missing = np.isnan(numbers := _floats(values))
@@ -213,32 +225,30 @@ class Annotations:
         cells = tags.to_text(values)
         is_missing = np.array([cell in naming.MISSING for cell in cells])
         self._note("groups", name, is_missing)
-        # The order of the groups decides a split, so numbers stay numbers.
-        if field.kind == "number":
-            self.found["groups"] = np.array([0 if x is None else x for x in values])
-        elif begun_before_0_3.value and self.part.noun != "column":
-            self.found["groups"] = np.array(cells)
-        else:
+        # The order of the groups decides a split, so earlier runs keep theirs.
+        if not begun_before_0_3.value or self.part.noun == "column":
             self.found["groups"] = _group_names(cells)
+        elif field.kind == "number":
+            self.found["groups"] = np.array([0 if x is None else x for x in values])
+        else:
+            self.found["groups"] = np.array(cells)
 
-    def _owners(self, cells: Sequence[str], is_field: bool) -> None:
-        """Groups that no option has named, from a field or from paths like `patient7/1.png`."""
-        if begun_before_0_3.value or not cells:
+    def _owners(self, names: Sequence[str] | None, images: StoredImages, split: str) -> None:
+        """Groups that no option has named, from a field or from the images themselves."""
+        if not (cells := tags.to_text(self.values[names[0]]) if names else images.owners()):
             return
-        if not is_field:
-            if not _OWNER_IN_PATH.search(cells[0]):
-                return
-            cells = [found[1] if (found := _OWNER_IN_PATH.search(x)) else "" for x in cells]
         # An image whose owner is not known is in a group of its own.
-        unknown = f"unknown in {self.part.origin}"
+        unknown = f"unknown in {split} of {self.part.origin}"
         groups = _group_names(
             [f"{unknown} {n}" if x in naming.MISSING else x for n, x in enumerate(cells)]
         )
-        if (labels := self.found.get("labels")) is not None:
-            pairs = set(zip(groups.tolist(), labels.tolist(), strict=True))
-            if len(pairs) == len({x for x, _ in pairs}) == len({x for _, x in pairs}):
-                return  # The task is to recognise them.
-        self.found["groups"] = groups
+        if self.training is None:  # A small test split may have one patient for each class.
+            pairs = set(zip(groups.tolist(), self.found.get("labels", ()), strict=False))
+            are_classes = 0 < len(pairs) == len(set(groups)) == len({x for _, x in pairs})
+            is_anonymous = not names and len(set(cells) - naming.MISSING) == 1
+            self.are_owners_idle = are_classes or is_anonymous
+        if not self.are_owners_idle:
+            self.found["groups"] = groups
 
     def _columns(self, names: Sequence[str], lists_are_rows: Any) -> dict[str, Values]:
         """The fields, in which a `box` of two numbers has become `box[0]` and `box[1]`."""
@@ -317,5 +327,7 @@ def _group_names(cells: Sequence[str]) -> np.ndarray:
     This errs on the safe side: merging two groups leaks nothing, but dividing one does.
     """
     names = {x: re.sub(r"^0+(?=\d)|\.0$", "", naming.normalized(x).casefold()) for x in set(cells)}
-    tags.require_room(names.values(), len(cells))
+    # NumPy pads every text to the longest, with four bytes for a character.
+    if 4 * (longest := max(map(len, names.values()))) * len(cells) > 2**32:
+        raise InputError(f"The groups have names of {longest:,} characters. Choose another field.")
     return np.array([names[cell] for cell in cells])

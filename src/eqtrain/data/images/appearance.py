@@ -53,7 +53,7 @@ def has_colour(images: StoredImages) -> bool:
             elif is_pillow_image(stored):
                 is_grey = pillow.is_grey_image(stored)
             else:
-                is_grey = decoding.is_grey(*_as_file(images, index, stored))
+                is_grey = decoding.is_grey(*images.as_file(index, stored))
             if not is_grey:
                 return True
     return False
@@ -118,8 +118,4 @@ def _samples(images: StoredImages, index: int, stored: Any) -> Samples | None:
         return None if images.is_decoded else Samples(stored, black, white)
     if is_pillow_image(stored):
         return pillow.to_samples(stored) if stored.mode.startswith("I") else None
-    return decoding.read_deep(*_as_file(images, index, stored))
-
-
-def _as_file(images: StoredImages, index: int, stored: str | bytes) -> tuple[str, bytes | None]:
-    return (stored, None) if isinstance(stored, str) else (images.name(index), stored)
+    return decoding.read_deep(*images.as_file(index, stored))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float32, Int, Int32, Shaped, UInt8
 
 from eqtrain._base.errors import InputError, require_at_least, warn
-from eqtrain.data.combining import Subset
+from eqtrain.data.combining import Subset, View
 from eqtrain.data.formats.decoding import UnreadableImage
 from eqtrain.data.options import NeedsOption
 from eqtrain.data.pixels import resize_and_crop_unchecked, to_channels
@@ -202,7 +202,7 @@ class Featured(ImageSource):
         return Featured.of(super().select(indices), self.features[indices])
 
 
-class _Resized(Source):
+class _Resized(View):
     """The images of `pixels`, scaled and centre-cropped to `size`.
 
     Another way to `cut` them is an option of the run, and so no part of the fingerprint.
@@ -211,38 +211,24 @@ class _Resized(Source):
     def __init__(
         self, pixels: Source, size: tuple[int, int], cut: Callable[..., Any] | None = None
     ) -> None:
-        self._pixels, self._size, self._is_own = pixels, size, cut is None
-        self._cut = cut or functools.partial(
-            resize_and_crop_unchecked, height=size[0], width=size[1]
-        )
-        self._reads_batches = pixels._reads_batches
-
-    def __len__(self) -> int:
-        return len(self._pixels)
+        super().__init__(pixels)
+        self._size, self._is_own = size, cut is None
+        self._cut = cut or functools.partial(resize_and_crop_unchecked, size=size)
 
     def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
-        return self._cut(self._pixels.example(index))
+        return self._cut(self.source.example(index))
 
     def take(
         self, indices: Int[np.ndarray, " batch"]
     ) -> UInt8[np.ndarray, "batch height width channels"]:
         if not self._reads_batches:
-            return super().take(indices)
-        images = self._pixels.take(indices)
-        if images.shape[1:3] == self._size:
-            return images
-        return np.array(list(map(self._cut, images)))
-
-    def name(self, index: int) -> str:
-        return self._pixels.name(index)
-
-    @functools.cached_property
-    def contents(self) -> Any:
-        return self._pixels.contents
+            return Source.take(self, indices)
+        images = self.source.take(indices)
+        return images if images.shape[1:3] == self._size else np.array(list(map(self._cut, images)))
 
     @property
     def fingerprint(self) -> str | None:
-        whole = self._pixels.fingerprint
+        whole = self.source.fingerprint
         return digest(whole, self._size) if self._is_own else whole
 
 

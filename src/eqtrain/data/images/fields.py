@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float64
 
 from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.data import naming
-from eqtrain.data.formats import numerals
 from eqtrain.data.images.stored import StoredImages
-from eqtrain.data.options import TABLE_OPTIONS, NeedsOption
+from eqtrain.data.options import NeedsOption
 
 Values: TypeAlias = Sequence[Any] | np.ndarray
 """A value for each example: a number, a text, a list of those, or `None`."""
@@ -33,7 +31,9 @@ class Part(abc.ABC):
     """What messages call it."""
     fields: Mapping[str, Field]
     noun: ClassVar[str] = "field"
-    unused_options: ClassVar[tuple[str, ...]] = TABLE_OPTIONS
+    unused_options: ClassVar[tuple[str, ...]] = ("image_folder",)
+    delimiter = ","
+    """What a number like `1.234` stood between, which tells about its decimal mark."""
 
     @abc.abstractmethod
     def read(self, image: str, names: Sequence[str]) -> tuple[StoredImages, dict[str, Values]]:
@@ -51,11 +51,6 @@ class Part(abc.ABC):
     def place(self, row: int) -> str:
         """What messages call an example."""
         return f"example {row}"
-
-    def numbers(self, name: str, cells: Sequence[str]) -> Float64[np.ndarray, " size"]:
-        """The numbers that a field of text spells, and NaN where it spells none."""
-        origin = f"The {self.noun} {name!r} of {self.origin}"
-        return numerals.parse_numbers(cells, range(len(cells)), origin, decimal=None, delimiter=",")
 
 
 def refuse(message: str, *options: str) -> None:

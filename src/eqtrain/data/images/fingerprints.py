@@ -56,7 +56,7 @@ def _is_unusual(path: Path) -> bool:
 
 def _is_changed_by(pixel_range: tuple[float, float], path: Path) -> bool:
     try:
-        stretched = decoding.decode(path, None, np.uint8, pixel_range)
-        return not np.array_equal(stretched, decoding.decode(path, None))
+        stretched = decoding.decode(path, pixel_range=pixel_range)
+        return not np.array_equal(stretched, decoding.decode(path))
     except decoding.UnreadableImage as error:
         return isinstance(error, NeedsOption)

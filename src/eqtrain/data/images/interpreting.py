@@ -34,12 +34,14 @@ class Examples(NamedTuple):
 
 def read_parts(parts: Mapping[str, Part], options: Options) -> list[Examples]:
     """Reads each split's part. Faults of single examples are collected, and not raised."""
-    first = parts["train"]
-    warn_of_unused(first.origin, options, *first.unused_options)
     found: list[Examples] = []
     for split, part in parts.items():
-        settled = found[0].annotations.settled if found else None
-        found.append(_read(part, split, parts.keys() - {split}, options, settled))
+        training = found[0].annotations if found else None
+        found.append(_read(part, split, parts.keys() - {split}, options, training))
+    first, annotations = found[0].part, found[0].annotations
+    has_text = any(first.fields[name].kind == "text" for name in annotations.values)
+    has_numerals = first.noun == "column" or (has_text and "targets" in annotations.found)
+    warn_of_unused(first.origin, options, *first.unused_options, *["decimal"] * (not has_numerals))
     return found
 
 
@@ -96,7 +98,7 @@ def to_sources(
 
 
 def _read(
-    part: Part, own: str, others: set[str], options: Options, settled: str | None
+    part: Part, own: str, others: set[str], options: Options, training: Annotations | None
 ) -> Examples:
     chosen = roles.assign(part, options, is_test=own == "test")
     taken = {name for names in chosen.values() for name in names}
@@ -105,8 +107,8 @@ def _read(
     images, values = part.read(chosen["image"][0], list(dict.fromkeys(names + declaring)))
     if len(images) == 0:
         raise InputError(f"{part.origin} is empty. A data set needs at least one example.")
-    annotations = Annotations(part, values, options, settled)
-    annotations.read(chosen, images.paths)
+    annotations = Annotations(part, values, options, training)
+    annotations.read(chosen, images, own)
 
     declared = None
     if own == "train" and options.split_column != "":

@@ -19,13 +19,7 @@ from eqtrain.data.images.dataset import ImageSource, ImageSplits
 from eqtrain.data.images.readers.arrays import read_arrays
 from eqtrain.data.images.readers.folders import Folder
 from eqtrain.data.images.readers.foreign import Dataset
-from eqtrain.data.options import (
-    TABLE_OPTIONS,
-    NeedsOption,
-    Options,
-    allowing_unused,
-    warn_of_unused,
-)
+from eqtrain.data.options import NeedsOption, Options, allowing_unused, warn_of_unused
 
 
 @typechecked
@@ -186,7 +180,7 @@ def _with_options(sources: dict[str, ImageSource], options: Options) -> dict[str
     single = {"label": train.labels, "target": train.targets, "group": train.groups}
     lacking = [f"{role}_column" for role, values in single.items() if values is None]
     reading = "image_column", "split_column", "pixel_range", "channels_first", "target_range"
-    unused = *TABLE_OPTIONS, "skip_bad_rows", *reading, *lacking
+    unused = "image_folder", "decimal", "skip_bad_rows", *reading, *lacking
     warn_of_unused("an opened ImageSource", options, *unused)
     changes = {"channels": options.channels, "_assumed_grey": False} if options.channels else {}
     return classes.share_classes({k: dataclasses.replace(x, **changes) for k, x in sources.items()})
@@ -200,23 +194,15 @@ def _read_paths_as_one(paths: Sequence[PathLike], options: Options) -> ImageSour
             "be followed. Open one path alone, or give a dictionary of paths by split.",
             *unused,
         )
-    options = dataclasses.replace(options, images_only=True, split_column="", group_column="")
+    bare: dict[str, Any] = {"images_only": True, "split_column": "", "group_column": ""}
+    # The other options may be those of a table among the paths.
+    for_files = Options(channels=options.channels, pixel_range=options.pixel_range, **bare)
     sources = []
     for path in map(arrays.require_path, paths):
         root, names = path.parent, [path.name] if directories.is_image_name(path.name) else []
         if path.is_dir():
             root, names = path, directories.find_images(path)
-        # The options may be those of a table among the paths.
-        own = (
-            Options(
-                channels=options.channels,
-                pixel_range=options.pixel_range,
-                images_only=True,
-                split_column="",
-            )
-            if names
-            else options
-        )
+        own = for_files if names else dataclasses.replace(options, **bare)
         with allowing_unused():
             parts = {"train": Folder(root, names)} if names else finding.find_parts(path, own)
             # A few pictures that are to be predicted may all be dark.

@@ -3,6 +3,8 @@
 import abc
 import contextlib
 import copy
+import itertools
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +15,10 @@ from eqtrain.data.collating import is_pillow_image
 from eqtrain.data.combining import Subset
 from eqtrain.data.formats import decoding
 from eqtrain.data.images.conventions import Convention, has_channels_first
+from eqtrain.data.prefetch import map_with_progress
 from eqtrain.data.source import Source, evenly_spaced
+
+_OWNER_IN_PATH = re.compile(r"(?<![^/_-])(?:patient|subject|sub)[-_ ]?\d+")
 
 
 class Decoding(NamedTuple):
@@ -50,14 +55,35 @@ class StoredImages(Source):
         """Needed only if it `_reads_batches`."""
         raise NotImplementedError
 
-    @property
-    def sizes(self) -> Int[np.ndarray, " size"] | None:
-        """How many bytes each image is stored in, if that is known without reading it."""
+    def as_file(self, index: int, stored: str | bytes) -> tuple[str, bytes | None]:
+        """A `stored` file as the functions of `decoding` take it."""
+        return (stored, None) if isinstance(stored, str) else (self.name(index), stored)
+
+    def sizes(self, rows: Sequence[int]) -> Int[np.ndarray, " rows"] | None:
+        """How many bytes these images are stored in, if that is known without reading them."""
         return None
 
     def places(self) -> Iterable[Hashable] | None:
         """Where each image came from, if two examples can have the same."""
         return None
+
+    def owners(self) -> list[str]:
+        """Whose each image is, by a path like `patient7/1.png` or a DICOM header, or nothing."""
+        if _OWNER_IN_PATH.search("/".join(self.paths).lower()):
+            return [
+                found[0] if (found := _OWNER_IN_PATH.search(x.lower())) else "" for x in self.paths
+            ]
+
+        def patient(index: int) -> str:
+            with contextlib.suppress(decoding.UnreadableImage):
+                if isinstance(stored := self.stored(index), str | bytes):
+                    return decoding.read_patient(*self.as_file(index, stored))
+            return ""
+
+        files = itertools.takewhile(lambda x: isinstance(x[1], str | bytes), self.sample(16))
+        if not any(patient(index) for index, _ in files):
+            return []
+        return list(map_with_progress(patient, len(self), "Reading the patients"))
 
     def select(self, rows: Int[np.ndarray, " subset"]) -> Source:
         return Subset(self, rows)
@@ -79,10 +105,8 @@ class StoredImages(Source):
 
     def example(self, index: int) -> UInt8[np.ndarray, "height width channels"]:
         stored, (channels, pixel_range, convention) = self.stored(index), self.decoding
-        if isinstance(stored, str):
-            return decoding.decode(stored, channels, np.uint8, pixel_range)
-        if isinstance(stored, bytes):
-            return decoding.decode_bytes(stored, self.name(index), channels, pixel_range)
+        if isinstance(stored, str | bytes):
+            return decoding.decode(*self.as_file(index, stored), channels, pixel_range)
         if is_pillow_image(stored):
             return decoding.to_array(stored, None, pixel_range=pixel_range)
         # This refuses a shape that is unlike the sample's.

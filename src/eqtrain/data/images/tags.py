@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,12 +35,6 @@ def to_text(values: Sequence[Any] | np.ndarray) -> list[str]:
 
     values = values.tolist() if isinstance(values, np.ndarray) else values
     return [x if type(x) is str else spell(x) for x in values]
-
-
-def require_room(texts: Iterable[str], count: int) -> None:
-    """NumPy pads every text to the longest, with four bytes for a character."""
-    if 4 * (longest := max(map(len, texts))) * count > 2**32:
-        raise InputError(f"The groups have names of {longest:,} characters. Choose another field.")
 
 
 def is_matrix(rows: Sequence[Any] | np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import posixpath
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from eqtrain.data import contents, directories, naming
 from eqtrain.data.images import fingerprints
 from eqtrain.data.images.fields import Field, Part, Values
 from eqtrain.data.images.stored import StoredImages
-from eqtrain.data.options import TABLE_OPTIONS
 
 
 class ImageFiles(StoredImages):
@@ -44,13 +44,12 @@ class ImageFiles(StoredImages):
         paths = [self.paths[int(row)] for row in rows]
         return ImageFiles(self._root_as_given, paths).decoded_by(self.decoding)
 
-    @functools.cached_property
-    def sizes(self) -> Int[np.ndarray, " size"]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return contents.file_sizes(map(self.stored, range(len(self))))
+    def sizes(self, rows: Sequence[int]) -> Int[np.ndarray, " rows"]:
+        return contents.file_sizes(map(self.stored, rows))
 
     @functools.cached_property
     def contents(self) -> Any:
-        return contents.of_files(self._root, self.paths, self.sizes)
+        return contents.of_files(self._root, self.paths, self.sizes(range(len(self))))
 
     @property
     def fingerprint(self) -> str:
@@ -65,7 +64,7 @@ class Folder(Part):
     """The images `paths` below a folder, and the class of each, if they have any."""
 
     noun = "table"
-    unused_options = *TABLE_OPTIONS, "image_column", "target_range"
+    unused_options = "image_folder", "image_column", "target_range"
 
     def __init__(
         self, root: Path, paths: Sequence[str], classes: Sequence[str] | None = None
@@ -102,10 +101,8 @@ def read_folder(root: Path, paths: list[str], *, wants_classes: bool) -> dict[st
 
 def innermost(root: Path, paths: list[str]) -> tuple[Path, list[str]]:
     """Archives often unpack into a folder that holds nothing but the real one."""
-    while len(top := by_subfolder(paths)) == 1 and "" not in top:
-        subfolder, paths = top.popitem()
-        root /= subfolder
-    return root, paths
+    shared = posixpath.commonpath([posixpath.dirname(end(paths, default="")) for end in (min, max)])
+    return root / shared, [path[len(shared) + 1 :] for path in paths] if shared else paths
 
 
 def by_subfolder(paths: Sequence[str]) -> dict[str, list[str]]:

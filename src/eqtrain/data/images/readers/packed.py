@@ -20,7 +20,7 @@ from eqtrain.data.formats.stored import StoredArray
 from eqtrain.data.images.dataset import ImageSource
 from eqtrain.data.images.fields import Field, Part, Values
 from eqtrain.data.images.stored import StoredImages
-from eqtrain.data.options import TABLE_OPTIONS, NeedsOption, Options
+from eqtrain.data.options import NeedsOption, Options
 from eqtrain.data.source import digest, evenly_spaced
 
 FORMAT = "eqtrain.images"
@@ -89,7 +89,7 @@ def is_packed(path: Path) -> bool:
 
 class _Split(Part):
     noun = "array"
-    unused_options = *TABLE_OPTIONS, "image_column", "pixel_range", "channels_first"
+    unused_options = "image_folder", "image_column", "pixel_range", "channels_first"
 
     def __init__(
         self, path: Path, arrays: Mapping[str, StoredArray], split: str, options: Options

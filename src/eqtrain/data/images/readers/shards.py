@@ -94,10 +94,9 @@ class ShardedImages(StoredImages):
         selected._rows, selected.paths, selected.faults = self._rows[rows], (), {}
         return selected
 
-    @property
-    def sizes(self) -> Int[np.ndarray, " size"] | None:
+    def sizes(self, rows: Sequence[int]) -> Int[np.ndarray, " rows"] | None:
         known = [x.sizes for x in self._records if x.sizes is not None]
-        return np.concatenate(known)[self._rows] if len(known) == len(self._records) else None
+        return np.concatenate(known)[self._rows[rows]] if known else None
 
     @property
     def fingerprint(self) -> str:

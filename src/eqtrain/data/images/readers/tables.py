@@ -5,13 +5,10 @@ import operator
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from jaxtyping import Float64
-
 from eqtrain._base.errors import InputError, abridge, warn
 from eqtrain._base.paths import local_path
 from eqtrain.data import directories, naming, prefetch
-from eqtrain.data.formats import delimited, numerals
+from eqtrain.data.formats import delimited
 from eqtrain.data.images import splits
 from eqtrain.data.images.fields import Field, Part, Values
 from eqtrain.data.images.readers import file_lookup, headers
@@ -30,7 +27,9 @@ class Table(Part):
 
     def __init__(self, path: Path, options: Options, beside: Sequence[str] = ()) -> None:
         self.origin, self._table = path, headers.read_table(path, options)
-        self._decimal, self._beside = options.decimal, beside
+        # Only a file that was written with commas between its cells is sure of its decimal point.
+        self.delimiter = "\t" if self._table.is_converted else self._table.delimiter
+        self._beside = beside
         self.class_of = _classes_by_folder(beside)
         self.lists_images = headers.lists_images(self._table)
         folder = options.image_folder
@@ -74,15 +73,6 @@ class Table(Part):
         if _FOLDER in names:
             values[_FOLDER] = [self.class_of.get(file, "") for file in files]
         return images, values
-
-    def numbers(self, name: str, cells: Sequence[str]) -> Float64[np.ndarray, " size"]:
-        # Only a file that was written with commas between its cells has a decimal point for
-        # certain.
-        delimiter = "\t" if self._table.is_converted else self._table.delimiter
-        origin = f"The column {name!r} of {self.origin}"
-        return numerals.parse_numbers(
-            cells, self._rows[0], origin, decimal=self._decimal, delimiter=delimiter
-        )
 
     def files_beside(self) -> list[Path]:
         # `train.csv` is one split by its own account, whatever lies beside it.
