@@ -8,6 +8,5 @@ from .formats.decoding import read_image as read_image, read_profile as read_pro
 from .formats.spreadsheet import write_csv as write_csv
 from .images.dataset import ImageSource as ImageSource, ImageSplits as ImageSplits
 from .images.opening import digits as digits, open_images as open_images
-from .mixing import mix as mix
 from .pixels import resize as resize, resize_and_crop as resize_and_crop
-from .splitting import concatenate as concatenate, split as split
+from .splitting import concatenate as concatenate, mix as mix, split as split

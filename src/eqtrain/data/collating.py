@@ -24,7 +24,10 @@ def stack(examples: Sequence[PyTree], name: Callable[[int], str]) -> Batch:
                 "In the Loader's transform, take np.asarray(image) for a mask's indices, or "
                 'image.convert("RGB") for the colours.'
             )
-        return _stack_leaves(*rows)
+        batch = np.array([_leaf_to_array(row) for row in rows])
+        if batch.dtype == object and any(row is None for row in rows):
+            raise ValueError("Some examples lack a value.")
+        return batch
 
     try:
         return jax.tree.map(stack_leaves, *examples, is_leaf=is_list_of_numbers)
@@ -42,11 +45,6 @@ def stack(examples: Sequence[PyTree], name: Callable[[int], str]) -> Batch:
         raise
 
 
-def copy_of_collated(batch: Batch) -> Batch:
-    """What a user's `collate` has returned, as arrays that its next call cannot overwrite."""
-    return jax.tree.map(np.array, batch, is_leaf=is_list_of_numbers)
-
-
 def is_pillow_image(value: Any) -> bool:
     """Whether `value` is a Pillow image. It cannot be unless something has imported Pillow."""
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
@@ -60,13 +58,6 @@ def is_list_of_numbers(node: Any) -> bool:
     if not isinstance(node, list):
         return False
     return not node or isinstance(node[0], int | float | np.number) or is_list_of_numbers(node[0])
-
-
-def _stack_leaves(*rows: Any) -> np.ndarray:
-    batch = np.array([_leaf_to_array(row) for row in rows])
-    if batch.dtype == object and any(row is None for row in rows):
-        raise ValueError("Some examples lack a value.")
-    return batch
 
 
 def _leaf_to_array(leaf: Any) -> np.ndarray:

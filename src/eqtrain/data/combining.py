@@ -39,13 +39,6 @@ def as_source(source: Any) -> Source:
     return source
 
 
-def relative_weights(source: Source) -> Float64[np.ndarray, " size"]:
-    """The weights of a source's examples, scaled to a mean of 1."""
-    if not isinstance(source, Mixture):
-        return np.ones(len(source))
-    return source.weights / (source.weights.mean() or 1)
-
-
 def _is_data_set(value: Any) -> bool:
     """Whether a leaf of a pytree is a whole data set, and not an array or a string."""
     return hasattr(value, "__len__") and not (hasattr(value, "dtype") or isinstance(value, str))
@@ -165,7 +158,3 @@ class Mixture(View):
     @functools.cached_property
     def _readable(self) -> Source:
         return self.source._readable
-
-
-def unweighted(source: Source) -> Source:
-    return source.source if isinstance(source, Mixture) else source

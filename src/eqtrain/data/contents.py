@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -44,18 +44,6 @@ def of_files(root: Path, names: Sequence[str], sizes: np.ndarray) -> str:
         with contextlib.suppress(OSError):
             hashed.update((root / names[index]).read_bytes())
     return hashed.hexdigest()[:16]
-
-
-def file_sizes(paths: Iterable[str]) -> np.ndarray:
-    """0 for a file that is missing, which is reported when its turn comes."""
-
-    def size(path: str) -> int:
-        try:
-            return os.stat(path).st_size  # noqa: PTH116 (faster)
-        except OSError:
-            return 0
-
-    return np.fromiter(map(size, paths), np.int64)
 
 
 def _spaced(count: int, bytes_each: int, most: int) -> range:

@@ -25,7 +25,7 @@ _IMAGE_SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  ", re.DOTALL
 )
 _TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl")
-_DICOM_SUFFIXES = (".dcm", ".dicom")
+DICOM_SUFFIXES = (".dcm", ".dicom")
 _DICOM_SIGNATURE = re.compile(rb".{128}DICM", re.DOTALL)
 
 
@@ -42,22 +42,20 @@ def find_images(root: str | os.PathLike[str]) -> list[str]:
 
     See also: `et.data.read_image`, `et.data.open_images`.
     """
-    root, images, unsupported, dicom = local_path(root), [], [], []
+    root, images, unsupported, unnamed_dicom = local_path(root), [], [], set()
     for name in _walk(os.fspath(root), "", frozenset()):
-        if _UNSUPPORTED_SUFFIX.search(name):
-            unsupported.append(name)
-        elif is_image_name(name):
+        if is_image_name(name):
             images.append(name)
-            if name.lower().endswith(_DICOM_SUFFIXES):
-                dicom.append(name)
+        elif _UNSUPPORTED_SUFFIX.search(name):
+            unsupported.append(name)
         # A DICOMDIR is the index of a disc, in the format of its images.
         elif not _NON_IMAGE_SUFFIX.search(name) and not name.upper().endswith("DICOMDIR"):
             header = _read_header(root / name)
             if _DICOM_SIGNATURE.match(header):
+                unnamed_dicom.add(name)
+            if name in unnamed_dicom or _IMAGE_SIGNATURE.match(header):
                 images.append(name)
-                dicom.append(name)
-            elif _IMAGE_SIGNATURE.match(header):
-                images.append(name)
+    dicom = [x for x in images if x.lower().endswith(DICOM_SUFFIXES) or x in unnamed_dicom]
     if unsupported:
         warn(
             f"Left out {len(unsupported):,} of the images in {root}, whose format eqtrain does "
@@ -114,7 +112,9 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
     if real in ancestors:  # A link back to a folder that is being read.
         return
     for entry in list_folder(folder):
-        if entry.is_symlink() and not Path(entry.path).exists():
+        if entry.is_file(follow_symlinks=False):
+            yield prefix + entry.name
+        elif entry.is_symlink() and not Path(entry.path).exists():
             # A broken link to an image is kept, so that reading it gives an error with its name.
             if is_image_name(entry.name):
                 yield prefix + entry.name

@@ -17,13 +17,13 @@ from eqtrain._base.errors import InputError, require_at_least, warn
 from eqtrain._base.typecheck import typechecked
 from eqtrain._base.types import Batch
 from eqtrain.data.buffers import BufferGuard, copy_arrays
-from eqtrain.data.collating import copy_of_collated
+from eqtrain.data.collating import is_list_of_numbers, stack
 from eqtrain.data.columns import Columns
 from eqtrain.data.combining import Indexable, Subset, as_source
 from eqtrain.data.prefetch import default_workers, map_ahead
 from eqtrain.data.sampling import sampler_for
 from eqtrain.data.slips import ListOfColumns
-from eqtrain.data.source import read_examples, stack_examples
+from eqtrain.data.source import read_examples
 from eqtrain.sharding import placement
 from eqtrain.sharding.layout import Layout
 
@@ -226,8 +226,9 @@ class Loader:
 
         if self.collate is None:
             examples = read_examples(source, indices[rows], lambda k: read_row(int(rows[k])))
-            return stack_examples(source, indices[rows], examples)
-        return copy_of_collated(self.collate(read_examples(source, indices, read_row)))
+            return stack(examples, lambda k: source.name(int(indices[rows[k]])))
+        batch = self.collate(read_examples(source, indices, read_row))
+        return jax.tree.map(np.array, batch, is_leaf=is_list_of_numbers)  # It may reuse buffers.
 
 
 def evaluation_batches(

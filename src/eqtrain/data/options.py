@@ -81,7 +81,8 @@ class Options(Reading):
     """The values that mark a tag, such as 1 and -1. All others then mean that it is absent."""
 
     def __post_init__(self) -> None:
-        require_channels(self.channels)
+        if self.channels not in (None, 1, 3):
+            raise InputError(f"channels is 1 for grey or 3 for RGB, not {self.channels!r}.")
         for name in "label_columns", "tag_columns", "target_columns", "true_values":
             value = getattr(self, name)
             object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
@@ -122,8 +123,10 @@ class Options(Reading):
         return {role: some for role, some in names.items() if some}
 
     @property
-    def names_columns(self) -> bool:
-        return bool(self.columns or self.column_sets or self.image_column or self.split_column)
+    def named_columns(self) -> list[str]:
+        """Every name that an option gives, for whichever role."""
+        names = *self.columns.values(), *sum(self.column_sets.values(), ())
+        return list(filter(None, [*names, self.split_column, self.image_column]))
 
     @property
     def infers_annotations(self) -> bool:
@@ -142,8 +145,3 @@ def warn_of_unused(origin: object, options: Options, *names: str) -> None:
 def allowing_unused() -> AbstractContextManager[None]:
     """For reading with options that were chosen for other data, or for several kinds at once."""
     return warnings.catch_warnings(action="ignore", category=UnusedOptions)
-
-
-def require_channels(channels: int | None) -> None:
-    if channels not in (None, 1, 3):
-        raise InputError(f"channels is 1 for grey or 3 for RGB, not {channels!r}.")

@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -46,15 +46,17 @@ def default_workers() -> int:
     return min(8, len(affinity(0)) if affinity else os.cpu_count() or 1)
 
 
-def map_with_progress(fn: Callable[[int], R], size: int, title: str) -> Generator[R, None, None]:
-    """Yields `fn(0)` to `fn(size - 1)`, computed on threads, and shows progress on stderr."""
+def map_with_progress(
+    fn: Callable[[T], R], items: Sequence[T], title: str
+) -> Generator[R, None, None]:
+    """Like `map`, computed on threads, with progress shown on stderr."""
     from tqdm import tqdm
 
     def run_task(start: int) -> list[R]:
-        return [fn(index) for index in range(start, min(start + _ITEMS_PER_TASK, size))]
+        return [fn(item) for item in items[start : start + _ITEMS_PER_TASK]]
 
     is_log = not sys.stderr.isatty()  # A log file gets a line now and then, instead of a bar.
-    done, last_printed = 0, time.monotonic()
+    size, done, last_printed = len(items), 0, time.monotonic()
     starts = range(0, size, _ITEMS_PER_TASK)
     with (
         tqdm(desc=title, total=size, unit=" examples", delay=0.5, disable=is_log) as bar,

@@ -67,35 +67,23 @@ class Source(abc.ABC):
 
     def take(self, indices: Int[np.ndarray, " batch"]) -> Batch:
         """Several examples as a batch."""
-        return read_batch(self, indices, self.example)
+        examples = read_examples(self, indices, lambda row: self.example(int(indices[row])))
+        return stack(examples, lambda row: self.name(int(indices[row])))
 
     def name(self, index: int) -> str:
         """What messages call example `index`: its file, if it has one of its own."""
         return f"example {index}"
 
 
-def read_batch(
-    source: Source, indices: Int[np.ndarray, " batch"], read: Callable[[int], PyTree]
-) -> Batch:
-    """Stacks `read(index)` for each index. Errors name the example as `source` does."""
-    examples = read_examples(source, indices, lambda row: read(int(indices[row])))
-    return stack_examples(source, indices, examples)
-
-
 def read_examples(
     source: Source, indices: Int[np.ndarray, " batch"], read_row: Callable[[int], PyTree]
 ) -> list[PyTree]:
+    """The example of each row of a batch. Errors name it as `source` does."""
     examples = []
     for row, index in enumerate(indices.tolist()):
         with noting_example(source, index):
             examples.append(read_row(row))
     return examples
-
-
-def stack_examples(
-    source: Source, indices: Int[np.ndarray, " batch"], examples: list[PyTree]
-) -> Batch:
-    return stack(examples, lambda row: source.name(int(indices[row])))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
-"""Dividing a source in two, and joining several."""
+"""Dividing a source in two, and joining or mixing several."""
 
 import dataclasses
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,16 +13,11 @@ from eqtrain._base.errors import InputError, abridge, require_at_least
 from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain._base.typecheck import typechecked
 from eqtrain.data import naming
-from eqtrain.data.combining import (
-    Concatenation,
-    Mixture,
-    Subset,
-    as_source,
-    relative_weights,
-    unweighted,
-)
+from eqtrain.data.combining import Concatenation, Mixture, Subset, as_source
 from eqtrain.data.images import classes, copies
 from eqtrain.data.images.dataset import ImageSource
+from eqtrain.data.sampling import checked_weights
+from eqtrain.data.source import Source
 
 
 @typechecked
@@ -57,7 +52,7 @@ def split(
     See also: `et.data.concatenate`, `et.Loader`.
     """
     whole = as_source(source)
-    source = unweighted(whole)
+    source = whole.source if isinstance(whole, Mixture) else whole
     require_at_least(0, seed=int(seed))
     if not 0 < fraction < 1:
         raise InputError(f"The fraction to hold out lies between 0 and 1, but is {fraction}.")
@@ -148,14 +143,49 @@ def concatenate(sources: Sequence[Any]) -> Any:
 
     See also: `et.data.mix`, `et.data.split`.
     """
-    if not isinstance(sources, list | tuple) or not sources:
-        raise InputError("concatenate takes a list of one or more sources.")
-    parts = [as_source(source) for source in sources]
+    parts = _as_sources("concatenate", sources)
     if any(isinstance(part, Mixture) for part in parts):
-        weights = np.concatenate(list(map(relative_weights, parts)))
-        return Mixture(concatenate(list(map(unweighted, parts))), weights)
+        return _mixture(parts, [None] * len(parts))
     images = [part for part in parts if isinstance(part, ImageSource)]
     return _concatenate_images(images) if len(images) == len(parts) else Concatenation(parts)
+
+
+def mix(sources: Sequence[Any], weights: Sequence[float] | np.ndarray) -> Source:
+    """Joins `sources` so that a `Loader` draws from each in a chosen share, whatever their sizes.
+
+    Use it to keep a large data set from drowning out a small one. The examples are those of
+    `concatenate(sources)`, and evaluation takes each of them once. Training draws with replacement,
+    and an epoch has as many examples as all sources together.
+
+    Args:
+        sources: Anything that a `Loader` takes.
+        weights: One number for each source. They need not add up to 1.
+
+    >>> mixed = et.data.mix([np.zeros(1990), np.ones(10)], weights=[0.7, 0.3])
+    >>> round(float(et.Loader(mixed, batch_size=2000).batch(0).mean()), 1)
+    0.3
+
+    See also: `et.data.concatenate`, `et.Loader`.
+    """
+    parts = _as_sources("mix", sources)
+    return _mixture(parts, checked_weights(weights, len(parts), "sources"))
+
+
+def _mixture(parts: Sequence[Source], shares: Iterable[float | None]) -> Mixture:
+    """A part without a share counts by its size. One that is a mixture keeps its proportions."""
+    sources, weights = [], []
+    for part, share in zip(parts, shares, strict=True):
+        own = part.weights if isinstance(part, Mixture) else np.ones(len(part))
+        sources.append(part.source if isinstance(part, Mixture) else part)
+        own = own / (own.mean() or 1)
+        weights.append(own if share is None else share * own / len(part))
+    return Mixture(concatenate(sources), np.concatenate(weights))
+
+
+def _as_sources(verb: str, sources: Any) -> list[Source]:
+    if not isinstance(sources, list | tuple) or not sources:
+        raise InputError(f"{verb} takes a list of one or more sources.")
+    return list(map(as_source, sources))
 
 
 def _concatenate_images(parts: Sequence[ImageSource]) -> ImageSource:

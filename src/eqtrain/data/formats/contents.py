@@ -1,13 +1,11 @@
 """What the readers of containers share: limits on size, and reading one record of a file."""
 
-import contextlib
 import io
 import json
 import math
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -60,43 +58,23 @@ def read_text(path: Path) -> str:
 
 
 def parse_json(origin: object, text: str | bytes) -> Any:
-    try:
+    with stored.reading(origin, ValueError):
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise stored.unreadable(origin, error) from error
 
 
-def array_from_npy(data: bytes, name: str) -> np.ndarray:
-    with _reading_record(name):
-        return _read_array(io.BytesIO(data), name)
-
-
-def array_from_npz(data: bytes, key: str, name: str) -> np.ndarray:
-    with (
-        _reading_record(name),
-        zipfile.ZipFile(io.BytesIO(data)) as archive,
-        archive.open(f"{key}.npy") as file,
-    ):
-        return _read_array(file, name)
-
-
-@contextlib.contextmanager
-def _reading_record(name: str) -> Iterator[None]:
+def read_array(data: bytes, name: str, key: str | None = None) -> np.ndarray:
+    """The record `name`, which is a `.npy` file, or a `.npz` file with the array `key`."""
     try:
-        with stored.reading(name):
-            yield
+        with stored.reading(name, KeyError, ValueError):
+            file = io.BytesIO(data)
+            file = zipfile.ZipFile(file).open(f"{key}.npy") if key else file  # noqa: SIM115
+            # `np.load` would allocate whatever the header claims, so that is checked first.
+            header = npy.read_header(name, file)
+            if header.dtype.kind not in "buif":
+                raise unreadable(name, f"it holds {header.dtype}, but pixels are numbers")
+            require_shape(name, header.shape)
+            require_size(name, header.nbytes)
+            file.seek(0)
+            return np.lib.format.read_array(file, allow_pickle=False)
     except InputError as error:
         raise UnreadableImage(str(error)) from error
-    except (KeyError, ValueError) as error:
-        raise unreadable(name, error) from error
-
-
-def _read_array(file: IO[bytes], name: str) -> np.ndarray:
-    """`np.load` would allocate whatever the header claims, so that is checked first."""
-    header = npy._read_header(name, file)
-    if header.dtype.kind not in "buif":
-        raise unreadable(name, f"it holds {header.dtype}, but pixels are numbers")
-    require_shape(name, header.shape)
-    require_size(name, header.nbytes)
-    file.seek(0)
-    return np.lib.format.read_array(file, allow_pickle=False)

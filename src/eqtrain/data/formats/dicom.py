@@ -56,11 +56,8 @@ def read(file: IO[bytes]) -> Samples:
         return Samples(values, low, high)
     modality = _functional_group(data, "PixelValueTransformationSequence")
     if tables := modality.get("ModalityLUTSequence"):
-        values, low, high = (
-            _look_up(tables[0], values, low < 0),
-            0,
-            2 ** tables[0].LUTDescriptor[2] - 1,
-        )
+        values = _look_up(tables[0], values, low < 0)
+        low, high = 0, 2 ** tables[0].LUTDescriptor[2] - 1
     else:
         slope, offset = _number(modality, "RescaleSlope", 1), _number(modality, "RescaleIntercept")
         if (slope, offset) != (1, 0):

@@ -29,7 +29,7 @@ def read_plain(path: PathLike, data: bytes | None = None) -> Image.Image | None:
     with contextlib.suppress(OSError, ValueError, struct.error):
         if data is None:
             with io.FileIO(path) as file:
-                data = file.read(_MAX_BYTES)
+                data = file.read(_MAX_BYTES) or b""
         if len(data) < _MAX_BYTES and data.startswith(b"\xff\xd8"):
             bits, height, width, components = _read_frame_header(data)
             if bits == 8 and components in (1, 3) and 0 < height * width <= _MAX_PIXELS:

@@ -16,6 +16,8 @@ from eqtrain.data.formats.samples import Samples, UnreadableImage
 _CODESTREAM = b"\xff\x4f\xff\x51"
 SIGNATURES = (_CODESTREAM, b"\0\0\0\x0cjP  ")
 
+is_grey, read_profile = pillow.is_grey, pillow.read_profile
+
 
 class _Band(NamedTuple):
     bits: int
@@ -26,14 +28,6 @@ def is_unusual(file: IO[bytes], *, exact: bool) -> bool:
     """Whether `pillow` alone would not read the file right, or if `exact`, not in its own units."""
     bands = _read_bands(file)
     return exact if _is_deep_grey(file, bands) else any(band.bits != 8 for band in bands)
-
-
-def is_grey(file: IO[bytes]) -> bool:
-    return pillow.is_grey(file)
-
-
-def read_profile(file: IO[bytes]) -> bytes | None:
-    return pillow.read_profile(file)
 
 
 def read(file: IO[bytes]) -> Samples:

@@ -20,7 +20,7 @@ def open_npy(path: Path) -> stored.StoredArray:
     # `np.load` raises the same `ValueError` for pickles as for truncated files, and ignores surplus
     # data. So the header is checked here, where each fault can get its own advice.
     with path.open("rb") as file:
-        header = _read_header(str(path), file)
+        header = read_header(str(path), file)
     if header.dtype.hasobject:
         raise InputError(f"{path} {_PICKLED}")
     header.require_exact_size(str(path), path.stat().st_size)
@@ -43,7 +43,7 @@ def _open_member(
 ) -> stored.StoredArray:
     origin = f"{member.filename.removesuffix('.npy')!r} in {path}"
     with stored.reading(origin), archive.open(member) as file:
-        header = _read_header(origin, file)
+        header = read_header(origin, file)
     if header.dtype.hasobject:
         return stored.refused(origin, header.shape, header.dtype, f"{origin} {_PICKLED}")
     header.require_room(origin, member.file_size)
@@ -64,8 +64,8 @@ def _open_stream(path: Path, name: str) -> IO[bytes]:
         return archive.open(name)
 
 
-def _read_header(origin: str, file: IO[bytes]) -> stored.Header:
-    try:
+def read_header(origin: str, file: IO[bytes]) -> stored.Header:
+    with stored.reading(origin, ValueError, SyntaxError, tokenize.TokenError):
         # Version 3 differs from version 2 only in the encoding of field names.
         if npy_format.read_magic(file) == (1, 0):
             shape, fortran, dtype = npy_format.read_array_header_1_0(file)
@@ -73,6 +73,4 @@ def _read_header(origin: str, file: IO[bytes]) -> stored.Header:
             shape, fortran, dtype = npy_format.read_array_header_2_0(file)
         if any(size < 0 for size in shape):
             raise ValueError(f"its shape is {shape}")
-    except (ValueError, SyntaxError, tokenize.TokenError) as error:
-        raise stored.unreadable(origin, error) from error
     return stored.Header(file.tell(), shape, dtype, "F" if fortran else "C")

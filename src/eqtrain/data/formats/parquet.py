@@ -33,12 +33,9 @@ def arrow() -> Any:
 def opened(path: Path, **options: Any) -> Iterator[Any]:
     """A `ParquetFile`. Errors inside the block become ones that name the file."""
     pa = arrow()
-    try:
-        # Given a path, pyarrow would take some names for the address of a bucket.
-        with stored.reading(path), pa.OSFile(str(path)) as file:
-            yield pa.parquet.ParquetFile(file, page_checksum_verification=True, **options)
-    except (pa.ArrowException, UnicodeDecodeError) as error:
-        raise stored.unreadable(path, error) from error
+    # Given a path, pyarrow would take some names for the address of a bucket.
+    with stored.reading(path, pa.ArrowException, UnicodeDecodeError), pa.OSFile(str(path)) as file:
+        yield pa.parquet.ParquetFile(file, page_checksum_verification=True, **options)
 
 
 def require_sizes(path: Path, metadata: Any, columns: list[str]) -> None:

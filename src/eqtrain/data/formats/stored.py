@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Int
 
 from eqtrain._base import files
-from eqtrain._base.errors import InputError, StorageError
+from eqtrain._base.errors import EqtrainError, InputError
 from eqtrain.data.rows import take_rows
 
 MAX_INFLATION = 1032
@@ -128,20 +128,18 @@ def open_maybe_gzipped(path: Path) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def reading(origin: object) -> Iterator[None]:
-    """Turns what a missing, truncated or damaged file can raise into a message that names it."""
+def reading(origin: object, *others: type[Exception]) -> Iterator[None]:
+    """Names `origin` in what a missing or damaged file raises, and in the `others` of a parser."""
     try:
         yield
-    except StorageError:
+    except EqtrainError:
         raise
     # h5py raises `RuntimeError` on damage, and zipfile on passwords and unknown compression.
-    except (OSError, EOFError, RuntimeError, zlib.error, BadZipFile) as error:
-        raise unreadable(origin, error) from error
-
-
-def unreadable(origin: object, error: Exception) -> InputError:
-    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return InputError(f"Could not read {origin}: {cause.rstrip('.')}. Restore or replace the file.")
+    except (OSError, EOFError, RuntimeError, zlib.error, BadZipFile, *others) as error:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise InputError(
+            f"Could not read {origin}: {cause.rstrip('.')}. Restore or replace the file."
+        ) from error
 
 
 def _refuse(message: str) -> None:

@@ -141,11 +141,8 @@ def _misleads_pillow(tags: Mapping[int, Any]) -> bool:
 def _plain_grey_tags(file: IO[bytes]) -> Mapping[int, Any] | None:
     """The tags, if the file has one band that Pillow unpacks right and only misunderstands."""
     tags = _read_tags(file)
-    return (
-        tags
-        if tags and tags.get(Tag.SamplesPerPixel, 1) == 1 and _open_in_pillow(file, tags)
-        else None
-    )
+    is_plain = tags and tags.get(Tag.SamplesPerPixel, 1) == 1 and _open_in_pillow(file, tags)
+    return tags if is_plain else None
 
 
 def _reinterpreted(grey: Samples, tags: Mapping[int, Any]) -> Samples:

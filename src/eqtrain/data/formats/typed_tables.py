@@ -31,18 +31,15 @@ def _parse_line(path: Path, number: int, line: str) -> dict[str, Any]:
     # Files that were joined end to end have a byte order mark in the middle.
     line = line.strip().strip("\ufeff\x1a")
     try:
-        record = json.loads(line or "{}", object_pairs_hook=to_dict)
-    except (ValueError, RecursionError) as error:
-        record = getattr(error, "msg", error)
-        cause = f" ({record})"
-    else:
+        if isinstance(record := json.loads(line or "{}", object_pairs_hook=to_dict), dict):
+            return record
         cause = ""
-    if not isinstance(record, dict):
-        raise InputError(
-            f"Line {number} of {path} is no JSON object{cause}. Each line needs one, such as "
-            '{"file_name": "1.png", "label": "cat"}.'
-        )
-    return record
+    except (ValueError, RecursionError) as error:
+        cause = f" ({getattr(error, 'msg', error)})"
+    raise InputError(
+        f"Line {number} of {path} is no JSON object{cause}. Each line needs one, such as "
+        '{"file_name": "1.png", "label": "cat"}.'
+    )
 
 
 @contextlib.contextmanager

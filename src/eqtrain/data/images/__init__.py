@@ -1,5 +1,5 @@
 """Data sets of images.
 
-`opening` chooses the reader for the data: `folders`, `tables`, `named_arrays`, `packed`,
-`containers` or `foreign`. Each returns an `ImageSource` (see `dataset`) for every split.
+`finding` chooses one of the `readers`, which lists the data's fields. `interpreting` makes an
+`ImageSource` of them for every split.
 """

@@ -153,10 +153,8 @@ class Annotations:
     def _marks(self, names: Sequence[str], role: str) -> None:
         """Tags, or labels if they must be or if they are "marks" of which each image has one."""
         columns = self._columns(names, lists_are_rows=tags.is_matrix)
-        cells, kind = (
-            list(map(tags.to_text, columns.values())),
-            "labels" if role == "labels" else "tags",
-        )
+        cells = list(map(tags.to_text, columns.values()))
+        kind = "labels" if role == "labels" else "tags"
         if tags.are_lists(cells, self.options):
             separator = self.options.tag_separator or ("|" if role != "tags" else None)
             self.classes, marks = tags.read_lists(self._called(names[0]), cells[0], separator)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from eqtrain._base.errors import InputError, suggest
 from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.data import naming
 from eqtrain.data.images.stored import StoredImages
@@ -43,6 +44,17 @@ class Part(abc.ABC):
         """The fields that a user may mean by `name`."""
         alike = [x for x in self.fields if naming.simplified(x) == naming.simplified(name)]
         return [name] if name in self.fields else alike
+
+    def require(self, name: str | None, *, is_optional: bool = False) -> list[str]:
+        """The one field that an option names, or none if it is not set or `is_optional`."""
+        found = self.find(name) if name else []
+        if name and not found and not is_optional:
+            known = [x for x, field in self.fields.items() if field.kind != "image"]
+            hint = suggest(name, known) if known else "It holds only images."
+            raise InputError(f"{self.origin} has no {self.noun} {name!r}. {hint}")
+        if len(found) > 1:
+            raise InputError(f"{self.origin} has {len(found)} {self.noun}s {name!r}. Rename them.")
+        return found
 
     def files_beside(self) -> list[Path]:
         """The files of text near it, which may list the examples of a split."""

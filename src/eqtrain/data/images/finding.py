@@ -10,14 +10,14 @@ from eqtrain.data import arrays, directories, naming
 from eqtrain.data.formats import delimited, idx, stored
 from eqtrain.data.images import roles, splits
 from eqtrain.data.images.fields import Part, refuse
-from eqtrain.data.images.readers import cifar, folders, packed, shard_names, tfds, tiny_imagenet
+from eqtrain.data.images.readers import cifar, folders, packed, tfds, tiny_imagenet
 from eqtrain.data.images.readers.arrays import read_arrays
 from eqtrain.data.images.readers.hub import ParquetShard
 from eqtrain.data.images.readers.minivae import Store
-from eqtrain.data.images.readers.shards import Shard, Shards
+from eqtrain.data.images.readers.shards import Shard, Shards, group_files
 from eqtrain.data.images.readers.tables import Table
 from eqtrain.data.images.readers.webdataset import TarShard
-from eqtrain.data.images.refusing import is_known, refusal
+from eqtrain.data.images.refusing import advice_on, refusal
 from eqtrain.data.options import Options
 
 Parts = Mapping[str, Part]
@@ -31,7 +31,7 @@ _MAX_ILLUSTRATIONS = 8
 
 def _sharded(shard: Callable[[Path], Shard]) -> _Reader:
     def read(path: Path, files: Sequence[Path]) -> dict[str, list[Shard]]:
-        by_split = shard_names.group_files(path, files) if path.is_dir() else {"train": files}
+        by_split = group_files(path, files) if path.is_dir() else {"train": files}
         return {split: list(map(shard, paths)) for split, paths in by_split.items()}
 
     return read
@@ -65,7 +65,7 @@ def _in_file(path: Path, options: Options) -> Parts:
             return {"train": Table(path, options)}
         if parts := _container(path, [path]):
             return parts
-        if is_known(path):
+        if advice_on([path.name]):
             raise refusal(path)
     found = arrays.read_file(path)
     return (
@@ -81,7 +81,7 @@ def _in_folder(folder: Path, options: Options) -> Parts:
     # IDX files are the data even if there are images too. Other array files give way to images.
     has_idx = any(map(idx.stem, files))
     # Array files have columns of their own, so they give way only to a CSV file.
-    is_tabled = options.names_columns and (not files or any(map(delimited.is_delimited, tables)))
+    is_tabled = options.named_columns and (not files or any(map(delimited.is_delimited, tables)))
     if tables and is_tabled and (parts := _listed_in(folder, tables, options)):
         return parts
     if tiny_imagenet.is_root(inner := _innermost(folder)):
@@ -100,7 +100,7 @@ def _in_folder(folder: Path, options: Options) -> Parts:
         return parts
     if files:
         return read_arrays(str(files[0] if len(files) == 1 else files[0].parent), found)
-    if inner != folder and _tables_in(inner) and options.names_columns:
+    if inner != folder and _tables_in(inner) and options.named_columns:
         return _in_folder(inner, options)
     raise refusal(inner if directories.list_folder(inner) and not tables else folder)
 
@@ -178,13 +178,12 @@ def _image_folder(
 ) -> Parts:
     """The images as their metadata describes them, or else as their folders do."""
     described = _metadata(folder, images, options)
-    if described and (options.names_columns or _tells_more(described["train"], options)):
+    if described and (options.named_columns or _tells_more(described["train"], options)):
         return described
-    if options.columns or options.column_sets or options.split_column:
-        named = [*options.columns.values(), *sum(options.column_sets.values(), ())]
+    if named := [name for name in options.named_columns if name != options.image_column]:
         raise InputError(
-            f"The folder {folder} has no table in which to look for "
-            f"{abridge(named or [options.split_column])}. Give the path of the table instead."
+            f"The folder {folder} has no table in which to look for {abridge(named)}. "
+            "Give the path of the table instead."
         )
     return folders.read_folder(folder, images, wants_classes=not options.images_only)
 
@@ -195,7 +194,7 @@ def _metadata(root: Path, images: list[str], options: Options) -> dict[str, Part
     def inside(folder: Path, images: Sequence[str]) -> Table | None:
         tables = _tables_in(folder)
         usual = [Path(x) for x in directories.list_folder(folder) if _METADATA.fullmatch(x.name)]
-        found = usual or (tables if options.names_columns and len(tables) == 1 else [])
+        found = usual or (tables if options.named_columns and len(tables) == 1 else [])
         return Table(found[0], options, beside=images) if found else None
 
     if table := inside(root, images):
@@ -216,7 +215,7 @@ def _metadata(root: Path, images: list[str], options: Options) -> dict[str, Part
             folder, own, folders.class_of_each(folder, own) if has_classes else None
         )
     if parts and ("train" not in parts or len(parts) < len(tables)):
-        if options.names_columns or any(_tells_more(x, options) for x in parts.values()):
+        if options.named_columns or any(_tells_more(x, options) for x in parts.values()):
             listed = abridge(part.origin for part in parts.values())
             refuse(
                 f"Other splits of {root} lack a table like {listed}. Add those, or open one alone."

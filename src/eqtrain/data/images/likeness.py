@@ -1,5 +1,6 @@
 """Finding, among images that have been read, those that are the same or only saved differently."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,13 +18,17 @@ _MOST_DIFFERENCE = 0.08
 class Seen(NamedTuple):
     split: str
     row: int
+    size: tuple[int, ...]
     checksum: bytes
     thumbnail: bytes
 
 
-def thumbnail(image: UInt8[np.ndarray, "height width channels"]) -> bytes:
+def see(split: str, row: int, image: UInt8[np.ndarray, "height width channels"]) -> Seen:
+    # The height is hashed too, so that the same bytes in another shape are another image.
+    checksum = hashlib.blake2b(image.tobytes(), digest_size=16, person=b"%d" % len(image)).digest()
     picture = Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).convert("L")
-    return picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).tobytes()
+    thumbnail = picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR).tobytes()
+    return Seen(split, row, image.shape[:2], checksum, thumbnail)
 
 
 def describe_repeats(sources: Mapping[str, ImageSource], seen: Sequence[Seen]) -> list[str]:

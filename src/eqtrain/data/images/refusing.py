@@ -48,18 +48,14 @@ def refusal(path: Path) -> InputError:
         problem = f"The folder {path} holds no images that eqtrain reads. It has: {abridge(names)}."
     else:
         names, problem = [path.name], f"{path} is in no format that eqtrain reads."
-    advice = _advise(names)
+    advice = advice_on(names)
     if advice is None and any(delimited.is_table(Path(name)) for name in names):
         advice = "If a table lists images that are elsewhere, give its path, and image_folder."
     return InputError(f"{problem} {advice or _FORMATS}")
 
 
-def is_known(file: Path) -> bool:
-    """Whether `file` is of a kind that eqtrain does not read, but has advice about."""
-    return _advise([file.name]) is not None
-
-
-def _advise(names: Sequence[str]) -> str | None:
+def advice_on(names: Sequence[str]) -> str | None:
+    """What to do with these files, if one is of a known kind that eqtrain does not read."""
     for pattern, advice in _ADVICE.items():
         if any(re.fullmatch(f"(.*/)?{pattern}", name, re.IGNORECASE) for name in names):
             return advice

@@ -25,10 +25,7 @@ Roles = dict[str, list[str]]
 def assign(part: Part, options: Options, *, is_test: bool = False) -> Roles:
     """The roles of a part's fields. A test split may lack those that the options name."""
     roles = _named(part, options, is_test)
-    taken = {
-        *itertools.chain(*roles.values()),
-        *_find(part, options.split_column, is_optional=True),
-    }
+    taken = set(part.require(options.split_column, is_optional=True)).union(*roles.values())
     if options.infers_annotations:
         roles |= _annotations(part, taken)
     if options.group_column is None and not begun_before_0_3.value:
@@ -51,25 +48,14 @@ def _named(part: Part, options: Options, is_test: bool) -> Roles:
     """The fields that the options name outright."""
     roles = {}
     for role, name in options.columns.items():
-        roles[role] = _find(part, name, is_optional=is_test)
+        roles[role] = part.require(name, is_optional=is_test)
     for role, names in options.column_sets.items():
         plain = [name for name in names if "*" not in name]
-        roles[role] = [x for name in plain for x in _find(part, name, is_optional=is_test)]
+        roles[role] = [x for name in plain for x in part.require(name, is_optional=is_test)]
     for name in itertools.chain(*roles.values()):
         if part.fields[name].kind in ("image", "other"):
             raise InputError(f"{name!r} in {part.origin} is not one value or list per image.")
     return roles
-
-
-def _find(part: Part, name: str | None, *, is_optional: bool) -> list[str]:
-    found = part.find(name) if name else []
-    if name and not found and not is_optional:
-        known = [x for x, field in part.fields.items() if field.kind != "image"]
-        hint = suggest(name, known) if known else "It holds only images."
-        raise InputError(f"{part.origin} has no {part.noun} {name!r}. {hint}")
-    if len(found) > 1:
-        raise InputError(f"{part.origin} has {len(found)} {part.noun}s {name!r}. Rename them.")
-    return found
 
 
 def _expand(
@@ -84,14 +70,14 @@ def _expand(
         expression = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.IGNORECASE)
         is_pattern = "*" in pattern and pattern not in part.fields
         found = list(filter(expression.fullmatch, free)) if is_pattern else []
-        names += found or _find(part, pattern, is_optional=is_test)
+        names += found or part.require(pattern, is_optional=is_test)
     return list(dict.fromkeys(names))
 
 
 def _image(part: Part, column: str | None, taken: Collection[str]) -> str:
     images = [x for x, y in part.fields.items() if "image" in (y.kind, y.role) and x not in taken]
     if column is not None:
-        found = _find(part, column, is_optional=part.noun != "column")
+        found = part.require(column, is_optional=part.noun != "column")
         if found and (found[0] in images or part.noun == "column"):
             return found[0]
         raise InputError(

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Shaped
 
-from eqtrain._base.errors import InputError, abridge, suggest
+from eqtrain._base.errors import InputError, abridge
 from eqtrain._base.stored_runs import begun_before_0_3
 from eqtrain.data import naming
 from eqtrain.data.formats import contents
@@ -82,11 +82,8 @@ def of_folders(names: Collection[str]) -> dict[str, str | None]:
 
 def candidates(part: Part, taken: Collection[str], options: Options) -> list[str]:
     """The fields that could declare splits: any of text, and those that are called so."""
-    if (column := options.split_column) is not None:
-        if column and len(part.find(column)) != 1:
-            hint = suggest(column, part.fields)
-            raise InputError(f"{part.origin} has no {part.noun} {column!r}. {hint}")
-        return part.find(column) if column else []
+    if options.split_column is not None:
+        return part.require(options.split_column)
     return [
         name
         for name, (kind, classes, role) in part.fields.items()

@@ -83,7 +83,7 @@ class StoredImages(Source):
         files = itertools.takewhile(lambda x: isinstance(x[1], str | bytes), self.sample(16))
         if not any(patient(index) for index, _ in files):
             return []
-        return list(map_with_progress(patient, len(self), "Reading the patients"))
+        return list(map_with_progress(patient, range(len(self)), "Reading the patients"))
 
     def select(self, rows: Int[np.ndarray, " subset"]) -> Source:
         return Subset(self, rows)

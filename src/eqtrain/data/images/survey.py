@@ -1,16 +1,14 @@
 """The report of `eqtrain inspect`: what a data set of images holds, and what is wrong with it."""
 
-import collections
 import functools
-import hashlib
 import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.data import prefetch
@@ -20,13 +18,6 @@ from eqtrain.data.options import NeedsOption, Options
 from eqtrain.data.source import evenly_spaced
 
 VERSION = 1
-
-
-class _ImageSummary(NamedTuple):
-    size: tuple[int, ...]
-    histogram: Int[np.ndarray, " 256"]
-    checksum: bytes
-    thumbnail: bytes
 
 
 def survey(
@@ -77,45 +68,40 @@ def _read_images(
     sources: Mapping[str, ImageSource], sample: int | None
 ) -> tuple[dict[str, Any], list[str], list[str]]:
     """The statistics of the pixels, the unreadable images, and the problems of the others."""
-    sizes, histogram = collections.Counter(), np.zeros(256, np.int64)
-    unreadable, seen = [], []
+    unreadable, seen, histogram = [], [], np.zeros(256, np.int64)
     for split, source in sources.items():
         indices = evenly_spaced(len(source), sample or len(source))
-        summarize = functools.partial(_summarize, source.select(np.array(indices)))
-        summaries = prefetch.map_with_progress(summarize, len(indices), f"Reading {split}")
-        for index, summary in zip(indices, summaries, strict=True):
+        summarize = functools.partial(_summarize, split, source)
+        for summary in prefetch.map_with_progress(summarize, indices, f"Reading {split}"):
             if isinstance(summary, str):
                 unreadable.append(summary)
-                continue
-            sizes[summary.size] += 1
-            histogram += summary.histogram
-            seen.append(likeness.Seen(split, index, summary.checksum, summary.thumbnail))
+            else:
+                seen.append(summary[0])
+                histogram += summary[1]
     repeats = likeness.describe_repeats(sources, seen)
-    if not sizes:
+    if not seen:
         return {"images_read": 0}, unreadable, repeats
     levels = np.arange(256) / 255
+    heights, widths = zip(*(x.size for x in seen), strict=True)
     mean = np.average(levels, weights=histogram)
     statistics = {
-        "images_read": sizes.total(),
+        "images_read": len(seen),
         "channels": next(iter(sources.values())).channels,
-        "heights": [min(size[0] for size in sizes), max(size[0] for size in sizes)],
-        "widths": [min(size[1] for size in sizes), max(size[1] for size in sizes)],
+        "heights": [min(heights), max(heights)],
+        "widths": [min(widths), max(widths)],
         "pixel_mean": float(mean),
         "pixel_std": float(np.average((levels - mean) ** 2, weights=histogram) ** 0.5),
     }
     return statistics, unreadable, repeats
 
 
-def _summarize(source: ImageSource, index: int) -> _ImageSummary | str:
-    """The size, histogram and checksum of one image, or the error message if it is unreadable."""
+def _summarize(split: str, source: ImageSource, index: int) -> tuple[likeness.Seen, Any] | str:
+    """What is kept of one image and its histogram, or the error message if it is unreadable."""
     try:
         image = source.image(index)
     except InputError as error:
         return str(error)
-    # The height is hashed too, so that the same bytes in another shape are another image.
-    checksum = hashlib.blake2b(image.tobytes(), digest_size=16, person=b"%d" % len(image)).digest()
-    histogram = np.bincount(image.ravel(), minlength=256)
-    return _ImageSummary(image.shape[:2], histogram, checksum, likeness.thumbnail(image))
+    return likeness.see(split, index, image), np.bincount(image.ravel(), minlength=256)
 
 
 def _concatenate_present(columns: Iterable[np.ndarray | None]) -> np.ndarray | None:

@@ -120,9 +120,7 @@ def _literal(cell: str) -> Any:
         # NumPy prints no commas between the items, and Python would join such strings into one.
         text = re.sub(r"""(?<=['"\d])\s+(?=['"\d])""", ",", cell) if "," not in cell else cell
         for parse, source in (json.loads, cell), (ast.literal_eval, text):
-            with contextlib.suppress(
-                ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-            ):
+            with contextlib.suppress(Exception):  # Deep nesting raises all kinds of errors.
                 return parse(source)
     return None
 

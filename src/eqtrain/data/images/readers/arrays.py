@@ -1,7 +1,6 @@
 """Named arrays, whose names also tell which split each belongs to."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from jaxtyping import Int
 
 from eqtrain._base.errors import InputError, abridge
 from eqtrain.data import contents, naming
-from eqtrain.data.formats.decoding import MAX_PIXELS
+from eqtrain.data.formats.contents import require_shape
 from eqtrain.data.images.fields import Field, Part, Values
 from eqtrain.data.images.stored import StoredImages
 from eqtrain.data.rows import take_rows
@@ -63,11 +62,7 @@ class Arrays(Part):
 
     def read(self, image: str, names: Sequence[str]) -> tuple[StoredImages, dict[str, Values]]:
         images = self._arrays[image]
-        # The two longest axes are the height and width, wherever the channels are.
-        if math.prod(sorted(images.shape[1:])[-2:]) > MAX_PIXELS:
-            raise InputError(
-                f"The images of {self._where(image)} exceed {MAX_PIXELS:,} pixels. Cut them up."
-            )
+        require_shape(f"an image of {self._where(image)}", tuple(images.shape[1:]))
         _ = images[:1]  # This refuses a header that claims more than its file holds.
         values: dict[str, Values] = {name: self._values(name, images.shape[0]) for name in names}
         return ImageArray(self._where(image), images), values
@@ -124,10 +119,8 @@ def _field(name: str, array: Any, sizes: set[int]) -> Field:
     if could_be_images(array):
         return Field("image")
     # One that is called like labels must have a row for each image, unless it lists their names.
-    is_needed = words & (naming.LABEL_WORDS | naming.TARGET_WORDS) and not words & {
-        "classes",
-        "names",
-    }
+    lists_names = words & {"classes", "names"}
+    is_needed = words & (naming.LABEL_WORDS | naming.TARGET_WORDS) and not lists_names
     has_values = array.dtype.kind in "buifSUT" or (
         array.dtype == object and (is_needed or isinstance(array, np.ndarray))
     )

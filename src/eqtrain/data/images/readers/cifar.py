@@ -86,9 +86,11 @@ class _Rows(Records):
         header = stored.Header(0, (size, width), np.dtype(np.uint8))
         self._rows = stored.uncompressed(str(path), path, header)
 
-    def example(self, index: int) -> UInt8[np.ndarray, "32 32 3"]:
-        return self.take(np.array([index]))[0]
+    def stored(self, index: int) -> UInt8[np.ndarray, "32 32 3"]:
+        return self.stored_batch(np.array([index]))[0]
 
-    def take(self, indices: Int[np.ndarray, " batch"]) -> UInt8[np.ndarray, "batch 32 32 3"]:
+    def stored_batch(
+        self, indices: Int[np.ndarray, " batch"]
+    ) -> UInt8[np.ndarray, "batch 32 32 3"]:
         planes = self._rows[indices][:, -_IMAGE_BYTES:].reshape(-1, 3, 32, 32)
         return np.moveaxis(planes, 1, -1)

@@ -3,7 +3,7 @@
 import functools
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,13 @@ class ImageFiles(StoredImages):
         return ImageFiles(self._root_as_given, paths).decoded_by(self.decoding)
 
     def sizes(self, rows: Sequence[int]) -> Int[np.ndarray, " rows"]:
-        return contents.file_sizes(map(self.stored, rows))
+        def size(row: int) -> int:
+            try:
+                return os.stat(self.stored(row)).st_size  # noqa: PTH116 (faster)
+            except OSError:  # A missing file is reported when its turn comes.
+                return 0
+
+        return np.fromiter(map(size, rows), np.int64)
 
     @functools.cached_property
     def contents(self) -> Any:
@@ -94,7 +100,7 @@ def read_folder(root: Path, paths: list[str], *, wants_classes: bool) -> dict[st
         if not known or (is_unlabelled and not known.issuperset(classes or ())):
             classes = None
         elif classes:
-            _require_known_classes(folder, classes, known)
+            require_known_classes(folder, classes, known)
         parts[split] = Folder(folder, own, classes)
     return parts
 
@@ -155,10 +161,10 @@ def _by_split(root: Path, paths: list[str]) -> dict[str, tuple[Path, list[str]]]
     return {split: (root / splits[split], top[splits[split]]) for split in names}
 
 
-def _require_known_classes(folder: Path, classes: Sequence[str], known: set[str]) -> None:
+def require_known_classes(origin: Path, classes: Iterable[str], known: set[str]) -> None:
     spellings = set(map(naming.class_key, known))
     if unknown := sorted(x for x in set(classes) if naming.class_key(x) not in spellings):
         raise InputError(
-            f"{folder} has classes that the training images lack: {abridge(unknown)}. "
+            f"{origin} has classes that the training images lack: {abridge(unknown)}. "
             f"Rename or remove them. {suggest(unknown[0], sorted(known))}"
         )

@@ -56,7 +56,9 @@ class Dataset(Part):
                 example = _read(self._source, index)
                 return [_plain(example.get(name)) for name in others]
 
-            rows = prefetch.map_with_progress(read, len(self._source), f"Reading {others[0]!r}")
+            rows = prefetch.map_with_progress(
+                read, range(len(self._source)), f"Reading {others[0]!r}"
+            )
             values.update(zip(others, zip(*rows, strict=True), strict=True))
         return ForeignImages(self._source, image), values
 

@@ -1,6 +1,5 @@
 """Parquet files with images in them, as the Hugging Face hub ships its data sets."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,15 +14,14 @@ _LISTS = ("list<", "large_list<", "fixed_size_list<")
 _TEXT = ("string", "large_string", "string_view")
 
 
-@dataclasses.dataclass(frozen=True)
 class ParquetShard(Shard):
     def fields(self) -> dict[str, Field]:
-        classes, schema = self._classes(), self._schema
+        classes, (_, schema) = self._classes(), self._footer
         return {x.name: Field(_kind(x.type), classes.get(x.name)) for x in schema}
 
     def open(self, image: str, names: Sequence[str]) -> tuple[Records, dict[str, list[Any]]]:
-        column = f"{image}.bytes" if self._schema.field(image).type.num_fields else image
-        metadata, _ = self._footer
+        metadata, schema = self._footer
+        column = f"{image}.bytes" if schema.field(image).type.num_fields else image
         parquet.require_sizes(self.path, metadata, [column, *names])
         values = {name: parquet.read_values(self.path, metadata, name) for name in names}
         return _Rows(self.path, metadata, column), values
@@ -33,13 +31,9 @@ class ParquetShard(Shard):
         with parquet.opened(self.path) as file:
             return file.metadata, file.schema_arrow
 
-    @property
-    def _schema(self) -> Any:
-        return self._footer[1]
-
     def _classes(self) -> dict[str, list[str]]:
         """The names of each `ClassLabel`, which Hugging Face keeps beside the schema."""
-        described = (self._schema.metadata or {}).get(b"huggingface", "{}")
+        described = (self._footer[1].metadata or {}).get(b"huggingface", "{}")
         classes = {}
         match contents.parse_json(f"the features of {self.path}", described):
             case {"info": {"features": dict(features)}}:
@@ -71,7 +65,7 @@ class _Rows(Records):
         super().__init__(path, metadata.num_rows)
         self._column = parquet.BinaryColumn(self._path, metadata, column)
 
-    def example(self, index: int) -> bytes:
+    def stored(self, index: int) -> bytes:
         data = self._column[index]
         if not data:
             cause = "it holds no image, or only the path of one"

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ class _Values(Records):
     def __reduce__(self) -> tuple[Any, ...]:
         return _Values, (self._path, self._keys)
 
-    def example(self, index: int) -> np.ndarray:
+    def stored(self, index: int) -> np.ndarray:
         name = self.name(index)
         with _reading(self._path), self._environment.begin(buffers=True) as transaction:
             value = transaction.get(self._keys[index].encode())
@@ -58,7 +58,7 @@ class _Values(Records):
                 raise contents.unreadable(name, "it is listed, but not in the store")
             contents.require_size(name, len(value))
             data = bytes(value)
-        return contents.array_from_npz(data, "arr_0", name)
+        return contents.read_array(data, name, "arr_0")
 
     def name(self, index: int) -> str:
         return f"the key {self._keys[index]!r} of {self._path_as_given}"
@@ -81,10 +81,5 @@ def _connect(path: Path) -> Any:
     return environment
 
 
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        with stored.reading(path):
-            yield
-    except import_extra("lmdb", extra="lmdb").Error as error:
-        raise stored.unreadable(path, error) from error
+def _reading(path: Path) -> contextlib.AbstractContextManager[None]:
+    return stored.reading(path, import_extra("lmdb", extra="lmdb").Error)

@@ -199,7 +199,7 @@ def write_packed(
             file["classes"] = _to_hdf5_strings(train.classes)
         for split, source in splits.items():
             images = prefetch.map_with_progress(
-                functools.partial(read, source), len(source), f"Packing {split}"
+                functools.partial(read, source), range(len(source)), f"Packing {split}"
             )
             group = file.create_group(split)
             kept = _write_pixels(group, images, check)

@@ -1,34 +1,33 @@
 """Containers, whose splits come in several files. Each format describes only one `Shard`."""
 
 import abc
+import collections
 import copy
 import dataclasses
-import functools
+import re
 import urllib.parse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from jaxtyping import Int
 
-from eqtrain._base.errors import InputError
-from eqtrain.data import prefetch
+from eqtrain._base.errors import InputError, abridge, warn
+from eqtrain.data import naming, prefetch
 from eqtrain.data.formats import contents
-from eqtrain.data.images.fields import Field, Part, Values
+from eqtrain.data.images.fields import Field, Part, Values, refuse
 from eqtrain.data.images.stored import StoredImages
-from eqtrain.data.source import Source, digest
+from eqtrain.data.source import digest
+
+T = TypeVar("T")
+
+# A shard's number, and what writers put after it: `-00003-of-00008-9f2c41d07be35a66`.
+_NUMBERING = re.compile(r"[-_.]?(\d+)(?:-of-(\d+))?(?:-[0-9a-f]{8}[-.\w]*)?$")
 
 
-class Records(Source):
-    """The images of one shard as they are stored: each is an array, or the bytes of a file.
-
-    The attributes are those of `StoredImages`.
-    """
-
-    paths: Sequence[str] = ()
-    faults: Mapping[int, str] = {}
-    sizes: Int[np.ndarray, " size"] | None = None
+class Records(StoredImages):
+    """The images of one shard: each is an array, or the bytes of a file."""
 
     def __init__(self, path: Path, size: int) -> None:
         self._path_as_given, self._path, self._size = path, path.absolute(), size
@@ -74,13 +73,13 @@ class ShardedImages(StoredImages):
 
     def stored(self, index: int) -> Any:
         records, row = self._locate(index)
-        return records.example(row)
+        return records.stored(row)
 
     def stored_batch(self, indices: Int[np.ndarray, " batch"]) -> np.ndarray:
         rows = self._rows[indices]
         owners = np.searchsorted(self._starts, rows, "right") - 1
         batches = [
-            self._records[owner].take(rows[owners == owner] - self._starts[owner])
+            self._records[owner].stored_batch(rows[owners == owner] - self._starts[owner])
             for owner in np.unique(owners)
         ]
         return np.concatenate(batches)[np.argsort(np.argsort(owners, stable=True))]
@@ -95,7 +94,7 @@ class ShardedImages(StoredImages):
         return selected
 
     def sizes(self, rows: Sequence[int]) -> Int[np.ndarray, " rows"] | None:
-        known = [x.sizes for x in self._records if x.sizes is not None]
+        known = [sizes for x in self._records if (sizes := x.sizes(range(len(x)))) is not None]
         return np.concatenate(known)[self._rows[rows]] if known else None
 
     @property
@@ -119,20 +118,17 @@ class Shards(Part):
     def __init__(self, root: Path, shards: Sequence[Shard]) -> None:
         self.origin, self._shards = root, shards
         self._constants = [
-            partitions_of(x.path.relative_to(root)) if root.is_dir() else {} for x in shards
+            _partitions_of(x.path.relative_to(root)) if root.is_dir() else {} for x in shards
         ]
         self._images: ShardedImages | None = None
-
-    @functools.cached_property
-    def fields(self) -> dict[str, Field]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """Those of all shards. Each may number its classes in its own way."""
-        fields = {name: Field("text") for own in self._constants for name in own}
+        each = prefetch.map_with_progress(lambda x: x.fields(), shards, "Indexing the shards")
+        self._fields_of_each = list(each)
+        self.fields = {name: Field("text") for own in self._constants for name in own}
         for own in self._fields_of_each:
-            for name, field in own.items():
-                known = fields.get(name, field)
+            for name, field in own.items():  # Each shard may number its classes in its own way.
+                known = self.fields.get(name, field)
                 classes = dict.fromkeys([*_distinct(known.classes), *_distinct(field.classes)])
-                fields[name] = known._replace(classes=list(classes) or None)
-        return fields
+                self.fields[name] = known._replace(classes=list(classes) or None)
 
     def read(self, image: str, names: Sequence[str]) -> tuple[StoredImages, dict[str, Values]]:
         def read_shard(index: int) -> tuple[Records, dict[str, list[Any]]]:
@@ -146,9 +142,8 @@ class Shards(Part):
                 found[name] = [self._constants[index].get(name)] * len(records)
             return records, found
 
-        opened = list(
-            prefetch.map_with_progress(read_shard, len(self._shards), "Reading the shards")
-        )
+        every = range(len(self._shards))
+        opened = list(prefetch.map_with_progress(read_shard, every, "Reading the shards"))
         if sum(len(records) for records, _ in opened) > contents.MAX_EXAMPLES:
             raise InputError(
                 f"{self.origin} exceeds {contents.MAX_EXAMPLES:,} examples. Divide it."
@@ -159,15 +154,8 @@ class Shards(Part):
     def place(self, row: int) -> str:
         return super().place(row) if self._images is None else self._images.name(row)
 
-    @functools.cached_property
-    def _fields_of_each(self) -> list[Mapping[str, Field]]:
-        def fields(index: int) -> Mapping[str, Field]:
-            return self._shards[index].fields()
 
-        return list(prefetch.map_with_progress(fields, len(self._shards), "Indexing the shards"))
-
-
-def partitions_of(path: Path) -> dict[str, str]:
+def _partitions_of(path: Path) -> dict[str, str]:
     pairs = (folder.partition("=") for folder in path.parts[:-1] if "=" in folder)
     unquoted = {name: urllib.parse.unquote(value) for name, _, value in pairs}
     return {k: "" if x == "__HIVE_DEFAULT_PARTITION__" else x for k, x in unquoted.items()}
@@ -175,10 +163,9 @@ def partitions_of(path: Path) -> dict[str, str]:
 
 def _distinct(classes: Sequence[str] | None) -> list[str]:
     """Two classes may share a name, as ImageNet's cranes do, and must stay apart."""
-    seen: dict[str, int] = {}
-    names = []
+    seen, names = collections.Counter[str](), []
     for name in classes or ():
-        seen[name] = seen.get(name, 0) + 1
+        seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     return names
 
@@ -192,3 +179,74 @@ def _renumbered(
     place = {name: number for number, name in enumerate(classes)}
     new = dict(enumerate(place[name] for name in _distinct(own)))
     return [[new.get(y, y) for y in x] if isinstance(x, list) else new.get(x) for x in values]
+
+
+# Which split each shard belongs to, by its name.
+
+
+def group_files(root: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
+    """The shards `files` below `root` by split, each in the order of their numbers."""
+    families: dict[str, list[Path]] = {}
+    for path in sorted(files, key=_in_natural_order):
+        inner = path.relative_to(root)
+        folders = [part for part in inner.parts[:-1] if not part.isdigit() and "=" not in part]
+        # Writers of partitioned data give their files random names.
+        stem = "*" if _partitions_of(inner) else _NUMBERING.sub("", path.stem) or "*"
+        families.setdefault("/".join([*folders, stem]), []).append(path)
+    splits = choose(root, families)
+    used = {path for paths in splits.values() for path in paths}
+    for paths in families.values():
+        if paths[0] in used:
+            _require_all_shards(paths)
+    return splits
+
+
+def choose(root: Path, parts: Mapping[str, list[T]]) -> dict[str, list[T]]:
+    """Those of the named `parts` that are "train", "valid" and "test". Others get a warning."""
+    if len(parts) == 1:  # A lone split is the training data, even if it is called `test`.
+        return {"train": next(iter(parts.values()))}
+    names: dict[str | None, list[str]] = {}
+    for name in parts:
+        # The last word decides, since a data set's own name may hold one too: `dev-set-train`.
+        splits = filter(None, map(naming.canonical_split, reversed(naming.words(name))))
+        names.setdefault(next(splits, None), []).append(name)
+    if names.keys() == {None} and len({name.rpartition("/")[0] for name in parts}) == 1:
+        warn(f"No part of {root} is named as a split, so all are training data: {abridge(parts)}.")
+        return {"train": [item for part in parts.values() for item in part]}
+    if len(names.get("train", ())) != 1:
+        raise InputError(
+            f"{root} has the parts {abridge(parts)}, of which exactly one must be for training. "
+            "Open the folder of one data set, or a single file."
+        )
+    chosen, family = {}, naming.separate_split(names["train"][0])[1]
+    for split in "train", "valid", "test":
+        found = names.get(split, [])
+        if len(found) > 1:  # Of `test` and `test_hard`, the first goes with `train`.
+            found = [name for name in found if naming.separate_split(name)[1] == family]
+        if len(found) == 1:
+            chosen[split] = found[0]
+    if others := [name for name in parts if name not in chosen.values()]:
+        warn(
+            f"Left out the parts {abridge(others)} of {root}, and read {abridge(chosen.values())}."
+        )
+    return {split: parts[name] for split, name in chosen.items()}
+
+
+def _in_natural_order(path: Path) -> list[str | int]:
+    pieces = re.split(r"([0-9]+)", naming.normalized(path.as_posix()))
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
+
+
+def _require_all_shards(paths: Sequence[Path]) -> None:
+    matches = [_NUMBERING.search(path.stem) for path in paths]
+    totals = {int(match[2]) for match in matches if match and match[2]}
+    if len(totals) > 1:
+        raise InputError(
+            f"{paths[0].parent} mixes shards of several versions of one split: "
+            f"{abridge(path.name for path in paths)}. Remove the older ones."
+        )
+    if totals and len(paths) < max(totals):
+        refuse(
+            f"Only {len(paths):,} of the {max(totals):,} shards that go with {paths[0]} are there. "
+            "Download the others. To use only these, take the -of- out of their names."
+        )

@@ -1,6 +1,7 @@
 """Tables that list image files. Every column is a field of text."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,12 +12,13 @@ from eqtrain.data import directories, naming, prefetch
 from eqtrain.data.formats import delimited
 from eqtrain.data.images import splits
 from eqtrain.data.images.fields import Field, Part, Values
-from eqtrain.data.images.readers import file_lookup, headers
+from eqtrain.data.images.readers import file_lookup
 from eqtrain.data.images.readers.folders import ImageFiles
 from eqtrain.data.images.stored import StoredImages
 from eqtrain.data.options import NeedsOption, Options
 
 _FOLDER = "the folder"
+_FILE_WORDS = frozenset({"image", "img", "file", "filename", "filepath", "path", "id"})
 
 
 class Table(Part):
@@ -26,15 +28,15 @@ class Table(Part):
     unused_options = ()
 
     def __init__(self, path: Path, options: Options, beside: Sequence[str] = ()) -> None:
-        self.origin, self._table = path, headers.read_table(path, options)
+        self.origin, self._table = path, _read_table(path, options)
         # Only a file that was written with commas between its cells is sure of its decimal point.
         self.delimiter = "\t" if self._table.is_converted else self._table.delimiter
         self._beside = beside
         self.class_of = _classes_by_folder(beside)
-        self.lists_images = headers.lists_images(self._table)
+        self.lists_images = _lists_images(self._table)
         folder = options.image_folder
         self.root = path.parent if folder is None else local_path(folder)
-        images = headers.image_columns(self._table)
+        images = _image_columns(self._table)
         # Roboflow writes a column of 0 and 1 for each class.
         others = "marks" if path.name == "_classes.csv" else None
         self.fields = {
@@ -100,6 +102,67 @@ class Table(Part):
             warn(f"{self.origin} lists some images more than once, and each row counts: {listed}.")
 
 
+def _read_table(path: Path, options: Options) -> delimited.Table:
+    """The table at `path`. Spaces separate its cells only if that makes more sense of it."""
+    expected = [name for name in options.named_columns if "*" not in name]
+    table = delimited.read_table(path, expected, _looks_like_header, options.decimal)
+    if table.is_converted or (sum(map(bool, table.header)) > 1 and _lists_images(table)):
+        return table
+
+    def sense(table: delimited.Table) -> tuple[int, bool, int]:
+        named = sum(bool(table.positions(name)) for name in expected)
+        usual = sum(bool(table.positions(name)) for name in ("label", "class", "target", "split"))
+        return named, _lists_images(table), usual
+
+    spaced = delimited.split_at_spaces(table, expected, _looks_like_header)
+    return spaced if spaced and sense(spaced) > sense(table) else table
+
+
+def _looks_like_header(cells: list[str], below: list[str]) -> bool:
+    """Whether a row could be the header, given the row `below` it.
+
+    A header names no image itself. It stands above a row that does, or else has a cell like "file"
+    and at least as many filled cells as the next row, which a title rarely has.
+    """
+    if any(map(directories.is_image_name, cells)):
+        return False
+    return any(map(directories.is_image_name, below)) or (
+        any(map(_is_file_column_name, cells)) and sum(map(bool, cells)) >= sum(map(bool, below))
+    )
+
+
+def _lists_images(table: delimited.Table) -> bool:
+    return any(directories.is_image_name(cell) for row in table.first_rows() for cell in row)
+
+
+def _is_file_column_name(name: str) -> bool:
+    """Whether `name` is like "file" or "Image Index". A longer phrase is more likely a title."""
+    return bool(_FILE_WORDS & set(naming.words(name))) and len(naming.words(name)) <= 2
+
+
+def _image_columns(table: delimited.Table) -> list[str]:
+    """The columns whose first cells name images, or else those whose own names say so."""
+    if any(map(directories.is_image_name, table.header)):
+        raise InputError(f"{table.path} has no header. Add a first row that names the columns.")
+    sample = [cells for _, cells in itertools.islice(table.rows(), 100)]
+    images = {
+        name: [
+            x for row in sample if directories.is_image_name(x := delimited.clean(row[i]).lower())
+        ]
+        for i, name in enumerate(table.header)
+    }
+    # A column of DICOM files gives way to one of the copies that were made from them.
+    found = [
+        name
+        for name, own in images.items()
+        if any(not x.endswith(directories.DICOM_SUFFIXES) for x in own)
+    ]
+    found = found or [name for name, own in images.items() if own]
+    return found or [
+        x for x in table.header if _is_file_column_name(x) and not naming.names_owner(x)
+    ]
+
+
 def _classes_by_folder(paths: Sequence[str]) -> dict[str, str]:
     """Each image's first folder in which the paths differ, and which is no split."""
     parents = [path.split("/")[:-1] for path in paths]
@@ -113,8 +176,7 @@ def _find_files(root: Path, cells: list[str]) -> tuple[list[str], dict[int, str]
     """The image file of each row, or "" and a fault where there is not exactly one."""
     lookup, distinct = file_lookup.FileLookup(root), list(dict.fromkeys(cells))
 
-    def find(index: int) -> tuple[str, str]:
-        cell = distinct[index]
+    def find(cell: str) -> tuple[str, str]:
         found = lookup.find(cell) if cell else []
         if len(found) > 1:
             return "", f"{cell!r} could be any of {abridge(sorted(found), limit=3)}"
@@ -122,7 +184,7 @@ def _find_files(root: Path, cells: list[str]) -> tuple[list[str], dict[int, str]
             return "", f"there is no image {cell!r}" if cell else "no image is named"
         return found[0], ""
 
-    results = prefetch.map_with_progress(find, len(distinct), "Finding the images")
+    results = prefetch.map_with_progress(find, distinct, "Finding the images")
     outcomes = dict(zip(distinct, results, strict=True))
     faults = {row: outcomes[cell][1] for row, cell in enumerate(cells) if outcomes[cell][1]}
     return [outcomes[cell][0] for cell in cells], faults

@@ -18,8 +18,7 @@ from eqtrain.data.formats import contents, tfrecord
 from eqtrain.data.formats.decoding import UnreadableImage
 from eqtrain.data.images.annotating import MAX_CLASSES
 from eqtrain.data.images.fields import Field
-from eqtrain.data.images.readers import shard_names
-from eqtrain.data.images.readers.shards import Records, Shard
+from eqtrain.data.images.readers.shards import Records, Shard, choose
 
 _READERS = {"tfrecord": tfrecord.TFRecordFile, "array_record": tfrecord.ArrayRecordFile}
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -60,7 +59,7 @@ def read_shards(root: Path, files: Sequence[Path]) -> dict[str, list["_File"]]:
         raise InputError(f"{folder} is prepared as {kind}. Prepare it as {' or '.join(_READERS)}.")
     if not (parts := {name: shards for name, shards in parts.items() if shards}):
         raise InputError(f"{files[0]} lists no shards. Run download_and_prepare.")
-    return shard_names.choose(folder, parts)
+    return choose(folder, parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +112,9 @@ class _File(Shard):
             except UnreadableImage as error:
                 warn(f"{error} Its other values are lost too.")
             for name in names:
-                found = [_to_text(value) for value in features.get(name, ())]
+                found = [
+                    decode_value(x) if isinstance(x, bytes) else x for x in features.get(name, ())
+                ]
                 is_list = self.described[name].kind == "list" and name in features
                 values[name].append(found if is_list else next(iter(found), None))
         return examples, values
@@ -124,16 +125,12 @@ class _Examples(Records):
         super().__init__(path, len(file))
         self._file, self._key, self._tensor = file, key, tensor
 
-    def example(self, index: int) -> bytes | np.ndarray:
+    def stored(self, index: int) -> bytes | np.ndarray:
         name = self.name(index)
         values = tfrecord.parse_example(self._file.read(index, name), name).get(self._key)
         if not values or not (self._tensor or isinstance(values[0], bytes)):
             raise contents.unreadable(name, f"it has no image {self._key!r}")
         return self._tensor.read(values, name) if self._tensor else values[0]
-
-
-def _to_text(value: Any) -> Any:
-    return decode_value(value) if isinstance(value, bytes) else value
 
 
 def _flatten(

@@ -21,7 +21,7 @@ def is_root(folder: Path) -> bool:
 
 
 def read_splits(root: Path, options: Options) -> dict[str, folders.Folder]:
-    if options.names_columns:
+    if options.named_columns:
         raise InputError(
             f"{root} is Tiny-ImageNet, which has labels but no columns. "
             "Leave out the options that name one."
@@ -52,9 +52,5 @@ def _look_up(annotations: Path, images: list[Path], classes: set[str]) -> list[s
         )
     if absent := sorted(class_of.keys() - {path.name for path in images}):
         raise InputError(f"{annotations} lists missing images: {abridge(absent)}. Restore them.")
-    if unknown := sorted(set(class_of.values()) - set(classes)):
-        raise InputError(
-            f"{annotations} has classes that the training images lack: {abridge(unknown)}. "
-            "Restore their folders, or remove those lines and images."
-        )
+    folders.require_known_classes(annotations, class_of.values(), classes)
     return [class_of[path.name] for path in images]

@@ -1,7 +1,6 @@
 """WebDataset's tar files, in which the files of one example share a name: `7.jpg` and `7.cls`."""
 
 import collections
-import dataclasses
 import functools
 import re
 import tarfile
@@ -25,7 +24,6 @@ _TEXTS = ("txt", "text")
 _Example: TypeAlias = dict[str, tarfile.TarInfo]
 
 
-@dataclasses.dataclass(frozen=True)
 class TarShard(Shard):
     """The fields are the suffixes of the files, and the keys of those that are JSON."""
 
@@ -53,10 +51,8 @@ class TarShard(Shard):
             if member is None or not member.isreg() or member.issparse():
                 if begun_before_0_3.value or not usual & example.keys():  # It may be a README.
                     continue
-                member, faults[len(kept)] = (
-                    next(iter(example.values())),
-                    f"it has no {image!r} file",
-                )
+                member = next(iter(example.values()))
+                faults[len(kept)] = f"it has no {image!r} file"
             members.append(member)
             kept.append(found)
         records = _Members(self.path, members)
@@ -73,15 +69,16 @@ class TarShard(Shard):
         """The files in the archive. Nothing is extracted, so their names cannot do harm."""
         if stored.is_gzipped(self.path):
             raise InputError(f"{self.path} is compressed, so it has no random access. Gunzip it.")
-        try:
-            with tarfile.open(fileobj=file, mode="r:") as archive:
-                yield from (member for member in archive if not member.isdir())
-                # tarfile takes a missing or damaged header for the end of the archive.
-                file.seek(archive.offset)
-                if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                    raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
-        except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:
-            raise stored.unreadable(f"{self.path} as a tar file", error) from error
+        errors = tarfile.TarError, ValueError, OverflowError, MemoryError
+        with (
+            stored.reading(f"{self.path} as a tar file", *errors),
+            tarfile.open(fileobj=file, mode="r:") as archive,
+        ):
+            yield from (member for member in archive if not member.isdir())
+            # tarfile takes a missing or damaged header for the end of the archive.
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
 
     def _read_values(self, file: IO[bytes], example: _Example) -> dict[str, Any]:
         """What the small files of an example say. Pickles, such as `.pyd`, are never opened."""
@@ -118,14 +115,16 @@ class _Members(Records):
     def __init__(self, path: Path, members: Sequence[tarfile.TarInfo]) -> None:
         super().__init__(path, len(members))
         self.paths = [member.name for member in members]
-        self._places = np.array([(member.offset_data, member.size) for member in members])
-        self.sizes = np.array([member.size for member in members], np.int64)
+        self._places = np.array([(x.offset_data, x.size) for x in members], np.int64).reshape(-1, 2)
 
-    def example(self, index: int) -> bytes | np.ndarray:
+    def sizes(self, rows: Sequence[int]) -> np.ndarray:
+        return self._places[rows, 1]
+
+    def stored(self, index: int) -> bytes | np.ndarray:
         name, (offset, size) = self.name(index), self._places[index].tolist()
         data = contents.read_range(self._path, offset, size, name)
         is_array = self.paths[index].lower().endswith(".npy")
-        return contents.array_from_npy(data, name) if is_array else data
+        return contents.read_array(data, name) if is_array else data
 
     def name(self, index: int) -> str:
         return f"{self.paths[index]} in {self._path_as_given}"
