@@ -116,7 +116,7 @@ def test_a_table_for_each_split(make_images):
     assert parts(data) == [[0, 1], [2], [3]] and data.valid.labels.tolist() == [1]
     paths = {"train": root / "train.csv", "val": root / "valid.csv"}
     assert open_images(paths, label_column="kind").valid.labels.tolist() == [1]
-    with pytest.raises(InputError, match="2 of the 2 train images are also in valid"):
+    with pytest.warns(EqtrainWarning, match="2 of the 2 train images are also in valid"):
         open_images(paths | {"val": paths["train"]})
 
 

@@ -65,7 +65,8 @@ def keep_apart(sources: Mapping[str, ImageSource]) -> dict[str, ImageSource]:
     if len(sources) == 1 or begun_before_0_3.value:
         return dict(sources)
     names, keys, kept = list(sources), image_keys(list(sources.values())), {}
-    is_placeholder = len(np.unique(np.concatenate(keys))) == 1  # Such as zeros, to try a program.
+    # The same data is given for every split to try a program, or to see if a model can learn it.
+    are_same = all(np.array_equal(np.unique(x), np.unique(keys[0])) for x in keys[1:])
     for number, (split, source) in enumerate(sources.items()):
         later = names[number + 1 :]
         is_copy = np.isin(keys[number], np.concatenate([keys[number][:0], *keys[number + 1 :]]))
@@ -80,8 +81,8 @@ def keep_apart(sources: Mapping[str, ImageSource]) -> dict[str, ImageSource]:
         examples = abridge(map(source.name, np.flatnonzero(is_shared)[:3].tolist()))
         count = f"{is_shared.sum():,} of the {len(source):,} {split} images"
         problem = f"{count} are also in {' or '.join(later)}{what}, such as {examples}."
-        if is_placeholder:
-            warn(f"{problem} All images are the same.")
+        if are_same:
+            warn(f"{problem} Scores on those say nothing about new images.")
         elif split == "train" and is_shared.all():
             fix = 'Split it by group, or set group_column to ""' if what else "Open it alone"
             raise InputError(f"{problem} That leaves nothing to train on. {fix}.")
