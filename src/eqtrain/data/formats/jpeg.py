@@ -26,15 +26,16 @@ _START_OF_SCAN = 0xFFDA
 
 def read_plain(path: PathLike, data: bytes | None = None) -> Image.Image | None:
     """The decoded image, or `None` if the file is large, damaged, not a JPEG, or has metadata."""
-    with contextlib.suppress(OSError, ValueError, struct.error):
-        if data is None:
-            with io.FileIO(path) as file:
-                data = file.read(_MAX_BYTES) or b""
-        if len(data) < _MAX_BYTES and data.startswith(b"\xff\xd8"):
-            bits, height, width, components = _read_frame_header(data)
+    with (
+        contextlib.suppress(OSError, ValueError, struct.error),
+        io.FileIO(path) if data is None else io.BytesIO(data) as file,
+    ):
+        start = file.read(_MAX_BYTES)
+        if len(start) < _MAX_BYTES and start.startswith(b"\xff\xd8"):
+            bits, height, width, components = _read_frame_header(start)
             if bits == 8 and components in (1, 3) and 0 < height * width <= _MAX_PIXELS:
                 mode = "L" if components == 1 else "RGB"
-                return Image.frombytes(mode, (width, height), data, "jpeg", mode, "")
+                return Image.frombytes(mode, (width, height), start, "jpeg", mode, "")
     return None
 
 
