@@ -155,6 +155,26 @@ def test_a_mask_that_is_full_in_the_first_batch_hides_nothing(kind, leaf):
     assert_close(gradient(sound, w, batch, accumulate=4), plain_gradient(sound, w, batch))
 
 
+@pytest.mark.parametrize(
+    ("padding", "counts"),
+    [(-100, lambda y: y != -100), (-1, lambda y: y >= 0), (0, lambda y: y != 0)],
+)
+def test_padding_that_first_comes_in_a_later_batch_is_foreseen(padding, counts):
+    def masked(mean):
+        def loss_fn(w, batch, key):
+            terms = -jax.nn.log_softmax(batch["x"] @ w)[jnp.arange(len(batch["x"])), batch["label"]]
+            return mean(terms.sum(where=counts(batch["label"])), counts(batch["label"]).sum())
+
+        return loss_fn
+
+    w, batch = draw(0)
+    batch["label"] = np.arange(32, dtype="i4") % 3 + 1
+    with pytest.raises(et.InputError, match=f"put {padding} among"):
+        gradient(masked(jnp.divide), w, batch, accumulate=4)
+    sound = masked(et.Mean)
+    assert_close(gradient(sound, w, batch, accumulate=4), plain_gradient(sound, w, batch))
+
+
 def test_raw_keys_are_no_coupling():
     def draws(w, batch, key, state):
         state, own = jax.random.split(state)

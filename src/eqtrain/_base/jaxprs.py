@@ -30,6 +30,7 @@ CALLS = {
     "custom_vjp_call": "call_jaxpr",
 }
 """The operations that only call a function once, and the parameter that holds it."""
+_SINGLED_OUT = {"eq": 0, "ne": 0, "gt": 0, "le": 0, "ge": -1, "lt": -1}
 _CALLBACKS = {"pure_callback", "io_callback"}
 _DEBUGGERS = {"debug_callback", "debug_print"}
 _PLACERS = {"sharding_constraint", "shard_map", "device_put"}
@@ -70,6 +71,17 @@ def largest_epsilon(traced: Jaxpr) -> float:
     return max(
         (float(jnp.finfo(x).eps) for x in types if jnp.issubdtype(x, jnp.floating)), default=0
     )
+
+
+def singled_out(traced: Jaxpr) -> set[int]:
+    """The integers that its comparisons set apart from the others, as `labels >= 0` does -1."""
+    return {
+        int(x.val) + _SINGLED_OUT[op.primitive.name]
+        for op in operations(traced)
+        if op.primitive.name in _SINGLED_OUT
+        for x in op.invars
+        if isinstance(x, Literal) and jnp.issubdtype(x.aval.dtype, jnp.integer) and not x.aval.shape
+    }
 
 
 def scopes_of(operation: Operation) -> str:

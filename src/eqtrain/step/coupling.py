@@ -5,7 +5,8 @@ test runs both, on the first batch. That needs no analysis of the program, but t
 
 - Random draws depend on an example's place. So the test's keys draw one number everywhere.
 - A coupling can be idle at the start. So zeros among the weights are filled in, and some trials
-  take place at a later step, put holes into masks that are full, or draw a rare number.
+  take place at a later step, put holes into masks that are full, add the padding that the loss
+  looks for, or draw a rare number.
 - Rounding makes a gap too, as do raw keys, which draw as usual. So a gap counts only if it stays
   when the weights and those keys are shaken.
 
@@ -41,7 +42,7 @@ from eqtrain.step.state import TrainState, member
 from eqtrain.step.traps import Caught, trapped
 from eqtrain.step.update import training_call
 
-_FEW_EXAMPLES, _SHAKES, _LATER = 64, 8, 100_000
+_FEW_EXAMPLES, _SHAKES, _LATER, _LARGEST_PADDING = 64, 8, 100_000, 2**18
 # Dropout keeps its input at the first of these draws. Even a sparse mask is set at the second.
 _USUAL, _RARE = np.uint32(0.4 * 2**32), np.uint32(0.02 * 2**32)
 
@@ -56,6 +57,7 @@ _OF_STATE = (
     "examples, like SpectralNorm's, is exact under eqtrain.per_example."
 )
 _HOLES = " (The test put zeros into the arrays of the batch that were all 1, as a mask may be.)"
+_PADDING = " (The test put {} among the batch's integers, since the loss looks for that.)"
 
 
 class _Trial(NamedTuple):
@@ -64,6 +66,8 @@ class _Trial(NamedTuple):
     delay: int = 0
     """Added to the step's number."""
     has_holes: bool = False
+    is_padded: bool = False
+    padding: int = 0
     draw: np.uint32 = _USUAL
 
 
@@ -131,6 +135,8 @@ class _Test:
     """Whether all runs in float32 or wider, whatever the policy."""
     epsilon: float = 0.0
     """That of the narrowest type in which the loss turns out to compute."""
+    paddings: set[int] = dataclasses.field(default_factory=set)
+    """The integers that it turns out to look for, such as the label -100."""
 
     def find_coupling(self, state: TrainState, batch: Batch) -> str | None:
         """What the trials show, in words for the user, or `None` if they show nothing."""
@@ -140,9 +146,9 @@ class _Test:
             with jax.default_matmul_precision("highest"):
                 return self._values(skeleton.fill(arrays), *others)
 
-        trials = list(self._trials(self.definition.rows.examples(batch)))
+        size = self.definition.rows.examples(batch)
         jitted = Jitted(coupling_test, self.layout, None, PartitionSpec(), is_brief=True)
-        arguments = arrays, batch, trials[0], np.uint32(0), np.float32(0)
+        arguments = arrays, batch, next(self._trials(size)), np.uint32(0), np.float32(0)
         run = trapped(jitted, *arguments) or jitted
         tolerance, shake = max(2e-5, 2 * self.epsilon), np.float32(max(1e-3, 8 * self.epsilon))
 
@@ -153,7 +159,7 @@ class _Test:
             return np.asarray(values.together - values.apart)
 
         names = [x for x, _ in _floats(state.model_state)]
-        for trial in trials:
+        for trial in self._trials(size):
             # A trial may fail a check of the loss's own, as with `eqx.error_if`.
             with contextlib.suppress(Caught), np.errstate(invalid="ignore", over="ignore"):
                 first = measure(trial, 0)
@@ -165,7 +171,8 @@ class _Test:
                     found = (
                         _OF_STATE.format(names[place - 1]) if place else _OF_LOSS.format(*values)
                     )
-                    return found + _HOLES * trial.has_holes
+                    padding = _PADDING.format(trial.padding)
+                    return found + _HOLES * trial.has_holes + padding * trial.is_padded
         return None
 
     def _trials(self, size: int) -> Iterator[_Trial]:
@@ -178,6 +185,8 @@ class _Test:
         yield _Trial(np.tile(np.array([0, size - 1], np.int32), len(rows)), delay=_LATER)
         yield _Trial(rows[:, :2].ravel(), draw=_RARE)
         yield _Trial(rows[:, :2].ravel(), has_holes=True)
+        for padding in sorted(x for x in self.paddings if abs(x) <= _LARGEST_PADDING):
+            yield _Trial(rows[:, :2].ravel(), is_padded=True, padding=padding)
 
     def _values(
         self, state: TrainState, batch: Batch, trial: _Trial, seed: Array, shake: Array
@@ -193,7 +202,7 @@ class _Test:
         params = jax.tree.map(lambda x: _shaken(x, seed, shake), params)
         key = jax.random.wrap_key_data(jnp.stack([seed, trial.draw]), impl=_EVERYWHERE_ALIKE)
         model_state = trees.map_arrays(lambda x: _rekeyed(x, key, seed), state.model_state)
-        pair = rows.map(lambda x: _with_holes(x[trial.rows], trial.has_holes), batch)
+        pair = rows.map(lambda x: _with_holes(x[trial.rows], trial), batch)
         layers, fixed = eqx.partition(model_state, eqx.is_array)
         call = training_call(
             dataclasses.replace(state, step=state.step + trial.delay), layout, rows
@@ -210,6 +219,7 @@ class _Test:
             split = rows.map(lambda x: split_rows(x, parts, layout), pair)
             traced = forward.trace(layers, rows.map(lambda x: x[0], split)).jaxpr
             self.epsilon = max(self.epsilon, jaxprs.largest_epsilon(traced))
+            self.paddings |= jaxprs.singled_out(traced)
             if jaxprs.reads_the_world(traced):
                 raise NotImplementedError("the loss reads an io_callback")
 
@@ -236,15 +246,17 @@ def _floats(model_state: PyTree) -> list[tuple[str, Array]]:
     return [x for x in trees.named_arrays(model_state, "model_state") if trees.is_float(x[1])]
 
 
-def _with_holes(pair: Array, has_holes: Any) -> Array:
-    """If `pair` is all 1, like a full mask, its second microbatch loses every other entry."""
+def _with_holes(pair: Array, trial: _Trial) -> Array:
+    """`pair`, whose second microbatch may lose every other entry of a full mask, or of integers."""
     if trees.is_key(pair):
         return pair
     place = jnp.arange(pair.size).reshape(pair.shape)
     row, column = jnp.divmod(place, max(pair.size // len(pair), 1))
     is_hole = (row % 2 == 1) & ((row // 2 + column) % 2 == 1)
     is_full = (pair == jnp.ones_like(pair)).all()
-    return jnp.where(has_holes & is_full & is_hole, jnp.zeros_like(pair), pair)
+    if jnp.issubdtype(pair.dtype, np.integer):
+        pair = jnp.where(trial.is_padded & is_hole, jnp.astype(trial.padding, pair.dtype), pair)
+    return jnp.where(trial.has_holes & is_full & is_hole, jnp.zeros_like(pair), pair)
 
 
 def _shaken(weight: Array, seed: UInt32[Array, ""], shake: Float[Array, ""]) -> Array:
