@@ -1354,3 +1354,8 @@ eqtrain.kit.BackboneTrainConfig.image_loader: [needs self images, 0.self, 1.imag
 eqtrain.kit.BackboneTrainConfig.of_published: [needs source, 0.source]
 eqtrain.kit.BackboneTrainConfig.step_of: [needs self, 0.self, 1.weights='best', weights takes best,
   weights takes last, weights takes raw]
+---
+eqtrain classify audit: [--model.builder]
+eqtrain regress audit: [--model.builder]
+eqtrain.kit.BackboneTrainConfig.audit: [of_targets=False]
+eqtrain.vision.Pretrained: [has multilabel]

@@ -49,7 +49,7 @@ def test_the_backbone_learns_at_its_share_but_new_adapters_do_not():
         first_update(config, ones["backbone"], ones["backbone"])
 
 
-def test_small_images_get_the_quick_settings_that_were_left_open():
+def test_small_images_get_the_quick_settings_that_were_left_open(tmp_path):
     def settled(*flags, side=8):
         config = et.parse_config(Config, [*flags, "--quiet"])
         config = config.settle_model(et.data.digits().resized((side, side)))
@@ -57,6 +57,8 @@ def test_small_images_get_the_quick_settings_that_were_left_open():
 
     assert settled() == ("convnet", "muon", 900)
     assert settled("--steps", "3000") == ("convnet", "muon", 3000)
+    (tmp_path / "a.yaml").write_text("{steps: 3000, optimizer: {name: adamw}}")
+    assert settled("--config", str(tmp_path / "a.yaml")) == ("convnet", "adamw", 3000)
     # --find-rate suggests this flag, for the optimiser that it has tried.
     assert settled("--optimizer.learning-rate", "1e-3") == settled()
     assert settled("--model.width", "8", "--optimizer.decay-share", "0.5") == settled()

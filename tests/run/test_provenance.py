@@ -35,9 +35,9 @@ def test_provenance_is_no_option():
     typed, settled = parse("--seed 3"), parse().settle(seed=3)
     assert (typed, repr(typed)) == (settled, repr(settled))
     assert (typed.provenance.given, settled.provenance.given) == (None, parse())
-    assert "seed" in typed._flags
-    assert "seed" not in settled._flags
-    assert "seed" in dataclasses.replace(typed, steps=3)._flags
+    assert "seed" in typed._asked.flags
+    assert "seed" not in settled._asked.flags
+    assert "seed" in dataclasses.replace(typed, steps=3)._asked.flags
     assert json.loads(json.dumps(dataclasses.asdict(settled), default=str))["seed"] == 3
     Path("a.yaml").write_text("provenance: {flags: [seed]}")
     for flags in "--provenance.flags seed", "--config a.yaml":

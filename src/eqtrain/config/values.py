@@ -18,8 +18,8 @@ from eqtrain._base.paths import as_path
 COLLECTIONS = {tuple: tuple, list: list, set: set, frozenset: frozenset, Sequence: tuple}
 _DURATION = re.compile(r"(\d+\.?\d*|\.\d+) *(ep|epochs?)|(\d+) *(steps?)?")
 
-FLAGS = "_flags"
-"""The field in which a configuration remembers which options were given as flags."""
+ASKED = "_asked"
+"""The field in which a configuration remembers which options the user has set."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ def parsed_values(data: Any) -> Any:
 
 def options_of(config: Any) -> list[dataclasses.Field[Any]]:
     """The fields of a dataclass that can be set, and that are stored."""
-    return [field for field in dataclasses.fields(config) if field.init and field.name != FLAGS]
+    return [field for field in dataclasses.fields(config) if field.init and field.name != ASKED]
 
 
 def to_plain(value: Any) -> Any:

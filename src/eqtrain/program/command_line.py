@@ -1,10 +1,9 @@
 """Configurations from the command line, from YAML files and from earlier runs."""
 
-import functools
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,12 +12,12 @@ from eqtrain._base.paths import as_path
 from eqtrain.config.flags import as_flag
 from eqtrain.config.help import Outline, description_of
 from eqtrain.config.parse import from_values, parse_flags
-from eqtrain.config.values import FLAGS, parsed_values
+from eqtrain.config.values import ASKED, parsed_values
 from eqtrain.data.options import Reading
 from eqtrain.program.groups import WandbConfig
 from eqtrain.program.train_config import TrainConfig
-from eqtrain.run.config import FitConfig
-from eqtrain.store.folder import read_options
+from eqtrain.run.config import Asked, FitConfig
+from eqtrain.store.folder import is_runs_config, read_options
 
 T = TypeVar("T")
 
@@ -90,6 +89,13 @@ def parse_command(
     """`parse_config` for a command whose help has its own description and `main` options."""
     sections = {title: names.split() for title, names in _SECTIONS.items()}
     args = _with_reading_prefixed(cls, sys.argv[1:] if args is None else args)
+    in_file: list[str] = []
+
+    def read(path: Path) -> Mapping[str, Any]:
+        values = _read(cls, path, as_given=True)
+        in_file.extend(() if is_runs_config(path) else _key_names(values))
+        return values
+
     config = parse_flags(
         cls,
         args,
@@ -98,7 +104,7 @@ def parse_command(
         prog=prog,
         description=description,
         outline=Outline(main, sections) if issubclass(cls, FitConfig) else Outline(),
-        read=functools.partial(_read, cls, as_given=True),
+        read=read,
     )
     if not isinstance(config, FitConfig):
         return config
@@ -107,8 +113,7 @@ def parse_command(
         for name, value in vars(wandb).items():
             if value is not None and f"wandb.{name}" in flags:
                 warn(f"{as_flag(f'wandb.{name}')} has no effect without --wandb.project.")
-    # `inherit` must not overrule a flag, even one that happens to give the default.
-    object.__setattr__(config, FLAGS, tuple(sorted(flags)))
+    object.__setattr__(config, ASKED, Asked(tuple(sorted(flags)), tuple(in_file)))
     return config
 
 
@@ -135,6 +140,14 @@ def _flag_names(args: Sequence[str]) -> set[str]:
     """The options that `args` set, such as `model.add_mean` for `--model.no-add-mean`."""
     names = {arg[2:].partition("=")[0].replace("-", "_") for arg in args if arg.startswith("--")}
     return names | {re.sub(r"(^|\.)no_", r"\1", name) for name in names}
+
+
+def _key_names(values: Mapping[Any, Any], prefix: str = "") -> Iterator[str]:
+    """The options that a file's `values` set."""
+    for key, value in values.items():
+        yield (name := prefix + str(key).replace("-", "_"))
+        if isinstance(value, Mapping):
+            yield from _key_names(value, f"{name}.")
 
 
 def _read(cls: type, path: Path, *, as_given: bool) -> Mapping[str, Any]:

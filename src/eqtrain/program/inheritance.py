@@ -8,7 +8,7 @@ from typing import Any
 
 from eqtrain._base.errors import abridge
 from eqtrain.config.flags import as_flag
-from eqtrain.run.config import flags_of
+from eqtrain.run.config import is_asked
 
 
 def expand(config: Any, names: Iterable[str]) -> Iterator[str]:
@@ -22,13 +22,12 @@ def expand(config: Any, names: Iterable[str]) -> Iterator[str]:
 
 
 def is_open(config: Any, name: str) -> bool:
-    """Whether an option is None, or is at its default without a flag having put it there."""
+    """Whether an option is None, or is at its default without the user having put it there."""
     get = operator.attrgetter(name)
     if get(config) is None:
         return True
     has_default = hasattr(type(config), name.partition(".")[0])
-    is_flagged = name in flags_of(config)
-    return has_default and not is_flagged and get(config) == get(type(config))
+    return has_default and not is_asked(config, name) and get(config) == get(type(config))
 
 
 def differing(config: Any, source: Any, names: Iterable[str]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from eqtrain.program.backbone import (
 from eqtrain.program.holding_out import HoldOut
 from eqtrain.program.image_model import ImageModelConfig
 from eqtrain.program.train_config import noting_warnings
-from eqtrain.run.config import flags_of
+from eqtrain.run.config import is_asked
 
 if TYPE_CHECKING:
     from eqtrain.data import ImageSource, ImageSplits
@@ -102,16 +102,16 @@ class BackboneTrainConfig(ImageModelConfig):
         config, others = self, [f"model.{name}" for name in ("pretrained", *TRAINING_OPTIONS)]
         own, source, pretrained = self._begun(), self.init_config, self.model.pretrained
         is_unchosen = self.model.name in (self._usual_model, BackboneConfig.name)
-        flags, opened = flags_of(self), {}
+        opened = {}
         if source and is_unchosen and type(self).model.name == AUTO:
             opened["model.name"] = AUTO
         is_replaced = not own.model.pretrained if own else self.init_only in ((), ("backbone",))
         if source and pretrained and is_replaced:  # As that of a preset is.
-            if own is None and "model.pretrained" in flags:
+            if own is None and is_asked(self, "model.pretrained"):
                 warn(f"The weights of {self.init_weights} replace those of {pretrained}.")
             config, pretrained = self._with({"model.pretrained": None}), None
             opened["channels"] = None
-        config = config._with({name: x for name, x in opened.items() if name not in flags})
+        config = config._with({name: x for name, x in opened.items() if not is_asked(self, name)})
         config = super(BackboneTrainConfig, config).inherit(
             *_INPUT, "model", *_ADAPTERS, *names, but=(*others, *but)
         )
@@ -235,7 +235,7 @@ class BackboneTrainConfig(ImageModelConfig):
         share = 1.0
         if (begun := self._begun()) is not None:
             share = begun.optimizer.backbone_share
-            if share == 1 and "optimizer.learning_rate" not in flags_of(self):
+            if share == 1 and not is_asked(self, "optimizer.learning_rate"):
                 rate = begun.optimizer.learning_rate
                 return self._with({"optimizer.backbone_share": 1, "optimizer.learning_rate": rate})
         elif self.model.pretrained or self.init_weights:

@@ -45,6 +45,13 @@ class Timetable(NamedTuple):
         return Timetable(*(in_steps(x, getattr(config, x), steps_per_epoch) for x in names))
 
 
+class Asked(NamedTuple):
+    """The dotted names of the options that the user has set, even if only to their defaults."""
+
+    flags: tuple[str, ...] = ()
+    in_file: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Provenance:
     """How a configuration came to have its values."""
@@ -136,7 +143,7 @@ class FitConfig:
 
     # The options that the command line set, even if only to their defaults. It is a field so that
     # `dataclasses.replace` keeps it, but it is no option.
-    _flags: Suppress[tuple[str, ...]] = dataclasses.field(default=(), repr=False, compare=False)
+    _asked: Suppress[Asked] = dataclasses.field(default=Asked(), repr=False, compare=False)
 
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
         """steps run_dir log_every eval_every checkpoint_every checkpoint_seconds keep_checkpoints
@@ -200,7 +207,11 @@ class FitConfig:
 
 
 def flags_of(config: FitConfig) -> tuple[str, ...]:
-    return config._flags
+    return config._asked.flags
+
+
+def is_asked(config: FitConfig, name: str) -> bool:
+    return name in config._asked.flags or name in config._asked.in_file
 
 
 def with_provenance(config: C, provenance: Provenance) -> C:

@@ -339,6 +339,11 @@ def is_run_file_name(path: Path) -> bool:
     return path.name in [file.name for file in (*own, *run.weights.values())]
 
 
+def is_runs_config(path: Path) -> bool:
+    """Whether `path` is a run folder or the configuration file of one, which has every option."""
+    return path.is_dir() or (path.is_file() and files.RUN_FORMAT_KEY in read_scalars(path))
+
+
 def read_options(
     path: Path, cls: type, section: Literal["config", "given", "metadata"]
 ) -> Mapping[str, Any]:

@@ -17,7 +17,7 @@ import jax
 from eqtrain._base import trees
 from eqtrain._base.matcher import manifest
 from eqtrain._base.types import Batch
-from eqtrain.config.values import FLAGS, to_plain
+from eqtrain.config.values import ASKED, to_plain
 from eqtrain.data.loader import Loader, loader_settings
 from eqtrain.optim.lora import alphas
 from eqtrain.run.config import FitConfig, best_mode
@@ -174,7 +174,7 @@ def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if dataclasses.is_dataclass(value):
         free = getattr(value, "free_on_resume", ())
         names = [
-            field.name for field in dataclasses.fields(value) if field.name not in (*free, FLAGS)
+            field.name for field in dataclasses.fields(value) if field.name not in (*free, ASKED)
         ]
         if path:  # The class name shows when a group is added, removed or swapped for another.
             yield path, type(value).__name__
