@@ -199,7 +199,11 @@ def test_doubts_are_reported(load):
 
 
 def test_spellings_of_one_class_are_one_but_symbols_keep_their_case(load):
-    for cells, classes in [("cat", "Cat."), ("cat",)], [("a", "A"), ("A", "a")]:
+    for cells, classes in (
+        [("cat", "Cat."), ("cat",)],
+        [("cat", "\uff43at"), ("cat",)],
+        [("a", "A"), ("A", "a")],
+    ):
         table = "file,label\na.png,{}\nb.png,{}".format(*cells)
         found = load(table, target_column=None)
         assert getattr(found, "train", found).classes == classes

@@ -88,7 +88,7 @@ def names_owner(name: str, kind: str = OWNERS[0]) -> bool:
 
 def class_key(name: str) -> str:
     """What the spellings of one class share. In a symbol, such as `a` or `Co`, case counts."""
-    key = re.sub(r"[\s_]+", " ", name.casefold()).strip(" .")
+    key = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" .")
     return key if len(key) > 2 and not begun_before_0_3.value else name
 
 

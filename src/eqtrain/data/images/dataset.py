@@ -146,8 +146,9 @@ class ImageSource(Source):
                 # `setdefault` is atomic, so of two threads only one warns.
                 if self.replaced.setdefault(self.name(candidate), reason) is reason:
                     warn(f"{reason} It is left out, or in training replaced by the next image.")
+        count = "All images" if attempts == len(self) else f"{attempts} images in a row"
         raise InputError(
-            f"{attempts} images in a row are unreadable, which is too many to replace. "
+            f"{count} are unreadable, which is too many to replace. "
             f"{self.replaced[self.name(index)]}"
         )
 
