@@ -23,7 +23,7 @@ def on(platform, fn):
     """`fn`, as a step for that platform traces it."""
 
     def traced(*args):
-        with target._target(Pretended(platform=platform)):
+        with target._target(target._Target(Pretended(platform=platform), frozenset())):
             return fn(*args)
 
     return traced
