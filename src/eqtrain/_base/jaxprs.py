@@ -80,7 +80,9 @@ def singled_out(traced: Jaxpr) -> set[int]:
         for op in operations(traced)
         if op.primitive.name in _SINGLED_OUT
         for x in op.invars
-        if isinstance(x, Literal) and jnp.issubdtype(x.aval.dtype, jnp.integer) and not x.aval.shape
+        if isinstance(x, Literal)
+        and jnp.ndim(x.val) == 0
+        and jnp.issubdtype(jnp.result_type(x.val), jnp.integer)
     }
 
 
