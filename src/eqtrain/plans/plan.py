@@ -161,7 +161,12 @@ def _batch_shapes(batch: Any, step: Step) -> Batch:
     step.definition.require_batch(batch)
     batch = jax.tree.map(lambda x: x if trees.is_array(x) else np.asarray(x), batch)
     require_numbers(batch)
-    return jax.eval_shape(lambda batch: batch, trees.outline(batch))
+    return trees.map_arrays(
+        lambda x: jax.ShapeDtypeStruct(
+            x.shape, jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        ),
+        batch,
+    )
 
 
 def _state_memory(layout: Layout, state: TrainState) -> dict[str, int]:
