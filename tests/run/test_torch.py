@@ -51,6 +51,12 @@ def test_a_plain_loader_with_a_seed_resumes_exactly(tmp_path):
 
 
 if __name__ == "__main__":
-    slowly = et.every(3, lambda event: (print("training", flush=True), time.sleep(0.5)))
+
+    def ask_for_the_signal(event):
+        # The workers go idle first. A busy one may die with a lock that PyTorch needs to exit.
+        time.sleep(0.3)
+        print("training", flush=True)
+        time.sleep(0.5)
+
     with et.kit.exit_on_error():
-        fit(sys.argv[1], callbacks=[slowly])
+        fit(sys.argv[1], callbacks=[et.every(3, ask_for_the_signal)])
